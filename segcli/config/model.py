@@ -1,0 +1,89 @@
+"""The `model.*` settings, which are also the options of `segcli.models.build`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from segcli.config.checks import one_of, require, within
+
+# What each model uses for the settings that are left at None.
+MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mini": {"widths": [16, 32, 64, 96]},
+    "basic": {"widths": [64, 64, 64, 64], "lrn": True},
+    "vgg16": {"widths": [64, 128, 256, 512, 512], "encoder": "vgg16_bn.tv_in1k"},
+    "resnet18": {
+        "widths": [24, 48, 64, 96, 128],
+        "encoder": "resnet18.a1_in1k",
+        "pretrained": True,
+        "encoder_addition": True,
+        "output_stride": 2,
+    },
+}
+_COMMON_DEFAULTS = {"lrn": False, "pretrained": False, "encoder_addition": False, "output_stride": 1}
+
+
+@dataclass
+class ModelConfig:
+    name: str = "mini"
+    widths: list[int] | None = None  # channels of each stage, finest first
+    encoder: str | None = None  # a timm model name
+    pretrained: bool | None = None
+    weights: str | None = None  # a local file with the encoder's weights, used in place of the hub's
+    encoder_addition: bool | None = None
+    lrn: bool | None = None
+    padding: str = "same"
+    output_stride: int | None = None
+    pool: str = "max"
+    pool_window: int = 2
+    pool_stride: int | None = None  # None: the window
+    pool_padding: Any = "auto"
+
+    def __post_init__(self) -> None:
+        one_of("model.name", self.name, MODEL_DEFAULTS)
+        if self.weights is not None and self.pretrained is None:
+            self.pretrained = True
+        for key, value in (_COMMON_DEFAULTS | MODEL_DEFAULTS[self.name]).items():
+            if getattr(self, key) is None:
+                setattr(self, key, value)
+        self._check_pooling()
+        self._check_stages()
+        if "encoder" not in MODEL_DEFAULTS[self.name]:
+            cure = f"{self.name} has no pretrained encoder; use model=resnet18 or model=vgg16"
+            for key in ("encoder", "weights", "pretrained"):
+                require(not getattr(self, key), f"model.{key}", getattr(self, key), cure)
+
+    @property
+    def pooling(self) -> tuple[int, int, int]:
+        """Window, stride and padding, with the automatic values worked out."""
+        window = self.pool_window
+        stride = self.pool_stride or window
+        automatic = 0 if stride == window else window // 2
+        return window, stride, automatic if self.pool_padding == "auto" else self.pool_padding
+
+    def _check_pooling(self) -> None:
+        one_of("model.pool", self.pool, ("max", "avg"))
+        within("model.pool_window", self.pool_window, 1, 16)
+        within("model.pool_stride", self.pool_stride, 1, 16)
+        half = self.pool_window // 2
+        fits = self.pool_padding == "auto" or (type(self.pool_padding) is int and 0 <= self.pool_padding <= half)
+        require(fits, "model.pool_padding", self.pool_padding, f"use auto or a whole number from 0 to {half}")
+        if self.name == "resnet18" and self.pooling != (2, 2, 0):
+            rule = "resnet18 follows its encoder, so it pools 2×2 with stride 2 and no padding"
+            require(False, "model.pool_window, stride and padding", self.pooling, rule)
+
+    def _check_stages(self) -> None:
+        assert self.widths is not None and self.output_stride is not None
+        self.widths = list(self.widths)
+        positive = all(type(width) is int and width > 0 for width in self.widths)
+        require(positive and bool(self.widths), "model.widths", self.widths, "give a channel count per stage")
+        if self.name in ("vgg16", "resnet18"):
+            require(len(self.widths) == 5, "model.widths", self.widths, f"{self.name} has five stages")
+        one_of("model.padding", self.padding, ("same", "valid"))
+        one_of("model.output_stride", self.output_stride, (1, 2, 4))
+        window, stride, padding = self.pooling
+        reachable = self.output_stride in [stride**level for level in range(len(self.widths))]
+        rule = f"it must be a power of the pooling stride ({stride}) that leaves at least one decoder stage"
+        require(reachable, "model.output_stride", self.output_stride, rule)
+        if self.padding == "valid":
+            require(self.name in ("mini", "basic"), "model.padding", "valid", "only mini and basic offer it")
+            rule = "it needs pooling whose stride equals its window, without padding"
+            require(stride == window and padding == 0, "model.padding", "valid", rule)

@@ -1,0 +1,100 @@
+"""Terminal output: results on stdout, progress and warnings on stderr, users' text never as markup."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.text import Text
+
+stdout = Console(markup=False, highlight=False, emoji=False)
+stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+PLAIN_LINE_SECONDS = 10.0
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal or that cannot be encoded."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def note(text: str) -> None:
+    stderr.print(Text(printable(text)), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    stderr.print(Text.assemble(("warning: ", "yellow"), printable(text)), soft_wrap=True)
+
+
+def error(text: str) -> None:
+    stderr.print(Text.assemble(("error: ", "bold red"), printable(text)), soft_wrap=True)
+
+
+def result(text: str) -> None:
+    stdout.print(Text(printable(text)), soft_wrap=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+class Bar:
+    """Progress through `total` units: a live bar on a terminal, else a plain line now and then."""
+
+    def __init__(self, label: str, total: float, live: Progress | None) -> None:
+        self._label, self._total, self._live = label, total, live
+        self._done = 0.0
+        self._started = self._printed = time.monotonic()
+        if live is not None:
+            self._task = live.add_task(printable(label), total=total, detail="")
+
+    def advance(self, amount: float = 1) -> None:
+        self.update(self._done + amount)
+
+    def update(self, done: float, detail: str = "", seconds_left: float | None = None) -> None:
+        self._done, now = done, time.monotonic()
+        if seconds_left is None and done > 0:
+            seconds_left = (now - self._started) * max(self._total - done, 0) / done
+        if seconds_left is not None:
+            detail = f"{detail}  {duration(seconds_left)} left".lstrip()
+        if self._live is not None:
+            self._live.update(self._task, completed=done, detail=printable(detail))
+        elif now - self._printed >= PLAIN_LINE_SECONDS:
+            self._printed = now
+            note(f"{self._label} {done / max(self._total, 1):4.0%}  {detail}")
+
+
+_live: Progress | None = None
+
+
+@contextmanager
+def progress(label: str, total: float) -> Iterator[Bar]:
+    """Show progress on stderr. A nested call adds a row to the display that is already there."""
+    global _live
+    if not stderr.is_terminal:
+        yield Bar(label, total, None)
+    elif _live is not None:
+        try:
+            yield Bar(label, total, _live)
+        finally:
+            _live.remove_task(_live.task_ids[-1])
+    else:
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+        )
+        _live = Progress(
+            *columns, console=stderr, transient=True, refresh_per_second=4, redirect_stdout=False
+        )
+        try:
+            with _live:
+                yield Bar(label, total, _live)
+        finally:
+            _live = None

@@ -1,0 +1,43 @@
+"""The networks. `build` is the public way to make one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from segcli.config.model import ModelConfig
+from segcli.models.base import Normalize, SegNet
+from segcli.models.pretrained import load_vgg
+from segcli.models.pyramid import PyramidSegNet
+from segcli.models.symmetric import DESIGNS, SymmetricSegNet
+
+__all__ = ["build"]
+
+
+def build(
+    name: str,
+    num_classes: int,
+    in_channels: int = 3,
+    *,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    pixel_max: float = 255.0,
+    **options: Any,
+) -> SegNet:
+    """Make the model `mini`, `basic`, `vgg16` or `resnet18`.
+
+    `options` are the `model.*` settings. The model standardises its input by the per-channel `mean` and
+    `std` (by default it leaves it as it is); `pixel_max` is the value of white, which LRN needs.
+    """
+    config = ModelConfig(name=name, **options)
+    if num_classes < 1 or in_channels < 1:
+        raise ValueError(f"num_classes and in_channels must be at least 1, not {num_classes} and {in_channels}.")
+    mean = [0.0] * in_channels if mean is None else mean
+    std = [1.0] * in_channels if std is None else std
+    if not len(mean) == len(std) == in_channels:
+        raise ValueError(f"mean and std need one value for each of the {in_channels} channels.")
+    normalize = Normalize(mean, std, pixel_max, bool(config.lrn))
+    if name not in DESIGNS:
+        return PyramidSegNet(config, normalize, num_classes)
+    model = SymmetricSegNet(config, normalize, num_classes)
+    if config.pretrained:
+        load_vgg(model.encoder, config, in_channels)
+    return model

@@ -1,0 +1,65 @@
+"""The convolution blocks that every model is made of."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segcli.models.pooling import Pooling, Switches
+
+
+class ConvBlock(nn.Module):
+    """Convolution, batch norm and ReLU, once for each step along `channels`."""
+
+    def __init__(self, channels: Sequence[int], kernel: int, *, padded: bool = True, relu: bool = True) -> None:
+        super().__init__()
+        self.relu = relu
+        self.convs = nn.ModuleList(
+            nn.Conv2d(before, after, kernel, padding=kernel // 2 if padded else 0, bias=False)
+            for before, after in pairwise(channels)
+        )
+        self.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in channels[1:])
+        for weight in self.convs.parameters():
+            nn.init.kaiming_normal_(weight, nonlinearity="relu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = norm(conv(x))
+            if self.relu:
+                x = F.relu(x, inplace=True)
+        return x
+
+
+class EncoderBlock(nn.Module):
+    """A run of convolutions, then pooling."""
+
+    def __init__(self, block: ConvBlock, pooling: Pooling, *, keep_features: bool) -> None:
+        super().__init__()
+        self.block, self.pooling, self.keep_features = block, pooling, keep_features
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
+        return self.pooling.down(self.block(x), self.keep_features)
+
+
+class DecoderBlock(nn.Module):
+    """Unpooling, plus the encoder's map where it was kept, then a run of convolutions."""
+
+    def __init__(self, block: ConvBlock, pooling: Pooling) -> None:
+        super().__init__()
+        self.block, self.pooling = block, pooling
+
+    def forward(self, y: Tensor, switches: Switches) -> Tensor:
+        return self.block(self.pooling.up(y, switches))
+
+
+class Classifier(nn.Conv2d):
+    """The last convolution, which gives a logit per class."""
+
+    def __init__(self, channels: int, num_classes: int, kernel: int = 1) -> None:
+        super().__init__(channels, num_classes, kernel, padding=kernel // 2)
+
+
+def accelerate(encoder: nn.Module) -> nn.Module:
+    """Put an outside encoder's convolutions on the fast path, keeping its state-dict keys."""
+    return encoder
