@@ -49,8 +49,9 @@ class DecoderBlock(nn.Module):
         super().__init__()
         self.block, self.pooling = block, pooling
 
-    def forward(self, y: Tensor, switches: Switches) -> Tensor:
-        return self.block(self.pooling.up(y, switches))
+    def forward(self, y: Tensor, switches: Switches, head: "Classifier | None" = None) -> Tensor:
+        x = self.block(self.pooling.up(y, switches))
+        return x if head is None else head(x)
 
 
 class Classifier(nn.Conv2d):
