@@ -35,7 +35,7 @@ class ModelConfig:
     pool: str = "max"
     pool_window: int = 2
     pool_stride: int | None = None  # None: the window
-    pool_padding: Any = "auto"
+    pool_padding: int | str = "auto"
 
     def __post_init__(self) -> None:
         one_of("model.name", self.name, MODEL_DEFAULTS)
@@ -57,7 +57,7 @@ class ModelConfig:
         window = self.pool_window
         stride = self.pool_stride or window
         automatic = 0 if stride == window else window // 2
-        return window, stride, automatic if self.pool_padding == "auto" else self.pool_padding
+        return window, stride, automatic if self.pool_padding == "auto" else int(self.pool_padding)
 
     def _check_pooling(self) -> None:
         one_of("model.pool", self.pool, ("max", "avg"))

@@ -67,12 +67,11 @@ class PyramidSegNet(SegNet):
         x = self.bottom(maps.pop())
         for lateral, narrow, stage in zip(self.laterals, self.narrow, self.decoder, strict=True):
             _, switches = lateral(maps.pop())
-            x = stage(narrow(x), switches)
+            x = stage(narrow(x), switches, None if maps else self.classifier)
 
-        logits = self.classifier(x)
         if self.multiple == 1:
-            return logits
-        return logits[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+            return x
+        return x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
 
 
 def _rounds_up(encoder: nn.Module, in_channels: int, strides: list[int]) -> bool:

@@ -85,10 +85,10 @@ class SymmetricSegNet(SegNet):
 
         trimmed = 0
         for stage, lost in zip(self.decoder, self.lost, strict=False):
-            x = stage(x, stack.pop().trimmed(trimmed, self.pooling.stride))
+            head = self.classifier if stage is self.decoder[-1] else None
+            x = stage(x, stack.pop().trimmed(trimmed, self.pooling.stride), head)
             trimmed = trimmed * self.pooling.stride + lost
 
-        logits = self.classifier(x)
         if self.pooling.tiles:
-            return logits
-        return logits[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+            return x
+        return x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]

@@ -1,0 +1,125 @@
+"""Turns text from the command line, a YAML file or a checkpoint into the schema's types.
+
+OmegaConf never sees these values. It would resolve `${...}`, and YAML's own typing would read
+the class names `no` and `010` as false and 8.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import yaml
+
+from segcli.errors import UserError, nearest
+
+T = TypeVar("T")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every scalar as text, except a plain null, and refuses a key that is given twice."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("", "~", "null") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(source: str | bytes) -> Any:
+    return yaml.load(source, _TextLoader)
+
+
+def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
+    for name, kind in get_type_hints(schema).items():
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            yield from keys_of(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def unknown_key(key: str, schema: type) -> UserError:
+    keys = list(keys_of(schema))
+    same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    return UserError(f"There is no setting {key}. Did you mean {nearest(key, same_name or keys)}?")
+
+
+def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root: type | None = None) -> T:
+    """An instance of the dataclass `schema`, from nested values that may still be text."""
+    hints, root = get_type_hints(schema), root or schema
+    arguments: dict[str, Any] = {}
+    for name, value in values.items():
+        key, kind = f"{prefix}{name}", hints.get(name)
+        if kind is None:
+            inner = f".{next(iter(value))}" if isinstance(value, Mapping) and value else ""
+            raise unknown_key(key + inner, root)
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            if not isinstance(value, Mapping):
+                raise UserError(f"{key} is a section of settings, such as {next(keys_of(kind, key + '.'))}.")
+            arguments[name] = construct(kind, value, f"{key}.", root)
+            continue
+        try:
+            arguments[name] = _convert(value, kind)
+        except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
+            shown = "null" if value is None else value
+            raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.") from None
+    return schema(**arguments)
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, members = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        # Text fits `str` whatever it says, so that is tried last.
+        for member in sorted(members, key=lambda member: member is str):
+            try:
+                return _convert(value, member)
+            except (ValueError, yaml.YAMLError):
+                continue
+    elif kind is Any:
+        return _unfold(value)
+    elif kind is NoneType and value is None:
+        return None
+    elif origin is list and isinstance(value := _unfold(value), list | tuple):
+        return [_convert(item, members[0]) for item in value]
+    elif origin is dict and isinstance(value := _unfold(value), Mapping):
+        return {_convert(key, members[0]): _convert(item, members[1]) for key, item in value.items()}
+    elif kind in _DESCRIPTIONS and isinstance(value, str | int | float):
+        return _convert_scalar(str(value), kind)
+    raise ValueError(value)
+
+
+def _convert_scalar(text: str, kind: type) -> Any:
+    if kind is str:
+        return text
+    if kind is bool:
+        if text.lower() in _BOOLEANS:
+            return _BOOLEANS[text.lower()]
+    elif kind is int and text.strip().lstrip("+-").isdigit():
+        return int(text)
+    elif math.isfinite(number := float(text)) and (kind is float or number.is_integer()):
+        return kind(number)
+    raise ValueError(text)
+
+
+def _unfold(value: Any) -> Any:
+    """Read `[a,b]` and `{a: b}` from the command line."""
+    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
+        return parse_yaml(value)
+    return value
+
+
+def _describe(kind: Any) -> str:
+    origin = get_origin(kind)
+    if origin is UnionType:
+        return " or ".join(_describe(member) for member in get_args(kind) if member is not NoneType)
+    if origin is list:
+        return f"a list in [ ], each entry {_describe(get_args(kind)[0])}"
+    return _DESCRIPTIONS.get(kind, "a list in [ ] or a table in { }" if kind is Any else "a table in { }")
