@@ -1,0 +1,2 @@
+# Layout, classes and splits come from the files. docs/data.md lists every key.
+layout: auto

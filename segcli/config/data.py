@@ -1,0 +1,101 @@
+"""Settings for finding, labelling and splitting a data set."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from segcli.errors import UserError
+
+LAYOUTS = ("cityscapes", "voc", "lists", "folders", "coco", "labelme", "cvat", "yolo")
+MAX_PIXELS = 250_000_000
+
+
+@dataclass
+class DataConfig:
+    """The `data.*` keys. Each overrides a choice that is otherwise made from the files."""
+
+    root: str | None = None
+    """The data folder. None is the built-in generated set."""
+    layout: str = "auto"
+    """How images and labels are arranged: auto, or one of LAYOUTS."""
+    images: str | None = None
+    """The image folder, relative to the root. Wildcards select several."""
+    masks: str | None = None
+    """The mask folder or annotation file, relative to the root. Wildcards select several."""
+    image_pattern: str | None = None
+    """Image file names, with * for the part that the mask shares: `*_sat.jpg`."""
+    mask_pattern: str | None = None
+    """Mask file names, with * for the part that the image shares: `*_road.png`."""
+    unpaired: str = "skip"
+    """What to do with an image that has no mask: skip, or use it as pure background."""
+    allow_outside: bool = False
+    """Whether a path in an annotation file may lead outside the data folder."""
+
+    classes: Any = "auto"
+    """The class table: auto, none, a file, or a list of names in label order."""
+    colors: Any = None
+    """Display colours, `#rrggbb` or [r, g, b] for each class."""
+    ignore: Any = "auto"
+    """Labels left out of loss and scores: auto, none, or values, colours and class names."""
+    remap: Any = None
+    """Labels to merge, as FROM:TO pairs. `foreground` merges all but the background."""
+    palette: str = "auto"
+    """How palette masks are read: auto, index or color."""
+    threshold: Any = "auto"
+    """The grey level at which two-class masks turn to foreground: auto, none or a number."""
+
+    channels: int | None = None
+    """The number of channels that images are converted to. None takes it from the files."""
+    exif: bool = True
+    """Whether images are turned upright by their EXIF orientation."""
+    scale: float = 1.0
+    """Shrinks images for the model. Scores and predicted masks keep the original size."""
+    max_pixels: int = MAX_PIXELS
+    """Larger images are refused before they are decoded."""
+    cache_mb: int = 1024
+    """Memory for decoded images, in MiB per process."""
+
+    val_share: float | None = None
+    """The share held out for validation. None keeps the data's own split, or else takes 0.2."""
+    groups: str | None = None
+    """A regular expression on image paths. Images with the same match stay on one side."""
+    fold: int | None = None
+    """The cross-validation fold to validate on, from 0."""
+    folds: int = 5
+    """The number of cross-validation folds."""
+    split_seed: int = 0
+    """Seeds the validation split alone, so that runs with different seeds share it."""
+
+    def __post_init__(self) -> None:
+        self._one_of("layout", ("auto", *LAYOUTS))
+        self._one_of("unpaired", ("skip", "background"))
+        self._one_of("palette", ("auto", "index", "color"))
+        for key in ("image_pattern", "mask_pattern"):
+            pattern = getattr(self, key)
+            self._require(key, pattern is None or "*" in pattern, "hold a * for the shared part")
+        self._require("channels", self.channels is None or self.channels >= 1, "be at least 1")
+        self._require("scale", 0 < self.scale <= 1, "be above 0 and at most 1")
+        self._require("max_pixels", self.max_pixels >= 1, "be at least 1")
+        self._require("cache_mb", self.cache_mb >= 0, "be 0 or more")
+        share = self.val_share
+        self._require("val_share", share is None or 0 <= share < 1, "be at least 0 and below 1")
+        self._require("folds", self.folds >= 2, "be at least 2")
+        if self.fold is not None:
+            self._require("fold", 0 <= self.fold < self.folds, f"be from 0 to {self.folds - 1}")
+            self._require("val_share", share is None, "be left unset when data.fold is set")
+        self._require(
+            "threshold",
+            re.fullmatch(r"auto|none|null|[1-9][0-9]*", str(self.threshold).lower()) is not None,
+            "be auto, none or a whole number above 0",
+        )
+        try:
+            re.compile(self.groups or "")
+        except re.error as error:
+            self._require("groups", False, f"be a regular expression ({error})")
+
+    def _one_of(self, key: str, choices: tuple[str, ...]) -> None:
+        self._require(key, getattr(self, key) in choices, f"be one of {', '.join(choices)}")
+
+    def _require(self, key: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise UserError(f"data.{key} is {getattr(self, key)!r}, but it must {rule}.")

@@ -1,0 +1,128 @@
+"""Brings images to the channel count, depth and scale that a model was trained on."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from segcli.data.decoding import Decoding, Picture, decode, from_pillow
+from segcli.data.spec import DataSpec
+from segcli.errors import UserError
+
+if TYPE_CHECKING:  # torch is imported on use, so that `segcli check` starts at once.
+    from torch import Tensor
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def decoding_for(spec: DataSpec) -> Decoding:
+    return Decoding(spec.exif, spec.max_pixels, spec.channels if spec.pages_are_bands else None)
+
+
+def bands_of(picture: Picture) -> np.ndarray:
+    """H×W×C, with the palette applied and transparency dropped."""
+    pixels = picture.pixels
+    if picture.palette is not None:
+        pixels = picture.palette[pixels]
+    elif pixels.dtype == bool:
+        pixels = pixels * np.uint8(255)
+    if pixels.ndim == 2:
+        return pixels[:, :, None]
+    return pixels[:, :, :-1] if picture.alpha else pixels
+
+
+def convertible(bands: int, channels: int) -> bool:
+    """Grey and RGB, with or without transparency, convert to each other. Nothing else does."""
+    return bands == channels or (channels in (1, 3) and bands <= 4)
+
+
+def to_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    bands = pixels.shape[2]
+    if bands == channels:
+        return pixels
+    if bands <= 2:
+        return np.repeat(pixels[:, :, :1], channels, axis=2)
+    if channels == 3:
+        return pixels[:, :, :3]
+    grey = (pixels[:, :, :3] @ LUMA)[:, :, None]
+    return grey if pixels.dtype.kind == "f" else grey.round().astype(pixels.dtype)
+
+
+def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object) -> np.ndarray:
+    """H×W×C as the model takes it: uint8 or float32, with no NaN."""
+    if not convertible(pixels.shape[2], spec.channels):
+        raise UserError(
+            f"{source}: has {pixels.shape[2]} channel(s), but the model takes {spec.channels}. "
+            "Use images with the same bands as the training images."
+        )
+    pixels = to_channels(pixels, spec.channels)
+    if spec.eight_bit and pixels.dtype.kind in "iu":
+        if pixels.dtype != np.uint8 and pixels.max() > 255:
+            pixels = (pixels / np.float32(257)).round()
+        return pixels if pixels.dtype == np.uint8 else pixels.clip(0, 255).astype(np.uint8)
+    with np.errstate(over="ignore"):
+        pixels = pixels.astype(np.float32)
+    finite = np.isfinite(pixels)
+    return pixels if finite.all() else np.where(finite, pixels, np.array(spec.mean, np.float32))
+
+
+def to_tensor(pixels: np.ndarray) -> Tensor:
+    import torch
+
+    return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+
+def read_image(path: str | os.PathLike[str], spec: DataSpec) -> Tensor:
+    """The file as a C×H×W tensor at its own size, read as the training images were."""
+    return to_tensor(conform_bands(bands_of(decode(path, decoding_for(spec))), spec, path))
+
+
+def conform(image: Any, spec: DataSpec) -> Tensor:
+    """As `read_image`, for a Pillow image, an H×W or H×W×C array, or a C×H×W tensor."""
+    if isinstance(image, Image.Image):
+        picture = from_pillow(image, spec.exif)
+    else:
+        is_tensor = hasattr(image, "detach")
+        pixels = image.detach().cpu().numpy() if is_tensor else np.asarray(image)
+        if pixels.ndim not in (2, 3) or pixels.size == 0 or pixels.dtype.kind not in "biuf":
+            raise UserError(
+                "An image must be an H×W or H×W×C array of numbers, "
+                f"not {pixels.dtype} of shape {pixels.shape}."
+            )
+        if pixels.ndim == 3:
+            first, last = (convertible(pixels.shape[axis], spec.channels) for axis in (0, 2))
+            if first and (is_tensor or not last):
+                pixels = pixels.transpose(1, 2, 0)
+        picture = Picture(pixels)
+    return to_tensor(conform_bands(bands_of(picture), spec, "The image"))
+
+
+def scaled_size(height: int, width: int, scale: float) -> tuple[int, int]:
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def rescale(image: Tensor, spec: DataSpec) -> Tensor:
+    """A C×H×W image at the model's scale, in the same type."""
+    if spec.scale == 1:
+        return image
+    from torch.nn.functional import interpolate
+
+    size = scaled_size(image.shape[-2], image.shape[-1], spec.scale)
+    direct = image.is_floating_point() or image.device.type == "cpu"
+    batch = image[None] if direct else image[None].float()
+    scaled = interpolate(batch, size, mode="bilinear", antialias=True)[0]
+    return (scaled if direct else scaled.round().to(image.dtype)).contiguous()
+
+
+def rescale_mask(mask: np.ndarray, scale: float) -> np.ndarray:
+    """Takes the label at the centre of each new pixel."""
+    if scale == 1:
+        return mask
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for old, new in zip(mask.shape, scaled_size(*mask.shape, scale), strict=True)
+    )
+    return mask[np.ix_(rows, columns)]

@@ -1,0 +1,111 @@
+"""How a data set was read: all that a checkpoint needs to read other files the same way."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from segcli.config.data import MAX_PIXELS
+
+IGNORE = -1
+
+Color = tuple[int, int, int]
+Label = int | str
+"""What a file says of a pixel: a value (grey colours too), a colour `#rrggbb`, or a name."""
+
+
+def color_label(color: Color) -> Label:
+    red, green, blue = color
+    return red if red == green == blue else f"#{red:02x}{green:02x}{blue:02x}"
+
+
+def label_color(label: Label) -> Color | None:
+    """The colour that a label stands for in a colour mask, if it can be one."""
+    if isinstance(label, int):
+        return (label, label, label) if 0 <= label <= 255 else None
+    if len(label) == 7 and label[0] == "#" and not label[1:].strip("0123456789abcdef"):
+        red, green, blue = bytes.fromhex(label[1:])
+        return red, green, blue
+    return None
+
+
+def brightness(label: Label) -> int:
+    return label if isinstance(label, int) else max(label_color(label) or (0,))
+
+
+@dataclass(frozen=True)
+class LabelRules:
+    """Turns labels into class indices."""
+
+    table: dict[Label, int] = field(default_factory=dict)
+    ranges: tuple[tuple[int, int, int], ...] = ()
+    """(first, last, class) for values that the table lacks."""
+    rest: int | None = None
+    """The class of every other label. None makes them unknown."""
+    palette: str = "index"
+    threshold: int | None = None
+    """If set, labels are first cut into 0 and 255 at this brightness."""
+    named: bool = False
+    """Whether the class names came from the data or the user, rather than from the values."""
+    aliases: dict[str, int] = field(default_factory=dict)
+    """Classes by the names they had before merging or ignoring."""
+
+    def class_of(self, label: Label) -> int | None:
+        if self.threshold is not None:
+            label = 255 if brightness(label) >= self.threshold else 0
+        if label in self.table:
+            return self.table[label]
+        if isinstance(label, int):
+            for first, last, index in self.ranges:
+                if first <= label <= last:
+                    return index
+        return self.rest
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """Classes, pixel statistics and reading rules. Statistics are in stored units."""
+
+    classes: tuple[str, ...]
+    colors: tuple[Color, ...]
+    channels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    pixel_max: float = 255.0
+    """255 for 8-bit images, otherwise the largest value in the set."""
+    scale: float = 1.0
+    eight_bit: bool = True
+    exif: bool = True
+    pages_are_bands: bool = False
+    max_pixels: int = MAX_PIXELS
+    labels: LabelRules = field(default_factory=LabelRules)
+    guesses: tuple[str, ...] = ()
+    fingerprint: str = ""
+    """That of the data set that this spec was made from."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        fields = asdict(self)
+        # Pairs, since JSON would turn the value 1 and the name "1" into the same key.
+        fields["labels"]["table"] = list(self.labels.table.items())
+        return {key: _nested(value, list) for key, value in fields.items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "DataSpec":
+        """Raises KeyError, TypeError or ValueError if `stored` is not a spec."""
+        fields = {key: _nested(value, tuple) for key, value in dict(stored).items()}
+        rules = dict(fields.pop("labels"))
+        spec = cls(**fields, labels=LabelRules(**{**rules, "table": dict(rules["table"])}))
+        if len(spec.colors) != len(spec.classes):
+            raise ValueError("the numbers of classes and colours differ")
+        if not len(spec.mean) == len(spec.std) == spec.channels:
+            raise ValueError("the statistics do not match the number of channels")
+        if not 0 < spec.scale <= 1:
+            raise ValueError("the scale is not between 0 and 1")
+        return spec
+
+
+def _nested(value: Any, sequence: type) -> Any:
+    if isinstance(value, dict):
+        return {key: _nested(item, sequence) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return sequence(_nested(item, sequence) for item in value)
+    return value

@@ -1,0 +1,109 @@
+"""A checked data set, and its splits as the trainer and the evaluation read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from segcli.data.images import rescale, rescale_mask, to_tensor
+from segcli.data.spec import DataSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Example(Protocol):
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        """The H×W×C image and the int16 H×W mask of class indices."""
+
+
+class MemoryBudget:
+    """The bytes that a data set's splits may still spend on decoded images."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.left = size
+
+    def take(self, size: int) -> bool:
+        if size > self.left:
+            return False
+        self.left -= size
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryBudget, (self.size,)
+
+
+@dataclass(eq=False, repr=False)
+class Split:
+    spec: DataSpec
+    examples: Sequence[Example]
+    names: list[str]
+    """Image paths relative to the data folder."""
+    sizes: list[tuple[int, int]]
+    """Height and width, before scaling."""
+    class_pixels: np.ndarray
+    """Images × classes."""
+    ignored: np.ndarray
+    """Ignored pixels per image."""
+    budget: MemoryBudget
+    _cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cache": {}}
+
+    def load(self, index: int) -> tuple[Tensor, Tensor]:
+        """The C×H×W image and the H×W mask at their own size. Do not write to them."""
+        return self.load_scaled(index) if self.spec.scale == 1 else self._read(index, 1)
+
+    def load_scaled(self, index: int) -> tuple[Tensor, Tensor]:
+        """As `load`, at the model's scale."""
+        pair = self._cache.get(index)
+        if pair is None:
+            pair = self._read(index, self.spec.scale)
+            # Nothing is evicted: an epoch reads every image, so no choice would get more hits.
+            if self.budget.take(pair[0].nbytes + pair[1].nbytes):
+                self._cache[index] = pair
+        return pair
+
+    def _read(self, index: int, scale: float) -> tuple[Tensor, Tensor]:
+        import torch
+
+        pixels, mask = self.examples[index].arrays(self.spec)
+        # What evaluation caches must stay usable for training.
+        with torch.inference_mode(False):
+            image = to_tensor(pixels) if scale == 1 else rescale(to_tensor(pixels), self.spec)
+            return image, torch.from_numpy(rescale_mask(mask, scale))
+
+    def subset(self, indices: Sequence[int]) -> Split:
+        chosen = list(indices)
+        return Split(
+            self.spec,
+            [self.examples[index] for index in chosen],
+            [self.names[index] for index in chosen],
+            [self.sizes[index] for index in chosen],
+            self.class_pixels[chosen],
+            self.ignored[chosen],
+            self.budget,
+        )
+
+
+@dataclass
+class Dataset:
+    spec: DataSpec
+    layout: str
+    splits: dict[str, Split]
+    """Those of train, val and test that hold images."""
+    everything: Split
+    """Every labelled image, whichever split it is in."""
+    fingerprint: str
+    """Changes with the images, their labels or the splits, but not with the folder's place."""
+    warnings: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
+    own_val: bool = True
+    """Whether the validation split came with the data, rather than being drawn from it."""
