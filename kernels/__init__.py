@@ -1,0 +1,1 @@
+"""C++ and CUDA sources, and the CPU libraries built from them."""

@@ -1,0 +1,58 @@
+"""Finds the best build of a C++ library that this processor can run."""
+
+import ctypes
+import functools
+import os
+import sys
+
+import torch
+
+from segcli.backends import announce_fallback
+from segcli.backends.interface import Unavailable
+from segcli.errors import UserError
+from segcli.kernels import build
+
+_USERS = {"ops": "layers on cpu", "conv": "convolutions on cpu"}
+
+
+def usable_isas() -> list[str]:
+    """The instruction sets that this processor has, best first, capped by SEGCLI_CPU_ISA."""
+    isas = list(build.ISA_FLAGS)
+    cap = os.environ.get("SEGCLI_CPU_ISA") or isas[0]
+    if cap not in isas:
+        raise UserError(f"SEGCLI_CPU_ISA is {cap!r}; set it to one of {', '.join(isas)}")
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return isas[max(isas.index(cap), isas.index(best if best in isas else "portable")) :]
+
+
+def open_library(name: str, isa: str | None = None) -> tuple[ctypes.CDLL, str]:
+    """The library and its instruction set, or Unavailable.
+
+    SEGCLI_CPU_SANITIZE=1 picks the sanitized build.
+    """
+    sanitize = os.environ.get("SEGCLI_CPU_SANITIZE") == "1"
+    for candidate in [isa] if isa else usable_isas():
+        path = build.library_path(name, candidate, sanitize)
+        if path.exists():
+            try:
+                # torch is loaded, so the library binds to its OpenMP runtime and shares its threads.
+                return ctypes.CDLL(str(path)), candidate
+            except OSError as error:
+                raise Unavailable(f"{path.name} does not load: {error}") from error
+    if any(build.LIBRARY_DIR.glob(f"{name}-*.so")):
+        state = "were not built from their present sources"
+    elif (note := build.LIBRARY_DIR / build.SKIPPED_NOTE).exists():
+        state = f"were not built ({note.read_text()})"
+    else:
+        state = "are not built"
+    raise Unavailable(f"the C++ kernels {state}; run `{sys.executable} -m segcli.kernels.build`")
+
+
+@functools.cache
+def load_library(name: str) -> ctypes.CDLL | None:
+    """The best build of "ops" or "conv", or None after a one-line notice."""
+    try:
+        return open_library(name)[0]
+    except Unavailable as reason:
+        announce_fallback(_USERS[name], str(reason))
+        return None

@@ -1,0 +1,198 @@
+"""The one custom op behind focal loss, cross-entropy and spatial NLL."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from segcli import backends
+from segcli.backends import memory
+from segcli.backends.interface import Loss
+from segcli.backends.reference import compute_dtype, pick_labels
+from segcli.ops._tensors import check_map, check_shape, dense, is_channels_last, output
+from segcli.ops.targets import sampling
+
+NORMALIZATIONS = ("valid", "full", "batch_size", "none")
+
+_INPUTS = "Tensor scores, Tensor target, Tensor? weight"
+_OPTIONS = "bool softmax, float alpha, float gamma, int ignore_index, float ratio"
+_KERNEL_LABEL_TYPES = {
+    torch.uint8: torch.int16,
+    torch.int8: torch.int16,
+    torch.int16: torch.int16,
+    torch.int32: torch.int64,
+    torch.int64: torch.int64,
+}
+
+_bad_label_flags: dict[torch.device, Tensor] = {}
+
+
+class Options(NamedTuple):
+    softmax: bool
+    alpha: float
+    gamma: float
+    ignore_index: int
+    ratio: float
+
+
+def check_labels() -> None:
+    """Raises if a loss on a GPU has met a label outside the classes since the last call.
+
+    This waits for the device, so call it where the loss is read anyway. Such a loss is NaN.
+    On a CPU, the loss itself raises.
+    """
+    for device, flag in _bad_label_flags.items():
+        if flag.item():
+            flag.zero_()
+            raise ValueError(f"a target on {device} holds a label that is no class and not ignored")
+
+
+def _check(scores: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> None:
+    check_map("the scores", scores)
+    if target.dtype not in _KERNEL_LABEL_TYPES:
+        raise TypeError(f"target must hold integer class indices, not {target.dtype}")
+    if target.dim() != 3:
+        raise ValueError(f"target must be N×H×W, not of shape {tuple(target.shape)}")
+    check_shape("target", target, (scores.shape[0], *target.shape[1:]), scores)
+    if weight is not None:
+        check_shape("weight", weight, scores.shape[1:2], scores)
+    if not (math.isfinite(options.alpha) and 0 <= options.gamma < math.inf):
+        raise ValueError(
+            f"alpha must be finite and gamma at least 0, not {options.alpha} and {options.gamma}"
+        )
+
+
+def _prepare(
+    scores: Tensor, target: Tensor, weight: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor | None, Loss]:
+    """The arguments as back ends take them."""
+    _check(scores, target, weight, options)
+    if scores.shape[1] == 0:
+        raise ValueError("the scores have no classes")
+    picks = sampling(target.shape[1:], scores.shape[2:], options.ratio)
+    loss = Loss(*options[:4], picks, is_channels_last(scores))
+    target = target.to(_KERNEL_LABEL_TYPES[target.dtype]).contiguous()
+    if weight is not None:
+        weight = weight.to(compute_dtype(scores.dtype)).contiguous()
+    return dense(scores, loss.channels_last), target, weight, loss
+
+
+def _bad_label_flag(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    if device not in _bad_label_flags:
+        with torch.inference_mode(False):  # Training may write to it later.
+            _bad_label_flags[device] = torch.zeros(1, dtype=torch.int32, device=device)
+    return _bad_label_flags[device]
+
+
+def _bad_label_error(scores: Tensor, target: Tensor, loss: Loss) -> ValueError:
+    _, classes, height, width = scores.shape
+    labels = pick_labels(target, height, width, loss.sampling).long()
+    bad = labels[(labels != loss.ignore_index) & ((labels < 0) | (labels >= classes))]
+    return ValueError(
+        f"target holds the label {int(bad[0])}, which is neither a class (0 to {classes - 1}) "
+        f"nor ignore_index ({loss.ignore_index})"
+    )
+
+
+def _map_shape(scores: Tensor, wanted: bool = True) -> tuple[int, ...]:
+    return (scores.shape[0], *scores.shape[2:]) if wanted else (0,)
+
+
+@torch.library.custom_op(
+    "segcli::pixel_loss",
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor? chosen, str normalization, bool with_map, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor)",
+)
+def pixel_loss(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    chosen: Tensor | None,
+    normalization: str,
+    with_map: bool,
+    *options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, the per-pixel losses (empty unless `with_map`) and the divisor.
+
+    `chosen` marks the pixels that receive gradient, so only the backward pass reads it.
+    """
+    scores, target, weight, loss = _prepare(scores, target, weight, Options(*options))
+    dtype, device = compute_dtype(scores.dtype), scores.device
+    pixel_losses = memory.empty(_map_shape(scores, with_map), dtype, device)
+    if not scores.numel():
+        return scores.new_zeros((), dtype=dtype), pixel_losses, scores.new_ones((), dtype=dtype)
+    flag = _bad_label_flag(device)
+    total, count = backends.select(scores).loss(
+        scores, target, weight, flag, pixel_losses if with_map else None, loss
+    )
+    if device.type == "cpu" and flag.item():
+        raise _bad_label_error(scores, target, loss)
+    if normalization == "valid":
+        divisor = count.clamp(min=1).to(dtype)
+    else:
+        counts = {"full": math.prod(_map_shape(scores)), "batch_size": len(scores), "none": 1}
+        divisor = total.new_full((), counts[normalization])
+    return total / divisor, pixel_losses, divisor
+
+
+@torch.library.custom_op(
+    "segcli::pixel_loss_backward",
+    mutates_args=(),
+    schema=f"(Tensor upstream, {_INPUTS}, {_OPTIONS}) -> Tensor",
+)
+def _backward(
+    upstream: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> Tensor:
+    scores, target, weight, loss = _prepare(scores, target, weight, Options(*options))
+    check_shape("upstream", upstream, _map_shape(scores) if upstream.dim() else (), scores)
+    grad = output(scores, scores.shape, loss.channels_last)
+    if scores.numel():
+        upstream = upstream.to(compute_dtype(scores.dtype)).contiguous()
+        backends.select(scores).loss_backward(upstream, scores, target, weight, grad, loss)
+    return grad
+
+
+@pixel_loss.register_fake
+def _fake(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    chosen: Tensor | None,
+    normalization: str,
+    with_map: bool,
+    *options: Any,
+) -> tuple[Tensor, ...]:
+    _check(scores, target, weight, Options(*options))
+    shapes = (), _map_shape(scores, with_map), ()
+    return tuple(scores.new_empty(shape, dtype=compute_dtype(scores.dtype)) for shape in shapes)
+
+
+@_backward.register_fake
+def _fake_backward(upstream: Tensor, scores: Tensor, *_: Any) -> Tensor:
+    return output(scores, scores.shape, is_channels_last(scores))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], output[2])
+    ctx.with_map, ctx.options = inputs[5], inputs[6:]
+    ctx.mark_non_differentiable(*output[2 if ctx.with_map else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(
+    ctx: Any, grad_loss: Tensor | None, grad_map: Tensor | None, _: Any
+) -> tuple[Tensor | None, ...]:
+    scores, target, weight, chosen, divisor = ctx.saved_tensors
+    upstream = torch.zeros_like(divisor) if grad_loss is None else grad_loss / divisor
+    if ctx.with_map and grad_map is not None:
+        upstream = upstream + grad_map
+    if chosen is not None:
+        upstream = upstream * chosen
+    return _backward(upstream, scores, target, weight, *ctx.options), *[None] * 10
+
+
+pixel_loss.register_autograd(_gradient, setup_context=_remember)
