@@ -1,0 +1,93 @@
+"""Exported ONNX files: what their metadata holds, and how to run one in place of a model."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from segcli import __version__
+from segcli.data import DataSpec
+from segcli.errors import UserError
+from segcli.models.geometry import Geometry
+
+FORMAT = 1
+INPUT, OUTPUT = "image", "logits"
+
+
+def describe(name: str, spec: DataSpec, geometry: Geometry) -> dict[str, str]:
+    """An exported file's metadata. The short keys are for programs that know nothing of segcli."""
+    values = {
+        "classes": spec.classes,
+        "colors": spec.colors,
+        "scale": spec.scale,
+        "segcli.format": FORMAT,
+        # The guesses may quote the names of the user's files, and exported files get passed on.
+        "segcli.spec": replace(spec, guesses=()).to_json(),
+        "segcli.geometry": asdict(geometry),
+    }
+    plain = {"segcli.version": __version__, "segcli.model": name}
+    return plain | {key: json.dumps(value) for key, value in values.items()}
+
+
+def open_session(source: Path | bytes) -> Any:
+    """An onnxruntime session on the CPU, with as many threads as torch has."""
+    # onnxruntime reports its use to its makers unless this is set before it loads.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Errors arrive as exceptions too.
+    # Threads that spin after a run would slow the torch code in between.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+class OnnxModel(nn.Module):
+    """Maps N×C×H×W pixel values to N×K×H×W logits, as `FullSize(model)` does."""
+
+    def __init__(self, path: Path, session: Any, metadata: Mapping[str, str]) -> None:
+        super().__init__()
+        self.path, self._session = path, session
+        self.spec = DataSpec.from_json(json.loads(metadata["segcli.spec"]))
+        self.geometry = Geometry(**json.loads(metadata["segcli.geometry"]))
+        height, width = session.get_inputs()[0].shape[2:]
+        self.size = (height, width) if isinstance(height, int) else None
+
+    def forward(self, image: Tensor) -> Tensor:
+        if self.size is not None and (len(image), *image.shape[2:]) != (1, *self.size):
+            raise UserError(
+                f"{self.path} takes one image of height {self.size[0]} and width {self.size[1]}, not "
+                f"{len(image)} of height {image.shape[2]} and width {image.shape[3]}. "
+                "Export the model without --size, so that it takes any size."
+            )
+        return torch.from_numpy(self._session.run([OUTPUT], {INPUT: image.float().numpy(force=True)})[0])
+
+
+def load(path: str | os.PathLike[str]) -> OnnxModel:
+    file = Path(path).expanduser()
+    cure = "Write it with `segcli export MODEL`."
+    if not file.is_file():
+        raise UserError(f"{file} does not exist. {cure}")
+    try:
+        session = open_session(file)
+    except Exception as error:  # onnxruntime's exceptions share no base class
+        cause = str(error).strip().rpartition(" failed:")[2][:200]
+        raise UserError(f"{file} is cut short, damaged or not an ONNX file ({cause}). {cure}") from None
+    metadata = session.get_modelmeta().custom_metadata_map
+    if "segcli.format" not in metadata:
+        raise UserError(f"{file} lacks segcli's metadata, so its classes are unknown. {cure}")
+    try:
+        if int(metadata["segcli.format"]) <= FORMAT:
+            return OnnxModel(file, session, metadata)
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        raise UserError(f"{file} has damaged metadata ({error!r}). {cure}") from None
+    raise UserError(
+        f"{file} comes from segcli {metadata.get('segcli.version')}, "
+        f"and segcli {__version__} cannot read its metadata: upgrade it."
+    )
