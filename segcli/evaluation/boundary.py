@@ -1,0 +1,58 @@
+"""Boundary F1: how well the contours of a prediction follow those of the truth."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from segcli.data import IGNORE
+from segcli.evaluation.scores import mean_of_known
+
+TOLERANCE = 0.0075
+"""The distance within which two contours match, as a share of the image's diagonal."""
+
+Labels = NDArray[np.integer]
+
+
+def boundary_f1(truth: Labels, prediction: Labels) -> float:
+    """The mean over the classes in the truth; NaN when every pixel is ignored."""
+    ignored = truth == IGNORE
+    # Blanked in both maps, so that nothing predicted under ignored pixels counts.
+    prediction = np.where(ignored, np.int16(IGNORE), prediction)
+    tolerance = TOLERANCE * math.hypot(*truth.shape)
+    true_contours, predicted_contours = _Contours(truth), _Contours(prediction)
+    # A class without a contour fills the image, so the first pixel names it.
+    classes = np.setdiff1d(np.append(true_contours.labels, truth[0, 0]), [IGNORE])
+    return mean_of_known([_f1(true_contours.of(c), predicted_contours.of(c), tolerance) for c in classes])
+
+
+class _Contours:
+    """The pixels that have another label above, below or beside them."""
+
+    def __init__(self, labels: Labels) -> None:
+        self._on_contour = np.zeros(labels.shape, dtype=bool)
+        for values, marks in (labels, self._on_contour), (labels.T, self._on_contour.T):
+            changes = values[1:] != values[:-1]
+            marks[1:] |= changes
+            marks[:-1] |= changes
+        self._positions = np.flatnonzero(self._on_contour)
+        self.labels = labels[self._on_contour]
+
+    def of(self, label: int) -> Labels:
+        positions = self._positions[self.labels == label]
+        return np.column_stack(np.divmod(positions, self._on_contour.shape[1]))
+
+
+def _f1(truth: Labels, predicted: Labels, tolerance: float) -> float:
+    if not len(truth) or not len(predicted):
+        return float(len(truth) == len(predicted))
+    precision = _share_near(predicted, truth, tolerance)
+    recall = _share_near(truth, predicted, tolerance)
+    return 2 * precision * recall / (precision + recall) if precision else 0.0
+
+
+def _share_near(points: Labels, others: Labels, tolerance: float) -> float:
+    tree = KDTree(others, balanced_tree=False)
+    distances, _ = tree.query(points, distance_upper_bound=tolerance + 1)
+    return float(np.mean(distances <= tolerance))

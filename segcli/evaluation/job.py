@@ -1,0 +1,171 @@
+"""What `segcli eval` does: opens the model and the data, picks the split, and counts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from segcli import backends, checkpoint, console
+from segcli.config import Config, amend, compose
+from segcli.data import Dataset, DataSpec, Split, open_dataset
+from segcli.errors import UserError
+from segcli.evaluation.counting import count, evaluate_segmenter
+from segcli.evaluation.saved_masks import SavedMasks
+from segcli.evaluation.scores import Evaluation
+from segcli.models.loss import Criterion
+from segcli.prediction import Options, Segmenter, open_model
+from segcli.prediction.predictor import from_checkpoint, is_onnx
+from segcli.prediction.tables import write_csv
+
+EVERYTHING = "all"
+SPLIT_SPELLINGS = {"valid": "val", "validation": "val"}
+SETTINGS = ("data", "loss", "device", "backend")
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    data: Path | None
+    split: str | None
+    overrides: Sequence[str]
+    options: Options
+    mask_values: str = "auto"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    evaluation: Evaluation
+    split_name: str
+    split: Split
+    predict: Callable[[int, Tensor], Tensor]
+    """Gives the predicted mask again, from an image's index and pixels."""
+    settings: dict[str, Any]
+    step: int | None = None
+
+
+def run(request: Request) -> Outcome:
+    """Score a checkpoint, an ONNX file or a folder of predicted masks."""
+    for override in request.overrides:
+        if "=" in override and override.lstrip("+").split("=")[0].split(".")[0] not in SETTINGS:
+            amend(Config(), [override])  # Names the nearest key, if this one is mistyped.
+            raise UserError(
+                f"{override} has no effect on eval, which takes data.*, loss.*, device and backend."
+            )
+    if _holds_masks(request.model):
+        return _score_masks(request)
+    if request.mask_values != "auto":
+        raise UserError(f"--mask-values is for a folder of masks, and {request.model} is a model. Drop it.")
+    return _score_onnx(request) if is_onnx(request.model) else _score_checkpoint(request)
+
+
+def write_image_scores(path: Path, evaluation: Evaluation) -> None:
+    scores = ["pixels", "loss", "pixel_accuracy", "mean_iou", "boundary_f1"]
+    rows = (
+        [image.name, *(getattr(image, score) for score in scores), *image.iou.tolist()]
+        for image in evaluation.images
+    )
+    write_csv(path, ["image", *scores, *(f"iou_{name}" for name in evaluation.classes)], rows)
+
+
+def _holds_masks(path: Path) -> bool:
+    run_files = ("config.yaml", checkpoint.BEST, checkpoint.LAST)
+    return path.is_dir() and not any((path / name).exists() for name in run_files)
+
+
+def _score_checkpoint(request: Request) -> Outcome:
+    loaded = checkpoint.load(request.model)
+    # Where and how it was trained says nothing about this machine.
+    trained = replace(loaded.config, device="auto", backend="auto")
+    config = amend(trained, request.overrides, data_dir=request.data)
+    same_folder = config.data.root == trained.data.root
+    if same_folder and config.data.root is not None and not Path(config.data.root).is_dir():
+        raise UserError(
+            f"The model's data, {config.data.root}, is not there. Give its place with --data DIR."
+        )
+    segmenter = from_checkpoint(loaded, config.device, request.options)
+    criterion = Criterion(config.loss, loaded.class_weights).to(segmenter.network.device)
+    outcome = _score_model(request, config, segmenter, criterion, same_folder)
+    settings = outcome.settings | {"model": asdict(config.model), "loss": asdict(config.loss)}
+    return replace(outcome, settings=settings, step=loaded.step)
+
+
+def _score_onnx(request: Request) -> Outcome:
+    config = compose(request.overrides, data_dir=request.data)
+    segmenter = open_model(request.model, config.device, request.options)
+    trained = Config()
+    trained.data.scale = segmenter.spec.scale
+    config = amend(trained, request.overrides, data_dir=request.data)
+    return _score_model(request, config, segmenter, None, same_folder=False)
+
+
+def _score_model(
+    request: Request, config: Config, segmenter: Segmenter, criterion: Criterion | None, same_folder: bool
+) -> Outcome:
+    spec = replace(segmenter.spec, scale=config.data.scale)
+    segmenter = replace(segmenter, spec=spec)
+    dataset = _open(config, spec)
+    changed = dataset.fingerprint != spec.fingerprint
+    name, split = _pick_split(dataset, request.split, other_data=changed and not same_folder)
+    if changed and same_folder and not dataset.own_val and name == "val":
+        console.warn("The data or its settings changed since training, so val may hold training images.")
+    with backends.use(config.backend), console.progress("Evaluating", len(split)) as bar:
+        evaluation = evaluate_segmenter(segmenter, split, criterion, advance=bar.advance)
+
+    def predict(_: int, image: Tensor) -> Tensor:
+        with backends.use(config.backend):
+            return segmenter.mask(image)
+
+    settings = {
+        **asdict(request.options),
+        "device": str(segmenter.network.device),
+        "data": asdict(config.data),
+    }
+    return Outcome(evaluation, name, split, predict, settings)
+
+
+def _score_masks(request: Request) -> Outcome:
+    config = compose(request.overrides, data_dir=request.data)
+    if config.data.root is None:
+        raise UserError(
+            f"{request.model} holds no {checkpoint.BEST}. Give a run folder, or, to score the masks in this "
+            "one, give the labelled images with --data DIR."
+        )
+    if request.options != Options():
+        raise UserError(f"{request.model} holds finished masks, so --tile, --flip and --scales do not apply.")
+    dataset = _open(config, None)
+    name, split = _pick_split(dataset, request.split, other_data=True)
+    masks = SavedMasks(request.model, split, dataset.spec, request.mask_values)
+    with console.progress("Evaluating", len(split)) as bar:
+        evaluation = count(masks.compare, split, dataset.spec, advance=bar.advance)
+    settings = {"mask values": masks.values, "data": asdict(config.data)}
+    return Outcome(evaluation, name, split, lambda index, _: masks.mask(index), settings)
+
+
+def _open(config: Config, spec: DataSpec | None) -> Dataset:
+    dataset = open_dataset(config.data, spec)
+    for guess in dataset.guesses:
+        console.note(guess)
+    for warning in dataset.warnings:
+        console.warn(warning)
+    return dataset
+
+
+def _pick_split(dataset: Dataset, name: str | None, other_data: bool) -> tuple[str, Split]:
+    splits = {**dataset.splits, EVERYTHING: dataset.everything}
+    if name is None and other_data and not dataset.own_val:
+        name = EVERYTHING
+        console.note(
+            f"This data has no validation split of its own, so all {len(dataset.everything)} images are "
+            "scored. If the model was trained on some of them, choose a --split."
+        )
+    name = "val" if name is None else SPLIT_SPELLINGS.get(name.lower(), name.lower())
+    if name not in splits:
+        found = ", ".join(f"{key} ({len(split)})" for key, split in splits.items())
+        raise UserError(f"The data has no labelled split '{name}'. Give --split one of: {found}.")
+    if not splits[name].class_pixels.any():
+        raise UserError(
+            f"Every pixel of the split '{name}' is ignored. Choose another --split or data.ignore."
+        )
+    return name, splits[name]

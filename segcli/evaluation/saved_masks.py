@@ -1,0 +1,145 @@
+"""A folder of masks that any tool predicted, paired with the images of a split."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segcli import console
+from segcli.data import IGNORE, DataSpec, Split, read_mask
+from segcli.data.decoding import Decoding, decode
+from segcli.data.spec import LabelRules, color_label
+from segcli.errors import UserError
+from segcli.prediction.inputs import FOLDER_SEPARATOR, images_in
+from segcli.prediction.outputs import is_predicted_mask
+
+
+def _as_indices(path: Path, spec: DataSpec) -> np.ndarray:
+    pixels = decode(path, Decoding(spec.exif, spec.max_pixels)).pixels
+    if pixels.ndim == 3:
+        grey = pixels.shape[2] < 3 or (pixels[..., :3] == pixels[..., :1]).all()
+        pixels = pixels[..., 0] if grey else np.full(pixels.shape[:2], IGNORE)
+    known = np.isin(pixels, np.arange(len(spec.classes)))
+    return np.where(known, pixels, np.int16(IGNORE)).astype(np.int16)
+
+
+def _as_colors(path: Path, spec: DataSpec) -> np.ndarray:
+    table = {color_label(color): index for index, color in enumerate(spec.colors)}
+    return read_mask(path, replace(spec, labels=LabelRules(table, palette="color")))
+
+
+READINGS: dict[str, Callable[[Path, DataSpec], np.ndarray]] = {
+    "indices": _as_indices,
+    "colors": _as_colors,
+    "labels": read_mask,
+}
+MEANINGS = {"indices": "class indices", "colors": "class colours", "labels": "the data's own label values"}
+
+
+class SavedMasks:
+    """`values` is what the files hold: a key of READINGS, or "auto" for the only one that fits them all."""
+
+    def __init__(self, folder: Path, split: Split, spec: DataSpec, values: str = "auto") -> None:
+        self._split, self._spec = split, spec
+        self._files = pair_files(folder, split.names)
+        self.values = self._guess_values(folder) if values == "auto" else values
+
+    def mask(self, index: int) -> Tensor:
+        return self._read(index, self._split.load(index)[1], self.values)
+
+    def compare(self, index: int) -> tuple[Tensor, Tensor, float]:
+        truth = self._split.load(index)[1]
+        return truth, self._read(index, truth, self.values), float("nan")
+
+    def _read(self, index: int, truth: Tensor, values: str) -> Tensor:
+        path = self._files[index]
+        mask = torch.from_numpy(READINGS[values](path, self._spec))
+        if mask.shape != truth.shape:
+            raise UserError(
+                f"{path} is {mask.shape[1]}×{mask.shape[0]}, but {self._split.names[index]} is "
+                f"{truth.shape[1]}×{truth.shape[0]}. Save predictions at the image's size."
+            )
+        # Leaving such pixels out would reward a tool for not answering.
+        if blank := int(((mask == IGNORE) & (truth != IGNORE)).sum()):
+            raise UserError(
+                f"{path} gives {blank:,} labelled pixels no class, when read as {MEANINGS[values]}. "
+                f"Give each pixel one of the {len(self._spec.classes)} classes that `segcli check` lists."
+            )
+        return mask.clamp(min=0)
+
+    def _guess_values(self, folder: Path) -> str:
+        if all(map(is_predicted_mask, self._files)):
+            return "indices"
+        fitting, differing = list(READINGS), set()
+        for index in range(len(self._files)):
+            truth, masks, failures = self._split.load(index)[1], {}, []
+            for values in fitting:
+                try:
+                    masks[values] = self._read(index, truth, values)[truth != IGNORE]
+                except UserError as error:
+                    failures.append(error)
+            if not masks:
+                raise failures[0]
+            fitting = list(masks)
+            differing |= {(a, b) for a, b in combinations(fitting, 2) if not torch.equal(masks[a], masks[b])}
+        if differing & set(combinations(fitting, 2)):
+            raise UserError(
+                f"The masks in {folder} could hold {' or '.join(map(MEANINGS.__getitem__, fitting))}, and "
+                f"the scores would differ. Say which with --mask-values {' or '.join(fitting)}."
+            )
+        values = fitting[0]
+        console.note(f"Reading the masks in {folder} as {MEANINGS[values]} (--mask-values {values}).")
+        return values
+
+
+def pair_files(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Each image's mask: the file with its stem and, among several, with most of its folders."""
+    files, images = images_in(folder), [PurePosixPath(name) for name in names]
+    ending = ""
+    if not {image.stem for image in images} & {file.stem for file in files}:
+        ending = _shared_ending([file.stem for file in files if file.parent == files[0].parent], images)
+    by_stem: dict[str, list[tuple[Path, set[str]]]] = defaultdict(list)
+    for file in files:
+        stem, folders = file.stem.removesuffix(ending), set(file.parent.relative_to(folder).parts)
+        by_stem[stem].append((file, folders))
+        *prefixes, bare = stem.split(FOLDER_SEPARATOR)
+        if prefixes:
+            by_stem[bare].append((file, folders | set(prefixes)))
+
+    missing = [str(image) for image in images if not by_stem[image.stem]]
+    if missing:
+        raise UserError(
+            f"{folder} has no mask for {len(missing)} of the {len(images)} images, such as {missing[0]}. "
+            "Name each mask as its image, or choose another --split."
+        )
+    paired: dict[Path, PurePosixPath] = {}
+    for image in images:
+        own = set(image.parent.parts)
+        ranked = sorted(
+            ((-len(folders & own), len(file.parts), len(folders - own)), file)
+            for file, folders in by_stem[image.stem]
+        )
+        (rank, file), others = ranked[0], ranked[1:]
+        if others and others[0][0] == rank:
+            raise UserError(f"Both {file} and {others[0][1]} could be the mask of {image}. Remove one.")
+        if file in paired:
+            raise UserError(
+                f"{file} fits both {paired[file]} and {image}. Put masks in their images' folders."
+            )
+        paired[file] = image
+    if ending:
+        console.note(f"Pairing masks with images by their names without '{ending}'.")
+    return list(paired)
+
+
+def _shared_ending(stems: Sequence[str], images: Sequence[PurePosixPath]) -> str:
+    """What a tool added to every name, such as `_pred`."""
+    common = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]
+    endings = [common[start:] for start, letter in enumerate(common) if letter in "_-."]
+    return next((ending for ending in endings if images[0].stem + ending in stems), "")

@@ -1,0 +1,171 @@
+"""Counts, and the scores that follow from them. A score that does not apply is NaN."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Counts = NDArray[np.int64]
+Scores = NDArray[np.float64]
+
+BOOTSTRAP_DRAWS = 2000
+DRAWS_AT_ONCE = 100
+
+
+def ratio(part: ArrayLike, whole: ArrayLike) -> Scores:
+    return np.divide(part, np.where(np.equal(whole, 0), np.nan, whole))
+
+
+def mean_of_known(scores: ArrayLike) -> float:
+    known = np.asarray(scores, dtype=np.float64)
+    known = known[~np.isnan(known)]
+    return float(known.mean()) if known.size else math.nan
+
+
+def percent(score: float) -> str:
+    return "n/a" if math.isnan(score) else f"{100 * score:.1f}"
+
+
+def _or_null(score: float) -> float | None:
+    return float(score) if math.isfinite(score) else None
+
+
+@dataclass(frozen=True)
+class ImageCounts:
+    """One image's pixels per class: in the truth, in the prediction, and in both."""
+
+    index: int
+    name: str
+    truth: Counts
+    predicted: Counts
+    correct: Counts
+    loss_sum: float = math.nan
+    boundary_f1: float = math.nan
+
+    @property
+    def pixels(self) -> int:
+        return int(self.truth.sum())
+
+    @property
+    def union(self) -> Counts:
+        return self.truth + self.predicted - self.correct
+
+    @property
+    def iou(self) -> Scores:
+        return ratio(self.correct, self.union)
+
+    @property
+    def mean_iou(self) -> float:
+        return mean_of_known(self.iou)
+
+    @property
+    def pixel_accuracy(self) -> float:
+        return float(ratio(self.correct.sum(), self.pixels))
+
+    @property
+    def loss(self) -> float:
+        return float(ratio(self.loss_sum, self.pixels))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The counts of a split. Those of its shards add up with `+` to exactly the same."""
+
+    classes: tuple[str, ...]
+    confusion: Counts
+    """Rows are the truth, columns the prediction."""
+    images: tuple[ImageCounts, ...]
+
+    def __add__(self, other: "Evaluation") -> "Evaluation":
+        images = sorted(self.images + other.images, key=lambda image: image.index)
+        if self.classes != other.classes or len({image.index for image in images}) < len(images):
+            raise ValueError("Only shards with the same classes and different images add up.")
+        return Evaluation(self.classes, self.confusion + other.confusion, tuple(images))
+
+    @property
+    def pixels(self) -> Counts:
+        return self.confusion.sum(1)
+
+    @property
+    def predicted(self) -> Counts:
+        return self.confusion.sum(0)
+
+    @property
+    def iou(self) -> Scores:
+        correct = self.confusion.diagonal()
+        return ratio(correct, self.pixels + self.predicted - correct)
+
+    @property
+    def accuracy(self) -> Scores:
+        return ratio(self.confusion.diagonal(), self.pixels)
+
+    @property
+    def precision(self) -> Scores:
+        return ratio(self.confusion.diagonal(), self.predicted)
+
+    @property
+    def dice(self) -> Scores:
+        return ratio(2 * self.confusion.diagonal(), self.pixels + self.predicted)
+
+    @property
+    def loss(self) -> float:
+        total = sum(image.loss_sum for image in self.images)
+        return float(ratio(total, self.confusion.sum()))
+
+    @property
+    def pixel_accuracy(self) -> float:
+        return float(ratio(self.confusion.trace(), self.confusion.sum()))
+
+    @property
+    def mean_accuracy(self) -> float:
+        return mean_of_known(self.accuracy)
+
+    @property
+    def mean_iou(self) -> float:
+        return mean_of_known(self.iou)
+
+    @property
+    def boundary_f1(self) -> float:
+        return mean_of_known([image.boundary_f1 for image in self.images])
+
+    def mean_iou_interval(self) -> tuple[float, float] | None:
+        """The 95% percentile bootstrap interval over images, or None with fewer than two."""
+        scored = [image for image in self.images if image.pixels]
+        if len(scored) < 2:
+            return None
+        correct = np.array([image.correct for image in scored], dtype=np.float64)
+        union = np.array([image.union for image in scored], dtype=np.float64)
+        random = np.random.default_rng(0)
+        means = []
+        for _ in range(BOOTSTRAP_DRAWS // DRAWS_AT_ONCE):
+            chances = np.full(len(scored), 1 / len(scored))
+            times_drawn = random.multinomial(len(scored), chances, DRAWS_AT_ONCE)
+            means.append(np.nanmean(ratio(times_drawn @ correct, times_drawn @ union), axis=1))
+        low, high = np.quantile(means, [0.025, 0.975])
+        return float(low), float(high)
+
+    def class_rows(self) -> list[dict[str, Any]]:
+        """Each class's name, scores and pixels."""
+        fields = ("name", "iou", "accuracy", "precision", "dice", "pixels")
+        columns = (self.iou, self.accuracy, self.precision, self.dice, self.pixels)
+        rows = zip(self.classes, *(column.tolist() for column in columns), strict=True)
+        return [dict(zip(fields, row, strict=True)) for row in rows]
+
+    def to_json(self) -> dict[str, Any]:
+        interval = self.mean_iou_interval()
+        return {
+            "images": len(self.images),
+            "loss": _or_null(self.loss),
+            "pixel_accuracy": _or_null(self.pixel_accuracy),
+            "mean_accuracy": _or_null(self.mean_accuracy),
+            "mean_iou": _or_null(self.mean_iou),
+            "mean_iou_interval": list(interval) if interval else None,
+            "boundary_f1": _or_null(self.boundary_f1),
+            "confusion": self.confusion.tolist(),
+            "classes": [
+                {key: _or_null(cell) if isinstance(cell, float) else cell for key, cell in row.items()}
+                for row in self.class_rows()
+            ],
+        }

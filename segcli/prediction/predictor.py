@@ -1,0 +1,98 @@
+"""Prediction from Python."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from segcli import checkpoint, devices
+from segcli.data import conform, read_image
+from segcli.errors import UserError
+from segcli.prediction.network import Network
+from segcli.prediction.segmenter import Options, Segmenter
+
+ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
+
+
+class Predictor:
+    """A trained model that reads images as its training did, and tiles large ones."""
+
+    def __init__(self, segmenter: Segmenter) -> None:
+        self._segmenter = segmenter
+        self.classes = list(segmenter.spec.classes)
+        self.colors = list(segmenter.spec.colors)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        device: str = "auto",
+        tile: int | None = None,
+        flip: bool = False,
+        scales: Sequence[float] = (1.0,),
+    ) -> "Predictor":
+        """Open a run folder, a checkpoint or an ONNX export, with the options of `segcli predict`."""
+        return cls(open_model(Path(path).expanduser(), device, Options(tile, flip, tuple(scales))))
+
+    def predict(self, image: ImageLike) -> NDArray[np.integer]:
+        """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored."""
+        return self._segmenter.mask(self._read(image)).numpy()
+
+    def probabilities(self, image: ImageLike) -> NDArray[np.float32]:
+        """K×H×W class probabilities. Unlike a mask, these take much memory for a large image."""
+        pixels = self._read(image)
+        probabilities = torch.empty(len(self.classes), *pixels.shape[1:])
+        for (rows, columns), logits in self._segmenter.blocks(pixels):
+            probabilities[:, rows, columns] = logits.softmax(0)
+        return probabilities.numpy()
+
+    def _read(self, image: ImageLike) -> Tensor:
+        spec = self._segmenter.spec
+        if isinstance(image, str | PathLike):
+            return read_image(Path(image).expanduser(), spec)
+        pixels = conform(image, spec)
+        if spec.eight_bit and pixels.is_floating_point() and 0 < pixels.max() <= 1:
+            raise UserError(
+                "The image's values run from 0 to 1, but the model takes 0 to 255. Multiply by 255."
+            )
+        return pixels
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def open_model(path: Path, device: str, options: Options) -> Segmenter:
+    """A run folder, a checkpoint or an ONNX export, ready to predict."""
+    if is_onnx(path):
+        return _open_onnx(path, device, options)
+    return from_checkpoint(checkpoint.load(path), device, options)
+
+
+def from_checkpoint(loaded: checkpoint.Checkpoint, device: str, options: Options) -> Segmenter:
+    chosen = devices.pick(device)
+    return Segmenter(Network.from_model(loaded.model.to(chosen), chosen), loaded.spec, options)
+
+
+def _open_onnx(path: Path, device: str, options: Options) -> Segmenter:
+    # Imported here, since onnxruntime is slow to load.
+    from segcli import onnx_file
+
+    if device not in ("auto", "cpu"):
+        raise UserError(f"{path} runs on the CPU only. For device={device}, use its checkpoint.")
+    model = onnx_file.load(path)
+    if model.size is not None:
+        if options.tile or options.scales != (1,):
+            raise UserError(
+                f"{path} takes one image size, so it cannot tile or scale. Export without a size."
+            )
+        options = Options(0, options.flip)
+    network = Network(model, model.geometry.total_stride, model.geometry.reach, torch.device("cpu"))
+    return Segmenter(network, model.spec, options)

@@ -1,0 +1,153 @@
+"""Runs a network over an image block by block, so that memory does not follow the image's size.
+
+Each tile is given the context that the network can see and keeps only its middle. Tiles start on
+the network's pooling grid, so a kept pixel is computed just as in the whole image, and there is
+nothing to blend.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from segcli.data import DataSpec, rescale
+from segcli.errors import UserError
+from segcli.prediction.network import Network
+from segcli.prediction.regions import (
+    Region,
+    Resize,
+    Size,
+    mirrored,
+    relative,
+    split_evenly,
+    with_context,
+)
+
+TILE_BYTES = 1_200_000_000
+SMALLEST_AUTOMATIC_TILE = 128
+# How many maps of the network's width, and how many of logits, are alive at the worst moment.
+LIVE_FEATURE_MAPS, LIVE_LOGIT_MAPS = 5, 4
+BLOCK_VALUES = 1 << 22
+SCALE_LIMITS = (0.1, 4.0)
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to predict. `tile` is the side of a tile without its context: None picks it, 0 never tiles."""
+
+    tile: int | None = None
+    flip: bool = False
+    scales: tuple[float, ...] = (1.0,)
+
+    def __post_init__(self) -> None:
+        if self.tile is not None and self.tile < 0:
+            raise UserError(f"The tile size is {self.tile}. Give pixels, or 0 for whole images.")
+        low, high = SCALE_LIMITS
+        if not self.scales or not all(low <= scale <= high for scale in self.scales):
+            raise UserError(
+                f"The scales are {list(self.scales)}. Give factors from {low:g} to {high:g}, "
+                "such as 0.75,1,1.25."
+            )
+
+
+class Block(NamedTuple):
+    """K×h×w logits for one region of the original image."""
+
+    region: Region
+    logits: Tensor
+
+    def labels(self) -> Tensor:
+        # On a CPU, max() finds the index several times faster than argmax().
+        return self.logits.max(0).indices
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """A network, the rules of its data, and the options to predict with."""
+
+    network: Network
+    spec: DataSpec
+    options: Options = field(default_factory=Options)
+
+    @torch.no_grad()
+    def blocks(self, image: Tensor) -> Iterator[Block]:
+        """Logits that cover a C×H×W image at its own size, each pixel once."""
+        scaled = rescale(image, self.spec)
+        views = [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
+        enlarge = Resize(_size(scaled), _size(image))
+        for rows, columns in self._plan(enlarge):
+            held = enlarge.needs((rows, columns))
+            logits = self._averaged(views, _size(scaled), held)
+            row_values = len(logits) * (columns.stop - columns.start)
+            for strip in split_evenly(rows, BLOCK_VALUES // row_values):
+                yield Block((strip, columns), enlarge.apply(logits, held, (strip, columns)))
+
+    def mask(self, image: Tensor) -> Tensor:
+        """H×W class indices, on the CPU."""
+        mask = self.empty_mask(image)
+        for block in self.blocks(image):
+            mask[block.region] = block.labels()
+        return mask
+
+    def empty_mask(self, image: Tensor) -> Tensor:
+        dtype = torch.uint8 if len(self.spec.classes) <= 256 else torch.int32
+        return torch.empty(_size(image), dtype=dtype)
+
+    @property
+    def _context(self) -> int:
+        stride = self.network.total_stride
+        return -(-self.network.reach // stride) * stride
+
+    def _plan(self, enlarge: Resize) -> list[Region]:
+        """The regions of the original image that are predicted in one go."""
+        height, width = enlarge.target
+        rows, columns = slice(0, height), slice(0, width)
+        tile, zoom = self.options.tile, max(self.options.scales)
+        if tile is None:
+            floats = LIVE_FEATURE_MAPS * self.network.width + LIVE_LOGIT_MAPS * len(self.spec.classes)
+            affordable = TILE_BYTES // (4 * floats)
+            fits = math.prod(enlarge.source) * zoom**2 <= affordable
+            tile = 0 if fits else max(SMALLEST_AUTOMATIC_TILE, math.isqrt(affordable) - 2 * self._context)
+        if tile == 0:
+            return [(rows, columns)]
+        longest, stride = int(tile / zoom * height / enlarge.source[0]), self.network.total_stride
+        return list(product(split_evenly(rows, longest, stride), split_evenly(columns, longest, stride)))
+
+    def _averaged(self, views: list[Tensor], size: Size, region: Region) -> Tensor:
+        """Logits for a region at the model's scale: with several views, log mean probabilities."""
+        passes = list(product(views, [False, True] if self.options.flip else [False]))
+        total = None
+        for view, flip in passes:
+            shrink = Resize(_size(view), size)
+            held = shrink.needs(region)
+            logits = shrink.apply(self._logits(view, held, flip), held, region)
+            if len(passes) == 1:
+                return logits
+            total = logits.softmax(0) if total is None else total.add_(logits.softmax(0))
+        assert total is not None
+        return total.div_(len(passes)).clamp_(min=torch.finfo(total.dtype).tiny).log_()
+
+    def _logits(self, view: Tensor, region: Region, flip: bool) -> Tensor:
+        """One pass of the network over a region and its context."""
+        height, width = _size(view)
+        rows, columns = region
+        if flip:
+            # The pooling grid starts at the mirrored image's left edge.
+            columns = mirrored(columns, width)
+        seen_rows = with_context(rows, height, self._context, self.network.total_stride)
+        seen_columns = with_context(columns, width, self._context, self.network.total_stride)
+        if flip:
+            tile = view[:, seen_rows, mirrored(seen_columns, width)].flip(-1)
+        else:
+            tile = view[:, seen_rows, seen_columns]
+        logits = self.network.run(tile.to(self.network.device).float()[None])[0].float()
+        logits = logits[:, relative(rows, seen_rows), relative(columns, seen_columns)]
+        return logits.flip(-1) if flip else logits
+
+
+def _size(image: Tensor) -> Size:
+    return image.shape[-2], image.shape[-1]

@@ -1,0 +1,108 @@
+"""Fills the report's template."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from segcli.console import duration, printable
+from segcli.data import DataSpec
+from segcli.evaluation import Evaluation
+from segcli.evaluation.scores import percent, ratio
+from segcli.files import atomic_write
+from segcli.report.charts import History, training_charts
+from segcli.report.examples import ERROR_COLOR, Example
+
+MATRIX_CLASSES = 40
+
+
+def write_report(
+    path: Path,
+    *,
+    spec: DataSpec,
+    settings: Mapping[str, Any],
+    history: History = (),
+    evaluation: Evaluation | None = None,
+    examples: Sequence[Example] = (),
+    title: str = "Training run",
+    split: str = "val",
+    step: int | None = None,
+) -> None:
+    """Write the page atomically. `evaluation` and `examples` are of `split`, taken at `step`."""
+    page = _template().render(
+        title=title,
+        split=split,
+        step=step,
+        latest=history[-1] if history else {},
+        charts=training_charts(history),
+        evaluation=evaluation,
+        names=spec.classes,
+        colors=[_hex(color) for color in spec.colors],
+        error_color=_hex(ERROR_COLOR),
+        examples=examples,
+        settings=_grouped(settings),
+        **({} if evaluation is None else _confusion(evaluation)),
+    )
+    with atomic_write(path) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("segcli.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=percent, printable=printable, duration=duration)
+    environment.tests["known"] = math.isfinite
+    return environment.get_template("report.html")
+
+
+def _confusion(evaluation: Evaluation) -> dict[str, Any]:
+    """Each row's shares, its commonest mistake, and the classes that the matrix has room for."""
+    shares = np.nan_to_num(ratio(evaluation.confusion, evaluation.pixels[:, None]))
+    mistakes = shares - np.diag(shares.diagonal())
+    size = evaluation.pixels + evaluation.predicted
+    largest = np.argsort(-size, kind="stable")[:MATRIX_CLASSES]
+    return {
+        "shares": shares,
+        "mistakes": [int(row.argmax()) if row.any() else None for row in mistakes],
+        "pixel_shares": ratio(evaluation.pixels, evaluation.pixels.sum()),
+        "matrix_classes": sorted(int(index) for index in largest if size[index]),
+    }
+
+
+def _grouped(settings: Mapping[str, Any]) -> dict[str, list[tuple[str, str]]]:
+    """Top-level values first, then a group for each section."""
+    sections = {key: value for key, value in settings.items() if isinstance(value, Mapping)}
+    general = {key: value for key, value in settings.items() if key not in sections}
+    groups = {"general": general, **sections}
+    return {name: list(_flattened(group)) for name, group in groups.items() if group}
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _as_typed(value)
+
+
+def _as_typed(value: Any) -> str:
+    """A value as it would be given on the command line."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_typed, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)
+
+
+def _hex(color: Sequence[int]) -> str:
+    return f"#{bytes(color).hex()}"
