@@ -1,18 +1,28 @@
-"""The convolution blocks that every model is made of."""
+"""The convolution blocks that every model is made of.
+
+Each has a plain torch form, which defines it, and a fused form for float32 on a CPU.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segcli.models import fused
+from segcli.models.fused.modules import Conv2d, accelerate
 from segcli.models.pooling import Pooling, Switches
+
+__all__ = ["Classifier", "ConvBlock", "DecoderBlock", "EncoderBlock", "accelerate"]
 
 
 class ConvBlock(nn.Module):
     """Convolution, batch norm and ReLU, once for each step along `channels`."""
 
-    def __init__(self, channels: Sequence[int], kernel: int, *, padded: bool = True, relu: bool = True) -> None:
+    def __init__(
+        self, channels: Sequence[int], kernel: int, *, padded: bool = True, relu: bool = True
+    ) -> None:
         super().__init__()
         self.relu = relu
         self.convs = nn.ModuleList(
@@ -24,11 +34,23 @@ class ConvBlock(nn.Module):
             nn.init.kaiming_normal_(weight, nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
+        if fused.handles(x, *self.convs, *self.norms):
+            return fused.computed(self.run_fused(fused.Source.of(x), compute=True).map())
         for conv, norm in zip(self.convs, self.norms, strict=True):
             x = norm(conv(x))
             if self.relu:
                 x = F.relu(x, inplace=True)
         return x
+
+    def fuses_with(self, x: Tensor, pooling: Pooling) -> bool:
+        return fused.handles(x, *self.convs, *self.norms) and pooling.fusable and not fused.observed(self)
+
+    def run_fused(self, source: fused.Source, **last_layer: Any) -> fused.Result:
+        """`last_layer` holds the options of `fused.run_layer` that say what the block gives."""
+        layers: list[Any] = list(zip(self.convs, self.norms, strict=True))
+        for conv, norm in layers[:-1]:
+            source = fused.Source.of(fused.run_layer(source, conv, norm, relu=self.relu).map())
+        return fused.run_layer(source, *layers[-1], relu=self.relu, **last_layer)
 
 
 class EncoderBlock(nn.Module):
@@ -39,7 +61,13 @@ class EncoderBlock(nn.Module):
         self.block, self.pooling, self.keep_features = block, pooling, keep_features
 
     def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
-        return self.pooling.down(self.block(x), self.keep_features)
+        if not self.block.fuses_with(x, self.pooling):
+            return self.pooling.down(self.block(x), self.keep_features)
+        result = self.block.run_fused(fused.Source.of(x), full=self.keep_features, tolerance=0.0)
+        assert result.pooled is not None
+        return result.pooled, Switches(
+            result.argmax, result.size, result.full if self.keep_features else None
+        )
 
 
 class DecoderBlock(nn.Module):
@@ -50,17 +78,19 @@ class DecoderBlock(nn.Module):
         self.block, self.pooling = block, pooling
 
     def forward(self, y: Tensor, switches: Switches, head: "Classifier | None" = None) -> Tensor:
-        x = self.block(self.pooling.up(y, switches))
+        """Applying the classifier here, as `head`, saves storing the block's own output."""
+        if self.block.fuses_with(y, self.pooling) and switches.argmax is not None:
+            source = fused.Source.unpooling(y, switches.argmax, switches.size, switches.features)
+            if head is not None and fused.handles(y, head):
+                return fused.convolve(fused.Source.of(self.block.run_fused(source).map()), head)
+            x = fused.computed(self.block.run_fused(source, compute=True).map())
+        else:
+            x = self.block(self.pooling.up(y, switches))
         return x if head is None else head(x)
 
 
-class Classifier(nn.Conv2d):
+class Classifier(Conv2d):
     """The last convolution, which gives a logit per class."""
 
     def __init__(self, channels: int, num_classes: int, kernel: int = 1) -> None:
         super().__init__(channels, num_classes, kernel, padding=kernel // 2)
-
-
-def accelerate(encoder: nn.Module) -> nn.Module:
-    """Put an outside encoder's convolutions on the fast path, keeping its state-dict keys."""
-    return encoder

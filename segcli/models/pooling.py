@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segcli import ops
+from segcli.models.fused import Deferred, computed
 
 
 def trim(x: Tensor, border: int) -> Tensor:
@@ -18,7 +19,7 @@ class Switches(NamedTuple):
 
     argmax: Tensor | None  # None after average pooling
     size: tuple[int, int]  # before pooling
-    features: Tensor | None  # the map before pooling, for encoder addition
+    features: Tensor | Deferred | None  # the map before pooling, for encoder addition
 
     def trimmed(self, cells: int, stride: int) -> "Switches":
         """Drop `cells` pooled cells on each side, which unpadded convolutions have used up."""
@@ -28,7 +29,7 @@ class Switches(NamedTuple):
         return Switches(
             None if self.argmax is None else trim(self.argmax, cells),
             (self.size[0] - 2 * border, self.size[1] - 2 * border),
-            None if self.features is None else trim(self.features, border),
+            None if self.features is None else trim(computed(self.features), border),
         )
 
 
@@ -43,6 +44,11 @@ class Pooling:
     def tiles(self) -> bool:
         """Whether the windows cover every cell exactly once."""
         return self.window == self.stride and self.padding == 0
+
+    @property
+    def fusable(self) -> bool:
+        """Whether the convolution kernels can do this pooling and unpooling themselves."""
+        return self == Pooling("max", 2, 2, 0)
 
     def down(self, x: Tensor, keep_features: bool = False) -> tuple[Tensor, Switches]:
         argmax = None
@@ -61,4 +67,4 @@ class Pooling:
             x = F.interpolate(y, scale_factor=self.stride, mode="bilinear")[..., :height, :width]
         else:
             x = F.interpolate(y, size=(height, width), mode="bilinear")
-        return x if switches.features is None else x + switches.features
+        return x if switches.features is None else x + computed(switches.features)

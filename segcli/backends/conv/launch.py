@@ -1,0 +1,242 @@
+"""Allocates the results and calls the kernels. Every tensor is checked before its address is taken."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from segcli.backends import memory
+from segcli.backends.conv import structs
+from segcli.backends.cpu import load_library
+
+KERNEL_SIZES = (1, 3, 7)
+_CPU = torch.device("cpu")
+
+
+class Activation(NamedTuple):
+    """Batch norm as a scale and a shift per channel, then ReLU if asked."""
+
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    relu: bool = False
+
+
+class Parts(NamedTuple):
+    """A map as the sum of a full-size part and a 2×2 unpooled part, or a result in both sizes."""
+
+    full: Tensor | None = None
+    pooled: Tensor | None = None
+    argmax: Tensor | None = None
+
+
+_IDENTITY = Activation()
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The best build for this processor, or None after a one-line notice."""
+    loaded = load_library("conv")
+    if loaded is not None:
+        structs.declare(loaded)
+    return loaded
+
+
+def convolve(
+    shape: Sequence[int],
+    source: Parts,
+    before: Activation,
+    weight: Tensor,
+    padding: int,
+    after: Activation = _IDENTITY,
+    *,
+    full: bool = True,
+    pool: bool = False,
+    tolerance: float = 0.0,
+    moments: bool = False,
+) -> tuple[Parts, Tensor | None]:
+    """`after(conv(before(source.full) + unpool(source.pooled)))`, for a source of that `shape`.
+
+    Gives the result in full, pooled or both, and if asked its per-channel means and variances.
+    """
+    layer = _layer(shape, source, before, weight, padding)
+    out_shape = output_shape(shape, weight, padding)
+    result = _empty_parts(out_shape, full, pool)
+    found = torch.empty(2, out_shape[1], dtype=torch.float32, device=_CPU) if moments else None
+    output = structs.Output(
+        _parts(result, out_shape),
+        _activation(after, out_shape[1]),
+        _address(found, (2, out_shape[1])),
+        tolerance,
+    )
+    _call("segcli_conv_forward", layer, output)
+    return result, found
+
+
+def convolve_backward(
+    shape: Sequence[int],
+    source: Parts,
+    before: Activation,
+    weight: Tensor,
+    padding: int,
+    gradient: Tensor,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those `wanted` of the gradients of `before(source.full)`, `source.pooled` and `weight`."""
+    layer = _layer(shape, source, before, weight, padding)
+    full = _empty_map(shape) if wanted[0] else None
+    pooled = _empty_map(_pooled_shape(shape)) if wanted[1] else None
+    weights = None
+    if wanted[2]:
+        # In the weight's own layout, which autograd would otherwise copy it to.
+        weights = memory.empty(weight.shape, torch.float32, _CPU, channels_last=not weight.is_contiguous())
+    gradients = structs.Gradients(
+        _address(gradient, output_shape(shape, weight, padding)),
+        _parts(Parts(full, pooled, source.argmax), shape),
+        structs.Filters() if weights is None else _filters(weights),
+    )
+    if any(wanted):
+        _call("segcli_conv_backward", layer, gradients)
+    return full, pooled, weights
+
+
+def measure(x: Tensor) -> Tensor:
+    """The per-channel means and variances, as two rows."""
+    moments = torch.empty(2, x.shape[1], dtype=torch.float32, device=_CPU)
+    _call("segcli_norm_measure", _norm(x, _IDENTITY), moments.data_ptr())
+    return moments
+
+
+def activate(x: Tensor, activation: Activation, *, full: bool, pool: bool, tolerance: float = 0.0) -> Parts:
+    """`activation(x)` in full, pooled or both."""
+    result = _empty_parts(x.shape, full, pool)
+    if full or pool:
+        _function("segcli_norm_forward")(_norm(x, activation), _parts(result, x.shape), tolerance)
+    return result
+
+
+def norm_backward(
+    x: Tensor,
+    activation: Activation,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    gradient: Parts,
+    *,
+    training: bool,
+    in_place: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of batch norm's input, weight and bias. `in_place` gives up `gradient.full`."""
+    channels = x.shape[1]
+    result = gradient.full if in_place and gradient.full is not None else _empty_map(x.shape)
+    parameters = torch.empty(2, channels, dtype=torch.float32, device=_CPU)
+    gradients = structs.NormGradients(
+        _parts(gradient, x.shape),
+        _address(result, x.shape),
+        _address(mean, (channels,)),
+        _address(inverse_deviation, (channels,)),
+        training,
+        parameters.data_ptr(),
+    )
+    _call("segcli_norm_backward", _norm(x, activation), gradients)
+    return result, parameters[1].clone(), parameters[0].clone()
+
+
+def _function(name: str) -> Any:
+    return getattr(library(), name)
+
+
+def _call(name: str, *arguments: Any) -> None:
+    """The first call only asks how much workspace the second needs."""
+    function = _function(name)
+    workspace = memory.empty((function(*arguments, None),), torch.float32, _CPU)
+    function(*arguments, workspace.data_ptr())
+
+
+def _address(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int | None:
+    if tensor is None:
+        return None
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        raise ValueError(
+            f"Expected a {dtype} CPU tensor of shape {tuple(shape)}, "
+            f"not a {tensor.dtype} {tensor.device} tensor of shape {tuple(tensor.shape)}."
+        )
+    if not tensor.is_contiguous(memory_format=layout):
+        raise ValueError(f"Expected a dense tensor in {layout}, not one with strides {tensor.stride()}.")
+    return tensor.data_ptr()
+
+
+def _pooled_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return shape[0], shape[1], (shape[2] + 1) // 2, (shape[3] + 1) // 2
+
+
+def output_shape(shape: Sequence[int], weight: Tensor, padding: int) -> tuple[int, ...]:
+    growth = 2 * padding + 1 - weight.shape[2]
+    return shape[0], weight.shape[0], shape[2] + growth, shape[3] + growth
+
+
+def _empty_map(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    return memory.empty(shape, dtype, _CPU, channels_last=True)
+
+
+def _empty_parts(shape: Sequence[int], full: bool, pool: bool) -> Parts:
+    small = _pooled_shape(shape)
+    pooled = (_empty_map(small), _empty_map(small, torch.uint8)) if pool else (None, None)
+    return Parts(_empty_map(shape) if full else None, *pooled)
+
+
+def _shape(shape: Sequence[int]) -> structs.Shape:
+    if min(shape) < 1:
+        raise ValueError(f"A map cannot have the shape {tuple(shape)}.")
+    return structs.Shape(shape[0], shape[2], shape[3], shape[1])
+
+
+def _parts(parts: Parts, shape: Sequence[int]) -> structs.Parts:
+    if parts.pooled is not None and parts.argmax is None:
+        raise ValueError("A pooled map needs its argmax.")
+    small = _pooled_shape(shape)
+    return structs.Parts(
+        _address(parts.full, shape), _address(parts.pooled, small), _address(parts.argmax, small, torch.uint8)
+    )
+
+
+def _activation(activation: Activation, channels: int) -> structs.Activation:
+    scale, shift, relu = activation
+    return structs.Activation(_address(scale, (channels,)), _address(shift, (channels,)), relu)
+
+
+def _filters(weight: Tensor) -> structs.Filters:
+    by_output, by_input, by_y, by_x = weight.stride()
+    return structs.Filters(
+        weight.data_ptr(), weight.shape[1], weight.shape[0], by_input, by_output, by_y, by_x
+    )
+
+
+def _layer(
+    shape: Sequence[int], source: Parts, before: Activation, weight: Tensor, padding: int
+) -> structs.Layer:
+    kernel = weight.shape[2]
+    fits = weight.shape[1:] == (shape[1], kernel, kernel) and min(output_shape(shape, weight, padding)) > 0
+    known = kernel in KERNEL_SIZES and 0 <= padding < kernel and weight.dtype == torch.float32
+    if not (fits and known and weight.is_cpu):
+        raise ValueError(
+            f"{weight.dtype} weights of shape {tuple(weight.shape)} with padding {padding} "
+            f"cannot convolve a float32 map of shape {tuple(shape)}."
+        )
+    return structs.Layer(
+        _shape(shape),
+        _parts(source, shape),
+        _activation(before, shape[1]),
+        _filters(weight),
+        kernel,
+        padding,
+        torch.get_num_threads(),
+    )
+
+
+def _norm(x: Tensor, activation: Activation) -> structs.Norm:
+    return structs.Norm(
+        _shape(x.shape), _address(x, x.shape), _activation(activation, x.shape[1]), torch.get_num_threads()
+    )

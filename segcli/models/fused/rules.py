@@ -1,0 +1,66 @@
+"""Decides whether the kernels can stand in for torch. Only types and shapes count, never timings."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from segcli import backends
+from segcli.backends import conv as kernels
+
+
+def handles(x: Tensor, *modules: nn.Module) -> bool:
+    """Whether `x` can go through these convolutions and batch norms on the kernels."""
+    # First, so that a tracer never sees the rest.
+    if torch.compiler.is_compiling() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return (
+        _plain_float(x)
+        and x.dim() == 4
+        and x.numel() > 0
+        and backends.native_enabled()
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and all(map(_known, modules))
+        and kernels.library() is not None
+    )
+
+
+def observed(*modules: nn.Module) -> bool:
+    """Whether hooks expect to see these modules being called, which fusing would skip."""
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks) or any(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        for module in modules
+    )
+
+
+def fits_kernels(conv: nn.Conv2d) -> bool:
+    size, padding = conv.kernel_size[0], conv.padding[0]
+    return (
+        size in kernels.KERNEL_SIZES
+        and conv.kernel_size == (size, size)
+        and conv.padding == (padding, padding)
+        and int(padding) < size
+        and conv.stride == conv.dilation == (1, 1)
+        and conv.groups == 1
+        and conv.padding_mode == "zeros"
+    )
+
+
+def _plain_float(x: Tensor | None) -> bool:
+    return x is not None and type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32
+
+
+def _known(module: nn.Module) -> bool:
+    # Subclasses from elsewhere may compute something else.
+    kind = type(module)
+    if kind not in (nn.Conv2d, nn.BatchNorm2d) and not kind.__module__.startswith("segcli."):
+        return False
+    if isinstance(module, nn.Conv2d):
+        known = fits_kernels(module)
+    else:
+        known = isinstance(module, nn.BatchNorm2d) and module.track_running_stats and module.bias is not None
+    return known and _plain_float(module._parameters.get("weight")) and not observed(module)
