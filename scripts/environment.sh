@@ -5,8 +5,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 prepare_environment() {
     local venv=$ROOT/.venv stamp wanted
     stamp=$venv/.installed-${EXTRAS:-base}
-    wanted=$(cd "$ROOT" && find pyproject.toml setup.py kernels/cpu kernels/common -type f \
-        \( -name '*.toml' -o -name setup.py -o -name '*.h' -o -name '*.cpp' \) | sort | xargs cat | cksum)
+    wanted=$(cat "$ROOT/pyproject.toml" "$ROOT/setup.py" | cksum)
     [ "$(cat "$stamp" 2>/dev/null)" = "$ROOT $wanted" ] && return
 
     if [ ! -x "$venv/bin/pip" ]; then
@@ -25,4 +24,6 @@ prepare_environment() {
 if [ -z "${PYTHON:-}" ]; then
     prepare_environment
     PYTHON=$ROOT/.venv/bin/python
+    # Instant unless a kernel has changed. Status 2 means no compiler, and segcli itself says what follows.
+    "$PYTHON" "$ROOT/kernels/build.py" >&2 || [ $? -eq 2 ]
 fi

@@ -102,7 +102,9 @@ def locate(path: str | PathLike[str]) -> Path:
             return file / BEST
         if (file / LAST).is_file():
             raise UserError(f"{file} has no {BEST}, as it stopped before a validation. Use {file / LAST}.")
-        raise UserError(f"{file} holds no {BEST}. Give the folder that `segcli train` wrote, or a checkpoint.")
+        raise UserError(
+            f"{file} holds no {BEST}. Give the folder that `segcli train` wrote, or a checkpoint."
+        )
     if not file.is_file():
         raise UserError(f"{file} does not exist. Give a run folder or a .safetensors checkpoint.")
     return file
@@ -132,7 +134,9 @@ def load(path: str | PathLike[str]) -> Checkpoint:
     except MemoryError:
         raise JobError(f"There is not enough memory to read {file}.") from None
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise UserError(f"{file} is cut short, damaged or not a segcli checkpoint ({error}). {cure}") from None
+        raise UserError(
+            f"{file} is cut short, damaged or not a segcli checkpoint ({error}). {cure}"
+        ) from None
     if metadata.get("sha256") != _checksum(metadata["segcli"], tensors):
         raise UserError(f"{file} is damaged: its content does not match its checksum. {cure}")
     try:
@@ -142,7 +146,10 @@ def load(path: str | PathLike[str]) -> Checkpoint:
             weights=subset(tensors, "model."),
             training=subset(tensors, "training."),
             path=file,
-            **{key: values[key] for key in ("class_weights", "step", "scores", "progress", "format", "version")},
+            **{
+                key: values[key]
+                for key in ("class_weights", "step", "scores", "progress", "format", "version")
+            },
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} has a description that segcli {__version__} cannot use: {error}") from None

@@ -7,7 +7,9 @@ from segcli.errors import UserError
 
 def available() -> list[str]:
     """The usable devices, best first."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    gpus = (
+        [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    )
     return [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
 
 

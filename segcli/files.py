@@ -8,6 +8,8 @@ from pathlib import Path
 
 from segcli.errors import JobError, UserError
 
+PARTIAL_PREFIX = ".partial-"
+
 
 def write_failure(path: Path, error: OSError) -> UserError | JobError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -19,7 +21,7 @@ def write_failure(path: Path, error: OSError) -> UserError | JobError:
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     # The suffix stays last, since libraries choose the format by it.
-    temporary = path.parent / f".partial-{os.getpid()}{path.suffix}"
+    temporary = path.parent / f"{PARTIAL_PREFIX}{os.getpid()}{path.suffix}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()

@@ -19,7 +19,9 @@ MAX_FILE_BYTES = 1 << 22
 Layer = dict[str, Any]
 
 
-def compose(overrides: Sequence[str] = (), *, file: Path | None = None, data_dir: Path | None = None) -> Config:
+def compose(
+    overrides: Sequence[str] = (), *, file: Path | None = None, data_dir: Path | None = None
+) -> Config:
     return _resolve([*given_layers(overrides, file, data_dir)], file)
 
 
@@ -102,7 +104,9 @@ def _split_off_groups(*layers: Layer) -> list[Layer]:
     chosen: dict[str, str] = {}
     settings = []
     for layer in layers:
-        groups = {key: str(value) for key, value in layer.items() if key in GROUPS and type(value) is not dict}
+        groups = {
+            key: str(value) for key, value in layer.items() if key in GROUPS and type(value) is not dict
+        }
         chosen |= groups
         settings.append({key: value for key, value in layer.items() if key not in groups})
     return [_compose_groups(chosen), *settings] if chosen else settings
@@ -127,10 +131,14 @@ def _read(file: Path) -> Layer:
         with file.expanduser().open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
-            raise UserError(f"The config {file} is over {MAX_FILE_BYTES >> 20} MB. Give --config a YAML file.")
+            raise UserError(
+                f"The config {file} is over {MAX_FILE_BYTES >> 20} MB. Give --config a YAML file."
+            )
         values = parse_yaml(content)
     except OSError as error:
-        raise UserError(f"Cannot read the config {file}: {error.strerror}. Give --config a YAML file.") from None
+        raise UserError(
+            f"Cannot read the config {file}: {error.strerror}. Give --config a YAML file."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"The config {file}{line} is not valid YAML: {error.problem}.") from None

@@ -64,7 +64,9 @@ class ModelConfig:
         within("model.pool_window", self.pool_window, 1, 16)
         within("model.pool_stride", self.pool_stride, 1, 16)
         half = self.pool_window // 2
-        fits = self.pool_padding == "auto" or (type(self.pool_padding) is int and 0 <= self.pool_padding <= half)
+        fits = self.pool_padding == "auto" or (
+            type(self.pool_padding) is int and 0 <= self.pool_padding <= half
+        )
         require(fits, "model.pool_padding", self.pool_padding, f"use auto or a whole number from 0 to {half}")
         if self.name == "resnet18" and self.pooling != (2, 2, 0):
             rule = "resnet18 follows its encoder, so it pools 2×2 with stride 2 and no padding"

@@ -70,7 +70,8 @@ def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root
             arguments[name] = _convert(value, kind)
         except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
             shown = "null" if value is None else value
-            raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.") from None
+            sweep = " To try several values, add -m." if "," in str(value) and "[" not in str(value) else ""
+            raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.{sweep}") from None
     return schema(**arguments)
 
 
@@ -84,7 +85,7 @@ def _convert(value: Any, kind: Any) -> Any:
             except (ValueError, yaml.YAMLError):
                 continue
     elif kind is Any:
-        return _unfold(value)
+        return _as_text(_unfold(value))
     elif kind is NoneType and value is None:
         return None
     elif origin is list and isinstance(value := _unfold(value), list | tuple):
@@ -107,6 +108,15 @@ def _convert_scalar(text: str, kind: type) -> Any:
     elif math.isfinite(number := float(text)) and (kind is float or number.is_integer()):
         return kind(number)
     raise ValueError(text)
+
+
+def _as_text(value: Any) -> Any:
+    """One spelling for untyped settings, whichever layer they came from, so that equal ones compare equal."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    return None if value is None else str(value)
 
 
 def _unfold(value: Any) -> Any:

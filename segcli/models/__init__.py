@@ -29,7 +29,9 @@ def build(
     """
     config = ModelConfig(name=name, **options)
     if num_classes < 1 or in_channels < 1:
-        raise ValueError(f"num_classes and in_channels must be at least 1, not {num_classes} and {in_channels}.")
+        raise ValueError(
+            f"num_classes and in_channels must be at least 1, not {num_classes} and {in_channels}."
+        )
     mean = [0.0] * in_channels if mean is None else mean
     std = [1.0] * in_channels if std is None else std
     if not len(mean) == len(std) == in_channels:

@@ -54,4 +54,6 @@ class Criterion(nn.Module):
             return len(target)
         if self.config.normalization == "full":
             return len(target) * size[0] * size[1]
-        return int(torch.count_nonzero(ops.adjust_target(target, size, Fraction(1, geometry.stride)) != IGNORE))
+        return int(
+            torch.count_nonzero(ops.adjust_target(target, size, Fraction(1, geometry.stride)) != IGNORE)
+        )

@@ -1,5 +1,7 @@
 """Published encoder weights, from the Hugging Face hub or a local file."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,43 +12,62 @@ from segcli.config.model import ModelConfig
 from segcli.errors import UserError, nearest
 
 
-def create_encoder(config: ModelConfig, in_channels: int, **options: Any) -> Any:
+def create_encoder(config: ModelConfig, in_channels: int) -> Any:
     """The timm model `config.encoder`. timm adapts its first layer to other channel counts."""
     import timm
 
     name = str(config.encoder)
     # Only plain names: a `hf-hub:` source would let a checkpoint's config reach the network.
     if ":" in name or not timm.is_model(name):
-        raise UserError(f"model.encoder={name} is not a timm model. Did you mean {nearest(name, timm.list_models())}?")
-    options["in_chans"] = in_channels
-    if not config.pretrained:
-        try:
-            return timm.create_model(name, **options)
-        except RuntimeError as error:
-            raise UserError(f"model.encoder={name} cannot serve as an encoder: {error}") from error
-    if config.weights is not None:
-        file = Path(config.weights).expanduser()
-        if not file.is_file():
-            raise UserError(f"model.weights={file} is not a file. Point it at the encoder's model.safetensors.")
-        options["pretrained_cfg_overlay"] = {"file": str(file)}
-    try:
-        return timm.create_model(name, pretrained=True, **options)
-    except Exception as error:  # the hub, its HTTP client and the file readers share no base class
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-        if config.weights is not None:
-            raise UserError(f"model.weights={config.weights} does not hold weights of {name}: {cause}") from error
         raise UserError(
-            f"Cannot get the pretrained weights of {name}: {cause}\n"
-            f"Connect to the internet, or download model.safetensors from huggingface.co/timm/{name} and pass "
-            "model.weights=FILE, or train from scratch with model.pretrained=false or model=mini."
+            f"model.encoder={name} is not a timm model. Did you mean {nearest(name, timm.list_models())}?"
+        )
+    create = partial(timm.create_model, name, in_chans=in_channels, features_only=True)
+    try:
+        with torch.random.fork_rng(devices=[], enabled=bool(config.pretrained)):
+            untrained = create()
+    except RuntimeError as error:
+        raise UserError(f"model.encoder={name} cannot serve as an encoder: {error}") from error
+    if not config.pretrained:
+        return untrained
+    if config.weights is not None:
+        return _load_file(create, untrained, Path(config.weights).expanduser(), name)
+    try:
+        return create(pretrained=True)
+    except Exception as error:  # the hub and its HTTP client share no base class
+        raise UserError(
+            f"Cannot get the pretrained weights of {name}: {_first_line(error)}\n"
+            f"Connect to the internet, or download model.safetensors from huggingface.co/timm/{name} and "
+            "pass model.weights=FILE, or train from scratch with model.pretrained=false or model=mini."
         ) from error
+
+
+def _load_file(create: Callable[..., nn.Module], untrained: nn.Module, file: Path, name: str) -> nn.Module:
+    if not file.is_file():
+        raise UserError(f"model.weights={file} is not a file. Point it at the encoder's model.safetensors.")
+    wrong = f"model.weights={file} does not hold weights of {name}"
+    try:
+        encoder = create(pretrained=True, pretrained_cfg_overlay={"file": str(file)})
+    except Exception as error:  # nor do the file readers
+        raise UserError(f"{wrong}: {_first_line(error)}") from error
+    # timm skips missing keys in silence. Both were drawn from one seed, so those are the equal ones.
+    for (key, loaded), drawn in zip(encoder.named_parameters(), untrained.parameters(), strict=True):
+        if loaded.dim() == 4 and torch.equal(loaded, drawn):
+            raise UserError(f"{wrong}: it lacks {key}. Set model.encoder to the model that the file is for.")
+    return encoder
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
 @torch.no_grad()
 def load_vgg(encoder: nn.Module, config: ModelConfig, in_channels: int) -> None:
     """Copy a batch-normalised VGG's convolutions into `encoder`, in order."""
-    source = create_encoder(config, in_channels, features_only=True)
-    convs, norms = ([m for m in source.modules() if isinstance(m, kind)] for kind in (nn.Conv2d, nn.BatchNorm2d))
+    source = create_encoder(config, in_channels)
+    convs, norms = (
+        [m for m in source.modules() if isinstance(m, kind)] for kind in (nn.Conv2d, nn.BatchNorm2d)
+    )
     our_convs = [module for module in encoder.modules() if isinstance(module, nn.Conv2d)]
     our_norms = [module for module in encoder.modules() if isinstance(module, nn.BatchNorm2d)]
     if [conv.weight.shape for conv in convs] != [conv.weight.shape for conv in our_convs] or not norms:

@@ -26,7 +26,7 @@ class PyramidSegNet(SegNet):
     def __init__(self, config: ModelConfig, normalize: Normalize, num_classes: int) -> None:
         super().__init__(normalize, num_classes)
         assert config.widths is not None and config.output_stride is not None
-        encoder = create_encoder(config, self.in_channels, features_only=True)
+        encoder = create_encoder(config, self.in_channels)
         # The image itself is the map at stride 1, unless the encoder has one.
         strides = [1, *encoder.feature_info.reduction()]
         channels = [self.in_channels, *encoder.feature_info.channels()]
@@ -53,6 +53,8 @@ class PyramidSegNet(SegNet):
             self.laterals.append(EncoderBlock(narrowing(fine), pooling, keep_features=addition))
             self.narrow.append(ConvBlock([widths[coarse], widths[fine]], 1))
             self.decoder.append(DecoderBlock(ConvBlock([widths[fine]] * 2, 3), pooling))
+        # Without addition only their argmax is used, which has no gradient.
+        self.laterals.requires_grad_(addition)
         self.classifier = Classifier(widths[used[0]], num_classes)
         self.geometry = Geometry(config.output_stride, 0, used[-1], REACH)
 

@@ -50,18 +50,22 @@ class SymmetricSegNet(SegNet):
             keep_features = decoded and bool(config.encoder_addition)
             self.encoder.append(EncoderBlock(block, pooling, keep_features=keep_features))
             if decoded:
+                if not self.decoder:
+                    features = up[-1]
                 block = ConvBlock(up, design.kernel, padded=padded, relu=design.decoder_relu)
                 self.decoder.insert(0, DecoderBlock(block, pooling))
-            if scale == config.output_stride:
-                features = up[-1]
             radius = depth * (design.kernel // 2) * (2 if decoded else 1)
             self.lost.insert(0, 0 if padded else radius)
             border += self.lost[0] * scale
             reach += (radius + pooling.window - 1 + (pooling.stride if pooling.kind == "avg" else 0)) * scale
 
-        self.classifier = Classifier(features, num_classes, design.kernel if design.mirrored_classifier else 1)
+        self.classifier = Classifier(
+            features, num_classes, design.kernel if design.mirrored_classifier else 1
+        )
         levels = len(config.widths)
-        self.geometry = Geometry(config.output_stride, border, pooling.stride**levels, reach + 2 * config.output_stride)
+        self.geometry = Geometry(
+            config.output_stride, border, pooling.stride**levels, reach + 2 * config.output_stride
+        )
         # Windows that overhang their padding shrink the map; this much more input makes up for it.
         overhang = max(pooling.window - 2 * pooling.padding - pooling.stride, 0)
         self.slack = overhang * sum(pooling.stride**level for level in range(levels))

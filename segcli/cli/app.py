@@ -1,0 +1,55 @@
+"""The commands, put together."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from segcli import __version__
+from segcli.cli.compare import compare
+from segcli.cli.eval import evaluate
+from segcli.cli.export import export_checkpoint
+from segcli.cli.info import info
+from segcli.cli.predict import predict
+from segcli.cli.train import train
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+export = typer.Typer(
+    no_args_is_help=True, help="Write a model as ONNX, pt2 or safetensors, and verify the file."
+)
+export.command("checkpoint")(export_checkpoint)
+
+app.command()(train)
+app.command("eval")(evaluate)
+app.command()(predict)
+app.command()(compare)
+app.command()(info)
+app.add_typer(export, name="export")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"segcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """From a folder of images and masks to a trained, measured, deployable segmentation model."""
+
+
+def spell_out(arguments: Sequence[str]) -> list[str]:
+    """`export MODEL` is short for `export checkpoint MODEL`."""
+    words = list(arguments)
+    if words[:1] == ["export"] and words[1:2] != ["checkpoint"]:
+        words.insert(1, "checkpoint")
+    return words

@@ -1,0 +1,45 @@
+"""`segcli compare`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from segcli import console
+
+
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders or checkpoints.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Rank runs by their best validation mIoU, beside the settings in which they differ."""
+    from segcli.training.sweep import rank
+
+    entries = rank(runs)
+    if any(key.startswith("data.") for key in entries[0].settings):
+        console.warn("These runs have different data settings, so their scores may not be comparable.")
+    if as_json:
+        print(json.dumps([asdict(entry) for entry in entries], indent=2))
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("#", "mIoU", "accuracy", "step"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for heading in ("settings that differ", "run"):
+        table.add_column(heading, overflow="fold")
+    for place, entry in enumerate(entries, 1):
+        scores = [entry.scores.get(name) for name in ("mean_iou", "pixel_accuracy")]
+        settings = " ".join(f"{key}={value}".replace(", ", ",") for key, value in entry.settings.items())
+        cells = [
+            place,
+            *("n/a" if s is None else f"{100 * s:.1f}" for s in scores),
+            entry.step,
+            settings,
+            entry.run,
+        ]
+        table.add_row(*(Text(console.printable(str(cell))) for cell in cells))
+    console.stdout.print(table)

@@ -1,0 +1,81 @@
+"""`segcli info`."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from segcli import __version__, console
+
+LIBRARIES = ("torch", "torchvision", "timm", "onnx", "onnxruntime")
+
+
+def info(
+    model: Annotated[Path | None, typer.Argument(help="A run folder or checkpoint to describe.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show versions, devices, which kernels run and why, and what a checkpoint holds."""
+    facts = _installation()
+    if model is not None:
+        facts["model"] = _model(model)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    rows = {
+        "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
+        "devices": f"{', '.join(facts['devices'])} ({facts['threads']} CPU threads)",
+        **{name: f"{facts['backends'].get(name) or 'none'}: {why}" for name, why in facts["reasons"].items()},
+    }
+    if found := facts.get("model"):
+        scores = ", ".join(
+            f"{name} {score:.4f}" for name, score in found["scores"].items() if score is not None
+        )
+        rows |= {
+            "file": f"{found['path']} (format {found['format']}, from segcli {found['version']})",
+            "model": f"{found['name']}, {found['parameters']:,} parameters, {found['channels']}-channel input",
+            "classes": ", ".join(found["classes"]),
+            "data": found["config"]["data"]["root"] or "built-in shapes",
+            "step": f"{found['step']}{', resumable' if found['resumable'] else ''}",
+            "validation": scores or "none at this step",
+        }
+    for name, text in rows.items():
+        console.result(f"{name:<13}{text}")
+
+
+def _installation() -> dict[str, Any]:
+    import torch
+
+    from segcli import backends, devices
+
+    versions = {name: metadata.version(name) for name in LIBRARIES}
+    routes = backends.describe()
+    return {
+        "versions": {"segcli": __version__, "python": platform.python_version(), **versions},
+        "devices": devices.available(),
+        "threads": torch.get_num_threads(),
+        "backends": {name: route.path for name, route in routes.items()},
+        "reasons": {name: route.reason for name, route in routes.items()},
+    }
+
+
+def _model(path: Path) -> dict[str, Any]:
+    from segcli import checkpoint
+
+    saved = checkpoint.load(path)
+    return {
+        "path": str(saved.path),
+        "format": saved.format,
+        "version": saved.version,
+        "name": saved.config.model.name,
+        "parameters": sum(parameter.numel() for parameter in saved.model.parameters()),
+        "channels": saved.spec.channels,
+        "classes": list(saved.spec.classes),
+        "step": saved.step,
+        "resumable": saved.progress is not None,
+        "scores": saved.scores,
+        "config": asdict(saved.config),
+    }

@@ -1,0 +1,150 @@
+"""`segcli train`."""
+
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from segcli import console
+from segcli.cli.common import command
+from segcli.cli.compare import compare
+from segcli.errors import JobError, UserError
+
+if TYPE_CHECKING:
+    from segcli.training.job import Outcome
+    from segcli.training.request import Request
+
+
+def train(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Settings, such as model=basic loss=focal train.lr=1e-3."
+        ),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Labelled images. Without it: a built-in set of shapes."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: under runs/.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings from YAML, such as a run's config.yaml.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="10m", help="Fit the whole run into this time: 90s, 10m, 1h30m.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    init: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL", help="Fine-tune this run or checkpoint; classes may differ."),
+    ] = None,
+    devices: Annotated[int, typer.Option(min=1, metavar="N", help="Train on N devices of this machine.")] = 1,
+    multirun: Annotated[
+        bool, typer.Option("--multirun", "-m", help="Run every combination of KEY=a,b and rank the results.")
+    ] = False,
+) -> None:
+    """Train a model, and write its checkpoints, metrics and report to a run folder."""
+    started = monotonic()
+    settings = list(overrides or [])
+    if time is not None:
+        settings.append(f"train.time={time}")
+    if init is not None:
+        settings.append(f"train.init='{init.expanduser().resolve()}'")
+    if multirun and (devices > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+        raise UserError(
+            "A sweep runs in one process. Leave out --devices or torchrun, or run each setting alone."
+        )
+    if not multirun and not resume:
+        from segcli.config import compose
+
+        compose(settings, file=config, data_dir=data)  # a mistyped key need not wait for torch to load
+    if devices > 1:
+        from segcli.training.launch import launch
+
+        options = {"--data": data, "--out": out, "--config": config}
+        flags = [f"{name}={value}" for name, value in options.items() if value is not None]
+        raise typer.Exit(launch(["train", *flags, *["--resume"] * resume, *settings], devices))
+
+    from segcli.training import job
+    from segcli.training.request import Request
+
+    request = Request(settings, config, data, out and out.expanduser(), resume)
+    if multirun:
+        _sweep(request)
+        return
+    outcome = job.train(request, started)
+    _exit_if_stopped(outcome)
+    if outcome.leads:
+        _sum_up(outcome)
+
+
+def _sweep(request: "Request") -> None:
+    from segcli.training import job, run_folder, sweep
+
+    requests = {
+        name: replace(request, overrides=s) for name, s in sweep.combinations(request.overrides).items()
+    }
+    for each in requests.values():
+        each.new_run()  # a mistake in the last combination should not show up hours later
+    if request.out is None and request.resume:
+        raise UserError("Resuming needs the sweep's folder: give --out.")
+    if request.out is not None and not request.resume:
+        run_folder.require_unused(request.out)
+    folder = request.out or run_folder.unused_path("sweep")
+    finished = []
+    for number, (name, each) in enumerate(requests.items(), 1):
+        console.note(f"\nRun {number} of {len(requests)}: {' '.join(each.overrides)}")
+        try:
+            outcome = job.train(replace(each, out=folder / name))
+        except JobError as error:
+            console.error(str(error))
+            continue
+        _exit_if_stopped(
+            outcome, f"Or continue the whole sweep: repeat its command with --out {folder} --resume."
+        )
+        finished.append(outcome.path)
+    if finished:
+        compare(finished)
+    if len(finished) < len(requests):
+        raise JobError(f"{len(requests) - len(finished)} of the {len(requests)} runs failed; see above.")
+
+
+def _exit_if_stopped(outcome: "Outcome", hint: str | None = None) -> None:
+    if not outcome.stopped_by:
+        return
+    if outcome.leads:
+        processes = int(os.environ.get("WORLD_SIZE", 1))
+        flags = [
+            "--out",
+            str(outcome.path),
+            "--resume",
+            *(["--devices", str(processes)] if processes > 1 else []),
+        ]
+        console.note(
+            f"Stopped and saved at step {outcome.progress.step}. Continue with:\n  {command('train', *flags)}"
+        )
+        if hint:
+            console.note(hint)
+    raise typer.Exit(130 if outcome.stopped_by == signal.SIGINT else 1)
+
+
+def _sum_up(outcome: "Outcome") -> None:
+    progress, run = outcome.progress, outcome.path
+    score = (progress.best or {}).get("mean_iou")
+    best = "" if score is None else f" Best validation mIoU: {100 * score:.1f}, at step {progress.best_step}."
+    steps = [
+        *([command("eval", run)] if score is not None else []),
+        f"{command('predict', run)} IMAGES --out masks",
+        command("export", run),
+        *([f"{command('train')} --data YOUR_FOLDER --time 10m"] if outcome.config.data.root is None else []),
+    ]
+    console.result(f"Trained {progress.step} steps in {console.duration(progress.seconds)}.{best}")
+    console.result(f"Open {run / 'report.html'} for curves and pictures. Next, try:")
+    for step in steps:
+        console.result(f"  {step}")

@@ -1,0 +1,1 @@
+"""Training. `job.train` runs one training; `sweep` and `launch` run several processes or settings."""

@@ -1,0 +1,99 @@
+"""The stream of training batches.
+
+Sample number n depends only on the seed and on n. So the position in the stream is all that a
+checkpoint has to hold, and the number of loader processes cannot change a result.
+"""
+
+import itertools
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from segcli.config import Config
+from segcli.data import DataSpec, Split
+from segcli.errors import JobError, UserError
+from segcli.models.geometry import Geometry
+from segcli.models.loss import align_target
+from segcli.training.augment import Augmenter, Size, pixel_of_class
+
+Batch = tuple[Tensor, Tensor]
+_ORDER, _SAMPLE = 0, 1  # keep the two random streams apart
+
+
+class Batches(Dataset[Batch | Exception]):
+    """`batches[n]` is the batch that starts at sample n."""
+
+    def __init__(self, split: Split, spec: DataSpec, config: Config, crop: Size, geometry: Geometry) -> None:
+        assert config.train.batch_size is not None
+        self.split, self.geometry, self.seed = split, geometry, config.seed
+        self.batch_size, self.channels = config.train.batch_size, spec.channels
+        self.augmenter = Augmenter(config.augment, spec, crop, geometry.border)
+        self.rare_share = config.augment.rare_classes
+        pixels = split.class_pixels.sum(0)
+        # Capped, so that a class that is in a few images only is not shown until they are learnt by heart.
+        rarity = np.divide(1, np.sqrt(pixels), out=np.zeros(len(pixels)), where=pixels > 0)
+        rarity *= np.minimum((split.class_pixels > 0).mean(0) * 10, 1)
+        self.class_chances = rarity / rarity.sum()
+        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def __getitem__(self, first: int) -> Batch | Exception:
+        size = self.augmenter.size
+        images = torch.empty(self.batch_size, self.channels, *size, memory_format=torch.channels_last)
+        masks = torch.empty(self.batch_size, *size, dtype=torch.int64)
+        try:
+            for slot in range(self.batch_size):
+                self._fill(images[slot], masks[slot], first + slot)
+        except (UserError, JobError) as error:
+            # Raised in a loader process, it would arrive with a traceback in its message.
+            return error
+        return images, align_target(masks, self.geometry)
+
+    def _fill(self, image_slot: Tensor, mask_slot: Tensor, number: int) -> None:
+        random = np.random.default_rng([self.seed, _SAMPLE, number])
+        label = None
+        if random.random() < self.rare_share:
+            label = int(random.choice(len(self.class_chances), p=self.class_chances))
+            index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
+        else:
+            index = self._shuffled(number)
+        image, mask = self.split.load_scaled(index)
+        focus = None if label is None else pixel_of_class(mask, label, random)
+        image, mask = self.augmenter.geometry(image, mask, random, focus)
+        image_slot.copy_(image)
+        mask_slot.copy_(mask)
+        self.augmenter.recolor_(image_slot, random)
+
+    def _shuffled(self, number: int) -> int:
+        epoch, position = divmod(number, len(self.split))
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(len(self.split))
+        return int(self._order[position])
+
+
+def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) -> Iterator[Batch]:
+    """The batches that start at `first`, `first + every`, and so on without end."""
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        sampler=itertools.count(first, every),
+        num_workers=workers,
+        pin_memory=pin,
+        worker_init_fn=_leave_signals_to_the_trainer,
+        generator=torch.Generator(),
+    )
+    for batch in loader:
+        if isinstance(batch, Exception):
+            raise batch
+        yield batch[0], batch[1]
+
+
+def _leave_signals_to_the_trainer(_: Any) -> None:
+    # Ctrl-C and job schedulers signal every process; the trainer still needs these to finish its step.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,34 @@
+"""Starting from another run's weights, also when the classes differ."""
+
+import torch
+
+from segcli.checkpoint import Checkpoint
+from segcli.data import DataSpec
+from segcli.errors import UserError
+from segcli.models.base import SegNet
+
+
+@torch.no_grad()
+def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
+    """Copy all weights; the classifier keeps the classes whose names match. Returns what was done."""
+    if source.spec.channels != spec.channels:
+        raise UserError(
+            f"{source.path} takes {source.spec.channels}-channel images, but this data has {spec.channels}. "
+            f"Set data.channels={source.spec.channels}, or train without --init."
+        )
+    ours = model.state_dict()
+    shared = [name for name in spec.classes if name in source.spec.classes]
+    for key in sorted(ours.keys() | source.weights.keys()):
+        own, theirs = ours.get(key), source.weights.get(key)
+        per_class = int(key.startswith("classifier."))
+        if own is None or theirs is None or own.shape[per_class:] != theirs.shape[per_class:]:
+            raise UserError(
+                f"The weights of {source.path} ({source.config.model.name}) do not fit this model at {key}. "
+                "With --init, leave the model settings out: they come from the checkpoint."
+            )
+        if per_class:
+            for name in shared:
+                own[spec.classes.index(name)] = theirs[source.spec.classes.index(name)]
+        elif not key.startswith("normalize."):
+            own.copy_(theirs)
+    return f"Starting from {source.path}; {len(shared)} of the {len(spec.classes)} classes are known to it by name."

@@ -1,0 +1,162 @@
+"""A model with its optimiser: one step of learning, and the state that continues it exactly."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from segcli.checkpoint import Checkpoint, subset
+from segcli.config import Config, TrainConfig
+from segcli.errors import UserError
+from segcli.models.base import SegNet
+from segcli.models.loss import Criterion
+from segcli.training.batches import Batch
+from segcli.training.cluster import Cluster
+
+
+def choose_precision(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def make_optimizer(
+    model: SegNet, config: TrainConfig, pretrained: bool, fused: bool
+) -> torch.optim.Optimizer:
+    slow = {id(parameter) for parameter in model.pretrained_parameters()} if pretrained else set()
+    groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        share = config.encoder_lr if id(parameter) in slow else 1.0
+        # Decaying biases and batch-norm scales only costs accuracy.
+        decay = config.weight_decay if parameter.dim() > 1 else 0.0
+        groups.setdefault((share, decay), []).append(parameter)
+    listed = [{"params": members, "share": key[0], "weight_decay": key[1]} for key, members in groups.items()]
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(listed, momentum=config.momentum)
+    return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=fused)
+
+
+class Learner:
+    def __init__(
+        self, model: SegNet, criterion: Criterion, config: Config, device: torch.device, cluster: Cluster
+    ) -> None:
+        train = config.train
+        self.config, self.device, self.cluster = config, device, cluster
+        self.criterion, self.model = criterion.to(device), model.to(device).train()
+        group = cluster.gradient_group(device) if cluster.size > 1 else None
+        if device.type == "cuda":
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
+        if train.sync_batch_norm and cluster.size > 1:
+            if device.type != "cuda":
+                raise UserError("train.sync_batch_norm=true needs CUDA GPUs. Leave it out on a CPU.")
+            nn.SyncBatchNorm.convert_sync_batchnorm(model, group)
+        if train.freeze_batch_norm:
+            for module in model.modules():
+                if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
+                    module.eval()
+        self.parallel = None
+        if cluster.size > 1:
+            self.parallel = DistributedDataParallel(model, process_group=group, broadcast_buffers=False)
+
+        self.dtype = choose_precision(train.precision, device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        pretrained = bool(config.model.pretrained)
+        self.optimizer = make_optimizer(model, train, pretrained, fused=device.type in ("cpu", "cuda"))
+
+    @property
+    def result(self) -> SegNet:
+        """The model that is validated and saved for use."""
+        return self.model if self.averaged is None else self.averaged
+
+    def step(self, batches: Sequence[Batch], lr: float, number: int) -> Tensor:
+        """Learn from `batches` as from one. Returns this process's part of the loss, still on the device."""
+        loss = self.backward(batches, number)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["share"]
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.averaged is not None:
+            self._update_average(self.averaged, number)
+        return loss
+
+    def backward(self, batches: Sequence[Batch], number: int) -> Tensor:
+        geometry, size = self.model.geometry, self.cluster.size
+        # One divisor for all batches and processes, since each may ignore a different number of pixels.
+        (count,) = self.cluster.sum(sum(self.criterion.divisor(target, geometry) for _, target in batches))
+        generator = self._pixel_generator(number)
+        total = torch.zeros((), device=self.device)
+        for batch in batches:
+            image, target = (tensor.to(self.device, non_blocking=True) for tensor in batch)
+            wait = self.parallel is not None and batch is not batches[-1]
+            with self.parallel.no_sync() if self.parallel is not None and wait else nullcontext():
+                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                    logits = (self.model if self.parallel is None else self.parallel)(image)
+                    loss = self.criterion.pixel_sum(logits, target, geometry.stride, generator) / max(
+                        count, 1
+                    )
+                del logits
+                # DistributedDataParallel averages the gradients; their sum is what we want.
+                self.scaler.scale(loss * size).backward()
+            total += loss.detach()
+        return total
+
+    def _pixel_generator(self, number: int) -> torch.Generator | None:
+        if self.config.loss.num_gradients == -1:
+            return None
+        seed = np.random.SeedSequence([self.config.seed, 2, number, self.cluster.rank]).generate_state(1)[0]
+        return torch.Generator(self.device).manual_seed(int(seed))
+
+    @torch.no_grad()
+    def _update_average(self, averaged: SegNet, number: int) -> None:
+        # A short memory at first, or the untrained weights would linger.
+        decay = min(self.config.train.average, (1 + number) / (10 + number))
+        old, new = (
+            [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+            for model in (averaged, self.model)
+        )
+        torch._foreach_lerp_(old, new, 1 - decay)
+
+    def is_finite(self) -> bool:
+        return all(bool(tensor.isfinite().all()) for tensor in self.model.state_dict().values())
+
+    def training_state(self) -> dict[str, Tensor]:
+        """All that `restore` needs beyond the weights of `result`."""
+        state = {}
+        for name, parameter in self.model.named_parameters():
+            slots = self.optimizer.state.get(parameter, {})
+            state |= {f"optimizer.{name}/{slot}": value for slot, value in slots.items() if value is not None}
+        if self.averaged is not None:
+            state |= {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for name, value in self.scaler.state_dict().items():
+            state[f"scaler.{name}"] = torch.tensor(
+                value, dtype=torch.float64 if isinstance(value, float) else None
+            )
+        return state
+
+    def restore(self, saved: Checkpoint) -> None:
+        self.result.load_state_dict(saved.weights)
+        if self.averaged is not None:
+            self.model.load_state_dict(subset(saved.training, "model."))
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        state: dict[str, Any] = self.optimizer.state_dict()
+        for index, parameter in enumerate(
+            p for group in self.optimizer.param_groups for p in group["params"]
+        ):
+            slots = subset(saved.training, f"optimizer.{names[id(parameter)]}/")
+            # Fused optimisers need their state in the parameter's own memory layout.
+            state["state"][index] = {
+                slot: torch.empty_like(parameter).copy_(value) if value.dim() else value
+                for slot, value in slots.items()
+            }
+        self.optimizer.load_state_dict(state)
+        if scaler := subset(saved.training, "scaler."):
+            self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})

@@ -1,0 +1,81 @@
+"""What the user sees while a run trains."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+from segcli import console
+from segcli.evaluation import Evaluation
+from segcli.training.progress import Progress
+from segcli.training.run_folder import RunFolder
+from segcli.training.schedule import Schedule
+
+RECENT_STEPS = 40
+STEPS_BEFORE_ESTIMATE = 8
+
+
+class Monitor:
+    """Silent without a `folder`, which only the leading process has."""
+
+    def __init__(self, folder: RunFolder | None, schedule: Schedule) -> None:
+        self.folder, self.schedule = folder, schedule
+        self._bar: console.Bar | None = None
+        self._losses: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._marks: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)  # seconds and samples
+        self._estimated = schedule.steps is None
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        if self.folder is None:
+            yield
+            return
+        with console.progress("training", 1.0) as self._bar:
+            yield
+
+    def saw_loss(self, loss: float) -> None:
+        self._losses.append(loss)
+
+    def stepped(self, progress: Progress) -> None:
+        self._marks.append((progress.seconds, progress.samples))
+        if self._bar is None or self.folder is None or len(self._marks) < 2:
+            return
+        seconds = max(progress.seconds - self._marks[0][0], 1e-9)
+        speed = (progress.samples - self._marks[0][1]) / seconds
+        left = self.schedule.seconds_left(progress, seconds / (len(self._marks) - 1))
+        loss = f"  loss {fmean(self._losses):.3f}" if self._losses else ""
+        self._bar.update(
+            self.schedule.share(progress), f"step {progress.step}{loss}  {speed:.1f} images/s", left
+        )
+        if not self._estimated and (len(self._marks) >= STEPS_BEFORE_ESTIMATE or seconds > 10):
+            self._estimated = True
+            self.folder.say(f"About {console.duration(left)} to go. --time sets another length.")
+
+    def validated(self, progress: Progress, evaluation: Evaluation | None) -> None:
+        self._marks.clear()
+        if self.folder is None:
+            return
+        line = progress.history[-1]
+        text = (
+            f"step {line['step']:>6}  {console.duration(line['seconds']):>7}  loss {line['train_loss']:.3f}"
+        )
+        if evaluation is not None:
+            text += (
+                f"  val loss {evaluation.loss:.3f}  accuracy {100 * evaluation.pixel_accuracy:.1f}"
+                f"  mIoU {100 * evaluation.mean_iou:.1f}{'  best' if progress.best_step == progress.step else ''}"
+            )
+        self.folder.say(text)
+        if self.schedule.out_of_patience(progress):
+            self.folder.say(
+                f"Stopping early: {progress.validations_since_best} validations without a better mIoU."
+            )
+        if evaluation is not None and self.schedule.finished(progress):
+            self._warn_of_collapse(self.folder, evaluation)
+
+    def _warn_of_collapse(self, folder: RunFolder, evaluation: Evaluation) -> None:
+        if (evaluation.predicted > 0).sum() == 1 and (evaluation.pixels > 0).sum() > 1:
+            folder.warn(
+                f"The model predicts '{evaluation.classes[evaluation.predicted.argmax()]}' everywhere. Train for "
+                "longer (--time), lower train.lr, try loss.class_weights=median or loss=focal, and see that "
+                "the masks fit the images with `segcli check --preview FILE`."
+            )

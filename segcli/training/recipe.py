@@ -1,0 +1,59 @@
+"""Works out the settings that the user left open, from the sizes that the data scan found."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segcli.config import Config
+from segcli.data import DataSpec, Split
+
+PIXELS_PER_BATCH = 300_000
+CROP_SHARE = 0.55  # of a typical image's side
+CROP_LIMITS = (224, 384)
+BATCH_LIMITS = (4, 8)
+# How often training sees each pixel, and the fewest and most steps that this may come to.
+PASSES_PRETRAINED, PASSES_FROM_SCRATCH = 20, 40
+STEP_LIMITS = (600, 50_000)
+OPTIMIZER_DEFAULTS = {"adamw": (2e-3, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
+
+
+def scaled_sizes(split: Split, spec: DataSpec) -> NDArray[np.int64]:
+    """Height and width of each image as the model sees it."""
+    return np.maximum(np.ceil(np.asarray(split.sizes) * spec.scale), 1).astype(np.int64)
+
+
+def crop_size(config: Config, sizes: NDArray[np.int64]) -> tuple[int, int]:
+    crop = config.train.crop
+    if not config.augment.crop:
+        height, width = sizes.max(0)
+    elif crop is not None:
+        height, width = crop if isinstance(crop, list) else (crop, crop)
+    else:
+        typical = np.median(sizes, axis=0)
+        side = np.clip(32 * round(CROP_SHARE * math.sqrt(typical.prod()) / 32), *CROP_LIMITS)
+        height, width = np.minimum(typical, side)
+    return int(height), int(width)
+
+
+def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config:
+    """`config` with a crop, a batch size, a rate and a length."""
+    train = config.train
+    crop = crop_size(config, sizes)
+    batch_size = train.batch_size or int(np.clip(round(PIXELS_PER_BATCH / math.prod(crop)), *BATCH_LIMITS))
+    max_steps = train.max_steps
+    if (max_steps, train.epochs, train.time) == (None, None, None):
+        passes = PASSES_PRETRAINED if config.model.pretrained or train.init else PASSES_FROM_SCRATCH
+        pixels_per_step = math.prod(crop) * batch_size * train.accumulate * processes
+        max_steps = int(np.clip(passes * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
+    lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
+    train = replace(
+        train,
+        crop=list(crop) if config.augment.crop else None,
+        batch_size=batch_size,
+        max_steps=max_steps,
+        lr=train.lr or lr,
+        weight_decay=weight_decay if train.weight_decay is None else train.weight_decay,
+    )
+    return replace(config, train=train)

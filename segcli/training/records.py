@@ -1,0 +1,93 @@
+"""What a run leaves behind: checkpoints, metrics, the report and TensorBoard events.
+
+The last checkpoint is the one record of truth. Everything else follows from it, and is written
+after it, so a run that is killed in between catches up when it resumes.
+"""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from segcli import checkpoint
+from segcli.checkpoint import BEST, LAST, Checkpoint
+from segcli.data import Split
+from segcli.errors import UserError
+from segcli.evaluation import Evaluation, evaluate
+from segcli.report import pick_examples, write_report
+from segcli.training import faults
+from segcli.training.learner import Learner
+from segcli.training.progress import Progress
+from segcli.training.run_folder import REPORT, RunFolder
+
+SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou")
+
+
+def tensorboard_writer_type() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError("train.tensorboard=true needs TensorBoard: run `pip install tensorboard`.") from None
+    return SummaryWriter
+
+
+class Records:
+    def __init__(self, folder: RunFolder, blank: Checkpoint, learner: Learner, val: Split | None) -> None:
+        self.folder, self.blank, self.learner, self.val = folder, blank, learner, val
+        self.best_shown: dict[str, Any] = {}  # the report's tables and pictures
+
+    def save(self, progress: Progress) -> None:
+        if not self.learner.is_finite():
+            raise faults.diverged(progress.step)
+        last = replace(
+            self._snapshot(progress), progress=asdict(progress), training=self.learner.training_state()
+        )
+        checkpoint.save(last, self.folder.path / LAST)
+
+    def publish(self, progress: Progress, evaluation: Evaluation | None = None) -> None:
+        """Bring the other files up to the last checkpoint. `evaluation` is of the current weights."""
+        is_best = progress.best_step == progress.step
+        if is_best:
+            checkpoint.save(self._snapshot(progress), self.folder.path / BEST)
+        self.folder.write_metrics(progress.history)
+        if self.val is not None and progress.history and (is_best or not self.best_shown):
+            self._show_best(self.val, progress, evaluation if is_best else None)
+        settings = asdict(self.blank.config)
+        write_report(
+            self.folder.path / REPORT,
+            spec=self.blank.spec,
+            settings=settings,
+            history=progress.history,
+            title=self.folder.path.resolve().name,
+            **self.best_shown,
+        )
+
+    def log_scalars(self, line: dict[str, Any]) -> None:
+        if self.blank.config.train.tensorboard:
+            # purge_step drops what a killed run logged past its last checkpoint.
+            with tensorboard_writer_type()(
+                self.folder.path / "tensorboard", purge_step=line["step"]
+            ) as writer:
+                for name, value in line.items():
+                    if name != "step" and value is not None:
+                        writer.add_scalar(
+                            f"{'val' if name in SCORES else 'train'}/{name}", value, line["step"]
+                        )
+
+    def _snapshot(self, progress: Progress) -> Checkpoint:
+        line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}
+        scores = {name: line[name] for name in SCORES if name in line}
+        return replace(
+            self.blank, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
+        )
+
+    def _show_best(self, val: Split, progress: Progress, evaluation: Evaluation | None) -> None:
+        model, device, spec = self.learner.result, self.learner.device, self.blank.spec
+        if progress.best_step != progress.step:
+            try:
+                model = checkpoint.load(self.folder.path / BEST).model.to(device)
+            except UserError as error:
+                self.folder.warn(f"{error} Training goes on, and writes it anew at the next best score.")
+                return
+        if evaluation is None:
+            evaluation = evaluate(model, val, spec, self.learner.criterion, device=device, boundary=False)
+        examples = pick_examples(model, val, spec, evaluation, device=device)
+        self.best_shown = {"evaluation": evaluation, "examples": examples, "step": progress.best_step}

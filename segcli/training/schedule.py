@@ -1,0 +1,79 @@
+"""When a run validates and ends, and its learning rate on the way."""
+
+import math
+from dataclasses import dataclass
+
+from segcli.config import TrainConfig
+from segcli.training.progress import Progress
+
+MOST_VALIDATIONS = 20
+TRAINING_PER_VALIDATION = 20  # at least this many times as much work between validations as in one
+EXIT_SECONDS = 1.5
+POLY_POWER = 0.9
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: TrainConfig
+    steps_per_epoch: float
+    validation_cost: float  # in training steps, estimated from pixel counts
+
+    @property
+    def steps(self) -> int | None:
+        epochs = None if self.config.epochs is None else math.ceil(self.config.epochs * self.steps_per_epoch)
+        return min((limit for limit in (self.config.max_steps, epochs) if limit is not None), default=None)
+
+    def share(self, progress: Progress) -> float:
+        """How much of the run is done, from 0 to 1, by steps or by the clock, whichever is further."""
+        by_steps = 0.0 if self.steps is None else progress.step / self.steps
+        budget = self.config.seconds
+        if budget is None or progress.step == 0:
+            return min(by_steps, 1.0)
+        spent = progress.seconds - progress.setup_seconds
+        room = budget - progress.setup_seconds - self._reserve(progress, spent / progress.step)
+        return min(max(by_steps, spent / room if room > 0 else 1.0), 1.0)
+
+    def _reserve(self, progress: Progress, step_seconds: float) -> float:
+        """The time to keep for one more step, the last validation and the last saves."""
+        validation = progress.validation_seconds or 1.5 * self.validation_cost * step_seconds + 1
+        return step_seconds + 1.25 * validation + EXIT_SECONDS
+
+    def rate(self, progress: Progress) -> float:
+        """The share of `train.lr` for the next step."""
+        share, warmup = self.share(progress), self.config.warmup
+        if share < warmup:
+            first_step = 0.0 if self.steps is None else 1 / self.steps
+            return min(max((share + first_step) / warmup, 0.01), 1.0)
+        decayed = (share - warmup) / (1 - warmup) if warmup < 1 else 0.0
+        if self.config.decay == "poly":
+            return float((1 - decayed) ** POLY_POWER)
+        return (1 + math.cos(math.pi * decayed)) / 2 if self.config.decay == "cosine" else 1.0
+
+    def validation_due(self, progress: Progress) -> bool:
+        since, share = progress.step - progress.validated_step, self.share(progress)
+        if since == 0:
+            return False
+        if share >= 1:
+            return True
+        if self.config.val_every is not None:
+            return progress.step % self.config.val_every == 0
+        gap = max(TRAINING_PER_VALIDATION * self.validation_cost, 10)
+        return since >= gap and share - progress.validated_share >= 1 / MOST_VALIDATIONS
+
+    def out_of_patience(self, progress: Progress) -> bool:
+        return self.config.patience is not None and progress.validations_since_best >= self.config.patience
+
+    def finished(self, progress: Progress) -> bool:
+        validated = progress.validated_step == progress.step
+        return validated and (self.share(progress) >= 1 or self.out_of_patience(progress))
+
+    def seconds_left(self, progress: Progress, step_seconds: float) -> float:
+        limits = []
+        if self.steps is not None:
+            steps_left = (self.steps - progress.step) * (
+                1 + 1 / TRAINING_PER_VALIDATION
+            ) + self.validation_cost
+            limits.append(steps_left * step_seconds)
+        if self.config.seconds is not None:
+            limits.append(self.config.seconds - progress.seconds)
+        return max(min(limits), 0.0)

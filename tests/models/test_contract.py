@@ -1,0 +1,131 @@
+"""What every model does, whatever its options."""
+
+import pytest
+import torch
+
+from segcli import models
+from segcli.errors import UserError
+from segcli.models.dense import FullSize
+
+NARROW = {
+    "mini": {"widths": [4, 6, 8, 8]},
+    "basic": {"widths": [4, 4, 4, 4]},
+    "vgg16": {"widths": [4, 4, 8, 8, 8]},
+    "resnet18": {"widths": [4, 4, 8, 8, 8], "encoder": "test_resnet"},
+}
+EVERY_MODEL = [
+    {},
+    {"pool": "avg"},
+    {"lrn": True},
+    {"encoder_addition": True},
+    {"output_stride": 1},
+    {"output_stride": 2},
+    {"output_stride": 4, "encoder_addition": False},
+]
+OTHER_WINDOWS = [
+    {"pool_window": 3},
+    {"pool_window": 3, "pool_stride": 2, "output_stride": 2},
+    {"pool_window": 3, "pool_stride": 2, "pool_padding": 0, "output_stride": 4},
+    {"pool_window": 2, "pool_stride": 1},
+    {"pool_window": 2, "pool_stride": 3, "pool_padding": 0},
+    {"pool_window": 3, "pool_stride": 2, "pool": "avg"},
+]
+VALID = [
+    {"padding": "valid"},
+    {"padding": "valid", "output_stride": 4, "encoder_addition": True},
+    {"padding": "valid", "pool": "avg", "output_stride": 2},
+]
+CASES = [
+    *((name, options) for name in NARROW for options in EVERY_MODEL),
+    *(("mini", options) for options in OTHER_WINDOWS),
+    *((name, options) for name in ("mini", "basic") for options in VALID),
+]
+
+
+def narrow(name, classes=3, channels=3, **options):
+    torch.manual_seed(0)
+    return models.build(name, classes, channels, pretrained=False, **NARROW[name] | options)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+def test_takes_any_size_and_reaches_every_parameter(name, options):
+    model = narrow(name, classes=5, channels=2, **options)
+    geometry = model.geometry
+    height, width = 45 + 2 * geometry.border, 34 + 2 * geometry.border
+    logits = model(torch.randn(2, 2, height, width))
+    assert logits.shape == (2, 5, geometry.outputs(height), geometry.outputs(width))
+    logits.square().mean().backward()
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            assert parameter.grad.isfinite().all(), key
+
+    with torch.no_grad():
+        for size in [(1, 1), (2, 7), (33, 16)]:
+            assert FullSize(model.eval())(torch.randn(1, 2, *size)).shape == (1, 5, *size)
+
+
+@pytest.mark.parametrize(("name", "millions"), [("basic", 1.4), ("vgg16", 29.4)])
+def test_has_the_papers_size(name, millions):
+    with torch.device("meta"):
+        model = models.build(name, 11)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
+
+
+def test_lrn_sees_pixels_in_the_8_bit_range_at_any_depth():
+    image = torch.rand(1, 3, 4, 5) * 255
+    expected = torch.nn.functional.local_response_norm(image, 5)
+    assert (expected / image).min() < 0.7
+    torch.testing.assert_close(narrow("basic").normalize(image), expected)
+    deep = narrow("basic", pixel_max=65535, std=[257] * 3)
+    torch.testing.assert_close(deep.normalize(image * 257), expected)
+
+
+def test_a_forward_call_leaves_no_argmax_behind():
+    model = narrow("mini").eval()
+    first, second = torch.randn(2, 1, 3, 20, 20)
+    before = model(first)
+    model(second)
+    assert torch.equal(model(first), before)
+    assert not any(tensor.dtype == torch.uint8 for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize("name", ["mini", "basic", "vgg16"])
+def test_reach_bounds_what_a_pixel_depends_on(name):
+    model = narrow(name, pool="avg").double().eval()
+    for parameter in model.parameters():
+        parameter.detach().abs_()  # so that no ReLU cuts a path
+    reach = model.geometry.reach
+    image = torch.rand(1, 3, 4, 2 * reach + 100, dtype=torch.float64, requires_grad=True)
+    centre = reach + 50
+    model(image)[..., centre].sum().backward()
+    seen = image.grad.abs().sum((0, 1, 2)).nonzero().flatten()
+    assert reach / 2 < (seen - centre).abs().max() <= reach
+
+
+def test_an_encoder_that_rounds_sizes_down_gets_a_padded_input():
+    model = narrow("resnet18", encoder="test_convnext", output_stride=4)
+    assert model(torch.randn(2, 3, 45, 70)).shape == (2, 3, 12, 18)
+    with pytest.raises(UserError, match=r"Raise model\.output_stride"):
+        narrow("resnet18", encoder="test_convnext")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("vgg16", {"padding": "valid"}, "only mini and basic"),
+        ("mini", {"output_stride": 3}, "not one of 1, 2, 4"),
+        ("mini", {"output_stride": 2, "pool_window": 3}, "power of the pooling stride"),
+        ("mini", {"pool_padding": 2}, "from 0 to 1"),
+        ("resnet18", {"pool_window": 3}, "pools 2×2"),
+        ("resnet18", {"encoder": "resnet1"}, "Did you mean resnet1"),
+        ("resnet18", {"encoder": "hf-hub:someone/resnet18"}, "not a timm model"),
+    ],
+)
+def test_refuses_options_that_cannot_work(name, options, message):
+    with pytest.raises(UserError, match=message):
+        narrow(name, **options)
+
+
+def test_names_the_size_that_unpadded_convolutions_need():
+    with pytest.raises(ValueError, match="at least 181 pixels"):
+        narrow("basic", padding="valid")(torch.zeros(1, 3, 180, 200))
