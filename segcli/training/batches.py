@@ -4,15 +4,10 @@ Sample number n depends only on the seed and on n. So the position in the stream
 checkpoint has to hold, and the number of loader processes cannot change a result.
 """
 
-import itertools
-import signal
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from segcli.config import Config
 from segcli.data import DataSpec, Split
@@ -74,26 +69,3 @@ class Batches(Dataset[Batch | Exception]):
             self._epoch = epoch
             self._order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(len(self.split))
         return int(self._order[position])
-
-
-def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) -> Iterator[Batch]:
-    """The batches that start at `first`, `first + every`, and so on without end."""
-    loader = DataLoader(
-        batches,
-        batch_size=None,
-        sampler=itertools.count(first, every),
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_leave_signals_to_the_trainer,
-        generator=torch.Generator(),
-    )
-    for batch in loader:
-        if isinstance(batch, Exception):
-            raise batch
-        yield batch[0], batch[1]
-
-
-def _leave_signals_to_the_trainer(_: Any) -> None:
-    # Ctrl-C and job schedulers signal every process; the trainer still needs these to finish its step.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)

@@ -17,11 +17,12 @@ from segcli.errors import JobError, UserError
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
 from segcli.training import faults, recipe, run_folder
-from segcli.training.batches import Batches, stream
+from segcli.training.batches import Batches
 from segcli.training.class_weights import class_weights
 from segcli.training.cluster import Cluster, join, restarted
 from segcli.training.fine_tuning import take_weights
 from segcli.training.learner import Learner
+from segcli.training.loader import stream
 from segcli.training.loop import Loop
 from segcli.training.monitor import Monitor
 from segcli.training.progress import Progress
