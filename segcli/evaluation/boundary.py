@@ -22,8 +22,10 @@ def boundary_f1(truth: Labels, prediction: Labels) -> float:
     prediction = np.where(ignored, np.int16(IGNORE), prediction)
     tolerance = TOLERANCE * math.hypot(*truth.shape)
     true_contours, predicted_contours = _Contours(truth), _Contours(prediction)
-    # A class without a contour fills the image, so the first pixel names it.
-    classes = np.setdiff1d(np.append(true_contours.labels, truth[0, 0]), [IGNORE])
+    if not true_contours.labels.size:
+        # One label fills the image, so the only right answer is the same.
+        return math.nan if ignored.all() else float(np.array_equal(truth, prediction))
+    classes = np.setdiff1d(true_contours.labels, [IGNORE])
     return mean_of_known([_f1(true_contours.of(c), predicted_contours.of(c), tolerance) for c in classes])
 
 
@@ -45,8 +47,8 @@ class _Contours:
 
 
 def _f1(truth: Labels, predicted: Labels, tolerance: float) -> float:
-    if not len(truth) or not len(predicted):
-        return float(len(truth) == len(predicted))
+    if not len(predicted):
+        return 0.0
     precision = _share_near(predicted, truth, tolerance)
     recall = _share_near(truth, predicted, tolerance)
     return 2 * precision * recall / (precision + recall) if precision else 0.0

@@ -94,6 +94,8 @@ def _score_checkpoint(request: Request) -> Outcome:
 def _score_onnx(request: Request) -> Outcome:
     config = compose(request.overrides, data_dir=request.data)
     segmenter = open_model(request.model, config.device, request.options)
+    if config.data.root is None and open_dataset(config.data).fingerprint != segmenter.spec.fingerprint:
+        raise UserError(f"{request.model} does not say where its data is. Give it with --data DIR.")
     trained = Config()
     trained.data.scale = segmenter.spec.scale
     config = amend(trained, request.overrides, data_dir=request.data)

@@ -1,6 +1,5 @@
 """A folder of masks that any tool predicted, paired with the images of a split."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -103,7 +102,7 @@ def pair_files(folder: Path, names: Sequence[str]) -> list[Path]:
     files, images = images_in(folder), [PurePosixPath(name) for name in names]
     ending = ""
     if not {image.stem for image in images} & {file.stem for file in files}:
-        ending = _shared_ending([file.stem for file in files if file.parent == files[0].parent], images)
+        ending = _added_ending([file.stem for file in files], images)
     by_stem: dict[str, list[tuple[Path, set[str]]]] = defaultdict(list)
     for file in files:
         stem, folders = file.stem.removesuffix(ending), set(file.parent.relative_to(folder).parts)
@@ -138,8 +137,13 @@ def pair_files(folder: Path, names: Sequence[str]) -> list[Path]:
     return list(paired)
 
 
-def _shared_ending(stems: Sequence[str], images: Sequence[PurePosixPath]) -> str:
-    """What a tool added to every name, such as `_pred`."""
-    common = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]
-    endings = [common[start:] for start, letter in enumerate(common) if letter in "_-."]
-    return next((ending for ending in endings if images[0].stem + ending in stems), "")
+def _added_ending(stems: Sequence[str], images: Sequence[PurePosixPath]) -> str:
+    """What a tool put after every image's stem, such as `_pred`, if that is one thing."""
+    first, known = images[0].stem, set(stems)
+    endings = {stem.removeprefix(first) for stem in stems if stem.startswith(first)}
+    fitting = [
+        ending
+        for ending in endings
+        if ending.startswith(("_", "-", ".")) and all(image.stem + ending in known for image in images)
+    ]
+    return fitting[0] if len(fitting) == 1 else ""

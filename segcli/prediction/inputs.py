@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from segcli.data import IMAGE_SUFFIXES
@@ -88,7 +89,8 @@ def output_names(images: Sequence[Path]) -> list[str]:
 def _told_apart(images: list[Path]) -> Iterator[str]:
     """Names with the folders in which the paths differ, and with the suffix if the folder is the same."""
     folders = [image.parent.resolve().parts[1:] for image in images]
-    shared = len(os.path.commonprefix(folders))
+    levels = zip(*folders, strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     in_folder = Counter(folders)
     for image, folder in zip(images, folders, strict=True):
         stem = image.stem if in_folder[folder] == 1 else f"{image.stem}_{image.suffix[1:]}"
