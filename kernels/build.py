@@ -43,21 +43,22 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def library_path(name: str, isa: str, sanitize: bool = False, folder: Path = LIBRARY_DIR) -> Path:
+def library_path(name: str, isa: str, sanitize: bool = False, folder: Path | None = None) -> Path:
     digest = hashlib.sha256(" ".join(_flags(isa, sanitize)).encode())
     for path in _with_headers(_sources(name)):
         digest.update(path.read_bytes())
     variant = f"{isa}_sanitized" if sanitize else isa
-    return folder / f"{name}-{variant}-{digest.hexdigest()[:12]}.so"
+    return (folder or LIBRARY_DIR) / f"{name}-{variant}-{digest.hexdigest()[:12]}.so"
 
 
 def build(
     names: Iterable[str] = tuple(LIBRARIES),
     isas: Iterable[str] = tuple(HOST_ISAS),
     sanitize: bool = False,
-    folder: Path = LIBRARY_DIR,
+    folder: Path | None = None,
 ) -> str | None:
     """Returns None, or why nothing can be built on this machine. Raises CompileError."""
+    folder = folder or LIBRARY_DIR
     wanted = {
         library_path(name, isa, sanitize, folder): (_sources(name), _flags(isa, sanitize))
         for isa in isas

@@ -34,26 +34,33 @@ class _Layer(torch.nn.Module):
         return ", ".join(f"{name}={value}" for name, value in options if name != "weight")
 
 
-class _Pool(_Layer):
+class MaxPool(_Layer):
+    """See `ops.max_pool`. Returns the maxima and the argmax to give to `Unpool`."""
+
     def __init__(
         self,
         kernel_size: Size,
         stride: Size | None = None,
         padding: Padding = 0,
         ceil_mode: bool = False,
+        *,
+        tolerance: float = 0.0,
     ) -> None:
-        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode)
-
-
-class MaxPool(_Pool):
-    """See `ops.max_pool`. Returns the maxima and the argmax to give to `Unpool`."""
+        super().__init__(
+            kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode, tolerance=tolerance
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return ops.max_pool(x, **self._options())
 
 
-class AvgPool(_Pool):
+class AvgPool(_Layer):
     """See `ops.avg_pool`."""
+
+    def __init__(
+        self, kernel_size: Size, stride: Size | None = None, padding: Padding = 0, ceil_mode: bool = False
+    ) -> None:
+        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.avg_pool(x, **self._options())

@@ -32,71 +32,61 @@ Index score_floats(const LossShape& shape) { return shape.images * shape.classes
 struct Pixels {
   IntVec label;
   Vec weight, log_p;
-  Vec exp_sum;  // Only with softmax.
+  Vec top, exp_sum;  // The largest score, and the sum of exp(score - top).
 };
 
 // One thread's view of a tile: up to kTilePixels adjacent pixels of one image.
+//
+// Each stage loops over the whole tile. One vector taken through every stage would be a chain of
+// dependent instructions too long for the processor to overlap with the next.
 class Tile {
  public:
   Tile(const LossShape& shape, const float* scores, const void* target, const float* weight)
-      : shape_(shape), pixels_(shape.height * shape.width), scores_(scores), target_(target),
+      : shape_(shape), area_(shape.height * shape.width), scores_(scores), target_(target),
         weights_(shape.classes, shape.alpha), transposer_(shape.classes),
-        planes_(ceil_div(shape.classes, kLanes) * kLanes),
+        planes_(kVectors * shape.classes + kLanes),
         packed_(shape.channels_last ? kTilePixels * shape.classes + Transposer::kOverhang : 0) {
     for (Index c = 0; weight && c < shape.classes; ++c) weights_[c] *= weight[c];
   }
 
-  void move_to(Index tile) {
+  // The forward pass. With softmax, it leaves exp(score - top) in planes().
+  void evaluate(Index tile) {
     const Index image = tile / tiles_per_image(shape_), start = tile % tiles_per_image(shape_) * kTilePixels;
-    length_ = smaller(kTilePixels, pixels_ - start);
-    first_pixel_ = image * pixels_ + start;
-    first_score_ = shape_.channels_last ? first_pixel_ * shape_.classes : image * shape_.classes * pixels_ + start;
+    length_ = smaller(kTilePixels, area_ - start);
+    first_pixel_ = image * area_ + start;
+    first_score_ = shape_.channels_last ? first_pixel_ * shape_.classes : image * shape_.classes * area_ + start;
     shape_.label_bytes == 2 ? read_labels<int16_t>(image, start) : read_labels<int64_t>(image, start);
+    shape_.channels_last ? read_interleaved() : read_planar();
+    pick_label_scores();
+    if (shape_.softmax) take_log_softmax();
   }
 
-  Index length() const { return length_; }
-  Index first_pixel() const { return first_pixel_; }
+  Index vectors() const { return ceil_div(length_, kLanes); }
+  Index count(Index vector) const { return smaller<Index>(kLanes, length_ - vector * kLanes); }
+  Index first_pixel(Index vector) const { return first_pixel_ + vector * kLanes; }
+  const Pixels& pixels(Index vector) const { return pixels_[vector]; }
+  Vec* planes(Index vector) { return planes_.data() + vector * shape_.classes; }
 
-  // With softmax, this leaves exp(score - maximum) in planes().
-  SEG_INLINE Pixels evaluate(Index at, Index count) {
-    read_scores(at, count);
-    Vec* const planes = planes_.data();
-    const int32_t classes = shape_.classes;
-    Pixels pixels{};
-    std::memcpy(&pixels.label, labels_ + at, sizeof pixels.label);
-    Vec top = planes[0];
-    for (int32_t c = 0; c < classes; ++c) {
-      top = larger(top, planes[c]);
-      pixels.log_p = pixels.label == c ? planes[c] : pixels.log_p;
-      pixels.weight = pixels.label == c ? splat(weights_[c]) : pixels.weight;
+  // Writes planes() to a tensor shaped like the scores.
+  void write_planes(Writer write, float* out) {
+    const Index classes = shape_.classes;
+    out += first_score_;
+    if (shape_.channels_last) {
+      float* const packed = packed_.data();
+      for (Index v = 0; v < vectors(); ++v) transposer_.to_pixels(planes(v), packed + v * kLanes * classes);
+      for_vectors(length_ * classes, [&](Index at, Index count) SEG_LAMBDA { write(out + at, load(packed + at), count); });
+      return;
     }
-    if (!shape_.softmax) return pixels;
-    for (int32_t c = 0; c < classes; ++c) {
-      // Arithmetic and the next tile's loads then overlap.
-      shape_.channels_last ? prefetch(scores_ + first_score_, (at + kTilePixels) * classes + c * kLanes)
-                           : prefetch(scores_ + first_score_, c * pixels_ + at + kTilePixels / 2);
-      pixels.exp_sum += planes[c] = exp_of(planes[c] - top);
+    for (Index c = 0; c < classes; ++c) {
+      float* const row = out + c * area_;
+      const Vec* const plane = planes(0) + c;
+      for_vectors(length_, [&](Index at, Index count) SEG_LAMBDA { write(row + at, plane[at / kLanes * classes], count); });
     }
-    pixels.log_p = pixels.log_p - top - log_of(pixels.exp_sum);
-    return pixels;
-  }
-
-  Vec* planes() { return planes_.data(); }
-
-  // Writes planes() to a tensor shaped like the scores. End the tile with flush().
-  SEG_INLINE void write_planes(Writer write, float* out, Index at, Index count) {
-    if (shape_.channels_last) return transposer_.to_pixels(planes(), packed_.data() + at * shape_.classes);
-    for (Index c = 0; c < shape_.classes; ++c) write(out + first_score_ + c * pixels_ + at, planes_[c], count);
-  }
-
-  void flush(Writer write, float* out) {
-    if (!shape_.channels_last) return;
-    for_vectors(length_ * shape_.classes, [&](Index at, Index count) SEG_LAMBDA {
-      write(out + first_score_ + at, load(packed_.data() + at), count);
-    });
   }
 
  private:
+  static constexpr Index kVectors = kTilePixels / kLanes;
+
   template <class Label> void read_labels(Index image, Index start) {
     const LossShape shape = shape_;
     const auto classify = [&](Index label) SEG_LAMBDA {
@@ -118,25 +108,62 @@ class Tile {
     std::fill(labels_ + length_, labels_ + kTilePixels, kIgnored);
   }
 
-  SEG_INLINE void read_scores(Index at, Index count) {
+  void read_planar() {
     const Index classes = shape_.classes;
-    if (!shape_.channels_last) {
-      for (Index c = 0; c < classes; ++c) planes_[c] = load(scores_ + first_score_ + c * pixels_ + at, count);
-      return;
+    for (Index c = 0; c < classes; ++c) {
+      const float* const row = scores_ + first_score_ + c * area_;
+      Vec* const plane = planes(0) + c;
+      for_vectors(length_, [&](Index at, Index count) SEG_LAMBDA { plane[at / kLanes * classes] = load(row + at, count); });
     }
-    const Index first = first_score_ + at * classes;
-    const float* from = scores_ + first;
-    if (first + kLanes * classes + Transposer::kOverhang > score_floats(shape_)) {
-      // At the tensor's end, read from a copy. Nothing has been packed from `at` on yet.
-      float* const copy = packed_.data() + at * classes;
-      std::copy_n(from, count * classes, copy);
-      from = copy;
+  }
+
+  void read_interleaved() {
+    const Index step = kLanes * shape_.classes;
+    const float* from = scores_ + first_score_;
+    if (first_score_ + vectors() * step + Transposer::kOverhang > score_floats(shape_)) {
+      std::copy_n(from, length_ * shape_.classes, packed_.data());  // Or the tensor's end would be overrun.
+      from = packed_.data();
     }
-    transposer_.to_planes(from, planes());
+    for (Index v = 0; v < vectors(); ++v) transposer_.to_planes(from + v * step, planes(v));
+  }
+
+  void pick_label_scores() {
+    const int32_t classes = shape_.classes;
+    for (Index v = 0; v < vectors(); ++v) {
+      const Vec* const scores = planes(v);
+      IntVec label;
+      std::memcpy(&label, labels_ + v * kLanes, sizeof label);
+      Vec top = scores[0], picked{}, weight{};
+      for (int32_t c = 0; c < classes; ++c) {
+        top = larger(top, scores[c]);
+        picked = label == c ? scores[c] : picked;
+        weight = label == c ? splat(weights_[c]) : weight;
+      }
+      pixels_[v] = {label, weight, picked, top, Vec{}};
+    }
+  }
+
+  void take_log_softmax() {
+    const Index classes = shape_.classes;
+    // The next tile is fetched during this, the longest stage.
+    const Index pixel_step = shape_.channels_last ? classes : 1, class_step = shape_.channels_last ? kLanes : area_;
+    for (Index v = 0; v < vectors(); ++v) {
+      Vec* const scores = planes(v);
+      const Index next = first_score_ + (kTilePixels + v * kLanes) * pixel_step;
+      const Vec top = pixels_[v].top;
+      Vec sum{};
+      for (Index c = 0; c < classes; ++c) {
+        prefetch(scores_, next + c * class_step);
+        sum += scores[c] = exp_of(scores[c] - top);
+      }
+      pixels_[v].exp_sum = sum;
+    }
+    for (Index v = 0; v < vectors(); ++v)
+      pixels_[v].log_p = pixels_[v].log_p - pixels_[v].top - log_of(pixels_[v].exp_sum);
   }
 
   const LossShape shape_;
-  const Index pixels_;
+  const Index area_;
   const float* const scores_;
   const void* const target_;
   std::vector<float> weights_;
@@ -145,6 +172,7 @@ class Tile {
   Scratch packed_;
   Index length_ = 0, first_pixel_ = 0, first_score_ = 0;
   alignas(64) int32_t labels_[kTilePixels];
+  Pixels pixels_[kVectors];
 };
 
 struct TileSum {
@@ -153,14 +181,13 @@ struct TileSum {
   bool bad_label;
 };
 
-TileSum sum_tile(Tile& tile, float gamma, float* pixel_losses) {
+TileSum sum_tile(const Tile& tile, float gamma, float* pixel_losses) {
   Vec sum{}, counted{}, bad{};
-  for (Index at = 0; at < tile.length(); at += kLanes) {
-    const Index count = smaller<Index>(kLanes, tile.length() - at);
-    const Pixels pixels = tile.evaluate(at, count);
+  for (Index v = 0; v < tile.vectors(); ++v) {
+    const Pixels& pixels = tile.pixels(v);
     Vec loss = pixels.label >= 0 ? pixels.weight * focal_loss(pixels.log_p, gamma) : Vec{};
     loss = pixels.label == kBadLabel ? splat(kNan) : loss;
-    if (pixel_losses) store(pixel_losses + tile.first_pixel() + at, loss, count);
+    if (pixel_losses) store(pixel_losses + tile.first_pixel(v), loss, tile.count(v));
     sum += loss;
     counted = pixels.label == kIgnored ? counted : counted + 1.0f;
     bad = pixels.label == kBadLabel ? splat(1.0f) : bad;
@@ -168,22 +195,22 @@ TileSum sum_tile(Tile& tile, float gamma, float* pixel_losses) {
   return {sum_lanes(sum), int32_t(sum_lanes(counted)), sum_lanes(bad) > 0};
 }
 
-void differentiate_tile(Tile& tile, const LossShape shape, bool per_pixel, const float* upstream, Writer write,
-                        float* grad) {
-  Vec* const planes = tile.planes();
-  for (Index at = 0; at < tile.length(); at += kLanes) {
-    const Index count = smaller<Index>(kLanes, tile.length() - at);
-    const Pixels pixels = tile.evaluate(at, count);
-    const Vec outer = per_pixel ? load(upstream + tile.first_pixel() + at, count) : splat(*upstream);
-    const Vec scale = outer * pixels.weight * focal_slope(pixels.log_p, shape.gamma);
-    const Vec to_probability = 1.0f / pixels.exp_sum;
+// Replaces the tile's planes by their gradient.
+void differentiate_tile(Tile& tile, const LossShape shape, bool per_pixel, const float* upstream) {
+  Vec scales[kTilePixels / kLanes];
+  for (Index v = 0; v < tile.vectors(); ++v) {
+    const Vec outer = per_pixel ? load(upstream + tile.first_pixel(v), tile.count(v)) : splat(*upstream);
+    scales[v] = outer * tile.pixels(v).weight * focal_slope(tile.pixels(v).log_p, shape.gamma);
+  }
+  for (Index v = 0; v < tile.vectors(); ++v) {
+    Vec* const planes = tile.planes(v);
+    const IntVec label = tile.pixels(v).label;
+    const Vec to_probability = 1.0f / tile.pixels(v).exp_sum;
     for (int32_t c = 0; c < shape.classes; ++c) {
       const Vec p = shape.softmax ? planes[c] * to_probability : Vec{};
-      planes[c] = pixels.label >= 0 ? scale * (pixels.label == c ? p - 1.0f : p) : Vec{};
+      planes[c] = label >= 0 ? scales[v] * (label == c ? p - 1.0f : p) : Vec{};
     }
-    tile.write_planes(write, grad, at, count);
   }
-  tile.flush(write, grad);
 }
 
 template <class Body>
@@ -192,7 +219,7 @@ void for_tiles(const LossShape& shape, const float* scores, const void* target, 
   parallel_for(shape.images * tiles_per_image(shape), score_floats(shape), threads, [&](Index begin, Index end) {
     Tile tile(shape, scores, target, weight);
     for (Index index = begin; index < end; ++index) {
-      tile.move_to(index);
+      tile.evaluate(index);
       body(tile, index);
     }
   });
@@ -219,8 +246,10 @@ SEG_EXPORT void seg_loss_backward(const LossShape* shape, int per_pixel, const f
                                   const void* target, const float* weight, float* grad, int threads) {
   const Index pitch = shape->height * shape->width * (shape->channels_last ? shape->classes : 1);
   const Writer write(grad, score_floats(*shape), pitch);
-  for_tiles(*shape, scores, target, weight, threads,
-            [&](Tile& tile, Index) { differentiate_tile(tile, *shape, per_pixel, upstream, write, grad); });
+  for_tiles(*shape, scores, target, weight, threads, [&](Tile& tile, Index) {
+    differentiate_tile(tile, *shape, per_pixel, upstream);
+    tile.write_planes(write, grad);
+  });
 }
 
 }  // namespace seg

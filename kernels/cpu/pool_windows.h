@@ -60,13 +60,14 @@ SEG_INLINE void load_pair(const float* from, Index floats, Vec& low, Vec& high) 
 
 SEG_INLINE Vec load_cells(const float* from, const Run& run) {
   if (run.lane_step == 1) return load(from, run.count);
-  Vec cells{}, high;
   if (run.lane_step == 2) {
-    load_pair(from, 2 * run.count - 1, cells, high);
-    return shuffle<Unzip<0>>(cells, high);
+    Vec low, high;
+    load_pair(from, 2 * run.count - 1, low, high);
+    return shuffle<Unzip<0>>(low, high);
   }
+  float cells[kLanes] = {};
   for (Index lane = 0; lane < run.count; ++lane) cells[lane] = from[lane * run.lane_step];
-  return cells;
+  return load(cells);
 }
 
 SEG_INLINE void add_to_cells(float* to, Vec values, const Run& run) {
@@ -95,6 +96,8 @@ template <bool Planar> SEG_INLINE Quad load_quad(const float* from, const PoolSh
   for (int row = 0; row < 2; ++row) {
     const float* cells = from + row * shape.row_floats();
     Vec &left = quad.cell[2 * row], &right = quad.cell[2 * row + 1];
+    prefetch(cells, Planar ? 4 * shape.row_floats() : 512);
+    prefetch(cells, Planar ? 4 * shape.row_floats() + kLanes : 512 + shape.depth);
     if constexpr (Planar) {
       Vec low, high;
       load_pair(cells, 2 * count, low, high);

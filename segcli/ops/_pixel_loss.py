@@ -177,6 +177,8 @@ def _fake_backward(upstream: Tensor, scores: Tensor, *_: Any) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    if inputs[2] is not None and inputs[2].requires_grad:
+        raise ValueError("class weights receive no gradient; detach them")
     ctx.save_for_backward(*inputs[:4], output[2])
     ctx.with_map, ctx.options = inputs[5], inputs[6:]
     ctx.mark_non_differentiable(*output[2 if ctx.with_map else 1 :])

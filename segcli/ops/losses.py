@@ -104,11 +104,13 @@ def _choose_pixels(scores: Tensor, count: int, generator: torch.Generator | None
     images, _, height, width = scores.shape
     if count >= height * width:
         return None
-    chosen = scores.new_zeros((images, height * width), dtype=torch.bool)
     if count == 1:
-        chosen[:, (height - 1) // 2 * width + (width - 1) // 2] = True
+        rows, columns = (torch.arange(n, device=scores.device) == (n - 1) // 2 for n in (height, width))
+        return (rows[:, None] & columns).expand(images, -1, -1)
+    if generator is None:
+        keys = torch.rand(images, height * width, device=scores.device)
     else:
-        device = scores.device if generator is None else generator.device
-        keys = torch.rand(chosen.shape, generator=generator, device=device)
-        chosen.scatter_(1, keys.topk(count, sorted=False).indices.to(scores.device), True)
+        keys = torch.rand(images, height * width, device=generator.device, generator=generator)
+    picks = keys.topk(count, sorted=False).indices.to(scores.device)
+    chosen = scores.new_zeros(keys.shape, dtype=torch.bool).scatter_(1, picks, True)
     return chosen.view(images, height, width)

@@ -1,0 +1,121 @@
+"""Dispatch, the loader, the build and the allocator."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from segcli import backends, ops
+from segcli.backends import memory
+from segcli.backends.cpu import library
+from segcli.backends.interface import Unavailable
+from segcli.backends.reference import REFERENCE
+from segcli.errors import UserError
+from segcli.kernels import build
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def fresh_dispatch():
+    caches = backends._native, backends.announce_fallback
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A tiny "ops" library with its own folders."""
+    (tmp_path / "answer.h").write_text("constexpr int kAnswer = 42;\n")
+    (tmp_path / "main.cpp").write_text(
+        '#include "answer.h"\nextern "C" [[gnu::visibility("default")]] int answer() { return kAnswer; }\n'
+    )
+    monkeypatch.setattr(build, "LIBRARIES", {"ops": tmp_path})
+    monkeypatch.setattr(build, "LIBRARY_DIR", tmp_path / "lib")
+    return tmp_path
+
+
+def test_the_native_kernels_load_and_are_the_default():
+    assert backends.describe()["cpu"] == ("native", f"C++ kernels, {library.usable_isas()[0]}")
+    assert backends.select(torch.zeros(1)) is not REFERENCE
+    with backends.use("reference"):
+        assert backends.select(torch.zeros(1)) is REFERENCE
+        assert backends.describe()["cpu"].path == "reference"
+        assert not backends.native_enabled()
+    assert backends.native_enabled()
+
+
+def test_the_instruction_set_can_be_capped(monkeypatch):
+    monkeypatch.setenv("SEGCLI_CPU_ISA", "portable")
+    assert library.open_library("ops")[1] == "portable"
+    monkeypatch.setenv("SEGCLI_CPU_ISA", "sse")
+    with pytest.raises(UserError, match="avx512, avx2, portable"):
+        library.open_library("ops")
+
+
+def test_without_a_compiler_ops_work_and_say_why_once(project, fresh_dispatch, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", str(project / "absent"))
+    assert "no C++ compiler" in build.build(["ops"], ["portable"])
+    for _ in range(2):
+        assert ops.avg_pool(torch.ones(1, 1, 2, 2), 2).item() == 1
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert "plain torch" in notice
+    assert "no C++ compiler" in notice
+    assert backends.describe()["cpu"].path == "reference"
+
+
+def test_an_outdated_library_is_refused_and_a_compile_error_is_shown(project):
+    assert build.build(["ops"], ["portable"]) is None
+    assert library.open_library("ops")[0].answer() == 42
+    (project / "answer.h").write_text("constexpr int kAnswer = oops;\n")
+    with pytest.raises(build.CompileError, match="oops"):
+        build.build(["ops"], ["portable"])
+    with pytest.raises(Unavailable, match=r"present sources.*segcli\.kernels\.build"):
+        library.open_library("ops")
+
+
+def test_the_kernels_are_clean_under_asan_and_ubsan():
+    assert build.build(["ops"], library.usable_isas(), sanitize=True) is None
+    runtimes = [
+        subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    variables = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "SEGCLI_CPU_SANITIZE": "1",
+    }
+    command = [sys.executable, Path(__file__).with_name("sanitized_run.py")]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("_sanitized-") == len(library.usable_isas())
+
+
+def test_large_outputs_reuse_memory_but_never_share_it():
+    memory.release()
+    shape = (1, 3, 512, 512)
+    first = memory.empty(shape, torch.float32, CPU, channels_last=True).fill_(1)
+    assert first.is_contiguous(memory_format=torch.channels_last)
+    view = first[0, 1]
+    del first
+    second = memory.empty(shape, torch.float32, CPU).fill_(2)
+    assert (view == 1).all()
+    del second
+    halves = [memory.empty((3, 256, 512), torch.float32, CPU) for _ in range(2)]
+    assert all((half == 2).all() for half in halves)  # Fresh pages would hold zeros.
+    del halves
+    assert (memory.empty(shape, torch.float32, CPU) == 2).all()
+    memory.release()
+    assert (memory.empty(shape, torch.float32, CPU) == 0).all()
+
+
+def test_large_outputs_can_be_changed_in_place():
+    x = torch.ones(1, 4, 512, 512, requires_grad=True)
+    ops.avg_pool(x, 2).mul_(8).sum().backward()
+    assert (x.grad == 2).all()
