@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from segcli.errors import UserError
+from segcli.config.checks import one_of, require, within
 
 LAYOUTS = ("cityscapes", "voc", "lists", "folders", "coco", "labelme", "cvat", "yolo")
 MAX_PIXELS = 250_000_000
@@ -67,35 +67,25 @@ class DataConfig:
     """Seeds the validation split alone, so that runs with different seeds share it."""
 
     def __post_init__(self) -> None:
-        self._one_of("layout", ("auto", *LAYOUTS))
-        self._one_of("unpaired", ("skip", "background"))
-        self._one_of("palette", ("auto", "index", "color"))
-        for key in ("image_pattern", "mask_pattern"):
-            pattern = getattr(self, key)
-            self._require(key, pattern is None or "*" in pattern, "hold a * for the shared part")
-        self._require("channels", self.channels is None or self.channels >= 1, "be at least 1")
-        self._require("scale", 0 < self.scale <= 1, "be above 0 and at most 1")
-        self._require("max_pixels", self.max_pixels >= 1, "be at least 1")
-        self._require("cache_mb", self.cache_mb >= 0, "be 0 or more")
+        one_of("data.layout", self.layout, ("auto", *LAYOUTS))
+        one_of("data.unpaired", self.unpaired, ("skip", "background"))
+        one_of("data.palette", self.palette, ("auto", "index", "color"))
+        for key, pattern in (("image_pattern", self.image_pattern), ("mask_pattern", self.mask_pattern)):
+            require(pattern is None or "*" in pattern, f"data.{key}", pattern, "put a * for the shared part")
+        is_level = re.fullmatch(r"auto|none|[1-9][0-9]*", str(self.threshold).lower()) is not None
+        require(is_level, "data.threshold", self.threshold, "use auto, none or a whole number above 0")
+        within("data.channels", self.channels, 1)
+        require(0 < self.scale <= 1, "data.scale", self.scale, "use a value above 0 and up to 1")
+        within("data.max_pixels", self.max_pixels, 1)
+        within("data.cache_mb", self.cache_mb, 0)
         share = self.val_share
-        self._require("val_share", share is None or 0 <= share < 1, "be at least 0 and below 1")
-        self._require("folds", self.folds >= 2, "be at least 2")
-        if self.fold is not None:
-            self._require("fold", 0 <= self.fold < self.folds, f"be from 0 to {self.folds - 1}")
-            self._require("val_share", share is None, "be left unset when data.fold is set")
-        self._require(
-            "threshold",
-            re.fullmatch(r"auto|none|null|[1-9][0-9]*", str(self.threshold).lower()) is not None,
-            "be auto, none or a whole number above 0",
+        require(share is None or 0 <= share < 1, "data.val_share", share, "use a value from 0 to below 1")
+        within("data.folds", self.folds, 2)
+        within("data.fold", self.fold, 0, self.folds - 1)
+        require(
+            share is None or self.fold is None, "data.val_share", share, "data.fold already sets the split"
         )
         try:
             re.compile(self.groups or "")
         except re.error as error:
-            self._require("groups", False, f"be a regular expression ({error})")
-
-    def _one_of(self, key: str, choices: tuple[str, ...]) -> None:
-        self._require(key, getattr(self, key) in choices, f"be one of {', '.join(choices)}")
-
-    def _require(self, key: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise UserError(f"data.{key} is {getattr(self, key)!r}, but it must {rule}.")
+            require(False, "data.groups", self.groups, f"it is not a regular expression ({error})")

@@ -5,6 +5,7 @@ from segcli.data.dataset import open_dataset
 from segcli.data.decoding import IMAGE_SUFFIXES
 from segcli.data.display import overlay, to_display
 from segcli.data.images import conform, read_image, rescale
+from segcli.data.masks import read_mask
 from segcli.data.spec import IGNORE, DataSpec
 from segcli.data.split import Dataset, Split
 
@@ -18,6 +19,7 @@ __all__ = [
     "open_dataset",
     "overlay",
     "read_image",
+    "read_mask",
     "rescale",
     "to_display",
 ]

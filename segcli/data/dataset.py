@@ -1,36 +1,253 @@
 """Opens a data set: finds its pairs, scans them, settles the classes and draws the splits."""
 
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import shapes
-from segcli.data.display import default_color
-from segcli.data.spec import IGNORE, DataSpec, LabelRules
-from segcli.data.split import Dataset, MemoryBudget, Split
+from segcli.data import shapes, statistics
+from segcli.data.decoding import Decoding, Picture
+from segcli.data.images import bands_of, conform_bands, decoding_for
+from segcli.data.labels.agreement import rules_for
+from segcli.data.labels.census import Census, MaskFacts
+from segcli.data.labels.classes import settle_classes
+from segcli.data.labels.discovery import chosen_table, find_table
+from segcli.data.labels.tables import ClassTable, Row
+from segcli.data.layouts import find_pairs
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree
+from segcli.data.masks import LabelSource, RawMask, to_classes
+from segcli.data.notes import Notes, counted, some
+from segcli.data.partition import Candidates, partition
+from segcli.data.scan import Facts, ImageFacts, decode_image, image_facts, mask_facts, read_labels, scan
+from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules
+from segcli.data.split import Dataset, Example, MemoryBudget, Split
 from segcli.errors import UserError
 
 
+@dataclass(frozen=True)
+class FilePair:
+    image: str
+    labels: LabelSource
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        how = decoding_for(spec)
+        picture = decode_image(self.image, how)
+        mask = to_classes(read_labels(self.image, picture, self.labels, how), spec.labels)
+        return conform_bands(bands_of(picture), spec, self.image), mask
+
+
+@dataclass(frozen=True)
+class DrawnPair:
+    image: np.ndarray
+    mask: RawMask
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        return conform_bands(self.image, spec, "The built-in set"), to_classes(self.mask, spec.labels)
+
+
+@dataclass
+class Scanned:
+    name: str
+    label_file: str
+    split: str | None
+    example: Example
+    image: ImageFacts
+    mask: MaskFacts
+
+
 def open_dataset(config: DataConfig, spec: DataSpec | None = None) -> Dataset:
-    """Runs every check. With `spec`, reads by a checkpoint's rules."""
-    if config.root is not None:
-        raise UserError("Only the built-in set can be opened.")
-    drawings = [shapes.Drawing(*shapes.draw(i)) for i in range(sum(shapes.COUNTS.values()))]
-    sample = np.stack([drawing.image[::4, ::4] for drawing in drawings]).reshape(-1, 3)
-    classes = range(len(shapes.CLASSES))
-    spec = spec or DataSpec(
-        shapes.CLASSES,
-        tuple(map(default_color, classes)),
-        3,
-        tuple(sample.mean(0).tolist()),
-        tuple(sample.std(0).tolist()),
-        scale=config.scale,
-        labels=LabelRules({255: IGNORE, **{i: i for i in classes}}, named=True),
+    """Runs every check. With `spec`, reads by a checkpoint's rules and refuses what contradicts them."""
+    dataset, notes = inspect(config, spec)
+    notes.raise_problems(most=100)
+    assert dataset is not None
+    return dataset
+
+
+def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset | None, Notes]:
+    """As much of the data set as can be read, and all that there is to say about it."""
+    notes = Notes()
+    try:
+        if config.root is None:
+            layout, items = "generated", _generated()
+            content = _content_digest(items)
+            tables = [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
+        else:
+            tree = Tree(config)
+            finding = find_pairs(tree, config)
+            notes.extend(finding.notes)
+            layout, items = finding.layout, _scan_files(tree, finding, config, spec, notes)
+            content = _content_digest(items)
+            tables = _tables(tree, finding, config, spec, _is_foreign(spec, content))
+        dataset = _assemble(layout, items, content, tables, config, spec, notes) if items else None
+    except UserError as error:
+        notes.problems.append(str(error))
+        return None, notes
+    return dataset, notes
+
+
+def _is_foreign(spec: DataSpec | None, content: str) -> bool:
+    """Whether these are other files than the checkpoint was trained on."""
+    return spec is not None and not spec.fingerprint.startswith(content)
+
+
+def _generated() -> list[Scanned]:
+    items: list[Scanned] = []
+    for split, count in shapes.COUNTS.items():
+        for index in range(len(items), len(items) + count):
+            image, classes = shapes.draw(index)
+            name, mask = f"{index:04d}.png", RawMask(classes.astype(np.uint8))
+            items.append(
+                Scanned(
+                    name, name, split, DrawnPair(image, mask), image_facts(Picture(image)), mask_facts(mask)
+                )
+            )
+    return items
+
+
+def _scan_files(
+    tree: Tree, finding: Finding, config: DataConfig, spec: DataSpec | None, notes: Notes
+) -> list[Scanned]:
+    how = decoding_for(spec) if spec else Decoding(config.exif, pages=config.channels)
+    how = replace(how, max_pixels=config.max_pixels)
+    files = [(tree.path(pair.name), pair.labels) for pair in finding.pairs]
+    results: list[Facts | list[str]] = scan(tree.path(""), files, how)
+    items, remarks = [], defaultdict(list)
+    for pair, (image, labels), result in zip(finding.pairs, files, results, strict=True):
+        if isinstance(result, list):
+            notes.problems += result
+            continue
+        items.append(
+            Scanned(pair.name, (*labels.files, image)[0], pair.split, FilePair(image, labels), *result)
+        )
+        for remark in result[1].remarks:
+            remarks[remark].append(pair.name)
+    for remark, names in remarks.items():
+        notes.warnings.append(f"{remark}, for {counted(len(names), 'image')} ({some(names, 3)}).")
+    return items
+
+
+def _own_table(tree: Tree, finding: Finding) -> ClassTable | None:
+    if finding.table is None or (finding.table.built_in and finding.layout != "cityscapes"):
+        return find_table(tree.root, tree.files) or finding.table
+    return finding.table
+
+
+def _tables(
+    tree: Tree, finding: Finding, config: DataConfig, spec: DataSpec | None, foreign: bool
+) -> list[ClassTable]:
+    """The class table to train by, or those to hold against a checkpoint's."""
+    if config.classes is None or str(config.classes).lower() == "none":
+        return []
+    if spec is None:
+        tables = [chosen_table(config, tree.root) or _own_table(tree, finding)]
+    else:
+        tables = [_own_table(tree, finding) if foreign else None]
+        # A checkpoint carries the table that it was given, so that file need not exist any more.
+        with suppress(UserError):
+            tables.insert(0, chosen_table(config, tree.root))
+    return [table for table in tables if table]
+
+
+def _content_digest(items: list[Scanned]) -> str:
+    facts = [(i.name, i.split, i.image.digest, i.mask.digest, i.mask.labels, i.mask.colors) for i in items]
+    return sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def _count_classes(masks: Sequence[MaskFacts], rules: LabelRules, classes: int) -> np.ndarray:
+    """Images × (classes + 1), with the ignored pixels last."""
+    columns: dict[Label, int] = {}
+    counts = np.zeros((len(masks), classes + 1), np.int64)
+    rows, places, amounts = [], [], []
+    for row, mask in enumerate(masks):
+        labels = mask.read_by(rules.palette)
+        for label in labels:
+            if label not in columns:
+                index = rules.class_of(label)
+                columns[label] = IGNORE if index is None else index
+        rows += [row] * len(labels)
+        places += [columns[label] for label in labels]
+        amounts += mask.counts
+    np.add.at(counts, (rows, places), amounts)
+    return counts
+
+
+def _assemble(
+    layout: str,
+    items: list[Scanned],
+    content: str,
+    tables: list[ClassTable],
+    config: DataConfig,
+    spec: DataSpec | None,
+    notes: Notes,
+) -> Dataset:
+    names, images = [item.name for item in items], [item.image for item in items]
+    census = Census([item.label_file for item in items], [item.mask for item in items])
+    channels = spec.channels if spec else statistics.choose_channels(images, config)
+    statistics.check_images(names, images, channels, notes)
+    if spec is None:
+        classes = settle_classes(census, next(iter(tables), None), config, notes)
+        class_names, rules = classes.names, classes.rules
+    else:
+        class_names = spec.classes
+        for table in tables or [None]:
+            rules = rules_for(census, table, config, spec, notes)
+    counts = _count_classes(census.masks, rules, len(class_names))
+    candidates = Candidates(
+        names, [image.digest for image in images], [item.split for item in items], counts[:, :-1]
     )
-    counts = np.stack([np.bincount(d.mask.ravel() + 1, minlength=5) for d in drawings])
-    names = [f"{index:04d}.png" for index in range(len(drawings))]
-    sizes = [(shapes.SIZE, shapes.SIZE)] * len(names)
+    indices, own_val = partition(candidates, config, notes, training=not _is_foreign(spec, content))
+    fingerprint = (
+        content + sha256(json.dumps(indices).encode() + counts.astype("<i8").tobytes()).hexdigest()[:8]
+    )
+    if layout == "generated":
+        notes.guesses.clear()
+    if spec is None:
+        _warn_of_absent_classes(class_names, counts, indices, notes)
+        eight_bit = statistics.is_eight_bit(images)
+        mean, std = statistics.normalisation(
+            [images[index] for index in indices["train"]], channels, eight_bit
+        )
+        spec = DataSpec(
+            classes=class_names,
+            colors=classes.colors,
+            channels=channels,
+            mean=mean,
+            std=std,
+            pixel_max=255.0 if eight_bit else max(image.largest for image in images) or 1.0,
+            scale=config.scale,
+            eight_bit=eight_bit,
+            exif=config.exif,
+            pages_are_bands=config.channels is not None,
+            guesses=tuple(notes.guesses),
+            fingerprint=fingerprint,
+        )
+    notes.warnings[:] = dict.fromkeys(notes.warnings)
+    spec = replace(spec, labels=rules, max_pixels=config.max_pixels)
+    sizes = [(image.height, image.width) for image in images]
     budget = MemoryBudget(config.cache_mb << 20)
-    whole = Split(spec, drawings, names, sizes, counts[:, 1:], counts[:, 0], budget)
-    cut = shapes.COUNTS["train"]
-    splits = {"train": whole.subset(range(cut)), "val": whole.subset(range(cut, len(names)))}
-    return Dataset(spec, "generated", splits, whole, "generated")
+    whole = Split(spec, [item.example for item in items], names, sizes, counts[:, :-1], counts[:, -1], budget)
+    splits = {name: whole.subset(chosen) for name, chosen in indices.items()}
+    everything = whole.subset(sorted(index for chosen in indices.values() for index in chosen))
+    return Dataset(spec, layout, splits, everything, fingerprint, notes.warnings, notes.guesses, own_val)
+
+
+def _warn_of_absent_classes(
+    names: Sequence[str], counts: np.ndarray, indices: dict[str, list[int]], notes: Notes
+) -> None:
+    anywhere, trained = counts[:, :-1].any(0), counts[indices["train"], :-1].any(0)
+    if len(names) >= 2 and anywhere.sum() < 2 and not notes.problems:
+        found = some(name for name, occurs in zip(names, anywhere, strict=True) if occurs) or "none"
+        notes.problems.append(
+            f"Fewer than two classes occur in the masks (found: {found}), but training needs two. "
+            "Check data.masks and data.ignore."
+        )
+    for where, absent in (("any mask", ~anywhere), ("the training split", anywhere & ~trained)):
+        if absent.any():
+            listed = some((name for name, flag in zip(names, absent, strict=True) if flag), 20)
+            notes.warnings.append(f"No pixels in {where}, so the model cannot learn: {listed}.")

@@ -2,14 +2,12 @@
 
 import colorsys
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from segcli.data.images import conform_bands
-from segcli.data.spec import IGNORE, DataSpec
+from segcli.data.spec import IGNORE
 
 CLASSES = ("background", "stripes", "dots", "checks")
 SIZE = 96
@@ -64,15 +62,6 @@ def draw(index: int, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
         mask[distance < 0] = kind
         mask[np.abs(distance) < 0.75] = IGNORE
     return image.round().astype(np.uint8), mask
-
-
-@dataclass(frozen=True)
-class Drawing:
-    image: np.ndarray
-    mask: np.ndarray
-
-    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
-        return conform_bands(self.image, spec, "The built-in set"), self.mask
 
 
 def write_folder(path: str | os.PathLike[str], count: int = 60, size: int = SIZE) -> Path:

@@ -47,6 +47,8 @@ class LabelRules:
     """Whether the class names came from the data or the user, rather than from the values."""
     aliases: dict[str, int] = field(default_factory=dict)
     """Classes by the names they had before merging or ignoring."""
+    remap: str = ""
+    """The `data.remap` that is built into the table."""
 
     def class_of(self, label: Label) -> int | None:
         if self.threshold is not None:

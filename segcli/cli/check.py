@@ -1,0 +1,142 @@
+"""`segcli check`: what a data folder holds, and how it will be read."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from segcli import console
+from segcli.cli.common import command
+
+if TYPE_CHECKING:
+    from segcli.data import Dataset
+
+_MOST_ROWS = 40
+
+
+def check(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.ignore=0.", show_default=False),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The labelled folder. Without it, the built-in generated set."),
+    ] = None,
+    preview: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a picture of images with their masks.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
+    from segcli.config import compose
+    from segcli.data.dataset import inspect
+    from segcli.data.preview import check_preview_path, write_preview
+
+    if preview is not None:
+        check_preview_path(preview)
+    dataset, notes = inspect(compose(overrides or [], data_dir=data).data)
+    if dataset is not None and as_json:
+        print(json.dumps({**_to_json(dataset), "problems": notes.problems}, indent=2))
+    elif dataset is not None:
+        _show(dataset)
+    for warning in notes.warnings:
+        console.warn(warning)
+    if dataset is not None and dataset.spec.classes and preview is not None:
+        write_preview(dataset, preview)
+        console.note(f"Wrote {preview}")
+    notes.raise_problems()
+    if not as_json:
+        source = ["--data", data] if data else []
+        console.result(f"\nReady to train: {command('train', *source, *(overrides or []))}")
+
+
+def _to_json(dataset: Dataset) -> dict[str, Any]:
+    return {
+        "layout": dataset.layout,
+        "channels": dataset.spec.channels,
+        "classes": dataset.spec.classes,
+        "colors": dataset.spec.colors,
+        "splits": {
+            name: {
+                "images": len(split),
+                "pixels": split.class_pixels.sum(0).tolist(),
+                "ignored": int(split.ignored.sum()),
+            }
+            for name, split in dataset.splits.items()
+        },
+        "guesses": dataset.guesses,
+        "warnings": dataset.warnings,
+    }
+
+
+def _sizes(dataset: Dataset) -> str:
+    sizes = Counter(dataset.everything.sizes)
+    ordered = [f"{width}×{height}" for height, width in sorted(sizes, key=lambda size: size[0] * size[1])]
+    return ordered[0] if len(sizes) == 1 else f"{len(sizes):,} sizes, from {ordered[0]} to {ordered[-1]}"
+
+
+def _share(pixels: int, whole: int) -> str:
+    return "-" if not pixels else f"{pixels / whole:.2%}" if pixels / whole >= 5e-5 else "<0.01%"
+
+
+def _show(dataset: Dataset) -> None:
+    from segcli.data.notes import some
+
+    spec, splits = dataset.spec, dataset.splits
+    depth = "8-bit" if spec.eight_bit else f"values up to {spec.pixel_max:g}"
+    console.result(f"Layout    {dataset.layout}")
+    console.result("Images    " + ", ".join(f"{len(split):,} {name}" for name, split in splits.items()))
+    console.result(
+        f"Size      {_sizes(dataset)}" + f", scaled by {spec.scale:g} for the model" * (spec.scale != 1)
+    )
+    console.result(f"Channels  {spec.channels}, {depth}")
+    console.result(f"Classes   {len(spec.classes):,}\n")
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("#", "class", "colour", "in masks", "images", *splits):
+        is_number = heading not in ("class", "colour", "in masks")
+        table.add_column(
+            heading, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+        )
+    labels: dict[int, list[object]] = {}
+    for label, index in spec.labels.table.items():
+        labels.setdefault(index, []).append(label if label != "" else "(uncovered)")
+    if (cut := spec.labels.threshold) is not None:
+        labels = {
+            spec.labels.table.get(0, -1): [f"below {cut}"],
+            spec.labels.table.get(255, -1): [f"from {cut}"],
+        }
+    pixels = [[*split.class_pixels.sum(0).tolist(), int(split.ignored.sum())] for split in splits.values()]
+    images = [
+        *(dataset.everything.class_pixels > 0).sum(0).tolist(),
+        int((dataset.everything.ignored > 0).sum()),
+    ]
+    listed = list(range(len(spec.classes)))
+    if len(listed) > _MOST_ROWS:
+        listed = sorted(
+            sorted(filter(images.__getitem__, listed), key=lambda index: -images[index])[:_MOST_ROWS]
+        )
+    for index in [*listed, -1]:
+        color = "#" + bytes(spec.colors[index]).hex() if index >= 0 else ""
+        table.add_row(
+            str(index) * (index >= 0),
+            Text(console.printable(spec.classes[index]) if index >= 0 else "(ignored)"),
+            Text.assemble(("■ ", color), color) if color else "",
+            Text(console.printable(some(labels.get(index, []), 3))),
+            f"{images[index]:,}",
+            *(_share(counts[index], sum(counts)) for counts in pixels),
+        )
+    console.stdout.print(table)
+    if len(listed) < len(spec.classes):
+        console.result(f"and {len(spec.classes) - len(listed):,} rarer classes, which --json lists")
+    if dataset.guesses:
+        console.result("\nGuessed, with the setting that overrides each:")
+    for guess in dataset.guesses:
+        console.result(f"- {guess}")

@@ -1,0 +1,1 @@
+"""Step two: decide what the labels mean."""

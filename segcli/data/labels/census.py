@@ -1,0 +1,128 @@
+"""What the masks of a whole set hold, and what kind of masks that makes them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from segcli.config.data import DataConfig
+from segcli.data.masks import UNCOVERED
+from segcli.data.spec import Label, brightness, label_color
+
+
+class MaskFacts(NamedTuple):
+    """What the scan keeps of one mask."""
+
+    labels: list[Label]
+    counts: list[int]
+    solid: list[int]
+    """Of each label's pixels, those in a 2×2 block of it. Blurred edges have almost none."""
+    colors: list[Label] | None
+    """For a palette file, the colour of each label."""
+    palette_id: int
+    named: bool
+    lossy: bool
+    one_bit: bool
+    digest: int
+    remarks: list[str]
+
+    def read_by(self, palette: str) -> list[Label]:
+        return self.colors if palette == "color" and self.colors is not None else self.labels
+
+
+@dataclass
+class Census:
+    files: Sequence[str]
+    masks: Sequence[MaskFacts]
+
+    def totals(self, palette: str) -> Counter[Label]:
+        """Pixels per label. Images that serve as pure background have no say."""
+        totals: Counter[Label] = Counter()
+        for mask in self.masks:
+            for label, count in zip(mask.read_by(palette), mask.counts, strict=True):
+                totals[label] += count
+        totals.pop(UNCOVERED, None)
+        return totals
+
+    def file_with(self, label: Label, palette: str) -> str:
+        counts = [
+            dict(zip(mask.read_by(palette), mask.counts, strict=True)).get(label, 0) for mask in self.masks
+        ]
+        return self.files[int(np.argmax(counts))]
+
+    @property
+    def has_palettes(self) -> bool:
+        return any(mask.colors is not None for mask in self.masks)
+
+    def palette_colors(self) -> dict[Label, Label]:
+        return {
+            i: c for mask in self.masks if mask.colors for i, c in zip(mask.labels, mask.colors, strict=True)
+        }
+
+    def palette_modes(self, config: DataConfig) -> list[str]:
+        """The ways in which the palette files can be read, best first."""
+        if config.palette != "auto":
+            return [config.palette]
+        if not self.has_palettes:
+            return ["index"]
+        indexed = [mask for mask in self.masks if mask.colors is not None]
+        entries = {entry for mask in indexed for entry in zip(mask.labels, mask.colors or (), strict=True)}
+        indices, colors = ({entry[part] for entry in entries} for part in (0, 1))
+        one_palette = len({mask.palette_id for mask in indexed}) == 1
+        agree = len(indices) == len(entries) and (one_palette or len(colors) == len(entries))
+        others = {label for mask in self.masks if mask.colors is None for label in mask.labels} - {UNCOVERED}
+        if not agree or any(isinstance(label, str) for label in others):
+            return ["color"]
+        # Grey files among them hold either the same indices or the same greys.
+        greys = all(isinstance(color, int) for color in colors) and len(colors) == len(entries)
+        if (greys and others) or len(others & colors) > len(others & indices):
+            return ["color", "index"]
+        return ["index", "color"]
+
+    def soft_cut(self, palette: str) -> int | None:
+        """The middle level, if these are two-class masks blurred by JPEG or anti-aliasing."""
+        totals = self.totals(palette)
+        lossy = any(mask.lossy for mask in self.masks)
+        if len(totals) < (2 if lossy else 4):
+            return None
+        solid: Counter[Label] = Counter()
+        for mask in self.masks:
+            solid.update(dict(zip(mask.read_by(palette), mask.solid, strict=True)))
+        labels = list(totals)
+        levels = np.array([brightness(label) for label in labels])
+        counts, solids = (np.array([source[label] for label in labels], float) for source in (totals, solid))
+        if levels.min() < 0 or not 64 <= levels.max() <= 65535 or 255 < levels.max() < 65535:
+            return None
+        bright = levels >= levels.max() * 0.75
+        peak = int(np.argmax((counts + solids) * bright))
+        top = (
+            int(levels.max()) if solids[peak] == 0 or levels[peak] > 0.9 * levels.max() else int(levels[peak])
+        )
+        middle = (levels > top / 8) & (levels < top * 7 / 8)
+        if counts[middle].sum() > counts.sum() / 2 or not _one_hue(
+            labels, counts * (levels > top / 2), lossy
+        ):
+            return None
+        if lossy:
+            is_soft = solids[middle].sum() <= 0.2 * counts[levels > top / 8].sum()
+        else:
+            between = (levels > 0) & (levels < top)
+            ends = 1 - counts[between].sum() / counts.sum()
+            thin = solids[between].sum() < 0.5 * counts[between].sum() and (ends > 0.6 or len(labels) > 32)
+            # Wide feathered edges have solid patches too, but spread over most levels, with none to rival the top.
+            feathered = (
+                between.sum() > 128 and ends > 0.8 and counts[levels == top].sum() > 5 * counts[between].max()
+            )
+            is_soft = (thin or feathered) and (levels[between] >= top / 2).any()
+        return (top + 1) // 2 if is_soft else None
+
+
+def _one_hue(labels: list[Label], weights: np.ndarray, lossy: bool) -> bool:
+    if not weights.any():
+        return False
+    colors = np.array([label_color(label) or (255, 255, 255) for label in labels], float)
+    hues = colors / colors.max(1, keepdims=True).clip(1)
+    off = np.abs(hues - hues[weights.argmax()]).max(1) > (0.5 if lossy else 0.1)
+    return bool(weights[off].sum() <= (0.05 if lossy else 0.001) * weights.sum())

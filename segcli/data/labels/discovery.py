@@ -1,0 +1,114 @@
+"""Finds the class table: the one that `data.classes` gives, or one among the data's files."""
+
+import os
+import re
+from pathlib import Path
+
+from segcli.config.data import DataConfig
+from segcli.data.decoding import IMAGE_SUFFIXES
+from segcli.data.labels import known
+from segcli.data.labels.nested_tables import parse_nested_table
+from segcli.data.labels.tables import ClassTable, NotATableError, Row, parse_integer, plain
+from segcli.data.labels.text_tables import parse_text_table
+from segcli.data.limits import MAX_TABLE_BYTES
+from segcli.data.textfiles import head, read_json, read_lines, read_yaml
+from segcli.errors import UserError
+
+Files = dict[str, tuple[str, str, str]]
+
+_YAML = (".yaml", ".yml")
+_SUFFIXES = (".csv", ".tsv", ".txt", ".names", ".json", *_YAML)
+_SURE_NAMES = re.compile(
+    r"(label)?class(es)?(dict(seg)?|names?|map|mapping|list|colou?rs?|table|ids?|info|index|indices)?"
+    r"|label(map|colou?rs?)|id2label|objectinfo\d+"
+)
+# Files with these names are as often something else, so they count only if they read as a table.
+_LIKELY_NAMES = re.compile(
+    r"(darknet|class)?labels?(names?|dict|list)?|codes|categories|names|obj|colou?rmap|.*classes"
+)
+_HOLDER_NAMES = re.compile(r"dataset|meta|config")
+
+
+def read_table(path: str, source: str | None = None, held: bool = False) -> ClassTable:
+    suffix, source = Path(path).suffix.lower(), source or path
+    if suffix == ".json":
+        return parse_nested_table(read_json(path, MAX_TABLE_BYTES), source, held)
+    if suffix in _YAML:
+        return parse_nested_table(read_yaml(path), source, held)
+    table = parse_text_table(read_lines(path, MAX_TABLE_BYTES), source)
+    if Path(path).name.lower().startswith("objectinfo") and table.rows[0].value == 1:
+        return ClassTable((Row("unlabeled", 0), *table.rows), source)  # As ADE20K's benchmark does.
+    return table
+
+
+def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
+    """The table that the user gave, if any."""
+    choice = config.classes
+    if isinstance(choice, list | tuple | dict):
+        return parse_nested_table(choice if isinstance(choice, dict) else list(choice), "data.classes")
+    if choice is None or str(choice).lower() in ("auto", "none"):
+        return None
+    for path in (Path(str(choice)).expanduser(), root / str(choice)):
+        if os.path.isfile(path):  # noqa: PTH113 - Path raises on overlong names.
+            return read_table(str(path))
+    if "," in str(choice) and Path(str(choice)).suffix.lower() not in _SUFFIXES:
+        return parse_nested_table(str(choice).split(","), "data.classes")
+    raise UserError(
+        f"data.classes={choice} is no file, here or in {root}. Give a file, or a list such as [background,road]."
+    )
+
+
+def find_table(root: Path, files: Files) -> ClassTable | None:
+    """The table among the data's files. Where there are several, they must agree."""
+    stems = {stem for _, stem, suffix in files.values() if suffix in IMAGE_SUFFIXES}
+    sure, likely = [], []
+    for file, (_, stem, suffix) in files.items():
+        if suffix not in _SUFFIXES or stem in stems:
+            continue
+        name, path = re.sub(r"[\W_]", "", stem.lower()), str(root / file)
+        is_sure = _SURE_NAMES.fullmatch(name) is not None
+        is_holder = suffix in _YAML or (suffix == ".json" and _HOLDER_NAMES.fullmatch(name) is not None)
+        held = not (is_sure or _LIKELY_NAMES.fullmatch(name))
+        if held and not is_holder:
+            continue
+        is_sure |= suffix in _YAML and re.search(r"^names\s*:", head(path, 1 << 16), re.MULTILINE) is not None
+        try:
+            table = read_table(path, file, held)
+        except UserError as error:
+            if is_sure and not _lists_images(head(path), stems):
+                hint = " data.classes=none reads the masks without it." * isinstance(error, NotATableError)
+                raise UserError(f"{error}{hint}") from None
+            continue
+        if not _lists_images(" ".join(row.name for row in table.rows[:20]), stems):
+            (sure if is_sure else likely).append(table)
+    if tables := sure or likely:
+        return _merge(tables)
+    return known.by_folders({folder for folder, _, _ in files.values()})
+
+
+def _lists_images(text: str, stems: set[str]) -> bool:
+    """Whether this is a table of images and their classes, rather than of classes."""
+    words = re.split(r"[\s,;\"']+", text)
+    numbered = [
+        word for word in words if word in stems and parse_integer(word) is None and not word.isalpha()
+    ]
+    return len(numbered) > 1 or any(word.lower().endswith(tuple(IMAGE_SUFFIXES)) for word in words)
+
+
+def _merge(tables: list[ClassTable]) -> ClassTable:
+    best, *others = sorted(tables, key=lambda t: (-t.has_values, -t.has_colors, -len(t.rows)))
+    rows = list(best.rows)
+    for other in others:
+        by_color = best.has_colors and other.has_colors and not (best.has_values and other.has_values)
+        ours = ClassTable(tuple(rows), best.source)
+        keys = [[row.color for row in table.rows] if by_color else table.values() for table in (ours, other)]
+        names = {key: row.name for key, row in zip(keys[0], rows, strict=True)}
+        for key, row in zip(keys[1], other.rows, strict=True):
+            if key in names and plain(names[key]) != plain(row.name):
+                raise UserError(
+                    f"{best.source} calls the label {key} {names[key]}, but {other.source} calls it {row.name}. "
+                    "Choose the right table with data.classes."
+                )
+            if key not in names and (by_color or other.has_values):
+                rows.append(row)
+    return ClassTable(tuple(rows), best.source)

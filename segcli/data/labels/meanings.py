@@ -1,0 +1,243 @@
+"""Gives every label in the masks a name, from the class table or for want of one."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from segcli.config.data import DataConfig
+from segcli.data.labels import naming as namings
+from segcli.data.labels.census import Census
+from segcli.data.labels.choices import IGNORED, Choices, is_name
+from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored, plain
+from segcli.data.masks import STRAY_SHARE, UNCOVERED
+from segcli.data.notes import Notes, some
+from segcli.data.spec import Label, brightness, label_color
+from segcli.errors import UserError
+
+
+@dataclass
+class Meanings:
+    """What each label is called, before the user's merging. The order is that of the classes."""
+
+    rows: dict[Label, Row]
+    named: bool
+    palette: str = "index"
+    threshold: int | None = None
+    unknown: Counter[Label] = field(default_factory=Counter)
+    source: str = ""
+
+
+def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Meanings:
+    totals = census.totals("index")
+    drawn = sorted(
+        map(str, totals), key=lambda name: (plain(name).zfill(9) if name.isdigit() else plain(name), name)
+    )
+    listed = list(table.rows) if table else [Row(name) for name in drawn]
+    background = next((row for row in listed if is_background(row.name)), Row("background"))
+    rows: dict[Label, Row] = {UNCOVERED: background, **{row.name: row for row in listed}}
+    by_plain_name = {plain(row.name): row for row in (background, *listed)}
+    unknown: Counter[Label] = Counter()
+    for name in drawn:
+        if name not in rows and (plain(name) in by_plain_name or is_ignored(name)):
+            rows[name] = by_plain_name.get(plain(name), Row(name))
+        elif name not in rows:
+            unknown[name] = totals[name]
+    if len(by_plain_name) < len({background.name, *(row.name for row in listed)}):
+        alike = [row.name for row in listed if by_plain_name[plain(row.name)].name != row.name]
+        notes.warnings.append(
+            f"Some class names differ only in spelling ({some(alike)}). data.remap merges classes."
+        )
+    source = table.source if table else "the shapes' names, sorted"
+    notes.guesses.append(f"The classes are the background and those of {source} (data.classes).")
+    return Meanings(rows, True, unknown=unknown, source=source)
+
+
+def name_values(
+    census: Census, table: ClassTable | None, config: DataConfig, choices: Choices, notes: Notes
+) -> Meanings:
+    modes = census.palette_modes(config)
+    soft_mode = "color" if "color" in modes else "index"
+    threshold = _threshold(census, soft_mode, table, config, choices, notes)
+    raw = {mode: census.totals(mode) for mode in modes}
+    if threshold is not None:
+        cut: Counter[Label] = Counter({0: 0, 255: 0})
+        for label, count in raw[soft_mode].items():
+            cut[255 if brightness(label) >= threshold else 0] += count
+        raw = {soft_mode: cut}
+    same = _same_foreground(census, raw[next(iter(raw))], table, config, choices, notes)
+    totals = {mode: namings.translated(counts, choices) for mode, counts in raw.items()}
+    for counts in totals.values() if same else ():
+        counts[1] += counts.pop(255)
+
+    meanings = _by_table(table, totals, config, choices, notes) if table else None
+    if meanings is None:
+        meanings = _by_sorting(census, table, totals, choices, notes)
+    meanings.threshold = threshold
+    if census.has_palettes:
+        how = "index" if meanings.palette == "index" else "colour"
+        notes.guesses.append(f"Palette masks are read by {how} (data.palette).")
+    # So far the labels are those after the user's rules. Lead the files' own labels to them.
+    targets = (
+        {label: choices.translate(label) for label in (*meanings.rows, *raw[meanings.palette])}
+        if choices.rules
+        else {}
+    )
+    moved = {label: target for label, target in targets.items() if target is not None} | (
+        {255: 1} if same else {}
+    )
+    rows = {}
+    for label, row in meanings.rows.items():
+        if label not in moved:
+            rows[label] = row
+        rows.update({source: row for source, target in moved.items() if target == label})
+    for source, target in sorted(moved.items(), key=lambda move: namings.label_order(move[0])):
+        if is_name(target):
+            rows[source] = next(
+                (row for row in meanings.rows.values() if row.name == target), Row(str(target))
+            )
+    meanings.rows = rows
+    return meanings
+
+
+def _threshold(
+    census: Census, palette: str, table: ClassTable | None, config: DataConfig, choices: Choices, notes: Notes
+) -> int | None:
+    setting = str(config.threshold).lower()
+    if setting != "auto":
+        return int(setting) if setting.isdigit() else None
+    if table and not table.built_in and sum(not is_ignored(row.name) for row in table.rows) > 2:
+        return None
+    if (cut := census.soft_cut(palette)) is not None:
+        notes.guesses.append(
+            f"The masks have two classes with blurred edges, from JPEG or anti-aliasing. They are cut at the middle: "
+            f"levels from {cut} up are foreground (data.threshold)."
+        )
+        return cut
+    lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
+    if lossy and len(census.totals(palette)) > 8 and not table and not choices.rules:
+        raise UserError(
+            f"{lossy[0]}: a JPEG mask with more than two classes, whose values compression has blurred. Export the "
+            "masks as PNG, cut them in two with data.threshold, or give ranges: data.remap=0-63:0,64-191:1,192-:2."
+        )
+    return None
+
+
+def _same_foreground(
+    census: Census,
+    totals: Counter[Label],
+    table: ClassTable | None,
+    config: DataConfig,
+    choices: Choices,
+    notes: Notes,
+) -> bool:
+    """Whether some masks mark their foreground with 1 and the others with 255."""
+    if (
+        totals.keys() != {0, 1, 255}
+        or choices.rules
+        or not choices.auto_ignore
+        or (table and len(table.rows) > 2)
+    ):
+        return False
+    if any({1, 255} <= set(mask.labels) for mask in census.masks) or census.has_palettes:
+        return False
+    if all(mask.one_bit for mask in census.masks if 255 in mask.labels):
+        return True
+    notes.problems.append(
+        f"{census.file_with(1, 'index')} holds 1 and {census.file_with(255, 'index')} holds 255, but no mask holds "
+        "both. If both are foreground, set data.remap=255:1; if 255 is unlabelled, set data.ignore=255."
+    )
+    return False
+
+
+def _by_table(
+    table: ClassTable, totals: dict[str, Counter[Label]], config: DataConfig, choices: Choices, notes: Notes
+) -> Meanings | None:
+    palette, naming, share = namings.best_naming(table, totals, choices)
+    counts = totals[palette]
+    foreign = not namings.describes(naming, counts) and not all(isinstance(label, int) for label in counts)
+    if (
+        share >= STRAY_SHARE
+        and config.classes == "auto"
+        and (foreign or (table.built_in and "Cityscapes" not in table.source))
+    ):
+        if not table.built_in:
+            notes.warnings.append(
+                f"{table.source} is not used for class names: none of its classes occurs in the masks. "
+                "Give the right table with data.classes."
+            )
+        return None
+    void, unknown = namings.strays_of(naming, counts, choices)
+    notes.guesses.append(f"The classes are those of {table.source}, {naming.how} (data.classes).")
+    rows = {**naming.rows, **_void_rows(void, notes)}
+    return Meanings(
+        rows, True, palette, unknown=Counter({label: counts[label] for label in unknown}), source=table.source
+    )
+
+
+def _by_sorting(
+    census: Census,
+    unfit: ClassTable | None,
+    totals: dict[str, Counter[Label]],
+    choices: Choices,
+    notes: Notes,
+) -> Meanings:
+    palette, counts = next(iter(totals.items()))
+    indexed = (
+        palette == "index"
+        and census.has_palettes
+        and len({*census.palette_colors().items()} - {(n, n) for n in range(256)}) > 0
+    )
+    void = namings.void_labels(set(counts), indexed) if choices.auto_ignore else set()
+    if unfit and choices.auto_ignore:
+        void |= {
+            label
+            for label in counts
+            for row in unfit.rows
+            if is_ignored(row.name) and row.color and row.color == label_color(label)
+        }
+    labels = sorted(counts.keys() - void, key=namings.label_order)
+    in_color = not all(isinstance(label, int) for label in labels)
+    shown = census.palette_colors() if indexed else {label: label for label in labels} if in_color else {}
+    colors = {label: label_color(shown[label]) for label in labels if label in shown}
+    if all(isinstance(color, int) for color in shown.values()):
+        colors = {}
+    rows = {label: Row(str(label), color=colors.get(label)) for label in labels}
+    if len(labels) == 2 and labels[0] == 0:
+        rows = {
+            label: Row(name, color=colors.get(label))
+            for label, name in zip(labels, ("background", "foreground"), strict=True)
+        }
+    elif labels[:1] == [0] and (len(labels) == 1 or choices.rest):
+        rows[0] = Row("background")
+    if choices.rest is None:
+        kind = "colours" if in_color else "values"
+        notes.guesses.append(
+            f"There is no class table, so the {kind} {some(labels, 12)} are the classes (data.classes)."
+        )
+    return Meanings({**rows, **_void_rows(void, notes)}, False, palette)
+
+
+def _void_rows(void: set[Label], notes: Notes) -> dict[Label, Row]:
+    if void:
+        notes.guesses.append(
+            f"Pixels labelled {some(sorted(void, key=namings.label_order))} are ignored (data.ignore)."
+        )
+    return dict.fromkeys(void, Row(IGNORED))
+
+
+def report_unknown(census: Census, meanings: Meanings, notes: Notes, cure: str | None = None) -> None:
+    share = sum(meanings.unknown.values()) / sum(sum(mask.counts) for mask in census.masks)
+    labels = [
+        label for label, _ in sorted(meanings.unknown.items(), key=lambda item: (-item[1], str(item[0])))
+    ]
+    found = (
+        f"{census.file_with(labels[0], meanings.palette)} holds the label {labels[0]}, which {meanings.source} lacks. "
+        f"Such labels ({some(labels, 8)}) cover {100 * share:.2g}% of the pixels"
+    ).replace("1e+02%", "100%")
+    if share < STRAY_SHARE:
+        notes.warnings.append(f"{found}, and are ignored.")
+    else:
+        cure = cure or "Add them to the table (data.classes, or data.classes=none for no table)"
+        notes.problems.append(
+            f"{found}. {cure}, merge them (data.remap) or ignore them (data.ignore={labels[0]})."
+        )
+    meanings.rows.update(dict.fromkeys(labels, Row(IGNORED)))

@@ -1,0 +1,127 @@
+"""Step one: find the pairs.
+
+A format is a module with `find(tree, config) -> Finding` and a line `TRIED` for the error message,
+listed below and in `segcli.config.data.LAYOUTS`.
+"""
+
+import re
+from collections import Counter
+
+from segcli.config.data import LAYOUTS, DataConfig
+from segcli.data.layouts import cityscapes, coco, cvat, folders, labelme, lists, voc, yolo
+from segcli.data.layouts.finding import Finding, Pair
+from segcli.data.layouts.tree import Tree, parts_of, selects
+from segcli.data.layouts.words import VISUALISATION_WORDS, is_mask_folder, split_of, words_of
+from segcli.data.masks import MaskFiles
+from segcli.data.notes import Notes, counted, some
+from segcli.errors import UserError
+
+_FORMATS = {
+    "cityscapes": cityscapes,
+    "voc": voc,
+    "lists": lists,
+    "folders": folders,
+    "coco": coco,
+    "labelme": labelme,
+    "cvat": cvat,
+    "yolo": yolo,
+}
+_DRAWN = ("coco", "labelme", "cvat", "yolo")
+_FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
+
+
+def find_pairs(tree: Tree, config: DataConfig) -> Finding:
+    """The first layout that explains most of the pictures, or else the one with the most pairs."""
+    for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
+        if pattern and not any(selects(pattern, file) for file in tree.files):
+            raise UserError(f"data.{key}={pattern} selects no file in {tree.root}.\n{_contents(tree)}")
+    tried = LAYOUTS if config.layout == "auto" else (config.layout,)
+    best, failures = Finding(), Notes()
+    for layout in tried:
+        try:
+            finding = _FORMATS[layout].find(tree, config)
+        except UserError as error:
+            finding = Finding(notes=Notes(problems=[str(error)]))
+        finding.layout = layout
+        failures.problems += finding.notes.problems
+        if len(finding.pairs) > len(best.pairs):
+            best = finding
+            if 2 * len(best.pairs) > len(tree.images) - len(best.accounted) or layout in (
+                "voc",
+                "cityscapes",
+            ):
+                break
+    if not best.pairs:
+        failures.raise_problems(most=20)
+        attempts = "".join(f"\n  {layout}: {_FORMATS[layout].TRIED}" for layout in tried)
+        raise UserError(
+            f"No image with labels was found in {tree.root}. Tried:{attempts}\n{_contents(tree)}\n"
+            "Name the folders with data.images and data.masks, or the files with data.image_pattern and "
+            "data.mask_pattern."
+        )
+    if best.layout in _DRAWN:
+        best.notes.guesses.append(
+            "Pixels outside every shape are background; where shapes overlap, the smaller wins."
+        )
+    if tree.skipped:
+        best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
+    unpaired = _unpaired(tree, best, config)
+    best.pairs = lists.apply_split_lists(tree, best.pairs + unpaired, best.notes)
+    best.pairs.sort(key=lambda pair: pair.name)
+    if best.orphans:
+        orphans = list(dict.fromkeys(best.orphans))
+        best.notes.warnings.append(
+            f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
+        )
+    return best
+
+
+def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Pair]:
+    """Reports the images without labels, and returns those that serve as background."""
+    paired = {pair.name for pair in finding.pairs}
+    left = [file for file in tree.images if file not in paired and file not in finding.accounted]
+    if not left:
+        return []
+    places = {parts_of(name)[0] for name in paired}
+    stems = {parts_of(name)[1] for name in paired}
+    elsewhere = Counter(tree.files[file][0] for file in left)
+    copies = Counter(tree.files[file][0] for file in left if tree.files[file][1] in stems)
+    lone, unlabelled = [], set()
+    for file in left:
+        folder, stem, _ = tree.files[file]
+        if not selects(tree.chosen_images, file) or not VISUALISATION_WORDS.isdisjoint(words_of(stem)[-1:]):
+            continue
+        if folder in places or _FLAWLESS.search(folder):
+            lone.append(file)
+        elif split_of(folder) in ("val", "test") or is_mask_folder(folder):
+            unlabelled.add(folder)
+        elif copies[folder] == elsewhere[folder] and config.unpaired == "background" and len(places) == 1:
+            unlabelled.add(folder)  # The same photos again, at another size or from another sensor.
+        else:
+            lone.append(file)
+    if unlabelled:
+        finding.notes.guesses.append(f"Skipped, having no labels: {some(sorted(unlabelled))}.")
+    if lone and config.unpaired == "background":
+        finding.notes.guesses.append(
+            f"Used as pure background: {counted(len(lone), 'image')} without a mask."
+        )
+        splits = {parts_of(pair.name)[0]: pair.split for pair in finding.pairs}
+        return [
+            Pair(file, MaskFiles(()), splits.get(tree.files[file][0], split_of(tree.files[file][0])))
+            for file in lone
+        ]
+    if lone:
+        finding.notes.warnings.append(
+            f"Left out: {counted(len(lone), 'image')} without a mask ({some(lone, 10)}). "
+            "data.unpaired=background uses such images as pure background."
+        )
+    return []
+
+
+def _contents(tree: Tree) -> str:
+    if not tree.files:
+        return "The folder holds no files."
+    sizes = Counter(parts[0] for parts in tree.files.values())
+    examples = {parts[0]: file for file, parts in reversed(tree.files.items())}
+    lines = [f"\n  {counted(size, 'file')} like {examples[folder]}" for folder, size in sizes.most_common(6)]
+    return "The folder holds:" + "".join(lines)

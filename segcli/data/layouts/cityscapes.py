@@ -1,0 +1,37 @@
+"""Cityscapes, and CVAT's export that copies it."""
+
+from segcli.config.data import DataConfig
+from segcli.data.labels import known
+from segcli.data.layouts.finding import Finding, Pair
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import split_of
+from segcli.data.masks import MaskFiles
+
+TRIED = "x_leftImg8bit.png with x_gtFine_labelIds.png"
+_ENDINGS = {
+    "_gtFine_labelIds": known.CITYSCAPES_IDS,
+    "_gtFine_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
+    "_gtCoarse_labelIds": known.CITYSCAPES_IDS,
+    "_gtCoarse_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
+}
+
+
+def find(tree: Tree, config: DataConfig) -> Finding:
+    labelled = [file for file in tree.images if "_gtFine_" in file or "_gtCoarse_" in file]
+    chosen = set(tree.annotation_files(".png")) if labelled else set()
+    for ending, table in _ENDINGS.items():
+        masks = [file for file in labelled if file in chosen and tree.files[file][1].endswith(ending)]
+        if not masks or (config.mask_pattern and ending not in config.mask_pattern):
+            continue
+        finding = Finding(accounted=set(labelled), table=table)
+        finding.notes.guesses.append(f"The masks are the files named *{ending}.png (data.mask_pattern).")
+        for mask in masks:
+            folder, stem, _ = tree.files[mask]
+            names = tree.same_stem(stem.removesuffix(ending) + "_leftImg8bit")
+            images = sorted(names, key=lambda name: split_of(tree.files[name][0]) != split_of(folder))
+            if images:
+                finding.pairs.append(Pair(images[0], MaskFiles((tree.path(mask),)), split_of(folder)))
+            else:
+                finding.orphans.append(mask)
+        return finding
+    return Finding()

@@ -1,0 +1,146 @@
+"""COCO JSON: polygons and both run-length forms."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from segcli.config.data import DataConfig
+from segcli.data import painting
+from segcli.data.decoding import Decoding
+from segcli.data.labels.tables import ClassTable, Row, clean_name
+from segcli.data.layouts.finding import Finding, Pair
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.layouts.words import split_of
+from segcli.data.masks import RawMask
+from segcli.data.notes import counted, some
+from segcli.data.textfiles import head, read_json
+from segcli.errors import UserError
+
+TRIED = "COCO JSON"
+_KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
+
+
+@dataclass(frozen=True)
+class CocoLabels:
+    files: tuple[str]
+    signature: str
+    image: dict[str, Any]
+    objects: list[tuple[str, Any, Any]]
+    """Class name, segmentation and bounding box."""
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
+        where = f"{self.files[0]}, image {self.image['file_name']}"
+        patches, remarks = [], []
+        with painting.malformed(where):
+            painting.check_stated_size(where, self.image.get("height"), self.image.get("width"), size)
+            for name, shape, box in self.objects:
+                if isinstance(shape, dict):
+                    painting.check_stated_size(where, *shape["size"][:2], size)
+                    patches.append(painting.run_lengths(name, shape["counts"], size))
+                elif shape:
+                    patches.append(
+                        painting.polygons(name, shape if isinstance(shape[0], list) else [shape], size)
+                    )
+                elif box:
+                    left, top, width, height = map(float, box)
+                    corners = painting.box_corners(left, top, left + width, top + height)
+                    patches.append(painting.polygons(name, [corners], size))
+                    remarks.append(painting.BOXES_REMARK)
+        return painting.paint(patches, size, remarks)
+
+
+def find(tree: Tree, config: DataConfig) -> Finding:
+    finding = Finding()
+    files = [file for file in tree.annotation_files(".json") if _KEYS.search(head(tree.path(file), 1 << 16))]
+    # The official download labels the same photos for several tasks.
+    if any(tree.files[file][1].startswith("instances_") for file in files):
+        files = [f for f in files if not re.match("captions_|person_keyp|stuff_|panoptic_", tree.files[f][1])]
+    categories: dict[str, float] = {}
+    owners: dict[tuple[str, str | None], str] = {}
+    used = []
+    # A file of everything, left beside the files of its splits, adds only what they lack.
+    for file in sorted(files, key=lambda file: _split(file) is None):
+        try:
+            with painting.malformed(tree.path(file)):
+                before = len(finding.pairs)
+                _read(tree, file, finding, categories, owners)
+                used += [file] * (len(finding.pairs) > before)
+        except UserError as error:
+            finding.notes.problems.append(str(error))
+    if used:
+        finding.table = ClassTable(
+            tuple(Row(name) for name in sorted(categories, key=categories.__getitem__)), used[0]
+        )
+        finding.notes.guesses.append(f"The labels are the objects in {some(used)} (data.masks).")
+    return finding
+
+
+def _split(file: str) -> str | None:
+    folder, stem, _ = parts_of(file)
+    return split_of(stem) or split_of(folder)
+
+
+def _id(value: Any) -> str:
+    """The same for 7, 7.0 and "7"."""
+    return str(value).strip().removesuffix(".0")
+
+
+def _read(
+    tree: Tree,
+    file: str,
+    finding: Finding,
+    categories: dict[str, float],
+    owners: dict[tuple[str, str | None], str],
+) -> None:
+    document = read_json(tree.path(file))
+    if not isinstance(document, dict) or not document.get("annotations") or "images" not in document:
+        return
+    if not any(item.get("segmentation") for item in document["annotations"]):
+        if any("bbox" in item for item in document["annotations"]):
+            raise UserError(f"{tree.path(file)}: holds boxes but no outlines. Export it for segmentation.")
+        return
+    names = {_id(category["id"]): clean_name(category["name"]) for category in document["categories"]}
+    objects = defaultdict(list)
+    for item in document["annotations"]:
+        if (category := _id(item["category_id"])) not in names:
+            raise UserError(
+                f"{tree.path(file)}: an object has category_id {category}, which `categories` lacks."
+            )
+        objects[_id(item["image_id"])].append((names[category], item.get("segmentation"), item.get("bbox")))
+    # Roboflow adds the project itself as a category, the parent of the real ones.
+    parents = {c.get("supercategory") for c in document["categories"] if c.get("supercategory") != c["name"]}
+    parents -= {name for group in objects.values() for name, _, _ in group}
+    for number, name in names.items():
+        if name not in parents:
+            categories.setdefault(name, int(number) if number.isdigit() else float("inf"))
+    ids = [_id(image["id"]) for image in document["images"]]
+    if len(set(ids)) < len(ids):
+        raise UserError(f"{tree.path(file)}: several images have the same id. Give each its own.")
+    if strays := objects.keys() - set(ids):
+        lost = counted(len(strays), "image id")
+        finding.notes.warnings.append(
+            f"{file} has objects for {lost} that it does not list: {some(sorted(strays))}."
+        )
+    for number, image in zip(ids, document["images"], strict=True):
+        try:
+            name = tree.locate(image["file_name"], file)
+        except UserError as error:
+            finding.notes.problems.append(str(error))
+            continue
+        if name is None:
+            finding.orphans.append(image["file_name"])
+            continue
+        split = _split(file) or split_of(parts_of(name)[0])
+        if _split(file) is None and any(
+            owners.get((name, s), file) != file and _split(owners[name, s]) for s in ("train", "val", "test")
+        ):
+            continue
+        if (name, split) in owners:
+            raise UserError(
+                f"{tree.path(file)}: labels {name}, and so does {owners[name, split]}. Choose a file with data.masks."
+            )
+        owners[name, split] = file
+        finding.pairs.append(
+            Pair(name, CocoLabels((tree.path(file),), number, image, objects[number]), split)
+        )

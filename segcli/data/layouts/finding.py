@@ -1,0 +1,28 @@
+"""What a layout reports."""
+
+from dataclasses import dataclass, field
+
+from segcli.data.labels.tables import ClassTable
+from segcli.data.masks import LabelSource
+from segcli.data.notes import Notes
+
+
+@dataclass
+class Pair:
+    name: str
+    """The image, relative to the data folder."""
+    labels: LabelSource
+    split: str | None = None
+
+
+@dataclass
+class Finding:
+    pairs: list[Pair] = field(default_factory=list)
+    orphans: list[str] = field(default_factory=list)
+    """Labels whose image is missing."""
+    accounted: set[str] = field(default_factory=set)
+    """Pictures that are not images short of a mask: the masks themselves, for a start."""
+    table: ClassTable | None = None
+    """The format's own class table."""
+    notes: Notes = field(default_factory=Notes)
+    layout: str = ""

@@ -1,0 +1,110 @@
+"""LabelMe JSON: a file of shapes for each image."""
+
+import base64
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from segcli.config.data import DataConfig
+from segcli.data import painting
+from segcli.data.decoding import Decoding, decode
+from segcli.data.images import bands_of
+from segcli.data.labels.tables import clean_name
+from segcli.data.layouts.finding import Finding, Pair
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.layouts.words import split_of
+from segcli.data.masks import RawMask
+from segcli.data.textfiles import head, read_json
+from segcli.errors import UserError
+
+TRIED = "LabelMe JSON"
+_KEYS = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
+# As LabelMe's own converters draw them.
+_LINE_WIDTH = 10
+_POINT_RADIUS = 5
+
+
+@dataclass(frozen=True)
+class LabelMeLabels:
+    files: tuple[str]
+    signature: str = "labelme"
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
+        path = self.files[0]
+        document = read_json(path)
+        with painting.malformed(path):
+            painting.check_stated_size(path, document.get("imageHeight"), document.get("imageWidth"), size)
+            return painting.paint([_draw(shape, size, path, how) for shape in document["shapes"]], size)
+
+
+def embedded_image(path: str) -> bytes:
+    with painting.malformed(path):
+        return base64.b64decode(read_json(path)["imageData"])
+
+
+def _draw(shape: dict[str, Any], size: tuple[int, int], path: str, how: Decoding) -> painting.Patch:
+    name, kind = clean_name(shape["label"]), shape.get("shape_type") or "polygon"
+    points = painting.points_of(shape["points"], size)
+    if kind == "mask":
+        covered = bands_of(decode(path, how, base64.b64decode(shape["mask"])))[..., 0] > 0
+        return painting.Patch(name, covered, int(points[0, 1]), int(points[0, 0]))
+    radius = float(np.hypot(*(points[1] - points[0]))) if kind == "circle" else _POINT_RADIUS
+    top, left, height, width = painting.bounds(points, size, margin=radius + _LINE_WIDTH)
+    points = points - (left, top)
+    canvas = Image.new("L", (width, height))
+    pen, outline = ImageDraw.Draw(canvas), points.ravel().tolist()
+    if kind == "rectangle":
+        pen.rectangle([*points.min(0), *points.max(0)], fill=1, outline=1)
+    elif kind in ("circle", "point", "points"):
+        for centre in points[:1] if kind == "circle" else points:
+            pen.ellipse([*(centre - radius), *(centre + radius)], fill=1, outline=1)
+    elif kind in ("line", "linestrip"):
+        pen.line(outline, fill=1, width=_LINE_WIDTH)
+    elif kind not in ("polygon", "rotation", "oriented_rectangle"):
+        raise ValueError(f"unknown shape_type {kind}")
+    elif len(points) >= 3:
+        pen.polygon(outline, fill=1, outline=1)
+    return painting.Patch(name, np.asarray(canvas) > 0, top, left)
+
+
+def find(tree: Tree, config: DataConfig) -> Finding:
+    finding = Finding()
+    files = tree.annotation_files(".json")
+    shaped = {file for file in files if _KEYS.search(head(tree.path(file), 1 << 16))}
+    for file in files if shaped else []:
+        folder, stem, _ = tree.files[file]
+        # imagePath goes stale when files are renamed, so the image beside the file comes first.
+        beside = [image for image in tree.same_stem(stem) if tree.files[image][0] == folder]
+        if file not in shaped and not beside:
+            continue
+        try:
+            image = beside[0] if len(beside) == 1 else _named_image(tree, file)
+        except UserError as error:
+            finding.notes.problems.append(str(error))
+            continue
+        if image is None:
+            finding.orphans.append(file)
+        else:
+            split = split_of(parts_of(image)[0]) or split_of(folder)
+            finding.pairs.append(Pair(image, LabelMeLabels((tree.path(file),)), split))
+    return finding
+
+
+def _named_image(tree: Tree, file: str) -> str | None:
+    """The image that the file names, or else the file itself if it holds a copy."""
+    document = read_json(tree.path(file))
+    with painting.malformed(tree.path(file)):
+        copy = file if document.get("imageData") else None
+        try:
+            return (
+                tree.locate(document.get("imagePath") or "", file)
+                or tree.locate(tree.files[file][1], file)
+                or copy
+            )
+        except UserError:
+            if copy is None:
+                raise
+            return copy

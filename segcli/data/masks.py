@@ -1,0 +1,159 @@
+"""Label sources, and the step from their raw labels to class indices."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from segcli.data.decoding import Decoding, Picture, decode
+from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules, color_label
+from segcli.errors import UserError
+
+UNCOVERED = ""
+"""The label of pixels that no shape covers."""
+STRAY_SHARE = 0.001
+"""Labels that the class table lacks are ignored below this share of the pixels."""
+
+
+@dataclass
+class RawMask:
+    codes: np.ndarray
+    """H×W integers: values, packed colours, or indices into `palette` or `names`."""
+    packed: bool = False
+    palette: np.ndarray | None = None
+    names: list[str] | None = None
+    lossy: bool = False
+    one_bit: bool = False
+    remarks: list[str] = field(default_factory=list)
+    """Warnings, worded so that the files they apply to can follow."""
+
+    def label(self, code: int, palette: str = "index") -> Label:
+        if self.names is not None:
+            return self.names[code]
+        if self.packed:
+            return color_label((code >> 16, code >> 8 & 255, code & 255))
+        if self.palette is not None and palette == "color":
+            return color_label(self.palette[code].tolist())
+        return code
+
+
+class LabelSource(Protocol):
+    """The labels of one image. A format supplies one of these for each image that it finds."""
+
+    @property
+    def files(self) -> tuple[str, ...]: ...
+
+    @property
+    def signature(self) -> str:
+        """Whatever `read` depends on besides the files. Part of the scan cache's key."""
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask: ...
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    """A mask file, several that each hold one object, or none for pure background."""
+
+    files: tuple[str, ...]
+    signature: str = "mask"
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
+        if not self.files:
+            return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
+        whole = raw_mask(decode(self.files[0], how), self.files[0])
+        for path in self.files[1:]:
+            part = raw_mask(decode(path, how), path)
+            if part.codes.shape != whole.codes.shape:
+                raise UserError(f"{path} and {self.files[0]} label one image, but differ in size.")
+            if part.packed != whole.packed or not np.array_equal(part.palette, whole.palette):  # type: ignore[arg-type]
+                whole, part = _as_colors(whole), _as_colors(part)
+            whole.codes = np.maximum(whole.codes, part.codes)
+            whole.lossy |= part.lossy
+        return whole
+
+
+def _pack(colors: np.ndarray) -> np.ndarray:
+    return colors[..., 0].astype(np.int32) << 16 | colors[..., 1].astype(np.int32) << 8 | colors[..., 2]
+
+
+def _as_colors(mask: RawMask) -> RawMask:
+    if mask.packed:
+        return mask
+    grey = mask.palette is None
+    codes = mask.codes.astype(np.int32) * 0x010101 if grey else _pack(mask.palette)[mask.codes]  # type: ignore[arg-type]
+    return RawMask(codes, packed=True, lossy=mask.lossy)
+
+
+def raw_mask(picture: Picture, path: object) -> RawMask:
+    pixels = picture.pixels
+    if pixels.ndim == 3:
+        if pixels.shape[2] in (2, 4) and (picture.alpha or (pixels[..., -1] == 255).all()):
+            pixels = _without_alpha(pixels)
+        if all(np.array_equal(pixels[..., 0], pixels[..., band]) for band in range(1, pixels.shape[2])):
+            pixels = pixels[..., 0]
+        elif pixels.shape[2] == 3 and pixels.dtype == np.uint8:
+            return RawMask(_pack(pixels), packed=True, lossy=picture.lossy)
+        else:
+            raise UserError(
+                f"{path}: a mask with {pixels.shape[2]} different bands of {pixels.dtype}. "
+                "Save it as one band of class values, or as 8-bit RGB."
+            )
+    if pixels.dtype == bool:
+        return RawMask(pixels * np.uint8(255), one_bit=True)
+    if pixels.dtype.kind == "f":
+        return _from_floats(pixels, path)
+    return RawMask(pixels, palette=picture.palette, lossy=picture.lossy)
+
+
+def _without_alpha(pixels: np.ndarray) -> np.ndarray:
+    colors, alpha = pixels[..., :-1], pixels[..., -1:]
+    if alpha.min() > 0:
+        return colors
+    if colors.min() == colors.max() and colors.min() in (0, 255):
+        return alpha  # Black or white throughout: it was drawn in the transparency alone.
+    return np.where(alpha == 0, 0, colors).astype(pixels.dtype) if alpha.any() else colors
+
+
+def _from_floats(pixels: np.ndarray, path: object) -> RawMask:
+    pixels = np.where(np.isfinite(pixels) & (pixels >= 0), pixels, IGNORE)
+    whole = pixels.round()
+    if np.array_equal(whole, pixels) and pixels.max() < 2**31:
+        return RawMask(whole.astype(np.int32))
+    if pixels.max() <= 1:
+        return RawMask(whole.astype(np.int32), remarks=["Fractions from 0 to 1 are cut at 0.5"])
+    raise UserError(f"{path}: the mask holds fractions, not class values. Is it a mask? See data.masks.")
+
+
+def runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct codes, and for each run of equal pixels its place among them and its length.
+
+    Masks are mostly long runs, so this is far quicker than sorting their pixels.
+    """
+    flat = codes.ravel()
+    starts = np.concatenate(([0], np.flatnonzero(flat[1:] != flat[:-1]) + 1))
+    values = flat[starts]
+    distinct = np.unique(values)
+    return distinct, np.searchsorted(distinct, values), np.diff(starts, append=flat.size)
+
+
+def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> np.ndarray:
+    """Unknown labels are ignored. With `strict_for`, a file, more than a few are an error."""
+    distinct, places, lengths = runs(mask.codes)
+    labels = [mask.label(code, rules.palette) for code in distinct.tolist()]
+    classes = [rules.class_of(label) for label in labels]
+    if strict_for is not None and None in classes:
+        strays = np.bincount(places, lengths) * [index is None for index in classes]
+        if strays.sum() >= STRAY_SHARE * mask.codes.size:
+            raise UserError(
+                f"{strict_for}: holds the label {labels[strays.argmax()]}, which the model's class table "
+                "lacks. Save the mask with the labels that the model was trained on."
+            )
+    lookup = np.array([IGNORE if index is None else index for index in classes], np.int16)
+    return np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
+
+
+def read_mask(path: str | os.PathLike[str], spec: DataSpec) -> np.ndarray:
+    """A mask file as int16 class indices, by the rules that the training masks were read by."""
+    picture = decode(path, Decoding(spec.exif, spec.max_pixels))
+    return to_classes(raw_mask(picture, path), spec.labels, strict_for=path)

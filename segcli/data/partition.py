@@ -1,0 +1,190 @@
+"""Decides which images train, validate and test."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+
+from segcli.config.data import DataConfig
+from segcli.data.notes import Notes, counted, some
+from segcli.errors import UserError
+
+DEFAULT_SHARE = 0.2
+# Roboflow names the augmented copies of one photo x_jpg.rf.<hash>.
+_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]{32}\.")
+
+
+@dataclass
+class Candidates:
+    """The images to divide, with the split that the data gave each, if any."""
+
+    names: Sequence[str]
+    digests: Sequence[str]
+    splits: Sequence[str | None]
+    class_pixels: np.ndarray
+
+
+def partition(
+    images: Candidates, config: DataConfig, notes: Notes, training: bool = True
+) -> tuple[dict[str, list[int]], bool]:
+    """The indices of each split, and whether the validation split is the data's own."""
+    splits = _given_splits(images, notes, training)
+    _warn_of_leaks(images, splits, config, notes)
+    own_val = bool(splits["val"]) and config.val_share is None and config.fold is None
+    pool = sorted(splits["train"] + splits["val"])
+    if not own_val and pool:
+        chosen = set() if config.val_share == 0 else _draw(images, pool, config, notes)
+        splits["train"] = [index for index in pool if index not in chosen]
+        splits["val"] = sorted(chosen)
+    return {name: indices for name, indices in splits.items() if indices}, own_val
+
+
+def _given_splits(images: Candidates, notes: Notes, training: bool) -> dict[str, list[int]]:
+    given: dict[str | None, list[int]] = defaultdict(list)
+    for index, split in enumerate(images.splits):
+        given[split].append(index)
+    splits = {name: given[name] for name in ("train", "val", "test")}
+    scored = images.class_pixels.any(1)
+    if splits["test"] and scored.any() and not scored[splits["test"]].any():
+        notes.guesses.append("The test split is skipped: every pixel of its masks is ignored.")
+        splits["test"] = []
+    if given[None] and any(splits.values()):
+        placed = {images.digests[index] for indices in splits.values() for index in indices}
+        loose = [index for index in given[None] if images.digests[index] not in placed]
+        if copies := len(given[None]) - len(loose):
+            notes.guesses.append(
+                f"Skipped: {counted(copies, 'image')} outside the splits, with a copy inside one."
+            )
+        if loose:
+            notes.guesses.append(
+                f"Images outside the splits, such as {images.names[loose[0]]}, are for training."
+            )
+        given[None] = loose
+    splits["train"] = sorted(splits["train"] + given[None])
+    # As in MVTec, where the only defects are under test/.
+    varied = (images.class_pixels[splits["train"]].sum(0) > 0).sum() > 1
+    if not varied and (training or splits["train"]) and (splits["val"] or splits["test"]):
+        donor = "val" if splits["val"] else "test"
+        if not splits["train"] or (
+            donor == "test" and (images.class_pixels[splits[donor]].sum(0) > 0).sum() > 1
+        ):
+            notes.guesses.append(
+                f"There are no other labels to train on, so the {donor} split is used for training."
+            )
+            splits["train"], splits[donor] = sorted(splits["train"] + splits[donor]), []
+    return splits
+
+
+def _warn_of_leaks(
+    images: Candidates, splits: dict[str, list[int]], config: DataConfig, notes: Notes
+) -> None:
+    for what, keys in (
+        ("image", images.digests),
+        ("group", _groups(images.names, config) if config.groups else None),
+    ):
+        first: dict[str, tuple[str, int]] = {}
+        leaks = defaultdict(list)
+        for split, indices in splits.items() if keys else ():
+            for index in indices:
+                other, twin = (
+                    first.setdefault(keys[index], (split, index)) if keys and keys[index] else (split, index)
+                )
+                if other != split:
+                    leaks[other, split].append(f"{images.names[twin]} and {images.names[index]}")
+        for (other, split), twins in leaks.items():
+            notes.warnings.append(
+                f"The same {what} is in both {other} and {split}, which flatters the scores: {some(twins, 3)}."
+            )
+
+
+def _groups(names: Sequence[str], config: DataConfig) -> list[str]:
+    """Each name's group, or "" for none."""
+    pattern = re.compile(config.groups) if config.groups else _ROBOFLOW_COPY
+    matches = [pattern.search(name) for name in names]
+    return ["/".join(filter(None, match.groups())) or match[0] if match else "" for match in matches]
+
+
+def _units(images: Candidates, pool: list[int], config: DataConfig) -> list[tuple[float, list[int]]]:
+    """Sets of images that stay together, each with a lot from 0 to 1 that only its own names decide."""
+    groups = _groups(images.names, config)
+    if config.groups and (strays := [images.names[index] for index in pool if not groups[index]]):
+        raise UserError(
+            f"data.groups={config.groups} does not match {some(strays, 3)}. It must match every image's path."
+        )
+    parents = {index: index for index in pool}
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    first: dict[tuple[bool, str], int] = {}
+    for index in pool:
+        for key in ((False, images.digests[index]), (True, groups[index])):
+            if key[1]:
+                parents[root(index)] = root(first.setdefault(key, index))
+    members = defaultdict(list)
+    for index in pool:
+        members[root(index)].append(index)
+    units = []
+    for indices in members.values():
+        name = min(
+            unicodedata.normalize("NFC", groups[i] or images.names[i].rpartition(".")[0]) for i in indices
+        )
+        digest = sha256(f"{config.split_seed}/{name}".encode("utf-8", "replace")).digest()
+        units.append((int.from_bytes(digest[:6]) / 2**48, indices))
+    return sorted(units)
+
+
+def _draw(images: Candidates, pool: list[int], config: DataConfig, notes: Notes) -> set[int]:
+    units = _units(images, pool, config)
+    what = "group" if config.groups else "distinct image"
+    if config.fold is not None:
+        if len(units) < config.folds:
+            raise UserError(
+                f"{counted(len(units), what)} cannot fill {config.folds} folds. Lower data.folds."
+            )
+        return {index for _, indices in units[config.fold :: config.folds] for index in indices}
+    if len(units) < 2:
+        notes.warnings.append(f"There is no validation split, since there is only one {what}.")
+        return set()
+    share = config.val_share or DEFAULT_SHARE
+    held = np.array([lot < share for lot, _ in units])
+    held[0], held[-1] = True, False
+    present = np.array([images.class_pixels[indices].any(0) for _, indices in units])
+    _spread_classes(held, present, most=min(len(units) // 2, int(1.5 * share * len(units)) + 8))
+    chosen = {
+        index for (_, indices), is_held in zip(units, held, strict=True) if is_held for index in indices
+    }
+    notes.guesses.append(
+        f"{len(chosen):,} of {counted(len(pool), 'image')} are held out for validation (data.val_share, data.groups)."
+    )
+    return chosen
+
+
+def _spread_classes(held: np.ndarray, present: np.ndarray, most: int) -> None:
+    """Moves units so that every class trains and, if it occurs twice, is validated too."""
+    in_train, in_val = present[~held].sum(0), present[held].sum(0)
+
+    def move(unit: int) -> None:
+        step = -1 if held[unit] else 1
+        in_train[present[unit]] -= step
+        in_val[present[unit]] += step
+        held[unit] = not held[unit]
+
+    for column in np.flatnonzero(in_val > 0):
+        if in_train[column] == 0:
+            move(int(np.flatnonzero(held & present[:, column])[-1]))
+    for column in [*np.flatnonzero(in_train > 1), None]:
+        wanted = not held.any() if column is None else in_val[column] == 0 and held.sum() < most
+        units = np.flatnonzero(~held if column is None else ~held & present[:, column]) if wanted else []
+        spare = next((unit for unit in units if (in_train[present[unit]] > 1).all()), None)
+        if spare is not None:
+            move(int(spare))
+    if not held.any():
+        move(0)
