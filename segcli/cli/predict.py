@@ -1,5 +1,6 @@
 """`segcli predict`, and the prediction options that `segcli eval` shares."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -50,6 +51,12 @@ def predict(
     device: Annotated[
         str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_HOW)
     ] = "auto",
+    max_pixels: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Refuse larger images. By default, the limit of training.", rich_help_panel=_HOW
+        ),
+    ] = None,
 ) -> None:
     """Write a mask for each image."""
     from segcli.prediction import Options, open_model
@@ -64,6 +71,8 @@ def predict(
     }
     destination = Destination(out.expanduser(), frozenset(kind for kind in wanted if wanted[kind]), areas)
     segmenter = open_model(model.expanduser(), device, Options(tile, flip, parse_scales(scales)))
+    if max_pixels is not None:
+        segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
     written, failed = predict_files(segmenter, inputs, destination)
     console.result(f"Wrote {written} mask{'' if written == 1 else 's'} to {out}")
     if failed:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from segcli import backends, checkpoint, console
 from segcli.config import Config, amend, compose
+from segcli.config.data import DataConfig
 from segcli.data import Dataset, DataSpec, Split, open_dataset
 from segcli.errors import UserError
 from segcli.evaluation.counting import count, evaluate_segmenter
@@ -96,8 +97,8 @@ def _score_onnx(request: Request) -> Outcome:
     segmenter = open_model(request.model, config.device, request.options)
     if config.data.root is None and open_dataset(config.data).fingerprint != segmenter.spec.fingerprint:
         raise UserError(f"{request.model} does not say where its data is. Give it with --data DIR.")
-    trained = Config()
-    trained.data.scale = segmenter.spec.scale
+    spec = segmenter.spec
+    trained = Config(data=DataConfig(scale=spec.scale, exif=spec.exif, max_pixels=spec.max_pixels))
     config = amend(trained, request.overrides, data_dir=request.data)
     return _score_model(request, config, segmenter, None, same_folder=False)
 
@@ -105,9 +106,10 @@ def _score_onnx(request: Request) -> Outcome:
 def _score_model(
     request: Request, config: Config, segmenter: Segmenter, criterion: Criterion | None, same_folder: bool
 ) -> Outcome:
-    spec = replace(segmenter.spec, scale=config.data.scale)
+    spec = replace(segmenter.spec, scale=config.data.scale, exif=config.data.exif)
     segmenter = replace(segmenter, spec=spec)
-    dataset = _open(config, spec)
+    # Each image is read once, so a cache would only take memory.
+    dataset = _open(replace(config.data, cache_mb=0), spec)
     changed = dataset.fingerprint != spec.fingerprint
     name, split = _pick_split(dataset, request.split, other_data=changed and not same_folder)
     if changed and same_folder and not dataset.own_val and name == "val":
@@ -136,7 +138,7 @@ def _score_masks(request: Request) -> Outcome:
         )
     if request.options != Options():
         raise UserError(f"{request.model} holds finished masks, so --tile, --flip and --scales do not apply.")
-    dataset = _open(config, None)
+    dataset = _open(config.data, None)
     name, split = _pick_split(dataset, request.split, other_data=True)
     masks = SavedMasks(request.model, split, dataset.spec, request.mask_values)
     with console.progress("Evaluating", len(split)) as bar:
@@ -145,8 +147,8 @@ def _score_masks(request: Request) -> Outcome:
     return Outcome(evaluation, name, split, lambda index, _: masks.mask(index), settings)
 
 
-def _open(config: Config, spec: DataSpec | None) -> Dataset:
-    dataset = open_dataset(config.data, spec)
+def _open(config: DataConfig, spec: DataSpec | None) -> Dataset:
+    dataset = open_dataset(config, spec)
     for guess in dataset.guesses:
         console.note(guess)
     for warning in dataset.warnings:

@@ -33,7 +33,9 @@ def predict_files(segmenter: Segmenter, inputs: Sequence[str], destination: Dest
             try:
                 mask = write_outputs(segmenter, source, paths)
             except UserError as error:
-                console.error(str(error) if source.name in str(error) else f"{source}: {error}")
+                # The reader names the setting of training, which predict takes as a flag.
+                message = str(error).replace("data.max_pixels", "--max-pixels")
+                console.error(message if source.name in message else f"{source}: {message}")
             else:
                 pixels = torch.bincount(mask.flatten(), minlength=len(classes)).tolist()
                 areas.append((str(source), paths["mask"].name, pixels))

@@ -123,6 +123,11 @@ def test_bad_inputs_are_named_and_the_rest_go_on(cli, tiny_run, tmp_path, photo)
     assert names_in(tmp_path / "out") == ["z.png"]
 
 
+def test_the_pixel_limit_names_its_flag(cli, tiny_run, photo):
+    photo.save("a.png")
+    assert "raise --max-pixels" in cli("predict", tiny_run, "a.png", "--out", "out", "--max-pixels", 99).err
+
+
 def test_nothing_but_earlier_predictions_is_overwritten(cli, tiny_run, tmp_path, photo):
     for path in "in/a.png", "labels/a.png", "out/overlays/a.png":
         save(photo, path)
