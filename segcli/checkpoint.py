@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -12,17 +13,18 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from segcli import __version__, models
+from segcli import __version__, console, models
 from segcli.config import Config, from_saved
 from segcli.data import DataSpec
 from segcli.errors import JobError, UserError
-from segcli.files import atomic_write
+from segcli.files import atomic_write, sync_folder
 from segcli.models.base import SegNet
 
 FORMAT = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
+_DAMAGE_CURE = "Use the run's other checkpoint, or copy the file again."
 
 
 @dataclass
@@ -45,11 +47,17 @@ class Checkpoint:
         """The trained model, on the CPU and in evaluation mode."""
         model = build_model(self.config, self.spec, pretrained=False)
         try:
-            model.load_state_dict(self.weights)
-        except RuntimeError as error:
-            cause = str(error).splitlines()[-1].strip()[:200]
-            raise UserError(f"{self.path} does not fit the model that it describes: {cause}") from None
+            load_weights(model, self.weights)
+        except ValueError as error:
+            raise UserError(f"{self.path} does not fit the model that it describes: {error}") from None
         return model.eval()
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(str(error).splitlines()[-1].strip()[:200]) from None
 
 
 def build_model(config: Config, spec: DataSpec, *, pretrained: bool) -> SegNet:
@@ -92,29 +100,35 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
     with atomic_write(path) as temporary:
         # Python's own write reports a full disk with its errno; safetensors' does not.
         temporary.write_bytes(safetensors.torch.save(tensors, metadata))
+    sync_folder(path.parent)
 
 
 def locate(path: str | PathLike[str]) -> Path:
     """The checkpoint file that a run folder or a file name stands for."""
     file = Path(path).expanduser()
-    if file.is_dir():
-        if (file / BEST).is_file():
-            return file / BEST
-        if (file / LAST).is_file():
-            raise UserError(f"{file} has no {BEST}, as it stopped before a validation. Use {file / LAST}.")
-        raise UserError(
-            f"{file} holds no {BEST}. Give the folder that `segcli train` wrote, or a checkpoint."
-        )
-    if not file.is_file():
+    if os.path.isdir(file):  # noqa: PTH112 (Path's own test raises where a parent is unreadable)
+        return _best_in(file)
+    if not os.path.isfile(file):  # noqa: PTH113
         raise UserError(f"{file} does not exist. Give a run folder or a .safetensors checkpoint.")
     return file
 
 
-def load(path: str | PathLike[str]) -> Checkpoint:
-    """Read and verify a checkpoint. This runs no code from the file and fetches nothing."""
-    file = locate(path)
-    cure = "Use the run's other checkpoint, or copy the file again."
+def _best_in(run: Path) -> Path:
     try:
+        if (run / BEST).is_file():
+            return run / BEST
+        if (run / LAST).is_file():
+            console.warn(f"{run} has no {BEST}, which its first validation writes. Using {LAST}.")
+            return run / LAST
+    except OSError as error:
+        raise UserError(f"Cannot read {run}: {error.strerror}.") from None
+    raise UserError(f"{run} holds no {BEST}. Give the folder that `segcli train` wrote, or a checkpoint.")
+
+
+def _read(file: Path, cure: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The description and the tensors of a whole file in a format that we know."""
+    try:
+        file.open("rb").close()  # safetensors calls every file that it cannot open missing
         with safetensors.safe_open(file, "pt") as reader:
             metadata = reader.metadata() or {}
             if "segcli" not in metadata:
@@ -122,23 +136,33 @@ def load(path: str | PathLike[str]) -> Checkpoint:
             # Cloned, so that the tensors outlive the file, which the next save replaces.
             tensors = {name: reader.get_tensor(name).clone() for name in reader.keys()}  # noqa: SIM118
         values = json.loads(metadata["segcli"])
-        if values["format"] > FORMAT:
+        whole = metadata.get("sha256") == _checksum(metadata["segcli"], tensors)
+        # A later release may sum differently; a newer format from this very release is damage.
+        if values["format"] > FORMAT and (whole or values["version"] != __version__):
             raise UserError(
-                f"{file} has checkpoint format {values['format']}, from segcli {values.get('version')}. "
+                f"{file} has checkpoint format {values['format']}, from segcli {values['version']}. "
                 f"This is segcli {__version__}, which reads formats up to {FORMAT}: upgrade it."
             )
     except UserError:
         raise
     except OSError as error:
-        raise UserError(f"Cannot read {file}: {error}") from None
-    except MemoryError:
-        raise JobError(f"There is not enough memory to read {file}.") from None
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise UserError(f"Cannot read {file}: {error.strerror or error}.") from None
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise JobError(f"There is not enough memory to read {file}.") from None
+        cause = str(error)[:200]
         raise UserError(
-            f"{file} is cut short, damaged or not a segcli checkpoint ({error}). {cure}"
+            f"{file} is cut short, damaged or not a segcli checkpoint ({cause}). {cure}"
         ) from None
-    if metadata.get("sha256") != _checksum(metadata["segcli"], tensors):
+    if not whole:
         raise UserError(f"{file} is damaged: its content does not match its checksum. {cure}")
+    return values, tensors
+
+
+def load(path: str | PathLike[str], *, cure: str = _DAMAGE_CURE) -> Checkpoint:
+    """Read and verify a checkpoint. This runs no code from the file and fetches nothing."""
+    file = locate(path)
+    values, tensors = _read(file, cure)
     try:
         return Checkpoint(
             config=from_saved(values["config"]),

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from segcli.errors import JobError, UserError
@@ -13,15 +14,25 @@ PARTIAL_PREFIX = ".partial-"
 
 def write_failure(path: Path, error: OSError) -> UserError | JobError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return JobError(f"Cannot write {path}: {error.strerror}. Free some space; earlier files are whole.")
+        return JobError(f"Cannot write {path}: {error.strerror}. Free some space, and try again.")
     return UserError(f"Cannot write {path}: {error.strerror or error}. Choose a place that you can write to.")
+
+
+def sync_folder(folder: Path) -> None:
+    """Make renames in `folder` survive a power cut, on the systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     # The suffix stays last, since libraries choose the format by it.
-    temporary = path.parent / f"{PARTIAL_PREFIX}{os.getpid()}{path.suffix}"
+    temporary = path.parent / f"{PARTIAL_PREFIX}{secrets.token_hex(6)}{path.suffix}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()

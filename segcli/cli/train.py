@@ -1,7 +1,7 @@
 """`segcli train`."""
 
 import os
-import signal
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -13,6 +13,8 @@ from segcli import console
 from segcli.cli.common import command
 from segcli.cli.compare import compare
 from segcli.errors import JobError, UserError
+from segcli.training import launch
+from segcli.training.stopping import Interrupted, exit_status
 
 if TYPE_CHECKING:
     from segcli.training.job import Outcome
@@ -56,35 +58,46 @@ def train(
         settings.append(f"train.time={time}")
     if init is not None:
         settings.append(f"train.init='{init.expanduser().resolve()}'")
-    if multirun and (devices > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
-        raise UserError(
-            "A sweep runs in one process. Leave out --devices or torchrun, or run each setting alone."
-        )
-    if not multirun and not resume:
+    alone = launch.process_count() == 1
+    if multirun and (devices > 1 or not alone):
+        raise UserError("A sweep runs in one process. Leave out --devices or torchrun, or run each alone.")
+    if devices > 1 and launch.by_torchrun():
+        raise UserError("torchrun starts the processes itself. Use its --nproc-per-node, not --devices.")
+    if alone and not multirun and not resume:
         from segcli.config import compose
 
         compose(settings, file=config, data_dir=data)  # a mistyped key need not wait for torch to load
     if devices > 1:
-        from segcli.training.launch import launch
-
         options = {"--data": data, "--out": out, "--config": config}
         flags = [f"{name}={value}" for name, value in options.items() if value is not None]
-        raise typer.Exit(launch(["train", *flags, *["--resume"] * resume, *settings], devices))
+        raise typer.Exit(launch.launch(["train", *flags, *["--resume"] * resume, *settings], devices))
 
-    from segcli.training import job
     from segcli.training.request import Request
 
     request = Request(settings, config, data, out and out.expanduser(), resume)
-    if multirun:
-        _sweep(request)
-        return
-    outcome = job.train(request, started)
-    _exit_if_stopped(outcome)
-    if outcome.leads:
-        _sum_up(outcome)
+    try:
+        stopped_by = _sweep(request) if multirun else _train_once(request, started)
+    except Interrupted as interruption:
+        stopped_by = interruption.signal
+        if os.environ.get("RANK", "0") == "0":
+            console.note(str(interruption))
+    if stopped_by:
+        raise typer.Exit(exit_status(stopped_by))
 
 
-def _sweep(request: "Request") -> None:
+def _train_once(request: "Request", started: float) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    from segcli.training import job
+    from segcli.training.cluster import join
+
+    with join() as cluster:
+        outcome = job.train(request, started, cluster)
+        if cluster.leads:
+            (_show_how_to_resume if outcome.stopped_by else _sum_up)(outcome)
+    return outcome.stopped_by
+
+
+def _sweep(request: "Request") -> int:
     from segcli.training import job, run_folder, sweep
 
     requests = {
@@ -105,33 +118,24 @@ def _sweep(request: "Request") -> None:
         except JobError as error:
             console.error(str(error))
             continue
-        _exit_if_stopped(
-            outcome, f"Or continue the whole sweep: repeat its command with --out {folder} --resume."
-        )
+        if outcome.stopped_by:
+            _show_how_to_resume(outcome)
+            console.note(f"Or continue the whole sweep: repeat its command with --out {folder} --resume.")
+            return outcome.stopped_by
         finished.append(outcome.path)
     if finished:
         compare(finished)
     if len(finished) < len(requests):
         raise JobError(f"{len(requests) - len(finished)} of the {len(requests)} runs failed; see above.")
+    return 0
 
 
-def _exit_if_stopped(outcome: "Outcome", hint: str | None = None) -> None:
-    if not outcome.stopped_by:
-        return
-    if outcome.leads:
-        processes = int(os.environ.get("WORLD_SIZE", 1))
-        flags = [
-            "--out",
-            str(outcome.path),
-            "--resume",
-            *(["--devices", str(processes)] if processes > 1 else []),
-        ]
-        console.note(
-            f"Stopped and saved at step {outcome.progress.step}. Continue with:\n  {command('train', *flags)}"
-        )
-        if hint:
-            console.note(hint)
-    raise typer.Exit(130 if outcome.stopped_by == signal.SIGINT else 1)
+def _show_how_to_resume(outcome: "Outcome") -> None:
+    flags, processes = ["--out", str(outcome.path), "--resume"], outcome.progress.processes
+    how = command("train", *flags, *(["--devices", str(processes)] if processes > 1 else []))
+    if launch.by_torchrun():
+        how = f"torchrun ... -m segcli train {shlex.join(flags)}"
+    console.note(f"Stopped and saved at step {outcome.progress.step}. Continue with:\n  {how}")
 
 
 def _sum_up(outcome: "Outcome") -> None:

@@ -1,60 +1,84 @@
-"""`--devices N`: one training process per device on this machine, without torchrun."""
+"""`--devices N`: one training process per device on this machine, without torchrun. Imports no torch."""
 
 import os
 import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
+from segcli import console
+from segcli.training.stopping import StopRequest, exit_status, stop_requests
+
+STORE_VARIABLE = "SEGCLI_RENDEZVOUS_FILE"
 GRACE_SECONDS = 20.0  # for the others to notice that one process has failed
+
+
+def process_count() -> int:
+    """How many processes share this job, on all machines."""
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def by_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def by_launcher() -> bool:
+    return by_torchrun() or STORE_VARIABLE in os.environ
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def launch(arguments: Sequence[str], count: int) -> int:
     """Run `segcli ARGUMENTS` `count` times as one job, and return its exit status."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {
-        "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(count),
-        "LOCAL_WORLD_SIZE": str(count),
-    }
+    loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     command = [sys.executable, "-P", "-m", "segcli", *arguments]
-    processes = [
-        subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(count)
-    ]
+    processes: list[subprocess.Popen[bytes]] = []
+    # The processes meet through a private file, so that no port is open to other machines.
+    with tempfile.TemporaryDirectory(prefix="segcli-") as folder, stop_requests(patient=True) as stop:
+        shared = {
+            "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
+            **({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}),
+            **os.environ,
+            STORE_VARIABLE: str(Path(folder, "store")),
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+        }
+        try:
+            for rank in map(str, range(count)):
+                processes.append(subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank}))
+            return _wait(processes, stop)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
 
-    def pass_on(number: int, _: Any) -> None:
-        for process in processes:
-            process.send_signal(number)
 
-    previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        return _wait(processes)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _wait(processes: Sequence[subprocess.Popen[bytes]]) -> int:
+def _wait(processes: Sequence[subprocess.Popen[bytes]], stop: StopRequest) -> int:
     """The status of the process that failed first, or 0."""
-    status, deadline = 0, float("inf")
+    status, deadline, passed_on = 0, float("inf"), False
     while time.monotonic() < deadline:
         codes = [process.poll() for process in processes]
+        if stop.signal and not passed_on:
+            passed_on = True
+            for process in processes:
+                # Not SIGINT: after the terminal's own, that would count as a second Ctrl-C.
+                process.terminate()
         if not status and any(codes):
             status, deadline = next(filter(None, codes)), time.monotonic() + GRACE_SECONDS
+            if status < 0 and not stop.signal:
+                cause = ", most often for lack of memory" if signal.Signals(-status).name == "SIGKILL" else ""
+                console.error(
+                    f"Process {codes.index(status)} was ended by {signal.Signals(-status).name}{cause}. "
+                    "Continue with --resume."
+                )
         if None not in codes:
             break
         time.sleep(0.1)
+    if status and stop.signal:
+        return exit_status(stop.signal)
     return 1 if status < 0 else status

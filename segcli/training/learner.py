@@ -1,6 +1,7 @@
 """A model with its optimiser: one step of learning, and the state that continues it exactly."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from segcli.checkpoint import Checkpoint, subset
+from segcli.checkpoint import Checkpoint, load_weights, subset
 from segcli.config import Config, TrainConfig
-from segcli.errors import UserError
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.training.batches import Batch
@@ -38,9 +38,22 @@ def make_optimizer(
         decay = config.weight_decay if parameter.dim() > 1 else 0.0
         groups.setdefault((share, decay), []).append(parameter)
     listed = [{"params": members, "share": key[0], "weight_decay": key[1]} for key, members in groups.items()]
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(listed, momentum=config.momentum)
-    return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=fused)
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=fused)
+    optimizer = torch.optim.SGD(listed, momentum=config.momentum, fused=fused)
+    if config.momentum:
+        # Fused SGD would leave these uninitialised if the loss scaler skipped the first step.
+        for parameter in model.parameters():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _distribute(model: nn.Module, group: Any) -> DistributedDataParallel:
+    """Buffers are not sent at each step: only validation needs the leader's."""
+    known = inspect.signature(DistributedDataParallel).parameters
+    keyword = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+    options: dict[str, Any] = {keyword: False}
+    return DistributedDataParallel(model, process_group=group, **options)
 
 
 class Learner:
@@ -49,26 +62,25 @@ class Learner:
     ) -> None:
         train = config.train
         self.config, self.device, self.cluster = config, device, cluster
+        # Only the leader has fetched pretrained weights, and the average must start from them too.
+        cluster.copy_from_leader(model.state_dict().values())
         self.criterion, self.model = criterion.to(device), model.to(device).train()
-        group = cluster.gradient_group(device) if cluster.size > 1 else None
         if device.type == "cuda":
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
+        group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:
-            if device.type != "cuda":
-                raise UserError("train.sync_batch_norm=true needs CUDA GPUs. Leave it out on a CPU.")
             nn.SyncBatchNorm.convert_sync_batchnorm(model, group)
         if train.freeze_batch_norm:
             for module in model.modules():
                 if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
                     module.eval()
-        self.parallel = None
-        if cluster.size > 1:
-            self.parallel = DistributedDataParallel(model, process_group=group, broadcast_buffers=False)
+        self.parallel = _distribute(model, group) if cluster.size > 1 else None
 
         self.dtype = choose_precision(train.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         pretrained = bool(config.model.pretrained)
+        # Fused optimisers skip an overflowed step on the device; the others wait for it to find out.
         self.optimizer = make_optimizer(model, train, pretrained, fused=device.type in ("cpu", "cuda"))
 
     @property
@@ -92,28 +104,33 @@ class Learner:
         geometry, size = self.model.geometry, self.cluster.size
         # One divisor for all batches and processes, since each may ignore a different number of pixels.
         (count,) = self.cluster.sum(sum(self.criterion.divisor(target, geometry) for _, target in batches))
-        generator = self._pixel_generator(number)
+        generator = self._seed_step(number)
         total = torch.zeros((), device=self.device)
-        for batch in batches:
+        for position, batch in enumerate(batches, 1):
             image, target = (tensor.to(self.device, non_blocking=True) for tensor in batch)
-            wait = self.parallel is not None and batch is not batches[-1]
-            with self.parallel.no_sync() if self.parallel is not None and wait else nullcontext():
+            with self.parallel.no_sync() if self.parallel and position < len(batches) else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    logits = (self.model if self.parallel is None else self.parallel)(image)
-                    loss = self.criterion.pixel_sum(logits, target, geometry.stride, generator) / max(
-                        count, 1
-                    )
+                    logits = (self.parallel or self.model)(image)
+                    loss = self.criterion.pixel_sum(logits, target, geometry.stride, generator)
                 del logits
+                loss = loss / max(count, 1)
                 # DistributedDataParallel averages the gradients; their sum is what we want.
                 self.scaler.scale(loss * size).backward()
             total += loss.detach()
         return total
 
-    def _pixel_generator(self, number: int) -> torch.Generator | None:
-        if self.config.loss.num_gradients == -1:
-            return None
-        seed = np.random.SeedSequence([self.config.seed, 2, number, self.cluster.rank]).generate_state(1)[0]
-        return torch.Generator(self.device).manual_seed(int(seed))
+    def _seed_step(self, number: int) -> torch.Generator | None:
+        """Chance depends on the step's number alone, so a checkpoint needs no random state.
+
+        That covers an encoder's dropout, and the returned generator for `loss.num_gradients`.
+        """
+        entropy = np.random.SeedSequence([self.config.seed, 2, number, self.cluster.rank])
+        pixels, layers = map(int, entropy.generate_state(2))
+        torch.default_generator.manual_seed(layers)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(layers)
+        sparse = self.config.loss.num_gradients != -1
+        return torch.Generator(self.device).manual_seed(pixels) if sparse else None
 
     @torch.no_grad()
     def _update_average(self, averaged: SegNet, number: int) -> None:
@@ -137,20 +154,19 @@ class Learner:
         if self.averaged is not None:
             state |= {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
         for name, value in self.scaler.state_dict().items():
-            state[f"scaler.{name}"] = torch.tensor(
-                value, dtype=torch.float64 if isinstance(value, float) else None
-            )
+            kind = torch.float64 if isinstance(value, float) else torch.int64
+            state[f"scaler.{name}"] = torch.tensor(value, dtype=kind)
         return state
 
     def restore(self, saved: Checkpoint) -> None:
-        self.result.load_state_dict(saved.weights)
+        """Raises ValueError if the state is not this model's."""
+        load_weights(self.result, saved.weights)
         if self.averaged is not None:
-            self.model.load_state_dict(subset(saved.training, "model."))
+            load_weights(self.model, subset(saved.training, "model."))
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         state: dict[str, Any] = self.optimizer.state_dict()
-        for index, parameter in enumerate(
-            p for group in self.optimizer.param_groups for p in group["params"]
-        ):
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
             slots = subset(saved.training, f"optimizer.{names[id(parameter)]}/")
             # Fused optimisers need their state in the parameter's own memory layout.
             state["state"][index] = {

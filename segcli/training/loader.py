@@ -1,34 +1,102 @@
-"""Makes batches ahead of the training step, in other processes if asked."""
+"""Makes batches ahead of the training step, in other processes if asked.
+
+torch's DataLoader reports a dead worker from a signal handler, in the middle of a step, when nothing
+can be saved. This reports it between steps.
+"""
 
 import itertools
+import multiprocessing
+import os
 import signal
+import sys
+import threading
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
+from segcli.errors import JobError
+from segcli.training import faults
 from segcli.training.batches import Batch, Batches
 
-
-def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) -> Iterator[Batch]:
-    """The batches that start at `first`, `first + every`, and so on without end."""
-    loader = DataLoader(
-        batches,
-        batch_size=None,
-        sampler=itertools.count(first, every),
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_leave_signals_to_the_trainer,
-        generator=torch.Generator(),
-    )
-    for batch in loader:
-        if isinstance(batch, Exception):
-            raise batch
-        yield batch[0], batch[1]
+SPARE_SLOTS = 2  # finished batches that can wait while every worker is busy
+_CURE = "Use fewer train.workers; 0 loads in the training process."
+_work: tuple[Batches, list[Batch]]  # set in each worker
 
 
-def _leave_signals_to_the_trainer(_: Any) -> None:
+@contextmanager
+def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) -> Iterator[Iterator[Batch]]:
+    """The batches that start at samples `first`, `first + every`, and so on without end."""
+    starts = itertools.count(first, every)
+    if not workers:
+        made = (_make(batches, start) for start in starts)
+        yield map(_pinned, made) if pin else made
+        return
+    slots = _shared_slots(_make(batches, first), workers + SPARE_SLOTS)
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(workers, context, _start_worker, (batches, slots)) as pool:
+        try:
+            orders = deque(pool.submit(_fill, slot, next(starts)) for slot in range(len(slots)))
+
+            def take() -> Batch:
+                try:
+                    slot = orders.popleft().result()
+                    image, target = slots[slot]
+                    batch = _pinned((image, target)) if pin else (image.clone(), target.clone())
+                    orders.append(pool.submit(_fill, slot, next(starts)))
+                except BrokenExecutor:
+                    raise JobError(f"A loader process died, most often for lack of memory. {_CURE}") from None
+                return batch
+
+            yield (take() for _ in itertools.count())
+        finally:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+
+
+def _make(batches: Batches, start: int) -> Batch:
+    batch = batches[start]
+    if isinstance(batch, Exception):
+        raise batch
+    return batch
+
+
+def _pinned(batch: Batch) -> Batch:
+    return batch[0].pin_memory(), batch[1].pin_memory()
+
+
+def _shared_slots(like: Batch, count: int) -> list[Batch]:
+    try:
+        return [(like[0].clone().share_memory_(), like[1].clone().share_memory_()) for _ in range(count)]
+    except RuntimeError as error:
+        raise JobError(
+            f"The loader cannot get shared memory ({faults.first_line(error)}). Enlarge /dev/shm. {_CURE}"
+        ) from error
+
+
+def _start_worker(*work: Any) -> None:
+    global _work
+    _work = work
+    torch.set_num_threads(1)
     # Ctrl-C and job schedulers signal every process; the trainer still needs these to finish its step.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_trainer, daemon=True).start()
+
+
+def _end_with_trainer() -> None:
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    trainer.join()
+    os._exit(1)
+
+
+def _fill(slot: int, start: int) -> int:
+    batches, slots = _work
+    for shared, made in zip(slots[slot], _make(batches, start), strict=True):
+        shared.copy_(made)
+    return slot

@@ -3,16 +3,17 @@
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from time import monotonic
 
+import torch
 from torch import Tensor
 
 from segcli import console, ops
 from segcli.data import DataSpec, Split
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
 from segcli.training import faults
 from segcli.training.batches import Batch
@@ -48,6 +49,7 @@ class Loop:
 
     def run(self) -> None:
         progress, schedule = self.progress, self.schedule
+        self.stop.patient = True
         self._agree()
         if progress.step == 0:
             progress.setup_seconds = progress.seconds
@@ -56,22 +58,17 @@ class Loop:
             while not self.stopped_by and not schedule.finished(progress):
                 if schedule.validation_due(progress):
                     self._validate()
-                    continue
-                self._step()
-                if self._save_due() and not schedule.validation_due(progress):
-                    self._save()
+                else:
+                    self._step()
+                    if self._save_due():
+                        self._save()
         if self.stopped_by:
             self._save()
 
     def _step(self) -> None:
-        progress, config = self.progress, self.schedule.config
-        try:
-            batches = [next(self.batches) for _ in range(config.accumulate)]
-        except UserError:
-            # A file went missing between two steps, so all that was learnt can still be saved.
-            if self.learner.cluster.size == 1 and progress.step > self._saved_step:
-                self._save()
-            raise
+        progress = self.progress
+        with self._saving_on_failure():
+            batches = [next(self.batches) for _ in range(self.schedule.config.accumulate)]
         self._unread_losses.append(self.learner.step(batches, self._rate(), progress.step))
         progress.step += 1
         progress.samples += len(batches[0][0]) * len(batches) * self.learner.cluster.size
@@ -80,40 +77,53 @@ class Loop:
         self._agree()
         self.monitor.stepped(progress)
 
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """For work between two steps: when that fails, all that was learnt can still be saved."""
+        try:
+            with self.learner.cluster.together():
+                yield
+        except (UserError, JobError):
+            if self.progress.step > self._saved_step:
+                self._save()
+            raise
+
     def _rate(self) -> float:
         assert self.schedule.config.lr is not None
         return self.schedule.config.lr * self.schedule.rate(self.progress)
 
     def _agree(self) -> None:
-        """Take the leader's clock and anyone's stop signal, so that all processes decide alike."""
-        cluster = self.learner.cluster
-        seconds = monotonic() - self.started if cluster.leads else 0.0
-        seconds, signals, signalled = cluster.sum(seconds, self.stop.signal, bool(self.stop.signal))
-        self.progress.seconds = seconds
-        if signalled:
-            self.stopped_by = round(signals / signalled)
+        """Take the furthest clock and anyone's stop signal, so that all processes decide alike."""
+        seconds, signal = self.learner.cluster.max(monotonic() - self.started, self.stop.pending())
+        self.progress.seconds, self.stopped_by = seconds, int(signal)
 
     def _read_losses(self) -> None:
         if not self._unread_losses:
             return
         ops.check_labels()
-        for loss in self.learner.cluster.sum(*map(float, self._unread_losses)):
-            if not math.isfinite(loss):
-                raise faults.diverged(self.progress.step)
-            self.progress.loss_sum += loss
-            self.progress.loss_steps += 1
-            self.monitor.saw_loss(loss)
+        cluster, progress = self.learner.cluster, self.progress
+        losses = cluster.sum(*torch.stack(self._unread_losses).tolist())
         self._unread_losses.clear()
+        if not all(map(math.isfinite, losses)):
+            with cluster.together():
+                raise faults.diverged(progress.step)
+        for loss in losses:
+            progress.loss_sum += loss
+            progress.loss_steps += 1
+            self.monitor.saw_loss(loss)
 
     def _save_due(self) -> bool:
         config, progress = self.schedule.config, self.progress
+        if progress.seconds - self._saved_seconds >= config.save_seconds:
+            return True
         by_steps = config.save_every is not None and progress.step % config.save_every == 0
-        return by_steps or progress.seconds - self._saved_seconds >= config.save_seconds
+        return by_steps and not self.schedule.validation_due(progress)  # which saves anyway
 
     def _save(self) -> None:
         self._read_losses()
-        if self.records is not None:
-            self.records.save(self.progress)
+        with self.learner.cluster.together():
+            if self.records is not None:
+                self.records.save(self.progress)
         self._saved_step, self._saved_seconds = self.progress.step, self.progress.seconds
 
     def _validate(self) -> None:
@@ -125,50 +135,49 @@ class Loop:
             "lr": self._rate(),
             "train_loss": progress.loss_sum / progress.loss_steps,
         }
-        try:
-            evaluation = None if self.val is None else self._evaluate(self.val)
-        except _Stopped:
-            return self._agree()
-        except UserError:
-            if self.learner.cluster.size == 1:
-                self._save()
-            raise
+        evaluation = None if self.val is None else self._evaluate(self.val)
+        self._agree()
         if evaluation is not None:
             scores = {name: getattr(evaluation, name) for name in SCORES}
             line |= {name: score if math.isfinite(score) else None for name, score in scores.items()}
-        self._agree()
+        elif self.val is not None:
+            return  # stopped halfway; the resumed run begins with this validation
         progress.record(line | {"seconds": round(progress.seconds, 2)}, share)
         self._save()
-        if self.records is not None:
-            self.records.publish(progress, evaluation)
-            self.records.log_scalars(progress.history[-1])
+        with self.learner.cluster.together():
+            if self.records is not None:
+                self.records.publish(progress, evaluation)
+                self.records.log_scalars(progress.history[-1])
         self._agree()
         # The longest counts: only a new best score pays for the best checkpoint and the pictures.
         progress.validation_seconds = max(progress.seconds - began, progress.validation_seconds or 0)
-        self.monitor.validated(progress, evaluation)
-        return None
+        with self.learner.cluster.together():
+            self.monitor.validated(progress, evaluation)
 
-    def _evaluate(self, val: Split) -> Evaluation:
+    def _evaluate(self, val: Split) -> Evaluation | None:
+        """Each process scores its own images. None if any of them was asked to stop meanwhile."""
         learner, cluster = self.learner, self.learner.cluster
-        cluster.share_buffers(learner.result)
-        shard = range(cluster.rank, len(val), cluster.size)
-        part = None
-        with console.progress("validating", len(shard)) if cluster.leads else nullcontext() as bar:
+        # The leader's batch-norm statistics are the ones that get saved.
+        cluster.copy_from_leader(learner.result.buffers())
+        shard, part = range(cluster.rank, len(val), cluster.size), None
+        showing = console.progress("validating", len(shard)) if cluster.leads else nullcontext()
+        with self._saving_on_failure(), showing as bar, suppress(_Stopped):
 
             def advance() -> None:
-                if self.stop.signal:
+                if self.stop.pending():
                     raise _Stopped
                 if bar is not None:
                     bar.advance()
 
-            try:
-                options = {"boundary": False, "indices": shard, "advance": advance}
-                part = evaluate(
-                    learner.result, val, self.spec, learner.criterion, device=learner.device, **options
-                )  # type: ignore[arg-type]
-            except _Stopped:
-                pass
+            part = evaluate(
+                learner.result,
+                val,
+                self.spec,
+                learner.criterion,
+                device=learner.device,
+                boundary=False,
+                indices=shard,
+                advance=advance,
+            )
         parts = [part for part in cluster.gather(part) if part is not None]
-        if len(parts) < cluster.size:
-            raise _Stopped
-        return reduce(operator.add, parts)
+        return reduce(operator.add, parts) if len(parts) == cluster.size else None

@@ -17,6 +17,8 @@ class Progress:
     validated_share: float = 0.0  # of the schedule, at the latest validation
     best_step: int | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
+    images: dict[str, int] = field(default_factory=dict)  # per split
+    processes: int = 1
 
     @property
     def validated_step(self) -> int:

@@ -12,6 +12,7 @@ from segcli.checkpoint import BEST, LAST, Checkpoint
 from segcli.data import Split
 from segcli.errors import UserError
 from segcli.evaluation import Evaluation, evaluate
+from segcli.files import write_failure
 from segcli.report import pick_examples, write_report
 from segcli.training import faults
 from segcli.training.learner import Learner
@@ -33,6 +34,7 @@ class Records:
     def __init__(self, folder: RunFolder, blank: Checkpoint, learner: Learner, val: Split | None) -> None:
         self.folder, self.blank, self.learner, self.val = folder, blank, learner, val
         self.best_shown: dict[str, Any] = {}  # the report's tables and pictures
+        self.saved_step: int | None = None
 
     def save(self, progress: Progress) -> None:
         if not self.learner.is_finite():
@@ -41,6 +43,7 @@ class Records:
             self._snapshot(progress), progress=asdict(progress), training=self.learner.training_state()
         )
         checkpoint.save(last, self.folder.path / LAST)
+        self.saved_step = progress.step
 
     def publish(self, progress: Progress, evaluation: Evaluation | None = None) -> None:
         """Bring the other files up to the last checkpoint. `evaluation` is of the current weights."""
@@ -61,16 +64,17 @@ class Records:
         )
 
     def log_scalars(self, line: dict[str, Any]) -> None:
-        if self.blank.config.train.tensorboard:
+        if not self.blank.config.train.tensorboard:
+            return
+        folder, step = self.folder.path / "tensorboard", line["step"]
+        try:
             # purge_step drops what a killed run logged past its last checkpoint.
-            with tensorboard_writer_type()(
-                self.folder.path / "tensorboard", purge_step=line["step"]
-            ) as writer:
+            with tensorboard_writer_type()(folder, purge_step=step) as writer:
                 for name, value in line.items():
                     if name != "step" and value is not None:
-                        writer.add_scalar(
-                            f"{'val' if name in SCORES else 'train'}/{name}", value, line["step"]
-                        )
+                        writer.add_scalar(f"{'val' if name in SCORES else 'train'}/{name}", value, step)
+        except OSError as error:
+            raise write_failure(folder, error) from error
 
     def _snapshot(self, progress: Progress) -> Checkpoint:
         line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}

@@ -12,10 +12,11 @@ from segcli.errors import UserError
 from segcli.training.run_folder import CONFIG
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
+_WORKED_OUT_KEYS = ("crop", "batch_size", "lr", "weight_decay")
 _TRAIN_KEYS = (*LENGTH_KEYS, "patience", "workers", "val_every", "save_every", "save_seconds", "tensorboard")
 # What may differ between a run and its continuation. The data's content is compared separately.
 CHANGEABLE = {"device", "backend", "data.root", "data.cache_mb", "train.precision"} | {
-    f"train.{key}" for key in _TRAIN_KEYS
+    f"train.{key}" for key in (*_TRAIN_KEYS, "sync_batch_norm")
 }
 
 
@@ -35,53 +36,75 @@ class Request:
     out: Path | None = None
     resume: bool = False
 
-    def laid_over(self, config: Config) -> Config:
-        return amend(config, self.overrides, file=self.file, data_dir=self.data_dir)
-
     def new_run(self) -> Start:
-        config = compose(self.overrides, file=self.file, data_dir=self.data_dir)
+        config = compose(self._settings(), file=self.file, data_dir=self.data_dir)
         if config.train.init is None:
             return Start(config)
         init = checkpoint.load(config.train.init)
-        inherited = replace(config, model=init.config.model)
-        return Start(self.laid_over(inherited), init=init)
+        return Start(self._laid_over(replace(config, model=init.config.model)), init=init)
 
     def resumed_run(self, run: Path) -> Start:
         if (run / LAST).exists():
-            saved = checkpoint.load(run / LAST)
-            if saved.progress is None:
-                raise UserError(f"{run / LAST} holds no training state. Fine-tune it with --init instead.")
-            config, notes = self._continue(saved.config, run)
-            return Start(config, saved=saved, notes=[f"Resuming {run} at step {saved.step}.", *notes])
+            saved = _load_last(run)
+            config = self._continued(saved.config)
+            _refuse_changes(saved.config, config, run)
+            notes = [f"Resuming {run} at step {saved.step}.", *_describe_changes(saved.config, config)]
+            return Start(config, saved=saved, notes=notes)
         if (run / BEST).exists():
-            raise UserError(
-                f"{run} has lost its {LAST}. Start a new run from its best weights with --init {run}."
-            )
-        config, notes = self._continue(compose(file=run / CONFIG), run)
+            raise UserError(f"{run} has lost its {LAST}. Start a new run from its best weights: --init {run}")
+        before = compose(file=run / CONFIG)
+        config = self._continued(before)
+        _refuse_changes(before, config, None)
         init = None if config.train.init is None else checkpoint.load(config.train.init)
-        return Start(
-            config, init=init, notes=[f"{run} has no checkpoint yet, so it starts at step 0.", *notes]
-        )
+        notes = [f"{run} has no checkpoint yet, so it starts at step 0.", *_describe_changes(before, config)]
+        return Start(config, init=init, notes=notes)
 
-    def _continue(self, saved: Config, run: Path) -> tuple[Config, list[str]]:
-        asked = [layer.get("train", {}) for layer in given_layers(self.overrides, self.file, self.data_dir)]
-        base = saved
-        if any(section.get(key) is not None for section in asked for key in LENGTH_KEYS):
-            # A new length replaces the old one, of whichever kind that was.
-            base = replace(saved, train=replace(saved.train, epochs=None, max_steps=None, time=None))
-        config = self.laid_over(base)
-        # What is still open was worked out at the first start, and stays as it was.
-        open_keys = ("crop", "batch_size", "lr", "weight_decay", *(LENGTH_KEYS if base is saved else ()))
-        kept = {key: getattr(saved.train, key) for key in open_keys if getattr(config.train, key) is None}
-        config = replace(config, train=replace(config.train, **kept))
+    def _settings(self) -> list[str]:
+        """The overrides, such that a length replaces any weaker source's length, of whichever kind."""
+        single = [setting for setting in self.overrides if setting.lstrip("+").startswith("train.")]
+        for overrides, file in ((single, None), (self.overrides, None), ((), self.file)):
+            sections = [layer.get("train") for layer in given_layers(overrides, file, None)]
+            given = {k for k in LENGTH_KEYS for s in sections if isinstance(s, dict) and s.get(k) is not None}
+            if given:
+                return [*(f"train.{key}=null" for key in LENGTH_KEYS if key not in given), *self.overrides]
+        return list(self.overrides)
 
-        before, after = flatten(saved), flatten(config)
-        changes = {
-            key: f"{key} from {before[key]} to {after[key]}" for key in before if before[key] != after[key]
-        }
-        if refused := [text for key, text in changes.items() if key not in CHANGEABLE]:
-            raise UserError(
-                f"--resume cannot change {'; '.join(refused)}. Leave that out, "
-                f"or start a new run from these weights with --init {run}."
-            )
-        return config, [f"Changing {text}." for text in changes.values()]
+    def _laid_over(self, config: Config) -> Config:
+        return amend(config, self._settings(), file=self.file, data_dir=self.data_dir)
+
+    def _continued(self, saved: Config) -> Config:
+        """What is left open was worked out at the first start, and stays as it was."""
+        config = self._laid_over(saved)
+        train = config.train
+        no_length = all(getattr(train, key) is None for key in LENGTH_KEYS)
+        keys = (*_WORKED_OUT_KEYS, *(LENGTH_KEYS if no_length else ()))
+        kept = {key: getattr(saved.train, key) for key in keys if getattr(train, key) is None}
+        if isinstance(train.crop, int):
+            kept["crop"] = [train.crop, train.crop]
+        return replace(config, train=replace(train, **kept))
+
+
+def _load_last(run: Path) -> Checkpoint:
+    cure = f"Restore it, or start a new run from the best weights with --init {run}."
+    saved = checkpoint.load(run / LAST, cure=cure)
+    if saved.progress is None:
+        raise UserError(f"{run / LAST} holds no training state. {cure}")
+    return saved
+
+
+def _changes(before: Config, after: Config) -> dict[str, str]:
+    old, new = flatten(before), flatten(after)
+    return {key: f"{key} from {old[key]} to {new[key]}" for key in old if old[key] != new[key]}
+
+
+def _describe_changes(before: Config, after: Config) -> list[str]:
+    return [f"Changing {text}." for text in _changes(before, after).values()]
+
+
+def _refuse_changes(before: Config, after: Config, trained: Path | None) -> None:
+    allowed = set(CHANGEABLE)
+    if len({(config.train.batch_size or 0) * config.train.accumulate for config in (before, after)}) == 1:
+        allowed |= {"train.batch_size", "train.accumulate"}  # each step still sees the same samples
+    if refused := [text for key, text in _changes(before, after).items() if key not in allowed]:
+        other = f"start a new run from its weights with --init {trained}" if trained else "leave --resume out"
+        raise UserError(f"--resume cannot change {'; '.join(refused)}. Leave that out, or {other}.")

@@ -4,13 +4,14 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
 from segcli import console
+from segcli.checkpoint import LAST
 from segcli.config import Config, to_yaml
 from segcli.errors import UserError
 from segcli.files import PARTIAL_PREFIX, atomic_write, write_failure
@@ -64,17 +65,30 @@ def unused_path(stem: str) -> Path:
     return path
 
 
+def holds_run(path: Path) -> bool:
+    return bool(_entries(path) & {CONFIG, LAST})
+
+
 def require_unused(path: Path) -> None:
-    if path.exists() and not path.is_dir():
-        raise UserError(f"--out {path} is a file. Give a new or empty folder.")
-    if (path / CONFIG).exists():
+    """Accept a folder that is new or empty, or whose run ended before its first checkpoint."""
+    entries = _entries(path)
+    if LAST in entries:
         raise UserError(f"{path} already holds a run. Continue it with --resume, or choose another --out.")
-    if path.is_dir() and any(
-        e.name != LOCK and not e.name.startswith(PARTIAL_PREFIX) for e in path.iterdir()
-    ):
+    if entries - {"lost+found", *((LOCK, CONFIG, LOG) if LOCK in entries else ())}:
         raise UserError(
             f"{path} is not empty, and a run never overwrites files. Choose a new or empty --out."
         )
+
+
+def _entries(path: Path) -> set[str]:
+    try:
+        return {entry.name for entry in path.iterdir() if not entry.name.startswith(PARTIAL_PREFIX)}
+    except FileNotFoundError:
+        return set()
+    except NotADirectoryError:
+        raise UserError(f"--out {path} is a file or lies below one. Give a new or empty folder.") from None
+    except OSError as error:
+        raise write_failure(path, error) from error
 
 
 @contextmanager
@@ -88,7 +102,8 @@ def claim(path: Path) -> Iterator[RunFolder]:
     with lock:
         _lock(lock, path)
         for leftover in path.glob(f"{PARTIAL_PREFIX}*"):
-            leftover.unlink()
+            with suppress(OSError):
+                leftover.unlink()
         yield RunFolder(path)
 
 
@@ -101,7 +116,7 @@ def _lock(file: IO[str], path: Path) -> None:
         else:
             import fcntl
 
-            # Unlike flock, this is not inherited by loader processes, which outlive a killed trainer briefly.
+            # Unlike flock, this is not inherited by loader processes.
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         raise UserError(

@@ -1,0 +1,1 @@
+"""The long checks behind scripts/soak and scripts/kill-check."""

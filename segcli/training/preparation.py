@@ -1,0 +1,155 @@
+"""From a config to everything that the loop needs: data, model, optimiser and schedule. Writes nothing."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from segcli import checkpoint, console
+from segcli.checkpoint import Checkpoint
+from segcli.config import Config
+from segcli.data import Dataset, open_dataset
+from segcli.errors import UserError
+from segcli.models.geometry import Geometry
+from segcli.models.loss import Criterion
+from segcli.training import faults, recipe
+from segcli.training.batches import Batches
+from segcli.training.class_weights import class_weights
+from segcli.training.cluster import Cluster
+from segcli.training.fine_tuning import take_weights
+from segcli.training.learner import Learner
+from segcli.training.progress import Progress
+from segcli.training.records import tensorboard_writer_type
+from segcli.training.request import Start
+from segcli.training.schedule import Schedule
+
+FORWARD_SHARE = 0.4  # of a training step's cost per pixel, scoring included
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run that has passed every check."""
+
+    blank: Checkpoint  # all but the weights
+    dataset: Dataset
+    learner: Learner
+    batches: Batches
+    schedule: Schedule
+    progress: Progress
+    notes: list[str]
+    resumed: bool
+
+
+def prepare(start: Start, cluster: Cluster) -> Setup:
+    config, saved, notes = start.config, start.saved, list(start.notes)
+    with cluster.together():
+        device = cluster.pick_device(config.device)
+        _require_means(config, device, cluster)
+        with _silenced(not cluster.leads):
+            dataset = _open(config, saved)
+        spec, split = dataset.spec, dataset.splits["train"]
+        sizes = recipe.scaled_sizes(split, spec)
+        config = recipe.complete(config, sizes, cluster.size)
+        weights = class_weights(config.loss, split)
+
+        torch.manual_seed(config.seed)
+        fetch = saved is None and start.init is None and cluster.leads
+        model = checkpoint.build_model(config, spec, pretrained=fetch)
+        if start.init is not None:
+            notes.append(take_weights(model, spec, start.init))
+        batches = Batches(split, spec, config, recipe.crop_size(config, sizes), model.geometry)
+        _require_batch_statistics(config, batches, model.geometry)
+    fingerprints = cluster.gather(dataset.fingerprint)
+    learner = Learner(model, Criterion(config.loss, weights), config, device, cluster)
+    schedule = _schedule(config, dataset, batches, cluster.size)
+    progress = Progress(dataset.fingerprint, images=_counts(dataset), processes=cluster.size)
+    with cluster.together():
+        if len(set(fingerprints)) > 1:
+            raise UserError(
+                f"The machines see different data in {config.data.root}. Give each the same copy."
+            )
+        if saved is not None:
+            progress = _restore(saved, learner, schedule)
+    if progress.processes != cluster.size:
+        notes.append(
+            f"Changing processes from {progress.processes} to {cluster.size}, and so the whole batch."
+        )
+        progress.processes = cluster.size
+    blank = Checkpoint(config, spec, {}, weights)
+    return Setup(blank, dataset, learner, batches, schedule, progress, notes, saved is not None)
+
+
+@contextmanager
+def _silenced(quiet: bool) -> Iterator[None]:
+    before, console.stderr.quiet = console.stderr.quiet, quiet
+    try:
+        yield
+    finally:
+        console.stderr.quiet = before
+
+
+def _require_means(config: Config, device: torch.device, cluster: Cluster) -> None:
+    if config.train.tensorboard and cluster.leads:
+        tensorboard_writer_type()
+    if config.train.sync_batch_norm and cluster.size > 1 and device.type != "cuda":
+        raise UserError("train.sync_batch_norm=true needs CUDA GPUs. Leave it out on a CPU.")
+
+
+def _counts(dataset: Dataset) -> dict[str, int]:
+    return {name: len(split) for name, split in dataset.splits.items()}
+
+
+def describe_counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def _open(config: Config, saved: Checkpoint | None) -> Dataset:
+    dataset = open_dataset(config.data, None if saved is None else saved.spec)
+    where = config.data.root or "the built-in set"
+    if "train" not in dataset.splits or not dataset.splits["train"].class_pixels.any():
+        raise UserError(f"{where} has no labelled training images. `segcli check` shows its splits.")
+    if saved is not None and saved.progress and saved.progress.get("data_fingerprint") != dataset.fingerprint:
+        run, before, now = saved.path.parent, saved.progress.get("images", {}), _counts(dataset)
+        change = "the same number of images, but other names, pictures or masks"
+        if before != now:
+            change = f"{describe_counts(now)} images in place of {describe_counts(before)}"
+        raise UserError(
+            f"The data has changed since {run} began: {where} has {change}. "
+            f"Put it back as it was, or start a new run from these weights with --init {run}."
+        )
+    return dataset
+
+
+def _require_batch_statistics(config: Config, batches: Batches, geometry: Geometry) -> None:
+    crop = batches.augmenter.crop
+    if batches.batch_size == 1 and max(crop) <= geometry.total_stride and not config.train.freeze_batch_norm:
+        raise UserError(
+            f"One crop of {crop[0]}×{crop[1]} pixels is too little for batch norm in {config.model.name}. "
+            f"Use train.batch_size=2 or a train.crop above {geometry.total_stride}."
+        )
+
+
+def _schedule(config: Config, dataset: Dataset, batches: Batches, processes: int) -> Schedule:
+    val = dataset.splits.get("val")
+    samples_per_step = batches.batch_size * config.train.accumulate * processes
+    val_pixels = 0 if val is None else int(recipe.scaled_sizes(val, dataset.spec).prod(1).sum())
+    validation_cost = FORWARD_SHARE * val_pixels / (samples_per_step * math.prod(batches.augmenter.crop))
+    return Schedule(config.train, len(dataset.splits["train"]) / samples_per_step, validation_cost)
+
+
+def _restore(saved: Checkpoint, learner: Learner, schedule: Schedule) -> Progress:
+    assert saved.progress is not None
+    try:
+        with faults.explained():
+            learner.restore(saved)
+        progress = Progress(**saved.progress)
+    except (TypeError, KeyError, ValueError) as error:
+        raise UserError(
+            f"The training state in {saved.path} cannot be used ({faults.first_line(error)}). "
+            f"Start a new run from its weights with --init {saved.path}."
+        ) from None
+    # In a run that was made longer, the latest validation lies at a smaller share.
+    progress.validated_share = min(progress.validated_share, schedule.share(progress))
+    return progress
