@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from segcli import __version__
+from segcli.cli.check import check
 from segcli.cli.compare import compare
 from segcli.cli.eval import evaluate
 from segcli.cli.export import export_checkpoint
@@ -25,6 +26,7 @@ export = typer.Typer(
 export.command("checkpoint")(export_checkpoint)
 
 app.command()(train)
+app.command()(check)
 app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(compare)

@@ -11,7 +11,6 @@ from torch.utils.data import Dataset
 
 from segcli.config import Config
 from segcli.data import DataSpec, Split
-from segcli.errors import JobError, UserError
 from segcli.models.geometry import Geometry
 from segcli.models.loss import align_target
 from segcli.training.augment import Augmenter, Size, pixel_of_class
@@ -20,7 +19,7 @@ Batch = tuple[Tensor, Tensor]
 _ORDER, _SAMPLE = 0, 1  # keep the two random streams apart
 
 
-class Batches(Dataset[Batch | Exception]):
+class Batches(Dataset[Batch]):
     """`batches[n]` is the batch that starts at sample n."""
 
     def __init__(self, split: Split, spec: DataSpec, config: Config, crop: Size, geometry: Geometry) -> None:
@@ -36,16 +35,12 @@ class Batches(Dataset[Batch | Exception]):
         self.class_chances = rarity / rarity.sum()
         self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
 
-    def __getitem__(self, first: int) -> Batch | Exception:
+    def __getitem__(self, first: int) -> Batch:
         size = self.augmenter.size
         images = torch.empty(self.batch_size, self.channels, *size, memory_format=torch.channels_last)
         masks = torch.empty(self.batch_size, *size, dtype=torch.int64)
-        try:
-            for slot in range(self.batch_size):
-                self._fill(images[slot], masks[slot], first + slot)
-        except (UserError, JobError) as error:
-            # Raised in a loader process, it would arrive with a traceback in its message.
-            return error
+        for slot in range(self.batch_size):
+            self._fill(images[slot], masks[slot], first + slot)
         return images, align_target(masks, self.geometry)
 
     def _fill(self, image_slot: Tensor, mask_slot: Tensor, number: int) -> None:

@@ -14,7 +14,7 @@ CROP_SHARE = 0.55  # of a typical image's side
 CROP_LIMITS = (224, 384)
 BATCH_LIMITS = (4, 8)
 # How often training sees each pixel, and the fewest and most steps that this may come to.
-PASSES_PRETRAINED, PASSES_FROM_SCRATCH = 20, 40
+PASSES = 20
 STEP_LIMITS = (600, 50_000)
 OPTIMIZER_DEFAULTS = {"adamw": (2e-3, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
 
@@ -44,9 +44,8 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
     batch_size = train.batch_size or int(np.clip(round(PIXELS_PER_BATCH / math.prod(crop)), *BATCH_LIMITS))
     max_steps = train.max_steps
     if (max_steps, train.epochs, train.time) == (None, None, None):
-        passes = PASSES_PRETRAINED if config.model.pretrained or train.init else PASSES_FROM_SCRATCH
         pixels_per_step = math.prod(crop) * batch_size * train.accumulate * processes
-        max_steps = int(np.clip(passes * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
+        max_steps = int(np.clip(PASSES * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
     train = replace(
         train,

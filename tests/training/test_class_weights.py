@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from segcli.config import LossConfig, compose
+from segcli.data import open_dataset
+from segcli.errors import UserError
+from segcli.training.class_weights import class_weights, median_frequency
+
+
+def test_frequency_counts_only_the_images_that_contain_the_class():
+    # Both images have ignored pixels, which count towards their size. The last class is nowhere.
+    class_pixels = np.array([[60, 30, 0, 0], [120, 0, 10, 0]])
+    weights = median_frequency(class_pixels, np.array([100, 200]))
+    assert weights == pytest.approx([0.3 / 0.6, 1, 0.3 / 0.05, 1])
+
+
+def test_the_choices(tiny_data):
+    split = open_dataset(compose(data_dir=tiny_data).data).splits["train"]
+    median, sqrt = (class_weights(LossConfig(class_weights=name), split) for name in ("median", "sqrt"))
+    assert median[0] < 1 < max(median)
+    assert sqrt == pytest.approx(np.sqrt(median))
+    assert class_weights(LossConfig(class_weights="none"), split) is None
+    assert class_weights(LossConfig(class_weights=[1, 2, 3, 4]), split) == [1, 2, 3, 4]
+    with pytest.raises(UserError, match="2 entries, but the data has 4 classes"):
+        class_weights(LossConfig(class_weights=[1, 2]), split)

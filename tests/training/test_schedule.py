@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from segcli.config import TrainConfig, compose
+from segcli.training import recipe
+from segcli.training.progress import Progress
+from segcli.training.schedule import Schedule
+
+
+def rates(**settings):
+    schedule = Schedule(TrainConfig(max_steps=100, warmup=0.1, **settings), 10, 1)
+    return [schedule.rate(Progress("", step=step)) for step in range(100)]
+
+
+@pytest.mark.parametrize(("decay", "halfway"), [("poly", 0.5**0.9), ("cosine", 0.5), ("constant", 1)])
+def test_the_rate_warms_up_and_then_decays(decay, halfway):
+    found = rates(decay=decay)
+    assert found[:10] == pytest.approx(np.arange(1, 11) / 10)
+    assert found[55] == pytest.approx(halfway)
+    assert found[10:] == sorted(found[10:], reverse=True)
+    assert found[-1] > 0
+
+
+def test_the_first_limit_ends_the_run():
+    assert Schedule(TrainConfig(epochs=3), 2.5, 1).steps == 8
+    assert Schedule(TrainConfig(epochs=3, max_steps=5), 2.5, 1).steps == 5
+
+
+@pytest.mark.parametrize(("step_seconds", "validation_seconds"), [(0.1, 3), (4, 30), (0.01, 0.2)])
+def test_a_time_budget_holds_setup_and_validations_too(step_seconds, validation_seconds):
+    schedule = Schedule(TrainConfig(time="10m"), 60, validation_seconds / step_seconds)
+    progress = Progress("", seconds=9, setup_seconds=9)
+    while not schedule.finished(progress):
+        if schedule.validation_due(progress):
+            progress.record({"step": progress.step}, schedule.share(progress))
+            progress.seconds += validation_seconds
+            progress.validation_seconds = validation_seconds
+        else:
+            last_rate = schedule.rate(progress)
+            progress.step += 1
+            progress.seconds += step_seconds
+    assert 570 < progress.seconds <= 600
+    assert last_rate < 0.03
+    assert progress.step * step_seconds > 520
+
+
+def test_patience_counts_validations_since_the_best():
+    schedule, progress = Schedule(TrainConfig(max_steps=100, patience=2), 10, 1), Progress("")
+    finished = []
+    for progress.step, score in enumerate([0.3, 0.2, 0.4, 0.4, 0.1], 1):
+        progress.record({"step": progress.step, "mean_iou": score}, 0)
+        finished.append(schedule.finished(progress))
+    assert finished == [False, False, False, False, True]
+    assert progress.best_step == 3
+
+
+def completed(size, count, *overrides):
+    return recipe.complete(compose(overrides), np.array([size] * count), processes=1).train
+
+
+def test_the_recipe_follows_the_data():
+    assert completed((40, 900), 50).crop == [40, 224]
+    assert completed((360, 480), 400).crop < completed((2000, 3000), 400).crop
+    assert completed((360, 480), 400).batch_size > completed((2000, 3000), 400).batch_size
+    assert completed((360, 480), 2000).max_steps == pytest.approx(
+        5 * completed((360, 480), 400).max_steps, 0.01
+    )
+
+
+def test_the_recipe_keeps_what_the_user_set():
+    train = completed(
+        (360, 480), 400, "train.crop=64", "train.batch_size=3", "train.weight_decay=0", "train.epochs=2"
+    )
+    assert (train.crop, train.batch_size, train.weight_decay, train.max_steps) == ([64, 64], 3, 0, None)
