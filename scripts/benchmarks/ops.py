@@ -33,7 +33,8 @@ def stock_focal(x: Tensor, target: Tensor) -> Tensor:
 def sliced_lrn(x: Tensor, _: Tensor) -> Tensor:
     """torch.compile fuses this form, unlike the 3-D pooling inside `local_response_norm`."""
     squares = F.pad(x * x, (0, 0, 0, 0, 2, 2))
-    root = torch.rsqrt(1 + 1e-4 / 5 * sum(squares[:, i : i + x.shape[1]] for i in range(5)))
+    first, *rest = (squares[:, i : i + x.shape[1]] for i in range(5))
+    root = torch.rsqrt(1 + 1e-4 / 5 * sum(rest, first))
     return x * root * root.sqrt()
 
 
@@ -44,7 +45,7 @@ CASES = {
         (3, 64, 360, 480),
         4 * (4 + 5 / 4),
         lambda x, _: ops.unpool(*ops.max_pool(x, 2), x.shape),
-        [lambda x, _: F.max_unpool2d(*F.max_pool2d_with_indices(x, 2), [2, 2])],
+        [lambda x, _: F.max_unpool2d(*F.max_pool2d_with_indices(x, [2, 2]), [2, 2])],
     ),
     "lrn": Case("LRN", (3, 64, 360, 480), 20, lambda x, _: ops.lrn(x, 5), STOCK_LRN),
     "lrn-rgb": Case("LRN", (64, 3, 360, 480), 20, lambda x, _: ops.lrn(x, 5), STOCK_LRN),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from segcli.kernels import build
 
 from segcli import backends, ops
 from segcli.backends import memory
@@ -14,7 +15,6 @@ from segcli.backends.cpu import library
 from segcli.backends.interface import Unavailable
 from segcli.backends.reference import REFERENCE
 from segcli.errors import UserError
-from segcli.kernels import build
 
 CPU = torch.device("cpu")
 
