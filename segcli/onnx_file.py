@@ -1,6 +1,7 @@
 """Exported ONNX files: what their metadata holds, and how to run one in place of a model."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -24,7 +25,6 @@ def describe(name: str, spec: DataSpec, geometry: Geometry) -> dict[str, str]:
     values = {
         "classes": spec.classes,
         "colors": spec.colors,
-        "scale": spec.scale,
         "segcli.format": FORMAT,
         # The guesses may quote the names of the user's files, and exported files get passed on.
         "segcli.spec": replace(spec, guesses=()).to_json(),
@@ -54,8 +54,15 @@ class OnnxModel(nn.Module):
     def __init__(self, path: Path, session: Any, metadata: Mapping[str, str]) -> None:
         super().__init__()
         self.path, self._session = path, session
-        self.spec = DataSpec.from_json(json.loads(metadata["segcli.spec"]))
-        self.geometry = Geometry(**json.loads(metadata["segcli.geometry"]))
+        spec = DataSpec.from_json(json.loads(metadata["segcli.spec"]))
+        geometry = Geometry(**json.loads(metadata["segcli.geometry"]))
+        # The graph does its own shrinking, so callers work in the pixels of the image as stored.
+        self.spec = replace(spec, scale=1.0)
+        self.geometry = replace(
+            geometry,
+            total_stride=round(geometry.total_stride / spec.scale),
+            reach=geometry.reach if spec.scale == 1 else math.ceil((geometry.reach + 2) / spec.scale),
+        )
         height, width = session.get_inputs()[0].shape[2:]
         self.size = (height, width) if isinstance(height, int) else None
 

@@ -1,0 +1,57 @@
+"""Writes a checkpoint's model for use elsewhere, and keeps the file only if it gives the same answers."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from segcli import console, onnx_file
+from segcli.checkpoint import Checkpoint
+from segcli.errors import JobError, UserError
+from segcli.export import destination, samples
+from segcli.export.comparison import Comparison, Mismatch, compare
+from segcli.export.tracing import Size
+from segcli.files import atomic_write
+
+__all__ = ["Exported", "export"]
+
+# Each has `write` and a `Runner`. They load on demand, as the ONNX packages take seconds to import.
+_MODULES = {"onnx": "onnx_format", "pt2": "pt2_format", "safetensors": "weights_format"}
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    format: str
+    runtime: str
+    samples: samples.Samples
+    comparison: Comparison
+
+
+def export(
+    checkpoint: Checkpoint, out: Path | None = None, format: str | None = None, size: Size | None = None
+) -> Exported:
+    """With `size`, the file takes one image of that height and width; otherwise any batch of any size."""
+    path, format = destination.resolve(checkpoint.path, out, format)
+    if size is not None and format == "safetensors":
+        raise UserError("Weights have no image size. Leave out --size, or use --format onnx or pt2.")
+    model = checkpoint.model
+    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.spec, model.geometry)
+    with atomic_write(path) as temporary:
+        console.note(f"Exporting {checkpoint.path} as {format}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[format]}")
+        module.write(checkpoint, temporary, metadata, size)
+        chosen = samples.choose(checkpoint, size)
+        console.note("Running the file and comparing it with the checkpoint")
+        try:
+            comparison = compare(model, checkpoint.spec, module.Runner(temporary), chosen)
+        except Exception as error:  # the runtimes' exceptions share no base class
+            cause = str(error) if isinstance(error, Mismatch) else f"it does not run ({_first_line(error)})"
+            raise JobError(
+                f"The {format} export of {checkpoint.path} failed its check: {cause}. "
+                f"Nothing was written to {path}. Try another --format, or the run's other checkpoint."
+            ) from error
+    return Exported(path, format, module.Runner.name, chosen, comparison)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

@@ -1,0 +1,108 @@
+"""Whether a written file computes what the model does.
+
+Where a pooling window holds nearly equal values, rounding decides the argmax, and another argmax gives
+quite different logits. A loose limit would let real faults through. So the model runs with the file's
+argmaxes, each of which must name a maximum, and then every logit must match.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from segcli import backends
+from segcli.data import DataSpec
+from segcli.export.samples import Samples
+from segcli.export.tracing import ARGMAX, Substitute
+from segcli.export.whole_image import WholeImage
+from segcli.models.base import SegNet
+from segcli.prediction import Network, Segmenter
+
+# As a share of a map's largest value. Rounding stays a hundred times below it.
+LIMIT = 1e-3
+
+
+class Runner(Protocol):
+    """A written file, opened in its runtime."""
+
+    name: str
+
+    def run(self, image: Tensor) -> Tensor:
+        """The logits."""
+
+    def probe(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits, and the argmaxes that led to them, by their names in the graph."""
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    logit_error: float  # the largest difference with the argmaxes shared, as a share of the largest logit
+    equal_pixels: float  # the share of pixels whose class is the one that `predict` gives
+    seconds: float  # for the first image
+
+
+@torch.no_grad()
+def compare(model: SegNet, spec: DataSpec, runner: Runner, samples: Samples) -> Comparison:
+    """Raises Mismatch unless the file gives the model's logits for all the samples."""
+    images = samples.images
+    batches = images if samples.odd_batch is None else [*images, samples.odd_batch]
+    error = max(logit_error(WholeImage(model, spec), runner, batch) for batch in batches)
+    predict = Segmenter(Network.from_model(model, torch.device("cpu")), spec).mask
+    stored = torch.uint8 if spec.eight_bit else torch.float32
+    equal = [runner.run(image)[0].max(0).indices == predict(image[0].to(stored)) for image in images]
+    share = sum(int(same.sum()) for same in equal) / sum(same.numel() for same in equal)
+    return Comparison(error, share, statistics.median(_seconds(runner, images[0]) for _ in range(3)))
+
+
+@torch.no_grad()
+def logit_error(model: nn.Module, runner: Runner, batch: Tensor) -> float:
+    """The difference between the file's logits and the model's. Raises Mismatch if it is not rounding."""
+    found, argmaxes = runner.probe(batch)
+    with backends.use("reference"), _sharing(argmaxes):
+        expected = model(batch)
+    if not expected.isfinite().all():
+        raise Mismatch("the checkpoint itself gives logits that are not finite")
+    if found.shape != expected.shape:
+        raise Mismatch(f"its logits have shape {tuple(found.shape)}, not {tuple(expected.shape)}")
+    error = _share(found - expected, expected)
+    if not error <= LIMIT:
+        raise Mismatch(f"its logits differ by {error:.2g} of their range, and the limit is {LIMIT:g}")
+    return error
+
+
+def _sharing(argmaxes: Mapping[str, Tensor]) -> Substitute:
+    """Makes the model's poolings give these argmaxes, once each is shown to name a maximum."""
+    ops, numbers = torch.ops.segcli, itertools.count()
+
+    def max_pool(x: Tensor, *options: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        y, own = ops.max_pool.default(x, *options, **named)
+        number = next(numbers)
+        # A file leaves out the argmaxes that its decoder does not use.
+        shared = argmaxes.get(f"{ARGMAX}{number}", own).to(torch.uint8)
+        if shared.shape != own.shape:
+            raise Mismatch(f"pooling {number + 1} gives shape {tuple(shared.shape)}, not {tuple(own.shape)}")
+        window = options[:3]
+        if _share(ops.gather(x, shared, *window) - ops.gather(x, own, *window), x) > LIMIT:
+            raise Mismatch(f"pooling {number + 1} picks cells that do not hold the maximum")
+        return y, shared
+
+    return Substitute({ops.max_pool.default: max_pool})
+
+
+def _share(difference: Tensor, values: Tensor) -> float:
+    return float(difference.abs().max() / values.abs().max().clamp(min=torch.finfo(values.dtype).tiny))
+
+
+def _seconds(runner: Runner, image: Tensor) -> float:
+    started = time.perf_counter()
+    runner.run(image)
+    return time.perf_counter() - started

@@ -1,0 +1,48 @@
+"""Where an export goes, in which format, and what it must not replace."""
+
+from pathlib import Path
+
+import safetensors
+
+from segcli.checkpoint import BEST, LAST
+from segcli.errors import UserError
+
+FORMATS = ("onnx", "pt2", "safetensors")
+
+
+def resolve(checkpoint: Path, out: Path | None, format: str | None) -> tuple[Path, str]:
+    """The file to write and its format. Each follows from the other where only one is given."""
+    out = checkpoint.parent if out is None else out.expanduser()
+    if out.is_dir():
+        format = format or "onnx"
+        out = out / _default_name(checkpoint, format)
+    suffix = out.suffix[1:].lower()
+    if format is None and suffix not in FORMATS:
+        raise UserError(
+            f"--out {out} names no format. End it in .onnx, .pt2 or .safetensors, or add --format."
+        )
+    format = format or suffix
+    if _is_checkpoint(out, checkpoint):
+        raise UserError(
+            f"{out} is a checkpoint, which export never overwrites. Give another name with --out."
+        )
+    if suffix != format and (suffix in FORMATS or out.exists()):
+        problem = "names another format" if suffix in FORMATS else "exists, and may be something else"
+        raise UserError(f"--out {out} {problem}. For --format {format}, use {out.with_suffix('.' + format)}.")
+    return out, format
+
+
+def _default_name(checkpoint: Path, format: str) -> str:
+    stem = "model" if checkpoint.name == BEST else checkpoint.stem
+    return f"{stem}-weights.safetensors" if format == "safetensors" else f"{stem}.{format}"
+
+
+def _is_checkpoint(path: Path, checkpoint: Path) -> bool:
+    # By name as well: the file may be damaged, or a run that is still going may not have saved it yet.
+    if path.name in (BEST, LAST) and path.parent.resolve() == checkpoint.parent.resolve():
+        return True
+    try:
+        with safetensors.safe_open(path, "pt") as reader:
+            return "segcli" in (reader.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False

@@ -1,0 +1,73 @@
+"""Writing and running ONNX files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+import torch
+from onnxscript import ir
+from torch import Tensor
+
+from segcli import __version__, onnx_file
+from segcli.checkpoint import Checkpoint
+from segcli.export.onnx_ops import OPSET, translations
+from segcli.export.tracing import ARGMAX, Size, trace, tracing
+from segcli.export.whole_image import WholeImage
+from segcli.onnx_file import INPUT, OUTPUT
+
+# The version that came with opset 18. Older runtimes refuse a newer one, though nothing here needs it.
+IR_VERSION = 8
+
+
+def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size: Size | None) -> None:
+    with tracing():
+        program = torch.onnx.export(
+            trace(WholeImage(checkpoint.model, checkpoint.spec), size),
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            opset_version=OPSET,
+            custom_translation_table=translations(),
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model
+    _forget_origins(model.graph)
+    batch, *sides = ("batch", "height", "width") if size is None else (1, *size)
+    model.graph.inputs[0].shape = ir.Shape([batch, checkpoint.spec.channels, *sides])
+    model.graph.outputs[0].shape = ir.Shape([batch, len(checkpoint.spec.classes), *sides])
+    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "segcli", __version__
+    model.metadata_props.update(metadata)
+    path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _forget_origins(graph: ir.Graph) -> None:
+    """Drop the exporter's notes, which hold source paths, and its formulas for the maps' sizes."""
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in graph:
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+            if value not in graph.outputs:
+                value.shape = value.type = None
+
+
+class Runner:
+    name = "onnxruntime"
+
+    def __init__(self, path: Path) -> None:
+        self._model = onnx_file.load(path)
+        probed = onnx.load(path, format="protobuf")
+        self._names = [name for node in probed.graph.node for name in node.output if name.startswith(ARGMAX)]
+        probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
+        self._probed = onnx_file.open_session(probed.SerializeToString())
+
+    def run(self, image: Tensor) -> Tensor:
+        return self._model(image)
+
+    def probe(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        logits, *argmaxes = map(
+            torch.from_numpy, self._probed.run([OUTPUT, *self._names], {INPUT: image.numpy()})
+        )
+        return logits, dict(zip(self._names, argmaxes, strict=True))

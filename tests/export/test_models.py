@@ -1,0 +1,142 @@
+"""Every model and option, in the runtimes, at sizes that the export never saw."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+
+import segcli
+from segcli import onnx_file
+from segcli.errors import UserError
+from segcli.export import export, onnx_format, pt2_format
+from segcli.export.comparison import logit_error
+from segcli.export.whole_image import WholeImage
+from tests.export.helpers import noise, save_checkpoint
+
+# Exports are slow, so each case joins several options.
+CASES = {
+    "resnet18": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
+    "basic": ("model=basic model.widths=[6,4,4,4]", {}),
+    "vgg16": ("model=vgg16 model.widths=[4,4,4,4,4] model.output_stride=4 model.lrn=true", {"channels": 7}),
+    "valid": (
+        "model=basic model.widths=[4,4,4] model.padding=valid model.output_stride=2 model.encoder_addition=true",
+        {"channels": 1, "pixel_max": 65535.0},
+    ),
+    "overlapping": ("model=mini model.widths=[4,4] model.pool_window=3 model.pool_stride=2", {"channels": 4}),
+    "average": ("model=mini model.widths=[4,4] model.pool=avg model.encoder_addition=true", {"channels": 2}),
+    "average-padded": (
+        "model=mini model.widths=[4] model.pool=avg model.pool_window=4 model.pool_stride=3",
+        {"scale": 0.3},
+    ),
+}
+SHAPES = [(1, 1, 1), (2, 2, 3), (1, 7, 1), (3, 45, 23), (1, 64, 96)]
+RUNNERS = {"onnx": onnx_format.Runner, "pt2": pt2_format.Runner}
+PT2_CASES = ["resnet18", "valid", "average-padded"]
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @functools.cache
+    def make(case, format, size=None):
+        overrides, data = CASES[case]
+        loaded = save_checkpoint(tmp_path_factory.mktemp(case), *overrides.split(), **data)
+        return loaded, export(loaded, format=format, size=size).path
+
+    return make
+
+
+@pytest.mark.parametrize(("case", "format"), [(c, "onnx") for c in CASES] + [(c, "pt2") for c in PT2_CASES])
+def test_runs_at_odd_and_tiny_sizes(exported, case, format):
+    loaded, path = exported(case, format)
+    runner = RUNNERS[format](path)
+    for batch, height, width in SHAPES:
+        image = noise(loaded.spec, batch, height, width)
+        assert runner.run(image).shape == (batch, 5, height, width)
+        assert logit_error(WholeImage(loaded.model, loaded.spec), runner, image) < 1e-4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnx_graph_is_portable(exported, case):
+    model = onnx.load(exported(case, "onnx")[1])
+    onnx.checker.check_model(model, full_check=True)
+    kinds = {node.op_type for node in model.graph.node}
+    assert not {kind for kind in kinds if kind.startswith(("Scatter", "MaxUnpool", "BatchNorm", "LRN"))}
+    assert all(len(node.output) == 1 for node in model.graph.node if node.op_type == "MaxPool")
+    assert {node.domain for node in model.graph.node} == {""}
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    assert onnx.TensorProto.UINT8 not in {value.type.tensor_type.elem_type for value in inferred}
+
+
+def test_onnx_describes_itself(exported):
+    loaded, path = exported("valid", "onnx")
+    model = onnx.load(path)
+    signature = {
+        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in (*model.graph.input, *model.graph.output)
+    }
+    assert signature == {"image": ["batch", 1, "height", "width"], "logits": ["batch", 5, "height", "width"]}
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    assert json.loads(metadata["classes"]) == ["sky", "café [b]", "no", "010", "road"]
+    assert json.loads(metadata["colors"])[3] == [3, 6, 252]
+    opened = onnx_file.load(path)
+    assert (opened.geometry, opened.spec.mean, opened.size) == (loaded.model.geometry, loaded.spec.mean, None)
+
+
+@pytest.mark.parametrize("format", ["onnx", "pt2", "safetensors"])
+def test_files_hold_no_paths(exported, format):
+    _, path = exported("resnet18", format)
+    content = path.read_bytes()
+    for private in ("private-data", path.parent, Path(segcli.__file__).parent, Path(torch.__file__).parent):
+        assert str(private).encode() not in content
+    assert {file.name for file in path.parent.iterdir()} == {"best.safetensors", path.name}
+
+
+def test_fixed_size_leaves_no_size_arithmetic(exported):
+    loaded, path = exported("valid", "onnx", (21, 30))
+    assert not {node.op_type for node in onnx.load(path).graph.node} & {"Shape", "Range"}
+    model = onnx_file.load(path)
+    assert model.size == (21, 30)
+    assert model(noise(loaded.spec, 1, 21, 30)).shape == (1, 5, 21, 30)
+    with pytest.raises(UserError, match="without --size"):
+        model(noise(loaded.spec, 1, 30, 21))
+
+
+@pytest.mark.parametrize("case", ["resnet18", "basic"])
+def test_openvino_agrees(exported, openvino, case):
+    loaded, path = exported(case, "onnx")
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for shape in [(1, 1, 1), (2, 45, 23), (1, 64, 96)]:
+        image = noise(loaded.spec, *shape)
+        with torch.no_grad():
+            expected = WholeImage(loaded.model, loaded.spec)(image)
+        found = torch.from_numpy(compiled(image.numpy())["logits"])
+        # A near-tie may go the other way, which changes the logits around it.
+        assert ((found - expected).abs() < 1e-4 * expected.abs().max()).float().mean() > 0.9
+
+
+WITHOUT_SEGCLI = """
+import sys
+sys.modules["segcli"] = sys.modules["timm"] = sys.modules["torchvision"] = None  # Importing them now fails.
+import json, torch
+files = {"metadata.json": ""}
+model = torch.export.load(sys.argv[1], extra_files=files).module()
+torch.save(model(torch.load("image.pt")).detach(), "logits.pt")
+print(json.loads(json.loads(files["metadata.json"])["classes"])[0])
+"""
+
+
+def test_pt2_runs_without_segcli(exported, tmp_path):
+    loaded, path = exported("resnet18", "pt2")
+    image = noise(loaded.spec, 2, 45, 70)
+    torch.save(image, tmp_path / "image.pt")
+    command = [sys.executable, "-c", WITHOUT_SEGCLI, path]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "sky\n"), done.stderr
+    with torch.no_grad(), segcli.backends.use("reference"):
+        expected = WholeImage(loaded.model, loaded.spec)(image)
+    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), expected, rtol=1e-4, atol=1e-4)
