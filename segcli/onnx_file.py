@@ -53,7 +53,7 @@ class OnnxModel(nn.Module):
 
     def __init__(self, path: Path, session: Any, metadata: Mapping[str, str]) -> None:
         super().__init__()
-        self.path, self._session = path, session
+        self.path, self.name, self._session = path, metadata["segcli.model"], session
         spec = DataSpec.from_json(json.loads(metadata["segcli.spec"]))
         geometry = Geometry(**json.loads(metadata["segcli.geometry"]))
         # The graph does its own shrinking, so callers work in the pixels of the image as stored.
