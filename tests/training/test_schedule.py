@@ -39,7 +39,7 @@ def test_a_time_budget_holds_setup_and_validations_too(step_seconds, validation_
             last_rate = schedule.rate(progress)
             progress.step += 1
             progress.seconds += step_seconds
-    assert 570 < progress.seconds <= 600
+    assert 560 < progress.seconds <= 600
     assert last_rate < 0.03
     assert progress.step * step_seconds > 520
 

@@ -82,7 +82,7 @@ def test_a_mistake_is_one_short_message_and_leaves_no_folder(train, tmp_path):
     "settings",
     [
         "loss=focal loss.gamma=1 model.output_stride=2",
-        "train.optimizer=sgd train.decay=cosine model.padding=valid loss.class_weights=median",
+        "train.optimizer=sgd train.lr=0.2 train.decay=cosine model.padding=valid loss.class_weights=median",
         "loss.num_gradients=100 train.lr=0.02 model.pool=avg augment.rotate=true augment.vflip=true",
         "model=basic model.widths=[8,8] train.average=0.9 model.encoder_addition=true",
         "model=resnet18 model.encoder=test_resnet model.pretrained=false model.widths=[8,8,8,8,8]",
