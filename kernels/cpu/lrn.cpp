@@ -18,6 +18,11 @@ struct LrnShape {
 
 namespace {
 
+// Calls body(before, after), with constants for the usual size of 5 so that its loops unroll.
+template <class Body> SEG_INLINE Vec with_window(Index before, Index after, Body body) {
+  return before == 2 && after == 2 ? body(2, 2) : body(before, after);
+}
+
 // Both kinds of tile offer:
 //   for_vectors(body)   body(offset in the tensor, offset in a scratch array, channel, count)
 //   window_sum(...)     the sum over the neighbouring channels in a scratch array
@@ -43,10 +48,12 @@ class PlanarTiles {
   }
 
   SEG_INLINE Vec window_sum(const float* scratch, Index at, Index channel, Index before, Index after) const {
-    Vec sum{};
-    for (Index shift = -smaller(before, channel); shift <= smaller(after, channels_ - 1 - channel); ++shift)
-      sum += load(scratch + at + shift * width_);
-    return sum;
+    const auto add_up = [&](Index below, Index above) SEG_LAMBDA {
+      Vec sum = load(scratch + at - below * width_);
+      for (Index shift = 1 - below; shift <= above; ++shift) sum += load(scratch + at + shift * width_);
+      return sum;
+    };
+    return with_window(smaller(before, channel), smaller(after, channels_ - 1 - channel), add_up);
   }
 
  private:
@@ -73,18 +80,21 @@ class InterleavedTiles {
   template <class Body> SEG_INLINE void for_vectors(Index tile, Body body) const {
     const Index first = tile * length_;
     seg::for_vectors(smaller(length_, floats_ - first), [&](Index at, Index count) SEG_LAMBDA {
-      BitsVec channel;
+      IntVec channel;
       std::memcpy(&channel, channel_of_.data() + at, sizeof channel);
       body(first + at, at, channel, count);
     });
   }
 
-  SEG_INLINE Vec window_sum(const float* scratch, Index at, BitsVec channel, Index before, Index after) const {
-    Vec sum{};
-    BitsVec neighbour = channel - uint32_t(before);  // Below channel 0 it wraps and so fails the test.
-    for (Index shift = -before; shift <= after; ++shift, neighbour += 1)
-      sum = neighbour < uint32_t(channels_) ? sum + load(scratch + at + shift) : sum;
-    return sum;
+  SEG_INLINE Vec window_sum(const float* scratch, Index at, IntVec channel, Index before, Index after) const {
+    return with_window(before, after, [&](int32_t below, int32_t above) SEG_LAMBDA {
+      Vec sum = load(scratch + at);
+      for (int32_t shift = 1; shift <= below; ++shift)
+        sum += channel > shift - 1 ? load(scratch + at - shift) : Vec{};
+      for (int32_t shift = 1; shift <= above; ++shift)
+        sum += channel < int32_t(channels_) - shift ? load(scratch + at + shift) : Vec{};
+      return sum;
+    });
   }
 
  private:
@@ -92,7 +102,7 @@ class InterleavedTiles {
   static Index tile_length(const LrnShape& shape) { return 16 * shape.channels * ceil_div(64, shape.channels); }
 
   const Index channels_, floats_, length_;
-  std::vector<uint32_t> channel_of_;
+  std::vector<int32_t> channel_of_;
 };
 
 // The forward pass, or with `grad_y` the backward pass.

@@ -41,13 +41,17 @@ SEG_INLINE Vec log_of(Vec x) {
 }
 
 SEG_INLINE Vec rsqrt_of(Vec x) {
+#if defined(__AVX2__)
 #if defined(__AVX512F__)
-  // One Newton step on the 14-bit estimate. It gives NaN at 0 and infinity, where that is exact.
   const Vec estimate = _mm512_maskz_rsqrt14_ps(-1, x);
-  const Vec refined = estimate + 0.5f * estimate * (1.0f - x * estimate * estimate);
+#else
+  const Vec estimate = _mm256_rsqrt_ps(x);
+#endif
+  // Two terms of the series for (1 - error)^-1/2. They give NaN at 0 and infinity, where the
+  // estimate is exact.
+  const Vec error = 1.0f - x * estimate * estimate;
+  const Vec refined = estimate + estimate * error * (0.5f + 0.375f * error);
   return refined == refined ? refined : estimate;
-#elif defined(__AVX2__)
-  return 1.0f / Vec(_mm256_sqrt_ps(x));
 #else
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return 1.0f / x;

@@ -23,8 +23,8 @@ def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float 
 
 def _plan(x: Tensor, size: int, alpha: float, beta: float, k: float) -> tuple[Tensor, Lrn]:
     check_map("x", x)
-    if size < 1:
-        raise ValueError(f"size must be at least 1, not {size}")
+    if not 1 <= size < 2**31:
+        raise ValueError(f"size must be at least 1 and below 2**31, not {size}")
     if not (0 <= alpha < math.inf and 0 <= k < math.inf and math.isfinite(beta)):
         raise ValueError(
             f"alpha, beta and k must be finite, and alpha and k not negative: {alpha}, {beta}, {k}"
