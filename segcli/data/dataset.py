@@ -133,7 +133,7 @@ def _scan_files(
 
 
 def _own_table(tree: Tree, finding: Finding) -> ClassTable | None:
-    if finding.table is None or (finding.table.built_in and finding.layout != "cityscapes"):
+    if finding.table is None or finding.table.tentative:
         return find_table(tree.root, tree.files) or finding.table
     return finding.table
 

@@ -3,6 +3,7 @@
 import io
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from segcli.data.limits import MAX_BANDS
 from segcli.errors import UserError
 
 LOSSY_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
-IMAGE_SUFFIXES = LOSSY_SUFFIXES | frozenset(
-    ".png .tif .tiff .bmp .gif .webp .ppm .pgm .pbm .pnm .jp2 .avif .tga".split()
-)
+IMAGE_SUFFIXES = LOSSY_SUFFIXES | {
+    *(".png", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".tga"),
+}
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "TIFF", "AVIF", "TGA")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -48,7 +50,7 @@ class Picture:
 def decode(path: str | os.PathLike[str], how: Decoding, content: bytes | None = None) -> Picture:
     """Reads the file, or `content` in its place. Any fault is a UserError that names the file."""
     try:
-        with open(path, "rb") if content is None else io.BytesIO(content) as file:
+        with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
             head = file.read(26)
             file.seek(0)
             if not head:

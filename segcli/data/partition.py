@@ -33,13 +33,15 @@ def partition(
 ) -> tuple[dict[str, list[int]], bool]:
     """The indices of each split, and whether the validation split is the data's own."""
     splits = _given_splits(images, notes, training)
-    _warn_of_leaks(images, splits, config, notes)
     own_val = bool(splits["val"]) and config.val_share is None and config.fold is None
     pool = sorted(splits["train"] + splits["val"])
     if not own_val and pool:
         chosen = set() if config.val_share == 0 else _draw(images, pool, config, notes)
         splits["train"] = [index for index in pool if index not in chosen]
         splits["val"] = sorted(chosen)
+    _warn_of_leaks("image", images.digests, images.names, splits, notes)
+    if config.groups:
+        _warn_of_leaks("group", _groups(images.names, config), images.names, splits, notes)
     return {name: indices for name, indices in splits.items() if indices}, own_val
 
 
@@ -80,25 +82,19 @@ def _given_splits(images: Candidates, notes: Notes, training: bool) -> dict[str,
 
 
 def _warn_of_leaks(
-    images: Candidates, splits: dict[str, list[int]], config: DataConfig, notes: Notes
+    what: str, keys: Sequence[str], names: Sequence[str], splits: dict[str, list[int]], notes: Notes
 ) -> None:
-    for what, keys in (
-        ("image", images.digests),
-        ("group", _groups(images.names, config) if config.groups else None),
-    ):
-        first: dict[str, tuple[str, int]] = {}
-        leaks = defaultdict(list)
-        for split, indices in splits.items() if keys else ():
-            for index in indices:
-                other, twin = (
-                    first.setdefault(keys[index], (split, index)) if keys and keys[index] else (split, index)
-                )
-                if other != split:
-                    leaks[other, split].append(f"{images.names[twin]} and {images.names[index]}")
-        for (other, split), twins in leaks.items():
-            notes.warnings.append(
-                f"The same {what} is in both {other} and {split}, which flatters the scores: {some(twins, 3)}."
-            )
+    first: dict[str, tuple[str, int]] = {}
+    leaks = defaultdict(list)
+    for split, indices in splits.items():
+        for index in indices:
+            other, twin = first.setdefault(keys[index], (split, index))
+            if other != split and keys[index]:
+                leaks[other, split].append(f"{names[twin]} and {names[index]}")
+    for (other, split), twins in leaks.items():
+        notes.warnings.append(
+            f"The same {what} is in both {other} and {split}, which flatters the scores: {some(twins, 3)}."
+        )
 
 
 def _groups(names: Sequence[str], config: DataConfig) -> list[str]:
@@ -162,7 +158,8 @@ def _draw(images: Candidates, pool: list[int], config: DataConfig, notes: Notes)
         index for (_, indices), is_held in zip(units, held, strict=True) if is_held for index in indices
     }
     notes.guesses.append(
-        f"{len(chosen):,} of {counted(len(pool), 'image')} are held out for validation (data.val_share, data.groups)."
+        f"{len(chosen):,} of {counted(len(pool), 'image')} are held out for validation "
+        "(data.val_share, data.groups)."
     )
     return chosen
 

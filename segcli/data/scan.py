@@ -126,7 +126,7 @@ def read_labels(image: str, picture: Picture, labels: LabelSource, how: Decoding
     if mask.codes.shape != (height, width):
         cure = "Save both at the same size."
         if picture.turned and mask.codes.shape == (width, height):
-            cure = "The image is turned by its EXIF tag; if the mask was drawn without that, set data.exif=false."
+            cure = "If the mask was drawn without the image's EXIF rotation, set data.exif=false."
         raise UserError(
             f"{image} is {width}×{height}, but its mask {labels.files[0]} is "
             f"{mask.codes.shape[1]}×{mask.codes.shape[0]}. {cure}"

@@ -35,7 +35,7 @@ def rules_for(
     else:
         rules = _for_these_files(census, config, rules)
         totals = census.totals(rules.palette)
-        classes = _value_classes(census, totals, table, replace(spec, labels=rules), choices, by_name, notes)
+        classes = _value_classes(totals, table, replace(spec, labels=rules), choices, by_name, notes)
     unknown = Counter({label: totals[label] for label, index in classes.items() if index is None})
     if unknown:
         meanings = Meanings({}, True, rules.palette, unknown=unknown, source="the model's class table")
@@ -81,8 +81,33 @@ def _for_these_files(census: Census, config: DataConfig, rules: LabelRules) -> L
     return replace(rules, palette=min(modes, key=unknown_pixels))
 
 
+def _own_names(
+    table: ClassTable | None, totals: Counter[Label], rules: LabelRules, choices: Choices
+) -> dict[Label, str]:
+    """What the data's own table calls each label."""
+    if table is None or not rules.named or rules.threshold is not None:
+        return {}
+    _, naming, share = namings.best_naming(table, {rules.palette: totals}, choices)
+    # Matching names to sorted labels is a guess that fewer files can change.
+    if share >= STRAY_SHARE or naming.how == namings.BY_SORTING:
+        return {}
+    return {label: row.name for label, row in naming.rows.items()}
+
+
+def _other_encoding(labels: set[Label], spec: DataSpec) -> dict[Label, int]:
+    """For masks of class indices where the model saw colours or shapes, and the reverse."""
+    trained = spec.labels.table.keys() - {UNCOVERED}
+    if labels <= trained:
+        return {}
+    if all(isinstance(label, int) for label in labels):
+        saw_values = all(isinstance(label, int) for label in trained)
+        return {} if saw_values else {index: index for index in range(len(spec.classes))}
+    by_color = {color_label(color): index for index, color in enumerate(spec.colors)}
+    saw_colors = any(isinstance(label, str) and not is_name(label) for label in trained)
+    return by_color if labels <= by_color.keys() and not saw_colors else {}
+
+
 def _value_classes(
-    census: Census,
     totals: Counter[Label],
     table: ClassTable | None,
     spec: DataSpec,
@@ -90,52 +115,35 @@ def _value_classes(
     by_name: dict[str, int],
     notes: Notes,
 ) -> dict[Label, int | None]:
-    rules = spec.labels
-    own: dict[Label, str] = {}
-    if table and rules.named and rules.threshold is None:
-        _, naming, share = namings.best_naming(table, {rules.palette: totals}, choices)
-        # Matching names to sorted labels is a guess that fewer files can change.
-        if share < STRAY_SHARE and "sorted" not in naming.how:
-            own = {label: row.name for label, row in naming.rows.items()}
-    renames = choices.renames(any_text=False)
-    plain_indices = not any(
-        isinstance(label, int) and label > 0 for label in rules.table if rules.table[label] != IGNORE
-    ) or any(isinstance(label, str) for label in rules.table if label != UNCOVERED)
-    plain_indices &= (
-        all(isinstance(label, int) for label in totals) and not totals.keys() <= rules.table.keys()
-    )
-    by_color = {color_label(color): index for index, color in enumerate(spec.colors)}
-    in_color = (
-        not all(isinstance(label, int) for label in totals)
-        and totals.keys() <= by_color.keys() | rules.table.keys()
-    )
+    rules, renames = spec.labels, choices.renames(any_text=False)
+    own = _own_names(table, totals, rules, choices)
+    recoded = _other_encoding(set(totals), spec) if rules.threshold is None else {}
     void = namings.void_labels(set(totals), indexed=True) if choices.auto_ignore else set()
+
+    def named(name: str) -> int | None:
+        return by_name.get(plain(name), IGNORE if is_ignored(name) else None)
+
     classes: dict[Label, int | None] = {}
     for label in totals:
         target = choices.translate(label)
-        if target is None and label in own:
-            target = renames.get(own[label])
+        if target is None:
+            target = renames.get(own.get(label, ""))
         if target is None and choices.rest is not None and label != 0 and label not in void:
             target = as_label(choices.rest)
-        index = rules.class_of(label if target is None else target)
-        if target is not None and is_name(target):
-            index = IGNORE if target == IGNORED else by_name.get(plain(str(target)))
-        elif target is None and label in own:
-            stated = by_name.get(plain(own[label]), IGNORE if is_ignored(own[label]) else None)
-            if index is not None and index != IGNORE and stated != index and not plain_indices and table:
-                notes.problems.append(
-                    f"{table.source} calls the label {label} {own[label]}, but the model learned it as "
-                    f"{spec.classes[index]}. Relabel the masks, send it to the right class (data.remap={label}:NAME), "
-                    "or set data.classes=none if that table is wrong."
-                )
-            index = stated if index is None or plain_indices else index
-        elif target is None and plain_indices and isinstance(label, int):
-            index = label if 0 <= label < len(spec.classes) else None
-        elif index is None and in_color:
-            index = by_color.get(label)
-        if index is None and label in void:
-            index = IGNORE
-        if index is not None and index != IGNORE and renames.get(spec.classes[index]) == IGNORED:
+        index = recoded.get(label) if recoded else rules.class_of(label)
+        if target is not None:
+            index = named(str(target)) if is_name(target) else rules.class_of(target)
+        elif table and label in own and (recoded or index is None):
+            index = named(own[label])
+        elif table and label in own and index not in (None, IGNORE, named(own[label])):
+            notes.problems.append(
+                f"{table.source} calls the label {label} {own[label]}, but the model learned it as "
+                f"{spec.classes[index or 0]}. Send it to the right class (data.remap={label}:NAME), "
+                "or set data.classes=none if that table is wrong."
+            )
+        if index is None:
+            index = IGNORE if label in void else None
+        elif index != IGNORE and renames.get(spec.classes[index]) == IGNORED:
             index = IGNORE
         classes[label] = index
     return classes

@@ -81,42 +81,56 @@ class Census:
             return ["color", "index"]
         return ["index", "color"]
 
+    def _solids(self, palette: str) -> Counter[Label]:
+        solids: Counter[Label] = Counter()
+        for mask in self.masks:
+            for label, count in zip(mask.read_by(palette), mask.solid, strict=True):
+                solids[label] += count
+        return solids
+
+    def blended_colors(self, palette: str) -> set[Label]:
+        """The many rare colours that smoothing leaves between the real ones."""
+        totals, solids = self.totals(palette), self._solids(palette)
+        rare = sum(totals.values()) / 100
+        blends = {label for label, count in totals.items() if count < rare and 4 * solids[label] < count}
+        return blends if len(blends) > 8 and sum(totals[label] for label in blends) < 20 * rare else set()
+
     def soft_cut(self, palette: str) -> int | None:
         """The middle level, if these are two-class masks blurred by JPEG or anti-aliasing."""
         totals = self.totals(palette)
         lossy = any(mask.lossy for mask in self.masks)
-        if len(totals) < (2 if lossy else 4):
-            return None
-        solid: Counter[Label] = Counter()
-        for mask in self.masks:
-            solid.update(dict(zip(mask.read_by(palette), mask.solid, strict=True)))
         labels = list(totals)
         levels = np.array([brightness(label) for label in labels])
-        counts, solids = (np.array([source[label] for label in labels], float) for source in (totals, solid))
-        if levels.min() < 0 or not 64 <= levels.max() <= 65535 or 255 < levels.max() < 65535:
+        if len(labels) < (2 if lossy else 4) or levels.min() < 0:
             return None
-        bright = levels >= levels.max() * 0.75
-        peak = int(np.argmax((counts + solids) * bright))
-        top = (
-            int(levels.max()) if solids[peak] == 0 or levels[peak] > 0.9 * levels.max() else int(levels[peak])
+        if not (64 <= levels.max() <= 255 or levels.max() == 65535):
+            return None
+        counts, solids = (
+            np.array([of[label] for label in labels], float) for of in (totals, self._solids(palette))
         )
-        middle = (levels > top / 8) & (levels < top * 7 / 8)
-        if counts[middle].sum() > counts.sum() / 2 or not _one_hue(
-            labels, counts * (levels > top / 2), lossy
-        ):
+        # JPEG overshoots a foreground that is darker than white, so the commonest bright level is its own.
+        peak = int(levels[np.argmax(solids * (levels >= 0.6 * levels.max()))])
+        top = peak if lossy and 0.6 * levels.max() <= peak <= 0.9 * levels.max() else int(levels.max())
+        if not _one_hue(labels, counts * (levels > top / 2), lossy):
             return None
-        if lossy:
-            is_soft = solids[middle].sum() <= 0.2 * counts[levels > top / 8].sum()
-        else:
-            between = (levels > 0) & (levels < top)
-            ends = 1 - counts[between].sum() / counts.sum()
-            thin = solids[between].sum() < 0.5 * counts[between].sum() and (ends > 0.6 or len(labels) > 32)
-            # Wide feathered edges have solid patches too, but spread over most levels, with none to rival the top.
-            feathered = (
-                between.sum() > 128 and ends > 0.8 and counts[levels == top].sum() > 5 * counts[between].max()
-            )
-            is_soft = (thin or feathered) and (levels[between] >= top / 2).any()
-        return (top + 1) // 2 if is_soft else None
+        return (top + 1) // 2 if _is_soft(levels / top, counts, solids, lossy) else None
+
+
+def _is_soft(levels: np.ndarray, counts: np.ndarray, solids: np.ndarray, lossy: bool) -> bool:
+    """Levels run from 0 to 1. A real third class fills areas; a blur only lines the edges."""
+    middle, between = (levels > 1 / 8) & (levels < 7 / 8), (levels > 0) & (levels < 1)
+    if counts[middle].sum() > counts.sum() / 2:
+        return False
+    plateaus = solids[middle].sum() / max(counts[levels > 1 / 8].sum(), 1)
+    if lossy:
+        return bool(plateaus <= 0.2)
+    if not (levels[between] >= 0.5).any():
+        return False
+    ends = 1 - counts[between].sum() / counts.sum()
+    thin = solids[between].sum() < 0.5 * counts[between].sum() and (ends > 0.6 or len(levels) > 32)
+    once_jpeg = (between & (levels >= 7 / 8)).sum() >= 4 and len(levels) > 8 and plateaus <= 0.02
+    feathered = between.sum() > 128 and ends > 0.8 and counts[levels == 1].sum() > 5 * counts[between].max()
+    return bool(thin or once_jpeg or feathered)
 
 
 def _one_hue(labels: list[Label], weights: np.ndarray, lossy: bool) -> bool:
@@ -124,5 +138,9 @@ def _one_hue(labels: list[Label], weights: np.ndarray, lossy: bool) -> bool:
         return False
     colors = np.array([label_color(label) or (255, 255, 255) for label in labels], float)
     hues = colors / colors.max(1, keepdims=True).clip(1)
+    # The scan turns a JPEG's rare colours into greys, which then say nothing about the hue.
+    greys = np.array([isinstance(label, int) for label in labels])
+    if lossy and weights[~greys].sum() > weights[greys].sum() / 4:
+        weights = weights * (~greys | (weights > weights.sum() / 10))
     off = np.abs(hues - hues[weights.argmax()]).max(1) > (0.5 if lossy else 0.1)
     return bool(weights[off].sum() <= (0.05 if lossy else 0.001) * weights.sum())

@@ -7,11 +7,11 @@ from segcli.data.display import default_color
 from segcli.data.labels.census import Census
 from segcli.data.labels.choices import IGNORED, Choices, as_label, chosen_colors, is_name, value_range
 from segcli.data.labels.meanings import Meanings, name_shapes, name_values, report_unknown
-from segcli.data.labels.tables import ClassTable, is_background, is_ignored
+from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.limits import MAX_CLASSES
 from segcli.data.masks import UNCOVERED
 from segcli.data.notes import Notes, counted, some
-from segcli.data.spec import IGNORE, Color, LabelRules, label_color
+from segcli.data.spec import IGNORE, Color, Label, LabelRules, label_color
 from segcli.errors import UserError, nearest
 
 # More values than this, with no table to name them, are more likely objects than classes.
@@ -32,19 +32,23 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
         meanings = name_shapes(census, table, notes)
     else:
         meanings = name_values(census, table, config, choices, notes)
+    if drawn:  # A name that the table lacks is known once a rule says what to do with it.
+        for name in sorted(meanings.unknown.keys() & choices.renames(any_text=True).keys()):
+            meanings.rows[name] = Row(str(name))
+            del meanings.unknown[name]
     if meanings.unknown and choices.rest is None:
         report_unknown(census, meanings, notes)
     names, rules = _merge(meanings, choices, drawn, census, notes)
     if len(names) < 2:
         notes.problems.append(
-            f"The masks, such as {census.files[0]}, hold {counted(len(names), 'class')} ({some(names) or 'all is ignored'}), "
-            "but training needs two. If one is ignored by mistake, set data.ignore=none; "
-            "if these are not the masks, set data.masks."
+            f"The masks, such as {census.files[0]}, hold {counted(len(names), 'class')} "
+            f"({some(names) or 'all is ignored'}), but training needs two. If one is ignored by mistake, "
+            "set data.ignore=none; if these are not the masks, set data.masks."
         )
     elif len(names) > MAX_CLASSES or (len(names) > _MANY_VALUES and not meanings.named):
         problem = (
-            f"The masks, such as {census.files[0]}, hold {len(names):,} different labels. If these number objects "
-            "rather than classes, set data.remap=foreground; if they are classes, name them with data.classes."
+            f"The masks, such as {census.files[0]}, hold {len(names):,} different labels. If these number "
+            "objects, set data.remap=foreground; if they are classes, name them with data.classes."
         )
         if len(names) > MAX_CLASSES:
             raise UserError(f"{problem} The limit is {MAX_CLASSES:,} classes.")
@@ -57,69 +61,69 @@ def has_shapes(census: Census) -> bool:
     return all(mask.named for mask in census.masks)
 
 
+def _renames(meanings: Meanings, choices: Choices, drawn: bool) -> dict[str, str]:
+    known = list(dict.fromkeys(row.name for row in meanings.rows.values()))
+    renames = {}
+    for source, target in choices.renames(any_text=drawn).items():
+        if source not in known:
+            hint = f" Did you mean {nearest(source, known)}?" if known else ""
+            raise UserError(f"data.ignore or data.remap names {source}, which is no class.{hint}")
+        numbered = None if drawn else meanings.rows.get(as_label(target))
+        renames[source] = numbered.name if numbered else target
+    return renames
+
+
+def _background(rows: dict[Label, Row]) -> str:
+    named = [row.name for row in rows.values() if is_background(row.name)]
+    return named[0] if named else rows.get(0, next(iter(rows.values()), Row(IGNORED))).name
+
+
 def _merge(
     meanings: Meanings, choices: Choices, drawn: bool, census: Census, notes: Notes
 ) -> tuple[list[str], LabelRules]:
     """Applies the rules that go by class name, and numbers the classes that remain."""
-    rows = meanings.rows
-    known = list(dict.fromkeys(row.name for row in rows.values()))
-    renames = choices.renames(any_text=drawn)
-    if not drawn:
-        renames = {a: rows[as_label(b)].name if as_label(b) in rows else b for a, b in renames.items()}
-    for name in renames.keys() - {*known, *meanings.unknown}:
-        raise UserError(
-            f"data.ignore or data.remap names {name}, which is no class. Did you mean {nearest(name, known)}?"
-        )
-    background = next(
-        (name for name in known if is_background(name)),
-        rows[0].name if 0 in rows else known[0] if known else "",
-    )
-    rest = _rest_name(meanings, choices.rest, drawn)
-    spared = {
-        background,
-        *(
-            row.name
-            for label, row in rows.items()
-            if not drawn and choices.rules and choices.translate(label) is not None
-        ),
-        *renames.values(),
-    }
+    rows, renames = meanings.rows, _renames(meanings, choices, drawn)
+    background, rest = _background(rows), _rest_name(meanings, choices.rest, drawn)
+    spared = {background, IGNORED, *renames.values()}
+    if choices.rules and not drawn:
+        spared |= {row.name for label, row in rows.items() if choices.translate(label) is not None}
+    finals, by_convention = {}, []
+    for name in dict.fromkeys(row.name for row in rows.values()):
+        if name not in renames and name != IGNORED and choices.auto_ignore and is_ignored(name):
+            finals[name] = IGNORED
+            by_convention.append(name)
+        else:
+            finals[name] = renames.get(name, name if rest is None or name in spared else rest)
+    if by_convention:
+        notes.guesses.append(f"Ignored because of its name: {some(by_convention)} (data.ignore).")
 
-    def final(name: str) -> str | None:
-        if name not in renames and choices.auto_ignore and is_ignored(name):
-            return None
-        name = renames.get(name, name if rest is None or name in spared or name == IGNORED else rest)
-        return None if name == IGNORED else name
-
-    finals = {name: final(name) for name in known}
-    kept = [name for name in known if finals[name] == name] + [name for name in finals.values() if name]
-    names = list(dict.fromkeys(kept + ([rest] if rest and rest != IGNORED and meanings.unknown else [])))
-    if silent := [name for name in known if finals[name] is None and name not in renames and name != IGNORED]:
-        notes.guesses.append(f"Ignored because of its name: {some(silent)} (data.ignore).")
+    ordered = [name for name, final in finals.items() if name == final] + list(finals.values())
+    if rest and meanings.unknown:
+        ordered.append(rest)
+    names = [name for name in dict.fromkeys(ordered) if name != IGNORED]
     numbers = {name: index for index, name in enumerate(names)}
-    aliases = {name: numbers.get(target or "", IGNORE) for name, target in finals.items()} | numbers
-    table = {label: numbers.get(finals[row.name] or "", IGNORE) for label, row in rows.items()}
+    aliases = {name: numbers.get(final, IGNORE) for name, final in finals.items()}
+    table = {label: aliases[row.name] for label, row in rows.items()}
     if any(mask.named for mask in census.masks):
-        table.setdefault(UNCOVERED, max(aliases.get(background, 0), IGNORE))
-    ranges = []
-    for source, target in choices.rules:
-        if span := value_range(source):
-            label = as_label(target)
-            ranges.append(
-                (*span, aliases.get(target, IGNORE) if is_name(label) else table.get(label, IGNORE))
-            )
-    rest_class = None if rest is None else numbers.get(rest, IGNORE)
-    rules = LabelRules(
-        table,
-        tuple(ranges),
-        rest_class,
-        meanings.palette,
-        meanings.threshold,
-        meanings.named,
-        aliases,
-        choices.remap_text,
+        table.setdefault(UNCOVERED, aliases.get(background, IGNORE))
+    ranges = [
+        (
+            *span,
+            numbers.get(target, IGNORE) if is_name(as_label(target)) else table.get(as_label(target), IGNORE),
+        )
+        for source, target in choices.rules
+        if (span := value_range(source))
+    ]
+    return names, LabelRules(
+        table=table,
+        ranges=tuple(ranges),
+        rest=None if rest is None else numbers.get(rest, IGNORE),
+        palette=meanings.palette,
+        threshold=meanings.threshold,
+        named=meanings.named,
+        aliases=aliases,
+        remap=choices.remap_text,
     )
-    return names, rules
 
 
 def _rest_name(meanings: Meanings, target: str | None, drawn: bool) -> str | None:

@@ -17,7 +17,8 @@ from segcli.errors import UserError
 Files = dict[str, tuple[str, str, str]]
 
 _YAML = (".yaml", ".yml")
-_SUFFIXES = (".csv", ".tsv", ".txt", ".names", ".json", *_YAML)
+_TEXT = (".csv", ".tsv", ".txt", ".names")
+_SUFFIXES = (*_TEXT, ".json", *_YAML)
 _SURE_NAMES = re.compile(
     r"(label)?class(es)?(dict(seg)?|names?|map|mapping|list|colou?rs?|table|ids?|info|index|indices)?"
     r"|label(map|colou?rs?)|id2label|objectinfo\d+"
@@ -54,7 +55,7 @@ def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
     if "," in str(choice) and Path(str(choice)).suffix.lower() not in _SUFFIXES:
         return parse_nested_table(str(choice).split(","), "data.classes")
     raise UserError(
-        f"data.classes={choice} is no file, here or in {root}. Give a file, or a list such as [background,road]."
+        f"data.classes={choice} is no file, here or in {root}. Give a file, or a list such as [sky,road]."
     )
 
 
@@ -75,11 +76,12 @@ def find_table(root: Path, files: Files) -> ClassTable | None:
         try:
             table = read_table(path, file, held)
         except UserError as error:
-            if is_sure and not _lists_images(head(path), stems):
+            if is_sure and not (suffix in _TEXT and _lists_images(head(path), stems)):
                 hint = " data.classes=none reads the masks without it." * isinstance(error, NotATableError)
                 raise UserError(f"{error}{hint}") from None
             continue
-        if not _lists_images(" ".join(row.name for row in table.rows[:20]), stems):
+        repetitive = not is_sure and 2 * len({row.name for row in table.rows}) < len(table.rows)
+        if not repetitive and not (suffix in _TEXT and _lists_images(head(path), stems)):
             (sure if is_sure else likely).append(table)
     if tables := sure or likely:
         return _merge(tables)
@@ -92,7 +94,7 @@ def _lists_images(text: str, stems: set[str]) -> bool:
     numbered = [
         word for word in words if word in stems and parse_integer(word) is None and not word.isalpha()
     ]
-    return len(numbered) > 1 or any(word.lower().endswith(tuple(IMAGE_SUFFIXES)) for word in words)
+    return len(numbered) + sum(word.lower().endswith(tuple(IMAGE_SUFFIXES)) for word in words) > 1
 
 
 def _merge(tables: list[ClassTable]) -> ClassTable:
@@ -106,8 +108,8 @@ def _merge(tables: list[ClassTable]) -> ClassTable:
         for key, row in zip(keys[1], other.rows, strict=True):
             if key in names and plain(names[key]) != plain(row.name):
                 raise UserError(
-                    f"{best.source} calls the label {key} {names[key]}, but {other.source} calls it {row.name}. "
-                    "Choose the right table with data.classes."
+                    f"{best.source} calls the label {key} {names[key]}, but {other.source} calls it "
+                    f"{row.name}. Choose the right table with data.classes."
                 )
             if key not in names and (by_color or other.has_values):
                 rows.append(row)

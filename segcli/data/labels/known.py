@@ -14,8 +14,8 @@ def voc_color(index: int) -> Color:
 
 VOC_INDICES = {voc_color(index): index for index in range(256)}
 _VOC_NAMES = (
-    "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
-    "pottedplant sheep sofa train tvmonitor"
+    "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "
+    "person pottedplant sheep sofa train tvmonitor"
 )
 PASCAL_VOC = ClassTable(
     (
@@ -23,7 +23,7 @@ PASCAL_VOC = ClassTable(
         Row("void", 255, voc_color(255)),
     ),
     "the Pascal VOC table",
-    built_in=True,
+    tentative=True,
 )
 
 _CITYSCAPES = (
@@ -49,23 +49,27 @@ _CITYSCAPES = (
 )
 _UNSCORED = sorted({*range(34), 255} - {row.value for row in _CITYSCAPES})
 CITYSCAPES_IDS = ClassTable(
-    (*_CITYSCAPES, *(Row("void", value) for value in _UNSCORED)), "the Cityscapes table", built_in=True
+    (*_CITYSCAPES, *(Row("void", value) for value in _UNSCORED)), "the Cityscapes table"
 )
 CITYSCAPES_TRAIN_IDS = ClassTable(
     (*(Row(row.name, index, row.color) for index, row in enumerate(_CITYSCAPES)), Row("void", 255)),
     "the Cityscapes table",
-    built_in=True,
 )
 
 _LOVEDA_NAMES = "void background building road water barren forest agriculture"
 LOVEDA = ClassTable(
     tuple(Row(name, value) for value, name in enumerate(_LOVEDA_NAMES.split())),
     "the LoveDA table",
-    built_in=True,
+    tentative=True,
 )
+OXFORD_PETS = ClassTable(
+    (Row("pet", 1), Row("background", 2), Row("border", 3)), "the Oxford-IIIT Pet table", tentative=True
+)
+_BY_FOLDER = {"Urban/masks_png": LOVEDA, "Rural/masks_png": LOVEDA, "annotations/trimaps": OXFORD_PETS}
 
 
 def by_folders(folders: set[str]) -> ClassTable | None:
-    return (
-        LOVEDA if any(folder.endswith(("Urban/masks_png", "Rural/masks_png")) for folder in folders) else None
-    )
+    for ending, table in _BY_FOLDER.items():
+        if any(folder.endswith(ending) for folder in folders):
+            return table
+    return None

@@ -1,5 +1,6 @@
 """Gives every label in the masks a name, from the class table or for want of one."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,8 +10,8 @@ from segcli.data.labels.census import Census
 from segcli.data.labels.choices import IGNORED, Choices, is_name
 from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored, plain
 from segcli.data.masks import STRAY_SHARE, UNCOVERED
-from segcli.data.notes import Notes, some
-from segcli.data.spec import Label, brightness, label_color
+from segcli.data.notes import Notes, counted, some
+from segcli.data.spec import Label, brightness, color_label, label_color
 from segcli.errors import UserError
 
 
@@ -26,11 +27,13 @@ class Meanings:
     source: str = ""
 
 
+def _natural_order(name: str) -> tuple[str, str]:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), plain(name)), name
+
+
 def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Meanings:
     totals = census.totals("index")
-    drawn = sorted(
-        map(str, totals), key=lambda name: (plain(name).zfill(9) if name.isdigit() else plain(name), name)
-    )
+    drawn = sorted(map(str, totals), key=_natural_order)
     listed = list(table.rows) if table else [Row(name) for name in drawn]
     background = next((row for row in listed if is_background(row.name)), Row("background"))
     rows: dict[Label, Row] = {UNCOVERED: background, **{row.name: row for row in listed}}
@@ -104,19 +107,20 @@ def _threshold(
     setting = str(config.threshold).lower()
     if setting != "auto":
         return int(setting) if setting.isdigit() else None
-    if table and not table.built_in and sum(not is_ignored(row.name) for row in table.rows) > 2:
+    if table and not table.tentative and sum(not is_ignored(row.name) for row in table.rows) > 2:
         return None
     if (cut := census.soft_cut(palette)) is not None:
         notes.guesses.append(
-            f"The masks have two classes with blurred edges, from JPEG or anti-aliasing. They are cut at the middle: "
-            f"levels from {cut} up are foreground (data.threshold)."
+            "The masks have two classes with edges blurred by JPEG or anti-aliasing. They are cut at the "
+            f"middle: levels from {cut} up are foreground (data.threshold)."
         )
         return cut
     lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
     if lossy and len(census.totals(palette)) > 8 and not table and not choices.rules:
         raise UserError(
-            f"{lossy[0]}: a JPEG mask with more than two classes, whose values compression has blurred. Export the "
-            "masks as PNG, cut them in two with data.threshold, or give ranges: data.remap=0-63:0,64-191:1,192-:2."
+            f"{lossy[0]}: a JPEG mask that does not look like two classes, and whose values compression has "
+            "blurred. Export the masks as PNG, cut them in two with data.threshold, or give ranges such as "
+            "data.remap=0-63:0,64-191:1,192-:2."
         )
     return None
 
@@ -142,8 +146,8 @@ def _same_foreground(
     if all(mask.one_bit for mask in census.masks if 255 in mask.labels):
         return True
     notes.problems.append(
-        f"{census.file_with(1, 'index')} holds 1 and {census.file_with(255, 'index')} holds 255, but no mask holds "
-        "both. If both are foreground, set data.remap=255:1; if 255 is unlabelled, set data.ignore=255."
+        f"{census.file_with(1, 'index')} holds 1 and {census.file_with(255, 'index')} holds 255, but no mask "
+        "holds both. If both are foreground, set data.remap=255:1; if 255 is unlabelled, set data.ignore=255."
     )
     return False
 
@@ -154,12 +158,8 @@ def _by_table(
     palette, naming, share = namings.best_naming(table, totals, choices)
     counts = totals[palette]
     foreign = not namings.describes(naming, counts) and not all(isinstance(label, int) for label in counts)
-    if (
-        share >= STRAY_SHARE
-        and config.classes == "auto"
-        and (foreign or (table.built_in and "Cityscapes" not in table.source))
-    ):
-        if not table.built_in:
+    if share >= STRAY_SHARE and config.classes == "auto" and (foreign or table.tentative):
+        if not table.tentative:
             notes.warnings.append(
                 f"{table.source} is not used for class names: none of its classes occurs in the masks. "
                 "Give the right table with data.classes."
@@ -180,40 +180,40 @@ def _by_sorting(
     choices: Choices,
     notes: Notes,
 ) -> Meanings:
+    """Without a table, each label is a class. A table that does not fit may still know the void colour."""
     palette, counts = next(iter(totals.items()))
-    indexed = (
-        palette == "index"
-        and census.has_palettes
-        and len({*census.palette_colors().items()} - {(n, n) for n in range(256)}) > 0
-    )
-    void = namings.void_labels(set(counts), indexed) if choices.auto_ignore else set()
-    if unfit and choices.auto_ignore:
-        void |= {
-            label
-            for label in counts
-            for row in unfit.rows
-            if is_ignored(row.name) and row.color and row.color == label_color(label)
-        }
-    labels = sorted(counts.keys() - void, key=namings.label_order)
-    in_color = not all(isinstance(label, int) for label in labels)
-    shown = census.palette_colors() if indexed else {label: label for label in labels} if in_color else {}
-    colors = {label: label_color(shown[label]) for label in labels if label in shown}
-    if all(isinstance(color, int) for color in shown.values()):
-        colors = {}
-    rows = {label: Row(str(label), color=colors.get(label)) for label in labels}
-    if len(labels) == 2 and labels[0] == 0:
-        rows = {
-            label: Row(name, color=colors.get(label))
-            for label, name in zip(labels, ("background", "foreground"), strict=True)
-        }
-    elif labels[:1] == [0] and (len(labels) == 1 or choices.rest):
-        rows[0] = Row("background")
-    if choices.rest is None:
-        kind = "colours" if in_color else "values"
-        notes.guesses.append(
-            f"There is no class table, so the {kind} {some(labels, 12)} are the classes (data.classes)."
+    shown = census.palette_colors() if palette == "index" else {}
+    indexed = any(index != color for index, color in shown.items())
+    void: set[Label] = set()
+    if choices.auto_ignore:
+        void = namings.void_labels(set(counts), indexed)
+        void_rows = [row for row in unfit.rows if is_ignored(row.name)] if unfit else []
+        void |= counts.keys() & {color_label(row.color) for row in void_rows if row.color}
+    in_color = not all(isinstance(label, int) for label in counts)
+    blended = census.blended_colors(palette) & counts.keys() if in_color and choices.rest is None else set()
+    if blended:
+        notes.warnings.append(
+            f"Ignored as blends along edges: {counted(len(blended), 'colour')} that never fill an area, "
+            f"as in {census.file_with(min(blended, key=str), palette)}. data.classes can list the real ones."
         )
-    return Meanings({**rows, **_void_rows(void, notes)}, False, palette)
+    labels = sorted(counts.keys() - void - blended, key=namings.label_order)
+    names = [str(label) for label in labels]
+    if labels[:1] == [0] and (len(labels) <= 2 or choices.rest):
+        names[0] = "background"
+        if len(labels) == 2:
+            names[1] = "foreground"
+    colors = [shown.get(label, label) for label in labels]
+    has_hues = not all(isinstance(color, int) for color in colors)
+    rows = {
+        label: Row(name, color=label_color(color) if has_hues else None)
+        for label, name, color in zip(labels, names, colors, strict=True)
+    }
+    if choices.rest is None:
+        notes.guesses.append(
+            f"There is no class table, so the {'colours' if in_color else 'values'} {some(labels, 12)} "
+            "are the classes (data.classes)."
+        )
+    return Meanings(rows | _void_rows(void, notes) | dict.fromkeys(blended, Row(IGNORED)), False, palette)
 
 
 def _void_rows(void: set[Label], notes: Notes) -> dict[Label, Row]:
@@ -229,10 +229,11 @@ def report_unknown(census: Census, meanings: Meanings, notes: Notes, cure: str |
     labels = [
         label for label, _ in sorted(meanings.unknown.items(), key=lambda item: (-item[1], str(item[0])))
     ]
+    percent = f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
     found = (
-        f"{census.file_with(labels[0], meanings.palette)} holds the label {labels[0]}, which {meanings.source} lacks. "
-        f"Such labels ({some(labels, 8)}) cover {100 * share:.2g}% of the pixels"
-    ).replace("1e+02%", "100%")
+        f"{census.file_with(labels[0], meanings.palette)} holds the label {labels[0]}, which "
+        f"{meanings.source} lacks. Such labels ({some(labels, 8)}) cover {percent} of the pixels"
+    )
     if share < STRAY_SHARE:
         notes.warnings.append(f"{found}, and are ignored.")
     else:

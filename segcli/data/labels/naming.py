@@ -10,13 +10,19 @@ from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.masks import STRAY_SHARE
 from segcli.data.spec import Label, color_label, label_color
 
+BY_VALUE = "by value"
+BY_COLOR = "by colour"
+BY_POSITION = "numbered from 0"
+BY_VOC_COLOR = "in the colours of Pascal VOC"
+BY_SORTING = "in the order of the sorted labels"
+_WAYS = (BY_VALUE, BY_COLOR, BY_POSITION, BY_VOC_COLOR, BY_SORTING)
+
 
 @dataclass
 class Naming:
     rows: dict[Label, Row]
     """In the order of the classes."""
     how: str
-    """Completes "the classes are those of the table, ..."."""
 
 
 def label_order(label: Label) -> tuple[int, int, int, int]:
@@ -56,25 +62,25 @@ def _namings(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[
         key=lambda entry: entry[0],
     )
     if table.has_values:
-        yield Naming(dict(by_value), "by value")
+        yield Naming(dict(by_value), BY_VALUE)
     if table.has_colors:
         rows: dict[Label, Row] = {}
         for row in table.rows:
             if row.color:
                 rows.setdefault(color_label(row.color), row)
-        yield Naming(rows, "by colour")
+        yield Naming(rows, BY_COLOR)
     if not table.has_values:
-        yield Naming(dict(by_value), "numbered from 0")
+        yield Naming(dict(by_value), BY_POSITION)
     if not table.has_colors and not all(isinstance(label, int) for label in labels):
         palette = {index: color for color, index in VOC_INDICES.items()}
         in_palette = {color_label(palette[value]): row for value, row in by_value if value in palette}
-        yield Naming(in_palette, "in the colours of Pascal VOC")
+        yield Naming(in_palette, BY_VOC_COLOR)
     ordered = sorted(labels, key=label_order)
     listed = [row for value, row in by_value if value >= 0]
     if len(listed) == 1 and len(ordered) == 2 and not is_background(listed[0].name):
         listed.insert(0, Row("background"))
     elif table.has_values or table.has_colors:
-        if ordered not in ([0, 255], [0, 65535]) or table.built_in:
+        if ordered not in ([0, 255], [0, 65535]) or table.tentative:
             return
         if not table.has_values and not is_background(listed[0].name):
             listed.sort(key=lambda row: max(row.color or (0,)))
@@ -82,14 +88,14 @@ def _namings(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[
     elif {0, 1} <= labels and not explicit:
         return
     if len(listed) == len(ordered):
-        yield Naming(dict(zip(ordered, listed, strict=True)), "in the order of the sorted labels")
+        yield Naming(dict(zip(ordered, listed, strict=True)), BY_SORTING)
 
 
 def strays_of(naming: Naming, totals: Counter[Label], choices: Choices) -> tuple[set[Label], set[Label]]:
     """The labels that the table lacks: those that are void by convention, and the others."""
     lacking = totals.keys() - naming.rows.keys()
-    void = void_labels(set(totals), naming.how != "by colour") if choices.auto_ignore else set()
-    if choices.auto_ignore and naming.how in ("by value", "numbered from 0") and totals.keys() - {0, 255}:
+    void = void_labels(set(totals), naming.how != BY_COLOR) if choices.auto_ignore else set()
+    if choices.auto_ignore and naming.how in (BY_VALUE, BY_POSITION) and totals.keys() - {0, 255}:
         void |= {255} if 254 not in totals and len(naming.rows) > 1 else set()
     return lacking & void, lacking - void
 
@@ -97,24 +103,26 @@ def strays_of(naming: Naming, totals: Counter[Label], choices: Choices) -> tuple
 def best_naming(
     table: ClassTable, totals: dict[str, Counter[Label]], choices: Choices
 ) -> tuple[str, Naming, float]:
-    """The palette mode and the naming that leave the smallest share of pixels unknown, and that share."""
+    """The palette mode and the naming that fit the masks best, and the share of pixels left unknown."""
     candidates = []
     explicit = any(target == IGNORED for _, target in choices.rules)
     for palette, counts in totals.items():
-        whole = sum(counts.values())
-        plenty = {label for label, count in counts.items() if count >= STRAY_SHARE * whole / 10}
-        for labels in (set(counts), plenty):
-            labels = labels - (void_labels(labels, False) if choices.auto_ignore else set())
-            for naming in _namings(table, labels, explicit):
-                share = sum(counts[label] for label in strays_of(naming, counts, choices)[1]) / max(whole, 1)
-                doubt = ("by value", "by colour", "numbered from 0", naming.how).index(naming.how)
-                # A palette's indices are always small numbers, so they fit a table of colours by mere chance.
-                chance = doubt == 2 and table.has_colors and palette == "index" and "color" in totals
-                rank = max(share, 0.5 * chance)
-                candidates.append(
-                    (rank if rank >= STRAY_SHARE else 0, doubt, len(candidates), palette, naming, share)
+        whole = max(sum(counts.values()), 1)
+        common = {label for label, count in counts.items() if count >= STRAY_SHARE * whole / 10}
+        for labels in (set(counts), common):
+            void = void_labels(labels, False) if choices.auto_ignore else set()
+            for naming in _namings(table, labels - void, explicit):
+                share = sum(counts[label] for label in strays_of(naming, counts, choices)[1]) / whole
+                # A palette's indices are always small numbers, so they fit a list of colours by chance.
+                chance = (
+                    naming.how == BY_POSITION and table.has_colors and palette == "index" and len(totals) > 1
                 )
-    return min(candidates)[3:]
+                misfit = max(share * (share >= STRAY_SHARE), 0.5 * chance)
+                # Tiny defects are under the stray share, but a naming that drops them leaves one class.
+                lone = len(counts.keys() & naming.rows.keys()) < 2
+                doubt = (misfit, lone, naming.how == BY_SORTING, share, _WAYS.index(naming.how))
+                candidates.append((doubt, (palette, naming, share)))
+    return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
 def describes(naming: Naming, totals: Counter[Label]) -> bool:

@@ -13,7 +13,7 @@ _COLORS = ("color", "colour", "rgb", "color_rgb")
 
 
 def parse_nested_table(document: Any, source: str, held: bool = False) -> ClassTable:
-    """With `held`, the classes must lie under a key such as `names`: the file is mostly about other things."""
+    """With `held`, the classes must lie under a key such as `names`: the file has other uses."""
     colors = None
     while isinstance(document, dict):
         fields = {str(key).lower(): value for key, value in document.items()}

@@ -30,7 +30,8 @@ class Row:
 class ClassTable:
     rows: tuple[Row, ...]
     source: str
-    built_in: bool = False
+    tentative: bool = False
+    """A public set's table, taken on the strength of file names. It yields if the masks disagree."""
 
     def __post_init__(self) -> None:
         if not self.rows:
@@ -41,7 +42,8 @@ class ClassTable:
         for row in self.rows:
             if row.value is not None and names.setdefault(row.value, row.name) != row.name:
                 raise UserError(
-                    f"{self.source}: the value {row.value} is both {names[row.value]} and {row.name}. Keep one."
+                    f"{self.source}: the value {row.value} is both {names[row.value]} and {row.name}. "
+                    "Keep one."
                 )
 
     @property

@@ -11,8 +11,8 @@ Line = tuple[int, str]
 
 # For each kind of column, its usual headings, best first.
 _HEADINGS = {
-    "name": "name classname labelname categoryname names classnames title class classes label labels category "
-    "description",
+    "name": "name classname labelname categoryname names classnames title class classes label labels "
+    "category description",
     "value": "pixelvalue value pixel maskvalue greyvalue grayvalue grey gray id index idx classid labelid "
     "categoryid classindex code number no class label",
     "color": "color colour rgb colorrgb colourrgb hex hexcolor hexcode rgbvalues",
@@ -47,7 +47,7 @@ def parse_text_table(text_lines: list[str], source: str) -> ClassTable:
         raise UserError(f"{source}: not a text file. Save the class table as CSV.")
     if len(lines) == 1 and re.fullmatch(r"[^,]+(,[^,]+)+", lines[0][1]):
         cells = _cells(lines[0][1], ",")
-        if all(cell and parse_integer(cell) is None for cell in cells) and not _columns(cells):
+        if all(cell and parse_integer(cell) is None for cell in cells) and len(_columns(cells)) < 2:
             return ClassTable(tuple(Row(clean_name(cell)) for cell in cells), source)
     # Tabs at either end of a line may stand for empty cells.
     rows = _with_header([(number, text_lines[number - 1]) for number, _ in lines], source)
@@ -182,7 +182,8 @@ def _without_header(lines: list[Line], source: str) -> list[Row]:
     kept = [row for row in rows[first:] if row]
     # In "background, type 1, type 2" the numbers belong to the names.
     spaced = all(re.fullmatch(r"[^\d,;:=\t|]+( +\d+)?", line) for _, line in lines[first:])
-    if spaced and (count < len(lines) or len({row.name for row in kept}) < len(kept)) and kept[0].value != 0:
+    repeated = len({row.name for row in kept}) < len(kept)
+    if spaced and (repeated or (count < len(lines) and kept[0].value != 0)):
         return []
     if count <= first and count < 2:
         return []

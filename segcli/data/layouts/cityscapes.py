@@ -23,7 +23,9 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         masks = [file for file in labelled if file in chosen and tree.files[file][1].endswith(ending)]
         if not masks or (config.mask_pattern and ending not in config.mask_pattern):
             continue
-        finding = Finding(accounted=set(labelled), table=table)
+        # CVAT numbers its own classes, and lists them in this file.
+        has_own = any(stem == "label_colors" for _, stem, _ in tree.files.values())
+        finding = Finding(accounted=set(labelled), table=None if has_own else table)
         finding.notes.guesses.append(f"The masks are the files named *{ending}.png (data.mask_pattern).")
         for mask in masks:
             folder, stem, _ = tree.files[mask]

@@ -18,6 +18,8 @@ from segcli.data.textfiles import head, read_json
 from segcli.errors import UserError
 
 TRIED = "COCO JSON"
+Owners = dict[str, dict[str | None, str]]
+"""For each image and split, the file that labels it."""
 _KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 
 
@@ -57,7 +59,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     if any(tree.files[file][1].startswith("instances_") for file in files):
         files = [f for f in files if not re.match("captions_|person_keyp|stuff_|panoptic_", tree.files[f][1])]
     categories: dict[str, float] = {}
-    owners: dict[tuple[str, str | None], str] = {}
+    owners: Owners = defaultdict(dict)
     used = []
     # A file of everything, left beside the files of its splits, adds only what they lack.
     for file in sorted(files, key=lambda file: _split(file) is None):
@@ -91,14 +93,17 @@ def _read(
     file: str,
     finding: Finding,
     categories: dict[str, float],
-    owners: dict[tuple[str, str | None], str],
+    owners: Owners,
 ) -> None:
     document = read_json(tree.path(file))
     if not isinstance(document, dict) or not document.get("annotations") or "images" not in document:
         return
     if not any(item.get("segmentation") for item in document["annotations"]):
         if any("bbox" in item for item in document["annotations"]):
-            raise UserError(f"{tree.path(file)}: holds boxes but no outlines. Export it for segmentation.")
+            raise UserError(
+                f"{tree.path(file)}: holds boxes but no outlines. Export it for segmentation, "
+                "or choose other files with data.masks."
+            )
         return
     names = {_id(category["id"]): clean_name(category["name"]) for category in document["categories"]}
     objects = defaultdict(list)
@@ -132,15 +137,14 @@ def _read(
             finding.orphans.append(image["file_name"])
             continue
         split = _split(file) or split_of(parts_of(name)[0])
-        if _split(file) is None and any(
-            owners.get((name, s), file) != file and _split(owners[name, s]) for s in ("train", "val", "test")
-        ):
+        if _split(file) is None and any(map(_split, owners[name].values())):
             continue
-        if (name, split) in owners:
+        if split in owners[name]:
             raise UserError(
-                f"{tree.path(file)}: labels {name}, and so does {owners[name, split]}. Choose a file with data.masks."
+                f"{tree.path(file)}: labels {name}, and so does {owners[name][split]}. "
+                "Choose a file with data.masks."
             )
-        owners[name, split] = file
+        owners[name][split] = file
         finding.pairs.append(
             Pair(name, CocoLabels((tree.path(file),), number, image, objects[number]), split)
         )

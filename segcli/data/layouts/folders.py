@@ -106,7 +106,7 @@ def _objects_of_one_image(masks: list[Entry], images: list[Entry], matches: list
 def _match_by_name(
     entries: list[Entry], allowed: list[Entry], done: list[Match], tree: Tree, reach: int
 ) -> tuple[list[Entry], list[Match]]:
-    """Among the files that their folders did not pair: the masks that say so in their names, and all matches."""
+    """Among files that their folders did not pair: the masks that are named as such, and all matches."""
     used = {entry.file for match in done for entry in (match.mask, *match.images)}
     mask_folders = {match.mask.folder for match in done}
     left = [entry for entry in entries if entry.file not in used and entry.folder not in mask_folders]

@@ -55,7 +55,10 @@ def describe_folders(paths: Iterable[str], chosen_words: frozenset[str]) -> dict
 def _describe(
     path: str, names: list[str], shared: int, containers: set[Words], chosen: frozenset[str]
 ) -> Folder:
-    role, kind, place, area = None, (), [], []  # type: str | None, Words, list[str], list[str]
+    role = None
+    kind: Words = ()
+    place: list[str] = []
+    area: list[str] = []
     for depth, name in enumerate(names[shared:], shared + 1):
         words, own_role, splits = words_of(name), role_of(name), split_words(name)
         if own_role and (depth == len(names) or tuple(names[:depth]) not in containers):

@@ -158,7 +158,8 @@ class Tree:
                     continue
             nearness = _shared(source.split("/"), place.split("/"))
             scores[file] = (matched, role_fits, ending == suffix, split_of(place) == split, nearness)
-        best = [file for file, score in scores.items() if score == max(scores.values())]
+        highest = max(scores.values(), default=None)
+        best = [file for file, score in scores.items() if score == highest]
         if len(best) > 1:
             raise UserError(
                 f"{self.path(source)}: {written} could be {best[0]} or {best[1]}. "

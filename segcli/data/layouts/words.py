@@ -11,8 +11,9 @@ def _words(text: str) -> frozenset[str]:
 
 
 MASK_WORDS = _words(
-    "mask masks msk label labels lbl lab labeled labelled annotation annotations annot annots anno ann gt gts "
-    "truth truths trimap trimaps manual ho seg segs segmentation segmentations segmented target targets map maps"
+    "mask masks msk label labels lbl lab labeled labelled annotation annotations annot annots anno ann gt "
+    "gts truth truths trimap trimaps manual ho seg segs segmentation segmentations segmented target targets "
+    "map maps"
 )
 IMAGE_WORDS = _words(
     "image images img imgs im photo photos picture pictures pic pics input inputs original originals frame "
@@ -26,8 +27,8 @@ SPLIT_WORDS = {
 # Only beside a role, as in imagesTr and DUTS-TE-Mask.
 _SHORT_SPLIT_WORDS = {"tr": "train", "ts": "test", "te": "test"}
 VISUALISATION_WORDS = _words(
-    "visualization visualizations visualisation visualisations visualized visualised viz vis overlay overlays "
-    "preview previews thumbnail thumbnails thumbs superpixels predictions"
+    "visualization visualizations visualisation visualisations visualized visualised viz vis overlay "
+    "overlays preview previews thumbnail thumbnails thumbs superpixels predictions"
 )
 # Where an image has several masks, the one whose words add up to the least holds its classes.
 RANKS = {

@@ -1,0 +1,205 @@
+"""Class tables in their many spellings, and seeded properties of every parser."""
+
+import contextlib
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from pycocotools import mask as coco_mask
+
+from segcli.config.data import DataConfig
+from segcli.data import painting
+from segcli.data.decoding import Decoding
+from segcli.data.labels.choices import Choices
+from segcli.data.labels.discovery import read_table
+from segcli.data.labels.nested_tables import parse_nested_table
+from segcli.data.labels.tables import Row
+from segcli.data.labels.text_tables import parse_text_table
+from segcli.data.layouts.coco import CocoLabels
+from segcli.data.layouts.labelme import LabelMeLabels
+from segcli.data.layouts.lists import paths_in
+from segcli.data.layouts.yolo import YoloLabels
+from segcli.data.textfiles import decode_text, json_depth, lines_of
+from segcli.errors import UserError
+from tests.data.helpers import save
+
+NAMES = ("no", "traffic light", "Bürgersteig")
+COLORS = ((0, 0, 0), (250, 170, 30), (1, 2, 3))
+EXPECTED = {
+    "names": [Row(name) for name in NAMES],
+    "values": [Row(name, value) for name, value in zip(NAMES, (0, 5, 9), strict=True)],
+    "colors": [Row(name, None, color) for name, color in zip(NAMES, COLORS, strict=True)],
+}
+TABLES = [
+    ("names", "txt", "no\ntraffic light\nBürgersteig"),
+    ("names", "txt", "# comment\n  no  \n\n\ntraffic light\n\nBürgersteig\n\n"),
+    ("names", "txt", "Classes of the survey\n\nno\ntraffic light\nBürgersteig"),
+    ("names", "csv", "name\nno\ntraffic light\nBürgersteig"),
+    ("names", "txt", "no, traffic light, Bürgersteig"),
+    ("names", "json", '["no", "traffic light", "Bürgersteig"]'),
+    ("names", "yaml", "nc: 3\nnames: [no, traffic light, Bürgersteig]"),
+    ("values", "csv", "Pixel Value, Class\n0, no\n5, traffic light\n9, Bürgersteig"),
+    ("values", "csv", "sep=;\nSurvey 2024;;\n;;\nLabel;ID;Note\nno;0;\ntraffic light;5.0;x\nBürgersteig;9;"),
+    ("values", "csv", "class,label\n0,no\n5,traffic light\n9,Bürgersteig"),
+    ("values", "csv", "Klasse;Wert\nno;0\ntraffic light;5\nBürgersteig;9"),
+    ("values", "txt", "0 no\n5 traffic light\n9 Bürgersteig"),
+    ("values", "txt", "no: 0\ntraffic light: 5\nBürgersteig: 9"),
+    ("values", "json", '{"0": "no", "5": "traffic light", "9": "Bürgersteig"}'),
+    ("values", "json", '{"labels": {"no": 0, "traffic light": 5, "Bürgersteig": 9}}'),
+    ("values", "yaml", "names:\n  0: no\n  5: traffic light\n  9: Bürgersteig"),
+    ("colors", "csv", "name,r,g,b\nno,0,0,0\ntraffic light,250,170,30\nBürgersteig,1,2,3"),
+    (
+        "colors",
+        "csv",
+        "Colours\n B ; G ; R ; Name \n 0 ; 0 ; 0 ; no \n30;170;250;traffic light\n3;2;1;Bürgersteig",
+    ),
+    ("colors", "csv", 'class,color\nno,#000000\ntraffic light,"(250, 170, 30)"\nBürgersteig,010203'),
+    (
+        "colors",
+        "txt",
+        "# label:color_rgb:parts:actions\nno:0,0,0::\ntraffic light:250,170,30::\nBürgersteig:1,2,3::",
+    ),
+    ("colors", "txt", "0 0 0\t\tno\n250 170 30\ttraffic light\n1 2 3 Bürgersteig"),
+    ("colors", "txt", "no (0, 0, 0)\ntraffic light (250, 170, 30)\nBürgersteig (1, 2, 3)"),
+    ("colors", "json", '{"no": [0, 0, 0], "traffic light": "#FAAA1E", "Bürgersteig": {"color": [1, 2, 3]}}'),
+]
+
+
+@pytest.mark.parametrize(("kind", "suffix", "text"), TABLES)
+def test_tables_in_every_encoding(tmp_path, kind, suffix, text):
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")):
+        path = save(tmp_path / f"classes.{suffix}", text.replace("\n", newline).encode(encoding))
+        assert list(read_table(str(path)).rows) == EXPECTED[kind]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["background", "type 1", "type 2"],
+        ["class 0", "class 1"],
+        ["0", "1", "2"],
+        ["wall", "person, individual"],
+        ["background", "label", "class"],
+    ],
+)
+def test_names_that_look_like_columns(names):
+    assert [row.name for row in parse_text_table(names, "x").rows] == names
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "words"),
+    [
+        ("csv", "name,r,g,b\na,0,0,0\nb,300,0,0", "line 3"),
+        ("csv", "id,name\n0,a\n1,b\n,c", "line 4"),
+        ("csv", "id,name\n0,a\n0,b", "both a and b"),
+        ("txt", "0 a\n1 b\n2 c\nd", "line 4"),
+        ("txt", "", "names no classes"),
+        ("txt", "\n".join(f"c{n}" for n in range(4097)), "limit of 4,096"),
+        ("yaml", "names: " + "[" * 5000, "nested past"),
+        ("yaml", "names:\n  0: a\n  0: b", "line 3"),
+    ],
+    ids=range(8),
+)
+def test_mistakes_in_tables(tmp_path, suffix, text, words):
+    with pytest.raises(UserError, match=words):
+        read_table(str(save(tmp_path / f"classes.{suffix}", text)))
+
+
+quick = settings(max_examples=60)
+names = st.text("xyzé東 ,;\"'-/", min_size=1, max_size=8).map(lambda text: " ".join(f"k{text}".split()))
+levels = st.integers(0, 255)
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text("01#a:", max_size=7)
+keys = st.sampled_from(["names", "name", "id", "color", "0", "size", "counts"])
+documents = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=6) | st.dictionaries(keys, inner), max_leaves=14
+)
+
+
+@quick
+@given(
+    st.lists(st.tuples(names, st.tuples(levels, levels, levels)), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+    st.permutations(range(5)),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+)
+def test_any_table_that_csv_writes_reads_back(entries, delimiter, order, encoding):
+    rows = [Row(name, 3 * index, color) for index, (name, color) in enumerate(entries)]
+    text = io.StringIO()
+    for cells in [("Name", "ID", "R", "G", "B"), *((row.name, row.value, *row.color) for row in rows)]:
+        csv.writer(text, delimiter=delimiter).writerow([cells[column] for column in order])
+    assert list(parse_text_table(lines_of(decode_text(text.getvalue().encode(encoding))), "x").rows) == rows
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.sampled_from([*'01 ,;:\t\n\n"#(²', "255", "name", "id", "r,g,b", "a", "color"])).map("".join),
+    documents,
+)
+def test_tables_and_settings_fail_only_with_a_message(text, document):
+    for parse in (lambda: parse_text_table(lines_of(text), "x"), lambda: parse_nested_table(document, "x")):
+        with contextlib.suppress(UserError):
+            assert all(row.name for row in parse().rows)
+    for setting in (text, document):
+        with contextlib.suppress(UserError):
+            assert all(
+                source and target
+                for source, target in Choices.of(DataConfig(ignore=setting, remap=setting)).rules
+            )
+
+
+@quick
+@given(
+    st.lists(st.from_regex(r"[a-z/][a-zé/\\:_ ]{0,8}\.(png|JPG)", fullmatch=True), max_size=3),
+    st.sampled_from([" ", "\t", ", ", ";"]),
+)
+def test_paths_on_a_line(paths, separator):
+    assert paths_in(separator.join(paths)) == paths
+
+
+@quick
+@given(st.recursive(st.text('[]{}"\\a', max_size=5), lambda inner: st.lists(inner, max_size=3)))
+def test_json_depth_ignores_brackets_in_strings(document):
+    def depth(item):
+        return 1 + max(map(depth, item), default=0) if isinstance(item, list) else 0
+
+    assert json_depth(json.dumps(document)) == depth(document)
+
+
+@quick
+@given(arrays(bool, (6, 9)))
+def test_run_lengths_read_back(covered):
+    counts = coco_mask.encode(np.asfortranarray(covered, np.uint8))["counts"].decode()
+    np.testing.assert_array_equal(
+        painting.paint([painting.run_lengths("a", counts, (6, 9))], (6, 9)).codes, covered
+    )
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 29)), min_size=3, max_size=6))
+def test_polygons_match_pycocotools_on_the_whole_image(points):
+    outline = np.ravel(points).astype(float).tolist()
+    painted = painting.paint([painting.polygons("a", [outline], (30, 40))], (30, 40)).codes
+    assert (painted != coco_mask.decode(coco_mask.frPyObjects([outline], 30, 40))[..., 0]).sum() <= 2
+
+
+@quick
+@given(
+    documents,
+    st.sampled_from(["polygon", "circle", "rectangle", "line", "point", "mask"]),
+    st.text("01.-e \nnaf"),
+)
+def test_shapes_fail_only_with_a_message(tmp_path_factory, shape, kind, text):
+    folder = tmp_path_factory.getbasetemp()
+    drawn = {"shapes": [{"label": "a", "shape_type": kind, "points": shape}]}
+    for source in (
+        CocoLabels(("x",), "", {"file_name": "a"}, [("a", shape, shape)]),
+        LabelMeLabels((str(save(folder / "shape.json", drawn)),)),
+        YoloLabels((str(save(folder / "shape.txt", text)),), "", {}),
+    ):
+        with contextlib.suppress(UserError):
+            assert source.read((5, 7), Decoding()).codes.shape == (5, 7)
