@@ -16,6 +16,8 @@ from segcli.models.pooling import Pooling, Switches
 
 __all__ = ["Classifier", "ConvBlock", "DecoderBlock", "EncoderBlock", "accelerate"]
 
+_COMPUTED = fused.Wanted(compute=True)
+
 
 class ConvBlock(nn.Module):
     """Convolution, batch norm and ReLU, once for each step along `channels`."""
@@ -35,22 +37,27 @@ class ConvBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if fused.handles(x, *self.convs, *self.norms):
-            return fused.computed(self.run_fused(fused.Source.of(x), compute=True).map())
+            return fused.computed(self.run_fused(fused.Source.of(x), _COMPUTED).map())
         for conv, norm in zip(self.convs, self.norms, strict=True):
             x = norm(conv(x))
             if self.relu:
                 x = F.relu(x, inplace=True)
         return x
 
-    def fuses_with(self, x: Tensor, pooling: Pooling) -> bool:
-        return fused.handles(x, *self.convs, *self.norms) and pooling.fusable and not fused.observed(self)
+    def fuses_with(self, x: Tensor, pooling: Pooling, *, unpooled: bool = False) -> bool:
+        handled = fused.handles(x, *self.convs, *self.norms, unpooled=unpooled)
+        return handled and pooling.fusable and not fused.observed(self)
 
-    def run_fused(self, source: fused.Source, **last_layer: Any) -> fused.Result:
-        """`last_layer` holds the options of `fused.run_layer` that say what the block gives."""
-        layers: list[Any] = list(zip(self.convs, self.norms, strict=True))
-        for conv, norm in layers[:-1]:
-            source = fused.Source.of(fused.run_layer(source, conv, norm, relu=self.relu).map())
-        return fused.run_layer(source, *layers[-1], relu=self.relu, **last_layer)
+    def run_fused(self, source: fused.Source, wanted: fused.Wanted) -> fused.Result:
+        layers: list[tuple[Any, Any]] = list(zip(self.convs, self.norms, strict=True))
+        # The maps next to the image are the largest and the cheapest, so the backward pass makes them again.
+        # That gains nothing for a map that the decoder takes, since its turn comes first.
+        repeat = source.shape[1] <= fused.FEW_CHANNELS
+        for layer in layers[:-1]:
+            source = fused.Source.of(
+                fused.run_layer(source, *layer, self.relu, fused.Wanted(), repeat=repeat).map()
+            )
+        return fused.run_layer(source, *layers[-1], self.relu, wanted, repeat=repeat and not wanted.full)
 
 
 class EncoderBlock(nn.Module):
@@ -63,7 +70,7 @@ class EncoderBlock(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
         if not self.block.fuses_with(x, self.pooling):
             return self.pooling.down(self.block(x), self.keep_features)
-        result = self.block.run_fused(fused.Source.of(x), full=self.keep_features, tolerance=0.0)
+        result = self.block.run_fused(fused.Source.of(x), fused.Wanted(self.keep_features, tolerance=0.0))
         assert result.pooled is not None
         return result.pooled, Switches(
             result.argmax, result.size, result.full if self.keep_features else None
@@ -79,11 +86,13 @@ class DecoderBlock(nn.Module):
 
     def forward(self, y: Tensor, switches: Switches, head: "Classifier | None" = None) -> Tensor:
         """Applying the classifier here, as `head`, saves storing the block's own output."""
-        if self.block.fuses_with(y, self.pooling) and switches.argmax is not None:
+        if self.block.fuses_with(y, self.pooling, unpooled=True) and switches.argmax is not None:
             source = fused.Source.unpooling(y, switches.argmax, switches.size, switches.features)
-            if head is not None and fused.handles(y, head):
-                return fused.convolve(fused.Source.of(self.block.run_fused(source).map()), head)
-            x = fused.computed(self.block.run_fused(source, compute=True).map())
+            if head is not None and fused.handles(y, head, unpooled=True):
+                return fused.convolve(
+                    fused.Source.of(self.block.run_fused(source, fused.Wanted()).map()), head
+                )
+            x = fused.computed(self.block.run_fused(source, _COMPUTED).map())
         else:
             x = self.block(self.pooling.up(y, switches))
         return x if head is None else head(x)

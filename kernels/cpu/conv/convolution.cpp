@@ -55,10 +55,13 @@ struct Plan {
   bool shared;
 
   Plan(const Layer& layer, const Shape& tiled, const Filters& filters, Index row_floats)
-      : grid(tiled), in_stride(row_stride(layer.weights.depth)), out_stride(row_stride(layer.weights.columns)),
+      : grid(tiled),
+        in_stride(row_stride(layer.weights.depth)),
+        out_stride(row_stride(layer.weights.columns)),
         filter_floats(Transform::kPlanes * filters.plane_stride()) {
     shared = 4 * filter_floats > std::min(kOwnFilterBytes, kAllCopiesBytes / layer.threads);
-    const Index fitting = std::max<Index>(1, kOwnBatchBytes / (4 * 24 * Transform::kPlanes * row_floats)) * 24;
+    const Index fitting =
+        std::max<Index>(1, kOwnBatchBytes / (4 * 24 * Transform::kPlanes * row_floats)) * 24;
     const Index most = shared ? std::max(Transform::kSharedBatch, 4 * layer.threads) : fitting;
     const Index tiles = shared ? grid.count : divide_up(grid.count, layer.threads);
     batch = std::min(most, round_up(divide_up(tiles, divide_up(tiles, most)), 6));
@@ -70,8 +73,8 @@ struct Plan {
 };
 
 template <class Transform>
-SEG_INLINE void analyse_tile(const Parts& parts, const Activation& activation, const Shape& shape, Corner corner,
-                              Index padding, float* row, Index plane_stride) {
+SEG_INLINE void analyse_tile(const Parts& parts, const Activation& activation, const Shape& shape,
+                             Corner corner, Index padding, float* row, Index plane_stride) {
   Vec patch[Transform::kPatch * Transform::kPatch];
   corner = {corner.image, corner.y - padding, corner.x - padding};
   for (Index channel = 0; channel < shape.channels; channel += kLanes) {
@@ -86,7 +89,9 @@ class Forward {
 
  public:
   Forward(const Layer& layer, const Output& output)
-      : layer_(layer), output_(output), shape_(layer.output_shape()),
+      : layer_(layer),
+        output_(output),
+        shape_(layer.output_shape()),
         plan_(layer, shape_, layer.weights, row_stride(std::max(layer.shape.channels, shape_.channels))),
         stride_(plan_.plane_stride(std::max(plan_.in_stride, plan_.out_stride))) {}
 
@@ -122,7 +127,8 @@ class Forward {
         const Upcoming next{input + stride_, bytes};
         if (plan_.shared) input = static_cast<float*>(std::memcpy(spare, input, bytes));
         apply_filters(count, layer_.weights.depth, layer_.weights.padded_columns(), {input, plan_.in_stride},
-                      filters + plane * layer_.weights.plane_stride(), {results + plane * stride_, plan_.out_stride}, next);
+                      filters + plane * layer_.weights.plane_stride(),
+                      {results + plane * stride_, plan_.out_stride}, next);
       }
       team.wait();
       for (Index row = rows.begin; row < rows.end; ++row) {
@@ -173,16 +179,21 @@ class Backward {
 
  public:
   Backward(const Layer& layer, const Gradients& gradients)
-      : layer_(layer), gradients_(gradients), filters_(layer.weights.transposed().flipped(layer.kernel)),
-        wants_input_(gradients.input.full || gradients.input.pooled), wants_weights_(gradients.weights.data),
+      : layer_(layer),
+        gradients_(gradients),
+        filters_(layer.weights.transposed().flipped(layer.kernel)),
+        wants_input_(gradients.input.full || gradients.input.pooled),
+        wants_weights_(gradients.weights.data),
         plan_(layer, layer.shape, wants_input_ ? filters_ : layer.weights,
               row_stride(filters_.depth) + row_stride(filters_.columns)),
-        in_stride_(plan_.plane_stride(plan_.in_stride)), out_stride_(plan_.plane_stride(plan_.out_stride)),
+        in_stride_(plan_.plane_stride(plan_.in_stride)),
+        out_stride_(plan_.plane_stride(plan_.out_stride)),
         filter_floats_(wants_input_ ? plan_.filter_floats : 0),
         sum_floats_(wants_weights_ ? kPlanes * layer.weights.plane_stride() : 0) {}
 
   Index workspace_floats() const {
-    return filter_floats_ + plan_.copies(layer_.threads) * (sum_floats_ + kPlanes * (in_stride_ + out_stride_));
+    return filter_floats_ +
+           plan_.copies(layer_.threads) * (sum_floats_ + kPlanes * (in_stride_ + out_stride_));
   }
 
   void run(float* filters) const {
@@ -190,7 +201,8 @@ class Backward {
     const Index copy = plan_.shared ? 0 : all.member;
     float* all_sums = filters + filter_floats_;
     float* sums = all_sums + copy * sum_floats_;
-    float* inputs = all_sums + plan_.copies(layer_.threads) * sum_floats_ + copy * kPlanes * (in_stride_ + out_stride_);
+    float* inputs =
+        all_sums + plan_.copies(layer_.threads) * sum_floats_ + copy * kPlanes * (in_stride_ + out_stride_);
     float* outputs = inputs + kPlanes * in_stride_;
     if (wants_input_) pack_filters<Transform>(filters_, all, filters);
     all.wait();
@@ -201,7 +213,8 @@ class Backward {
       const Index count = std::min(plan_.batch, tiles.end - first);
       const Range rows = team.share(count), planes = team.share(kPlanes);
       for (Index row = rows.begin; row < rows.end; ++row) {
-        start_tile(plan_.grid.corner(first + row), inputs + row * plan_.in_stride, outputs + row * plan_.out_stride);
+        start_tile(plan_.grid.corner(first + row), inputs + row * plan_.in_stride,
+                   outputs + row * plan_.out_stride);
       }
       team.wait();
       for (Index plane = planes.begin; plane < planes.end; ++plane) {
@@ -213,8 +226,9 @@ class Backward {
                     {output.data + out_stride_, 4 * count * output.stride});
         }
         if (wants_input_) {
-          apply_filters(count, filters_.depth, filters_.padded_columns(), output, filters + plane * filters_.plane_stride(),
-                        input, {input.data + in_stride_, 4 * count * input.stride});
+          apply_filters(count, filters_.depth, filters_.padded_columns(), output,
+                        filters + plane * filters_.plane_stride(), input,
+                        {input.data + in_stride_, 4 * count * input.stride});
         }
       }
       team.wait();
@@ -225,7 +239,8 @@ class Backward {
     }
     all.wait();
     if (wants_weights_) {
-      unpack_gradient<Transform>(all_sums, plan_.copies(all.size), all, gradients_.weights.flipped(layer_.kernel));
+      unpack_gradient<Transform>(all_sums, plan_.copies(all.size), all,
+                                 gradients_.weights.flipped(layer_.kernel));
     }
   }
 
@@ -244,7 +259,8 @@ class Backward {
     Vec tile[kTile * kTile];
     for (Index channel = 0; channel < layer_.shape.channels; channel += kLanes) {
       Transform::template collect<kTile>(row + channel, in_stride_, tile);
-      if (gradients_.input.full) write_tile<kTile>(tile, layer_.shape, corner, channel, gradients_.input.full);
+      if (gradients_.input.full)
+        write_tile<kTile>(tile, layer_.shape, corner, channel, gradients_.input.full);
       if (gradients_.input.pooled) pick_tile<kTile>(tile, layer_.shape, corner, channel, gradients_.input);
     }
   }

@@ -11,9 +11,17 @@ struct Filters {
   Index depth, columns;
   Index depth_stride, column_stride, y_stride, x_stride;
 
-  Filters transposed() const { return {data, columns, depth, column_stride, depth_stride, y_stride, x_stride}; }
+  Filters transposed() const {
+    return {data, columns, depth, column_stride, depth_stride, y_stride, x_stride};
+  }
   Filters flipped(int kernel) const {
-    return {data + (kernel - 1) * (y_stride + x_stride), depth, columns, depth_stride, column_stride, -y_stride, -x_stride};
+    return {data + (kernel - 1) * (y_stride + x_stride),
+            depth,
+            columns,
+            depth_stride,
+            column_stride,
+            -y_stride,
+            -x_stride};
   }
   Index padded_columns() const { return round_up(columns, kLanes); }
   // The extra cache line keeps the planes of one filter out of each other's cache sets.
@@ -29,7 +37,8 @@ SEG_INLINE void each_filter_vector(const Filters& filters, Team team, Visit visi
     const Index width = std::min(kPanel, filters.padded_columns() - first);
     for (Index column = first; column < first + width; column += kLanes) {
       visit(filters.data + k * filters.depth_stride + column * filters.column_stride,
-            std::min<Index>(kLanes, filters.columns - column), first * filters.depth + k * width + column - first);
+            std::min<Index>(kLanes, filters.columns - column),
+            first * filters.depth + k * width + column - first);
     }
   }
 }
@@ -47,7 +56,8 @@ void pack_filters(const Filters filters, Team team, float* packed) {
       prefetch(weights, 4 * 4 * filters.depth_stride);
       CONV_UNROLL for (int y = 0; y < kernel; ++y) {
         CONV_UNROLL for (int x = 0; x < kernel; ++x) {
-          reinterpret_cast<float*>(taps + y * kernel + x)[lane] = weights[y * filters.y_stride + x * filters.x_stride];
+          reinterpret_cast<float*>(taps + y * kernel + x)[lane] =
+              weights[y * filters.y_stride + x * filters.x_stride];
         }
       }
     }
@@ -71,7 +81,8 @@ void unpack_gradient(const float* packed, int copies, Team team, const Filters g
     for (int plane = 0; plane < Transform::kPlanes; ++plane) {
       prefetch(packed + plane * stride + offset, 256);
       Vec sum = load(packed + plane * stride + offset);
-      for (int copy = 1; copy < copies; ++copy) sum += load(packed + (copy * Transform::kPlanes + plane) * stride + offset);
+      for (int copy = 1; copy < copies; ++copy)
+        sum += load(packed + (copy * Transform::kPlanes + plane) * stride + offset);
       planes[plane] = sum * gains[plane];
     }
     Transform::template collect<kernel>(reinterpret_cast<float*>(planes), kLanes, taps);
@@ -79,7 +90,8 @@ void unpack_gradient(const float* packed, int copies, Team team, const Filters g
       prefetch(weights, 4 * 4 * gradient.depth_stride);
       CONV_UNROLL for (int y = 0; y < kernel; ++y) {
         CONV_UNROLL for (int x = 0; x < kernel; ++x) {
-          weights[y * gradient.y_stride + x * gradient.x_stride] = reinterpret_cast<float*>(taps + y * kernel + x)[lane];
+          weights[y * gradient.y_stride + x * gradient.x_stride] =
+              reinterpret_cast<float*>(taps + y * kernel + x)[lane];
         }
       }
     }

@@ -13,7 +13,8 @@ struct Fourier {
   static constexpr int kKernel = 7, kTile = 10, kPatch = 16, kPlanes = 382;
   static constexpr Index kSharedBatch = 48;
 
-  // A complex frequency also stands for its conjugate. Each of the two real columns starts with two real ones.
+  // A complex frequency also stands for its conjugate. Each of the two real columns starts with two real
+  // ones.
   static float gain(int plane) { return (plane < 46 && plane % 23 < 2 ? 1.0f : 2.0f) / 256; }
 
   static void analyse(const Vec* patch, float* planes, Index stride) {

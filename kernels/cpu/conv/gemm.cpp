@@ -9,7 +9,8 @@ struct Stream {
   Index step;
 
   Stream(const void* data, Index skip, Index bytes, Index steps)
-      : address(reinterpret_cast<std::uintptr_t>(data) + skip), step(std::min<Index>(64, divide_up(bytes, steps))) {}
+      : address(reinterpret_cast<std::uintptr_t>(data) + skip),
+        step(std::min<Index>(64, divide_up(bytes, steps))) {}
 
   SEG_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
@@ -85,7 +86,8 @@ void multiply_panel(Product& product, Index columns) {
 }
 
 // The filters are prefetched one panel ahead, which runs on into the next plane's.
-Product start(Index rows, Index depth, Index filter_rows, Index columns, const float* filters, Upcoming upcoming) {
+Product start(Index rows, Index depth, Index filter_rows, Index columns, const float* filters,
+              Upcoming upcoming) {
   const Index panel = std::min(columns, kPanel);
   const Index steps = divide_up(rows, block_rows(panel / kLanes)) * depth * divide_up(columns, kPanel);
   const Stream filter_stream(filters, 4 * filter_rows * panel, 4 * filter_rows * columns, steps);
@@ -110,8 +112,8 @@ void apply_filters(Index tiles, Index depth, Index columns, Matrix input, const 
   }
 }
 
-void correlate(Index tiles, Index depth, Index columns, Matrix input, Matrix gradient, float* filters, bool add,
-               Upcoming upcoming) {
+void correlate(Index tiles, Index depth, Index columns, Matrix input, Matrix gradient, float* filters,
+               bool add, Upcoming upcoming) {
   Product product = start(depth, tiles, depth, columns, filters, upcoming);
   product.a_stride = input.stride;
   product.b_stride = gradient.stride;

@@ -25,7 +25,7 @@ void apply_filters(Index tiles, Index depth, Index columns, Matrix input, const 
                    Upcoming upcoming);
 
 // filters (depth × columns) = or += transposed input (tiles × depth) · gradient (tiles × columns)
-void correlate(Index tiles, Index depth, Index columns, Matrix input, Matrix gradient, float* filters, bool add,
-               Upcoming upcoming);
+void correlate(Index tiles, Index depth, Index columns, Matrix input, Matrix gradient, float* filters,
+               bool add, Upcoming upcoming);
 
 }  // namespace seg::conv

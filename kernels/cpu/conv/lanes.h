@@ -28,14 +28,19 @@ SEG_INLINE void prefetch(const void* base, Index bytes) {
 struct Channels {
   const Index first, count;
 
-  SEG_INLINE Channels(Index first, Index total) : first(first), count(std::min<Index>(kLanes, total - first)) {}
+  SEG_INLINE Channels(Index first, Index total)
+      : first(first), count(std::min<Index>(kLanes, total - first)) {}
 
   SEG_INLINE IntVec read(const std::uint8_t* pixel) const { return load_bytes(pixel + first, count); }
   SEG_INLINE void write(std::uint8_t* pixel, IntVec value) const { store_bytes(pixel + first, value, count); }
 #if defined(SEG_MASKED_AVX512)
   // Always masking costs nothing here, and leaves the unrolled tile loops without branches.
-  SEG_INLINE Vec read(const float* pixel) const { return _mm512_maskz_loadu_ps((1u << count) - 1, pixel + first); }
-  SEG_INLINE void write(float* pixel, Vec value) const { _mm512_mask_storeu_ps(pixel + first, (1u << count) - 1, value); }
+  SEG_INLINE Vec read(const float* pixel) const {
+    return _mm512_maskz_loadu_ps((1u << count) - 1, pixel + first);
+  }
+  SEG_INLINE void write(float* pixel, Vec value) const {
+    _mm512_mask_storeu_ps(pixel + first, (1u << count) - 1, value);
+  }
 #else
   SEG_INLINE Vec read(const float* pixel) const { return load(pixel + first, count); }
   SEG_INLINE void write(float* pixel, Vec value) const { store(pixel + first, value, count); }

@@ -54,7 +54,8 @@ constexpr float kRoundingNoise = 2e-5f;
 // Direct convolution gives exact ties in flat regions and along straight edges; a transform leaves noise
 // there. So when both rows (or columns) are level within that noise, the first column (or row) wins.
 // With a positive `tolerance`, the first cell that close to the maximum wins.
-SEG_INLINE Vec pool_window(Vec a, Vec b, Vec c, Vec d, const Activate& activate, float tolerance, IntVec& argmax) {
+SEG_INLINE Vec pool_window(Vec a, Vec b, Vec c, Vec d, const Activate& activate, float tolerance,
+                           IntVec& argmax) {
   // Before ReLU, whose zeros would make chance look like a level row.
   const Vec across = larger(magnitude(a - b), magnitude(c - d)) * magnitude(activate.scale);
   const Vec down = larger(magnitude(a - c), magnitude(b - d)) * magnitude(activate.scale);
@@ -62,7 +63,10 @@ SEG_INLINE Vec pool_window(Vec a, Vec b, Vec c, Vec d, const Activate& activate,
   Vec best = larger(larger(cells[0], cells[1]), larger(cells[2], cells[3]));
   const Vec enough = best - tolerance, noise = kRoundingNoise * (1 + magnitude(best));
   const IntVec first{};
-  argmax = cells[0] >= enough ? first : cells[1] >= enough ? first + 1 : cells[2] >= enough ? first + 2 : first + 3;
+  argmax = cells[0] >= enough   ? first
+           : cells[1] >= enough ? first + 1
+           : cells[2] >= enough ? first + 2
+                                : first + 3;
   argmax = across < noise ? argmax & 2 : argmax;
   argmax = down < noise ? argmax & 1 : argmax;
   CONV_UNROLL for (int cell = 3; cell >= 0; --cell) {

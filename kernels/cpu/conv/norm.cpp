@@ -14,7 +14,7 @@ struct NormGradients {
   Parts output;  // given
   float* input;  // wanted; may be the same memory as output.full
   const float *mean, *inverse_deviation;
-  Index training;  // whether the statistics came from this batch
+  Index training;     // whether the statistics came from this batch
   float* parameters;  // wanted: the gradients of the shift, then of the scale
 };
 
@@ -23,7 +23,8 @@ namespace {
 // Sweeps go through a row in spans that stay in the first-level cache while the channels take turns.
 Index span_pixels(const Shape& shape) { return std::clamp<Index>(512 / shape.channels, 2, 16) & ~Index{1}; }
 
-// Calls visit(channels, offset of the row, offset of the pooled row, y, pixels), and end_row() after each row.
+// Calls visit(channels, offset of the row, offset of the pooled row, y, pixels), and end_row() after each
+// row.
 template <class Visit, class EndRow>
 SEG_INLINE void each_span(const Shape shape, Range rows, Visit visit, EndRow end_row) {
   const Index span = span_pixels(shape);
@@ -32,7 +33,8 @@ SEG_INLINE void each_span(const Shape shape, Range rows, Visit visit, EndRow end
     const Index offset = shape.offset(image, y, 0), pooled_offset = shape.pooled().offset(image, y / 2, 0);
     for (Index x = 0; x < shape.width; x += span) {
       for (Index channel = 0; channel < shape.channels; channel += kLanes) {
-        visit(Channels(channel, shape.channels), offset, pooled_offset, y, Range{x, std::min(x + span, shape.width)});
+        visit(Channels(channel, shape.channels), offset, pooled_offset, y,
+              Range{x, std::min(x + span, shape.width)});
       }
     }
     end_row();
@@ -44,7 +46,7 @@ constexpr Index kAhead = 4096;
 // Calls visit(offset, input, gradient before the activation) for the pixels of a span.
 template <class Visit>
 SEG_INLINE void each_gradient(const Norm& norm, const Parts output, const Channels& channels, Index row,
-                               Index pooled_row, Index y, Range pixels, Visit visit) {
+                              Index pooled_row, Index y, Range pixels, Visit visit) {
   const Activate activate(norm.activation, channels);
   const float* input = norm.input;
   const Index width = norm.shape.channels, ahead = 4 * channels.first + kAhead;
@@ -75,13 +77,15 @@ void backward(const Norm norm, const NormGradients gradients, float* workspace) 
   std::memset(totals, 0, 4 * floats);
 
   // Per channel: the sum of the gradient, and of its product with the centred input.
-  const auto add_span = [&](const Channels& channels, Index row, Index pooled_row, Index y, Range pixels) CONV_LAMBDA {
+  const auto add_span = [&](const Channels& channels, Index row, Index pooled_row, Index y,
+                            Range pixels) CONV_LAMBDA {
     const Vec mean = channels.read(gradients.mean);
     Vec sum{}, product{};
-    each_gradient(norm, gradients.output, channels, row, pooled_row, y, pixels, [&](Index, Vec value, Vec gradient) CONV_LAMBDA {
-      sum += gradient;
-      product += gradient * (value - mean);
-    });
+    each_gradient(norm, gradients.output, channels, row, pooled_row, y, pixels,
+                  [&](Index, Vec value, Vec gradient) CONV_LAMBDA {
+                    sum += gradient;
+                    product += gradient * (value - mean);
+                  });
     store(sums + channels.first, load(sums + channels.first) + sum);
     store(sums + width + channels.first, load(sums + width + channels.first) + product);
   };
@@ -109,12 +113,15 @@ void backward(const Norm norm, const NormGradients gradients, float* workspace) 
     }
   }
 
-  const auto write_span = [&](const Channels& channels, Index row, Index pooled_row, Index y, Range pixels) CONV_LAMBDA {
+  const auto write_span = [&](const Channels& channels, Index row, Index pooled_row, Index y,
+                              Range pixels) CONV_LAMBDA {
     const Vec mean = channels.read(gradients.mean), scale = channels.read(norm.activation.scale);
     const Vec offset = load(offsets + channels.first), slope = load(slopes + channels.first);
-    each_gradient(norm, gradients.output, channels, row, pooled_row, y, pixels, [&](Index at, Vec value, Vec gradient) CONV_LAMBDA {
-      channels.write(gradients.input + at, scale * (gradient - offset - slope * (value - mean)));
-    });
+    each_gradient(norm, gradients.output, channels, row, pooled_row, y, pixels,
+                  [&](Index at, Vec value, Vec gradient) CONV_LAMBDA {
+                    channels.write(gradients.input + at,
+                                   scale * (gradient - offset - slope * (value - mean)));
+                  });
   };
   each_span(shape, rows, write_span, [] {});
 }
@@ -137,7 +144,8 @@ void measure(const Norm norm, float* result, float* workspace) {
 void activate(const Norm norm, const Parts output, float tolerance) {
   const Shape shape = norm.shape;
   const Index width = shape.channels;
-  const auto visit = [&](const Channels& channels, Index row, Index pooled_row, Index y, Range pixels) CONV_LAMBDA {
+  const auto visit = [&](const Channels& channels, Index row, Index pooled_row, Index y,
+                         Range pixels) CONV_LAMBDA {
     const Activate activate(norm.activation, channels);
     const auto at = [&](Index offset) CONV_LAMBDA {
       prefetch(norm.input + offset, 4 * channels.first + kAhead);
@@ -150,7 +158,8 @@ void activate(const Norm norm, const Parts output, float tolerance) {
     for (Index x = pixels.begin; output.pooled && y % 2 == 0 && x < pixels.end; x += 2) {
       const Index left = row + x * width, right = x + 1 < shape.width ? left + width : left;
       IntVec winner;
-      const Vec best = pool_window(at(left), at(right), at(left + below), at(right + below), activate, tolerance, winner);
+      const Vec best =
+          pool_window(at(left), at(right), at(left + below), at(right + below), activate, tolerance, winner);
       channels.write(output.pooled + pooled_row + x / 2 * width, best);
       channels.write(output.argmax + pooled_row + x / 2 * width, winner);
     }

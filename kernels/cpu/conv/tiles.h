@@ -15,7 +15,9 @@ struct Grid {
   Index rows, columns, count;
 
   explicit Grid(const Shape& shape)
-      : rows(divide_up(shape.height, Tile)), columns(divide_up(shape.width, Tile)), count(shape.images * rows * columns) {}
+      : rows(divide_up(shape.height, Tile)),
+        columns(divide_up(shape.width, Tile)),
+        count(shape.images * rows * columns) {}
 
   Corner corner(Index tile) const {
     return {tile / columns / rows, tile / columns % rows * Tile, tile % columns * Tile};
@@ -28,8 +30,10 @@ struct Overlap {
   int top, bottom, left, right;
 
   SEG_INLINE Overlap(const Shape& shape, const Corner& corner)
-      : top(std::clamp<Index>(-corner.y, 0, Size)), bottom(std::clamp<Index>(shape.height - corner.y, 0, Size)),
-        left(std::clamp<Index>(-corner.x, 0, Size)), right(std::clamp<Index>(shape.width - corner.x, 0, Size)) {}
+      : top(std::clamp<Index>(-corner.y, 0, Size)),
+        bottom(std::clamp<Index>(shape.height - corner.y, 0, Size)),
+        left(std::clamp<Index>(-corner.x, 0, Size)),
+        right(std::clamp<Index>(shape.width - corner.x, 0, Size)) {}
 
   SEG_INLINE bool whole() const { return top == 0 && left == 0 && bottom == Size && right == Size; }
   SEG_INLINE Index cells() const { return (bottom - top) * (right - left); }
@@ -95,7 +99,8 @@ void read_tile(const Parts& parts, const Activation& activation, const Shape sha
 }
 
 template <int Size>
-SEG_INLINE void write_tile(const Vec* tile, const Shape shape, const Corner corner, Index channel, float* map) {
+SEG_INLINE void write_tile(const Vec* tile, const Shape shape, const Corner corner, Index channel,
+                           float* map) {
   const Channels channels(channel, shape.channels);
   const Index origin = shape.offset(corner.image, corner.y, corner.x), row = shape.width * shape.channels;
   const Index ahead = 4 * channel + lookahead<Size>(shape.channels);
@@ -106,7 +111,8 @@ SEG_INLINE void write_tile(const Vec* tile, const Shape shape, const Corner corn
   });
 }
 
-// Calls visit(offset in the pooled map, the window's four cells). Tiles start at even positions.
+// Calls visit(offset in the pooled map, the window's four cells, the last argmax within the map).
+// Tiles start at even positions.
 template <int Size, class Visit>
 SEG_INLINE void each_window(const Vec* tile, const Shape shape, const Corner corner, Visit visit) {
   const Overlap<Size> overlap(shape, corner);
@@ -115,17 +121,17 @@ SEG_INLINE void each_window(const Vec* tile, const Shape shape, const Corner cor
     Index offset = shape.pooled().offset(corner.image, (corner.y + y) / 2, corner.x / 2);
     for (int x = 0; x < overlap.right; x += 2, offset += shape.channels) {
       const int next = std::min(x + 1, overlap.right - 1);
-      visit(offset, upper[x], upper[next], lower[x], lower[next]);
+      visit(offset, upper[x], upper[next], lower[x], lower[next], 2 * (lower != upper) + next - x);
     }
   }
 }
 
 template <int Size>
-void pool_tile(const Vec* tile, const Shape shape, const Corner corner, Index channel, const Activation& activation,
-               float tolerance, const Parts to) {
+void pool_tile(const Vec* tile, const Shape shape, const Corner corner, Index channel,
+               const Activation& activation, float tolerance, const Parts to) {
   const Channels channels(channel, shape.channels);
   const Activate activate(activation, channels);
-  each_window<Size>(tile, shape, corner, [&](Index offset, Vec a, Vec b, Vec c, Vec d) CONV_LAMBDA {
+  each_window<Size>(tile, shape, corner, [&](Index offset, Vec a, Vec b, Vec c, Vec d, int) CONV_LAMBDA {
     IntVec winner;
     channels.write(to.pooled + offset, pool_window(a, b, c, d, activate, tolerance, winner));
     channels.write(to.argmax + offset, winner);
@@ -136,9 +142,11 @@ void pool_tile(const Vec* tile, const Shape shape, const Corner corner, Index ch
 template <int Size>
 void pick_tile(const Vec* tile, const Shape shape, const Corner corner, Index channel, const Parts to) {
   const Channels channels(channel, shape.channels);
-  each_window<Size>(tile, shape, corner, [&](Index offset, Vec a, Vec b, Vec c, Vec d) CONV_LAMBDA {
+  each_window<Size>(tile, shape, corner, [&](Index offset, Vec a, Vec b, Vec c, Vec d, int last) CONV_LAMBDA {
     const IntVec winner = channels.read(to.argmax + offset);
-    channels.write(to.pooled + offset, winner == 0 ? a : winner == 1 ? b : winner == 2 ? c : d);
+    const Vec picked = winner == 0 ? a : winner == 1 ? b : winner == 2 ? c : d;
+    // An argmax that was cut out of a larger map can point past the edge, where unpooling drops the value.
+    channels.write(to.pooled + offset, (winner & ~last) == 0 ? picked : Vec{});
   });
 }
 

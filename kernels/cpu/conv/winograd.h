@@ -21,10 +21,10 @@ struct Winograd {
   }
 
   static SEG_INLINE void analyse(const Vec* patch, float* planes, Index stride) {
-    Vec rows[6][6], column[6];
-    CONV_UNROLL for (int y = 0; y < 6; ++y) lagrange(patch + 6 * y, 1, rows[y]);
+    Vec rows[36], column[6];
+    CONV_UNROLL for (int y = 0; y < 6; ++y) lagrange(patch + 6 * y, 1, rows + 6 * y);
     CONV_UNROLL for (int x = 0; x < 6; ++x) {
-      lagrange(&rows[0][0] + x, 6, column);
+      lagrange(rows + x, 6, column);
       CONV_UNROLL for (int y = 0; y < 6; ++y, planes += stride) store(planes, column[y]);
     }
   }

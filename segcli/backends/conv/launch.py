@@ -53,23 +53,23 @@ def convolve(
     after: Activation = _IDENTITY,
     *,
     full: bool = True,
-    pool: bool = False,
-    tolerance: float = 0.0,
+    tolerance: float | None = None,
     moments: bool = False,
 ) -> tuple[Parts, Tensor | None]:
     """`after(conv(before(source.full) + unpool(source.pooled)))`, for a source of that `shape`.
 
-    Gives the result in full, pooled or both, and if asked its per-channel means and variances.
+    Gives the result in `full`, or pooled (given a `tolerance` for ties), or both, and if asked its
+    per-channel means and variances.
     """
     layer = _layer(shape, source, before, weight, padding)
     out_shape = output_shape(shape, weight, padding)
-    result = _empty_parts(out_shape, full, pool)
+    result = _empty_parts(out_shape, full, tolerance is not None)
     found = torch.empty(2, out_shape[1], dtype=torch.float32, device=_CPU) if moments else None
     output = structs.Output(
         _parts(result, out_shape),
         _activation(after, out_shape[1]),
         _address(found, (2, out_shape[1])),
-        tolerance,
+        tolerance or 0,
     )
     _call("segcli_conv_forward", layer, output)
     return result, found
@@ -109,11 +109,13 @@ def measure(x: Tensor) -> Tensor:
     return moments
 
 
-def activate(x: Tensor, activation: Activation, *, full: bool, pool: bool, tolerance: float = 0.0) -> Parts:
-    """`activation(x)` in full, pooled or both."""
-    result = _empty_parts(x.shape, full, pool)
-    if full or pool:
-        _function("segcli_norm_forward")(_norm(x, activation), _parts(result, x.shape), tolerance)
+def activate(
+    x: Tensor, activation: Activation, *, full: bool = False, tolerance: float | None = None
+) -> Parts:
+    """`activation(x)` in `full`, or pooled (given a `tolerance` for ties), or both."""
+    result = _empty_parts(x.shape, full, tolerance is not None)
+    if full or tolerance is not None:
+        _function("segcli_norm_forward")(_norm(x, activation), _parts(result, x.shape), tolerance or 0)
     return result
 
 

@@ -1,6 +1,5 @@
 """Autograd for the kernels. Of each layer, only the convolution's output is saved."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,33 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from segcli.backends import conv as kernels
 from segcli.backends.conv import Activation, Parts
-from segcli.models.fused.maps import Deferred, channels_last, unpack
-
-
-class Source(NamedTuple):
-    """A convolution's input: a full-size map, a map to unpool, or their sum."""
-
-    shape: Sequence[int]
-    full: Deferred | None = None
-    pooled: Tensor | None = None
-    argmax: Tensor | None = None
-
-    @staticmethod
-    def of(x: Tensor | Deferred) -> "Source":
-        full = x if isinstance(x, Deferred) else Deferred(channels_last(x))
-        return Source(full.raw.shape, full)
-
-    @staticmethod
-    def unpooling(
-        y: Tensor, argmax: Tensor, size: Sequence[int], added: Tensor | Deferred | None
-    ) -> "Source":
-        full = None if added is None else Source.of(added).full
-        return Source((*y.shape[:2], *size), full, channels_last(y), channels_last(argmax))
-
-    def arguments(self) -> tuple[Sequence[int], Parts, Activation]:
-        """As the kernels take it."""
-        raw, activation = (None, Activation()) if self.full is None else self.full[:2]
-        return self.shape, Parts(raw, self.pooled, self.argmax), activation
+from segcli.models.fused.maps import Deferred, Source, channels_last
 
 
 class Convolve(torch.autograd.Function):
@@ -52,11 +25,9 @@ class Convolve(torch.autograd.Function):
         padding: int,
         moments: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
-        after = Activation(shift=bias)
-        result, found = kernels.convolve(*source.arguments(), weight, padding, after, moments=moments)
-        packed, ctx.settings = ((), None) if source.full is None else source.full.pack()
-        ctx.save_for_backward(weight, pooled, source.argmax, *packed)
-        ctx.shape, ctx.padding = source.shape, padding
+        result, found = kernels.convolve(*source, weight, padding, Activation(shift=bias), moments=moments)
+        ctx.save_for_backward(weight, *source.parts)
+        ctx.shape, ctx.activation, ctx.padding = source.shape, source.activation, padding
         if found is not None:
             ctx.mark_non_differentiable(found)
         return result.full, found
@@ -64,10 +35,10 @@ class Convolve(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        weight, pooled, argmax, *packed = ctx.saved_tensors
-        source = Source(ctx.shape, unpack(packed, ctx.settings) if packed else None, pooled, argmax)
+        weight, *parts = ctx.saved_tensors
+        source = Source(ctx.shape, Parts(*parts), ctx.activation)
         gradient, wanted = channels_last(gradient), ctx.needs_input_grad
-        gradients = kernels.convolve_backward(*source.arguments(), weight, ctx.padding, gradient, wanted[:3])
+        gradients = kernels.convolve_backward(*source, weight, ctx.padding, gradient, wanted[:3])
         bias = kernels.measure(gradient)[0] * (gradient.numel() // len(weight)) if wanted[3] else None
         return *gradients, bias, None, None, None
 
@@ -79,9 +50,9 @@ class Statistics(NamedTuple):
 
 
 class Normalize(torch.autograd.Function):
-    """Batch norm, ReLU and pooling, which `x.activation` already describes. Gives the `Parts` of the result.
+    """Batch norm and ReLU, which `activation` already describes, then pooling given a tie `tolerance`.
 
-    Without `compute`, the full-size part is only a stand-in: the `raw` of a `Deferred`.
+    Gives the result's `Parts`. Without `compute`, the full-size one is only the `raw` of a `Deferred`.
     """
 
     @staticmethod
@@ -90,35 +61,31 @@ class Normalize(torch.autograd.Function):
         raw: Tensor,
         weight: Tensor,
         bias: Tensor,
-        x: Deferred,
+        activation: Activation,
         statistics: Statistics,
         compute: bool,
         tolerance: float | None,
     ) -> tuple[Tensor | None, ...]:
-        pool = tolerance is not None
-        full, pooled, argmax = kernels.activate(
-            raw, x.activation, full=compute, pool=pool, tolerance=tolerance or 0
-        )
-        packed, ctx.settings = x.pack()
-        ctx.save_for_backward(statistics.mean, statistics.inverse_deviation, argmax, *packed)
-        ctx.from_batch, ctx.computed = statistics.from_batch, compute
+        full, pooled, argmax = kernels.activate(raw, activation, full=compute, tolerance=tolerance)
+        ctx.save_for_backward(raw, argmax)
+        ctx.activation, ctx.statistics, ctx.computed = activation, statistics, compute
         ctx.set_materialize_grads(False)
         return full if compute else raw.detach(), pooled, argmax
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        mean, inverse_deviation, argmax, *packed = ctx.saved_tensors
-        raw, activation, _ = unpack(packed, ctx.settings)
+        raw, argmax = ctx.saved_tensors
         full, pooled = (None if part is None else channels_last(part) for part in upstream[:2])
-        # A stand-in's gradient comes straight from Convolve, so nothing else can hold it.
+        mean, inverse_deviation, from_batch = ctx.statistics
+        # A deferred map's gradient comes straight from this package, so nothing else can hold it.
         gradients = kernels.norm_backward(
             raw,
-            activation,
+            ctx.activation,
             mean,
             inverse_deviation,
             Parts(full, pooled, argmax),
-            training=ctx.from_batch,
+            training=from_batch,
             in_place=not ctx.computed,
         )
         return *gradients, None, None, None, None
@@ -127,7 +94,7 @@ class Normalize(torch.autograd.Function):
 class _Compute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, raw: Tensor, activation: Activation) -> Tensor | None:
-        return kernels.activate(raw, activation, full=True, pool=False).full
+        return kernels.activate(raw, activation, full=True).full
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

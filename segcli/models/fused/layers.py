@@ -1,18 +1,23 @@
 """Runs `nn.Conv2d` and `nn.BatchNorm2d` modules on the kernels, with the modules' own semantics."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from segcli.backends import conv as kernels
-from segcli.backends.conv import Activation
-from segcli.models.fused.functions import Convolve, Normalize, Source, Statistics
-from segcli.models.fused.maps import Deferred, Recipe, channels_last
+from segcli.backends.conv import Activation, Parts
+from segcli.models.fused import recipes
+from segcli.models.fused.functions import Convolve, Normalize, Statistics
+from segcli.models.fused.maps import Deferred, Source, channels_last
 
-# A convolution that widens its input this much, from at most this many channels, is repeated and not stored.
-_REPEAT_WIDENING, _REPEAT_CHANNELS = 4, 4
+
+class Wanted(NamedTuple):
+    """What a layer is to give."""
+
+    full: bool = True  # the full-size map
+    compute: bool = False  # as an ordinary tensor, rather than deferred
+    tolerance: float | None = None  # if set, the map after 2×2 max pooling with this tolerance for ties
 
 
 class Result(NamedTuple):
@@ -32,89 +37,96 @@ def convolve(source: Source, conv: nn.Conv2d) -> Tensor:
     return _convolve(source, conv, moments=False)[0]
 
 
-def normalize(x: Tensor, norm: nn.BatchNorm2d, *, relu: bool, compute: bool = True) -> Deferred:
+def normalize(x: Tensor, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted) -> Result:
     """Batch norm of a map that torch has computed."""
     x = channels_last(x)
-    moments = kernels.measure(x) if norm.training else None
-    return _normalize(x, None, moments, norm, relu, compute, None).map()
+    return _normalize(x, kernels.measure(x) if norm.training else None, norm, relu, wanted)
 
 
 def run_layer(
-    source: Source,
-    conv: nn.Conv2d,
-    norm: nn.BatchNorm2d,
-    *,
-    relu: bool,
-    compute: bool = False,
-    full: bool = True,
-    tolerance: float | None = None,
+    source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted, *, repeat: bool = False
 ) -> Result:
-    """Convolution, batch norm, ReLU and, given a tie `tolerance`, 2×2 max pooling.
-
-    The full-size output is deferred unless `compute` is set, and may be left out unless `full` is.
-    """
-    padding = int(conv.padding[0])
+    """Convolution, batch norm and ReLU. With `repeat`, the backward pass redoes the convolution."""
     if not (norm.training or torch.is_grad_enabled()):
-        scale, shift, _ = _activation(norm, _statistics(norm, None, 0), relu)
-        if conv.bias is not None and scale is not None and shift is not None:
-            shift = torch.addcmul(shift, scale, conv.bias)
-        parts, _ = kernels.convolve(
-            *source.arguments(),
-            conv.weight,
-            padding,
-            Activation(scale, shift, relu),
-            full=full,
-            pool=tolerance is not None,
-            tolerance=tolerance or 0,
-        )
-        height, width = kernels.output_shape(source.shape, conv.weight, padding)[2:]
-        computed = None if parts.full is None else Deferred(parts.full)
-        return Result(computed, parts.pooled, parts.argmax, (height, width))
-
+        return _run_folded(source, conv, norm, relu, wanted)
     raw, moments = _convolve(source, conv, moments=norm.training)
-    recipe = None
-    cheap = conv.in_channels <= min(_REPEAT_CHANNELS, conv.out_channels // _REPEAT_WIDENING)
-    plain = source.pooled is None and conv.bias is None
-    if cheap and plain and source.full is not None and source.full.activation.scale is None:
-        recipe = Recipe(source.full.raw, conv.weight, padding)
-    return _normalize(raw, recipe, moments, norm, relu, compute, tolerance)
+    shape, (full, pooled, _), activation = source
+    if repeat and full is not None and pooled is None and conv.bias is None:
+        padding = int(conv.padding[0])
+
+        def again(x: Tensor, weight: Tensor) -> Tensor | None:
+            return kernels.convolve(shape, Parts(x), activation, weight, padding)[0].full
+
+        recipes.remember(raw, again, full, conv.weight)
+    return _normalize(raw, moments, norm, relu, wanted)
+
+
+def _run_folded(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted) -> Result:
+    """Inference in one kernel. Folding takes microseconds, so nothing is cached that could go stale."""
+    statistics = _running_statistics(norm)
+    if conv.bias is not None:
+        statistics.mean.sub_(conv.bias)
+    padding, after = int(conv.padding[0]), _activation(norm, statistics, relu)
+    parts, _ = kernels.convolve(
+        *source, conv.weight, padding, after, full=wanted.full, tolerance=wanted.tolerance
+    )
+    height, width = kernels.output_shape(source.shape, conv.weight, padding)[2:]
+    return Result(
+        None if parts.full is None else Deferred(parts.full), parts.pooled, parts.argmax, (height, width)
+    )
 
 
 def _convolve(source: Source, conv: nn.Conv2d, moments: bool) -> tuple[Tensor, Tensor | None]:
-    full = None if source.full is None else source.full.raw
-    return Convolve.apply(full, source.pooled, conv.weight, conv.bias, source, conv.padding[0], moments)
+    with recipes.saving_recipes():
+        return Convolve.apply(*source.parts[:2], conv.weight, conv.bias, source, conv.padding[0], moments)
 
 
 def _normalize(
-    raw: Tensor,
-    recipe: Recipe | None,
-    moments: Tensor | None,
-    norm: nn.BatchNorm2d,
-    relu: bool,
-    compute: bool,
-    tolerance: float | None,
+    raw: Tensor, moments: Tensor | None, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted
 ) -> Result:
-    if moments is not None and raw.numel() == raw.shape[1]:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {raw.shape}")
     with torch.no_grad():
-        statistics = _statistics(norm, moments, math.prod(raw.shape) // raw.shape[1])
-        x = Deferred(raw, _activation(norm, statistics, relu), recipe)
-    full, pooled, argmax = Normalize.apply(raw, norm.weight, norm.bias, x, statistics, compute, tolerance)
-    return Result(Deferred(full) if compute else x._replace(raw=full), pooled, argmax, raw.shape[2:])
+        statistics = _running_statistics(norm) if moments is None else _batch_statistics(norm, moments, raw)
+        activation = _activation(norm, statistics, relu)
+    _, compute, tolerance = wanted
+    with recipes.saving_recipes():
+        full, pooled, argmax = Normalize.apply(
+            raw, norm.weight, norm.bias, activation, statistics, compute, tolerance
+        )
+    if pooled is not None:
+        recipes.remember(pooled, lambda x: kernels.activate(x, activation, tolerance=tolerance).pooled, raw)
+    if compute:
+        recipes.remember(full, lambda x: kernels.activate(x, activation, full=True).full, raw)
+    else:
+        recipes.alias(full, raw)
+    return Result(
+        Deferred(full) if compute else Deferred(full, activation),
+        pooled,
+        argmax,
+        (full.shape[2], full.shape[3]),
+    )
 
 
-def _statistics(norm: nn.BatchNorm2d, moments: Tensor | None, count: int) -> Statistics:
-    """The batch's `moments`, which also update the running ones, or else the running ones."""
-    running_mean, running_variance, batches = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    assert running_mean is not None and running_variance is not None and batches is not None
-    if moments is None:
-        return Statistics(running_mean.clone(), (running_variance + norm.eps).rsqrt_(), False)
+def _running_statistics(norm: nn.BatchNorm2d) -> Statistics:
+    assert norm.running_mean is not None and norm.running_var is not None
+    return Statistics(norm.running_mean.clone(), (norm.running_var + norm.eps).rsqrt_(), from_batch=False)
+
+
+def _batch_statistics(norm: nn.BatchNorm2d, moments: Tensor, x: Tensor) -> Statistics:
+    """Also updates the running statistics."""
+    assert (
+        norm.running_mean is not None
+        and norm.running_var is not None
+        and norm.num_batches_tracked is not None
+    )
+    count = x.numel() // x.shape[1]
+    if count == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
     mean, variance = moments
-    batches += 1
+    batches = norm.num_batches_tracked.add_(1)
     momentum = 1 / int(batches) if norm.momentum is None else norm.momentum
-    running_mean.lerp_(mean, momentum)
-    running_variance.lerp_(variance * (count / (count - 1)), momentum)
-    return Statistics(mean, (variance + norm.eps).rsqrt_(), True)
+    norm.running_mean.lerp_(mean, momentum)
+    norm.running_var.lerp_(variance * (count / (count - 1)), momentum)
+    return Statistics(mean, (variance + norm.eps).rsqrt_(), from_batch=True)
 
 
 def _activation(norm: nn.BatchNorm2d, statistics: Statistics, relu: bool) -> Activation:

@@ -1,23 +1,28 @@
 """Maps that the fast path passes on without computing them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from segcli.backends.conv import Activation, Parts, convolve
+from segcli.backends import memory
+from segcli.backends.conv import Activation, Parts
+
+# Up to this many channels make an image, rather than a feature map.
+FEW_CHANNELS = 4
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-class Recipe(NamedTuple):
-    """A convolution of so few channels that repeating it for the backward pass beats storing its result."""
-
-    image: Tensor
-    weight: Tensor
-    padding: int
+    if x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    result = memory.empty(x.shape, x.dtype, x.device, channels_last=True)
+    if x.shape[1] > FEW_CHANNELS or x.requires_grad:
+        return result.copy_(x)
+    # torch's inner loop would run along the channels.
+    for channel in range(x.shape[1]):
+        result[:, channel] = x[:, channel]
+    return result
 
 
 class Deferred(NamedTuple):
@@ -28,20 +33,23 @@ class Deferred(NamedTuple):
 
     raw: Tensor
     activation: Activation = Activation()
-    recipe: Recipe | None = None
-
-    def pack(self) -> tuple[tuple[Tensor | None, ...], tuple[bool, int]]:
-        """The tensors and the plain values to save for a backward pass."""
-        scale, shift, relu = self.activation
-        if self.recipe is None:
-            return (self.raw, None, scale, shift), (relu, 0)
-        return (self.recipe.image, self.recipe.weight, scale, shift), (relu, self.recipe.padding)
 
 
-def unpack(tensors: list[Tensor], settings: tuple[bool, int]) -> Deferred:
-    (raw, weight, scale, shift), (relu, padding) = tensors, settings
-    if weight is not None:
-        repeated = convolve(raw.shape, Parts(raw), Activation(), weight, padding)[0].full
-        assert repeated is not None
-        raw = repeated
-    return Deferred(raw, Activation(scale, shift, relu))
+class Source(NamedTuple):
+    """A convolution's input, in the kernels' terms: `activation(parts.full) + unpool(parts.pooled)`."""
+
+    shape: Sequence[int]
+    parts: Parts
+    activation: Activation
+
+    @staticmethod
+    def of(x: Tensor | Deferred) -> "Source":
+        raw, activation = x if isinstance(x, Deferred) else Deferred(channels_last(x))
+        return Source(raw.shape, Parts(raw), activation)
+
+    @staticmethod
+    def unpooling(
+        y: Tensor, argmax: Tensor, size: Sequence[int], added: Tensor | Deferred | None
+    ) -> "Source":
+        _, (full, _, _), activation = (None, Parts(), Activation()) if added is None else Source.of(added)
+        return Source((*y.shape[:2], *size), Parts(full, channels_last(y), channels_last(argmax)), activation)

@@ -1,29 +1,36 @@
-"""Stand-ins for torch's and timm's modules. They add no state, so checkpoints stay the same."""
+"""Stand-ins for torch's modules. They add no state, so checkpoints stay the same."""
 
 from torch import Tensor, nn
 
-from segcli.models.fused.functions import Source, computed
-from segcli.models.fused.layers import convolve, normalize
-from segcli.models.fused.rules import fits_kernels, handles
+from segcli.models.fused.layers import Wanted, convolve, normalize
+from segcli.models.fused.maps import Source, channels_last
+from segcli.models.fused.rules import handles
 
 
 class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        return convolve(Source.of(input), self) if handles(input, self) else super().forward(input)
+        if handles(input, self):
+            return convolve(Source.of(input), self)
+        # Torch's result follows its input's layout, and the kernels that come next want channels last.
+        return super().forward(channels_last(input) if handles(input) else input)
 
 
 class BatchNorm2d(nn.BatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
-        return (
-            computed(normalize(input, self, relu=False)) if handles(input, self) else super().forward(input)
-        )
+        if not handles(input, self):
+            return super().forward(input)
+        return normalize(input, self, False, Wanted(compute=True)).map().raw
 
 
 def accelerate(encoder: nn.Module) -> nn.Module:
-    """Put an outside encoder's 3×3 convolutions and its batch norms on the fast path, in place."""
+    """Put an outside encoder's convolutions and its batch norms on the fast path, in place."""
+    from segcli.models.fused import residual  # imports timm, which the other models do without
+
     for module in encoder.modules():
-        if type(module) is nn.Conv2d and module.kernel_size == (3, 3) and fits_kernels(module):
+        if type(module) is nn.Conv2d and module.kernel_size != (1, 1):
             module.__class__ = Conv2d
         elif type(module) is nn.BatchNorm2d:
             module.__class__ = BatchNorm2d
+        elif residual.is_plain_block(module):
+            module.__class__ = residual.BasicBlock
     return encoder

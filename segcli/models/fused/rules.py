@@ -7,9 +7,13 @@ from torch.nn.modules import module as torch_module
 from segcli import backends
 from segcli.backends import conv as kernels
 
+# Torch is faster where transforming the weights outweighs the work: with many weights and few pixels, and
+# in 1×1 convolutions that are wide on both sides, whose products no transform can cut.
+_MANY_WEIGHTS, _FEW_PIXELS, _WIDE = 1 << 16, 64, 256
 
-def handles(x: Tensor, *modules: nn.Module) -> bool:
-    """Whether `x` can go through these convolutions and batch norms on the kernels."""
+
+def handles(x: Tensor, *modules: nn.Module, unpooled: bool = False) -> bool:
+    """Whether `x`, perhaps `unpooled` first, should go through these modules on the kernels."""
     # First, so that a tracer never sees the rest.
     if torch.compiler.is_compiling() or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False
@@ -22,6 +26,7 @@ def handles(x: Tensor, *modules: nn.Module) -> bool:
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
         and all(map(_known, modules))
+        and all(_pays(module, x.numel() // x.shape[1] * (4 if unpooled else 1)) for module in modules)
         and kernels.library() is not None
     )
 
@@ -37,7 +42,7 @@ def observed(*modules: nn.Module) -> bool:
     )
 
 
-def fits_kernels(conv: nn.Conv2d) -> bool:
+def _fits_kernels(conv: nn.Conv2d) -> bool:
     size, padding = conv.kernel_size[0], conv.padding[0]
     return (
         size in kernels.KERNEL_SIZES
@@ -50,6 +55,14 @@ def fits_kernels(conv: nn.Conv2d) -> bool:
     )
 
 
+def _pays(module: nn.Module, pixels: int) -> bool:
+    if not isinstance(module, nn.Conv2d):
+        return True
+    if module.kernel_size == (1, 1) and min(module.in_channels, module.out_channels) >= _WIDE:
+        return False
+    return pixels >= _FEW_PIXELS or module.weight.numel() < _MANY_WEIGHTS
+
+
 def _plain_float(x: Tensor | None) -> bool:
     return x is not None and type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32
 
@@ -60,7 +73,7 @@ def _known(module: nn.Module) -> bool:
     if kind not in (nn.Conv2d, nn.BatchNorm2d) and not kind.__module__.startswith("segcli."):
         return False
     if isinstance(module, nn.Conv2d):
-        known = fits_kernels(module)
+        known = _fits_kernels(module)
     else:
         known = isinstance(module, nn.BatchNorm2d) and module.track_running_stats and module.bias is not None
     return known and _plain_float(module._parameters.get("weight")) and not observed(module)

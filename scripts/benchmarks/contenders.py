@@ -1,0 +1,155 @@
+"""The ways to run a step. Each lives in a process of its own, so that their memory does not mix."""
+
+import ctypes
+import gc
+import multiprocessing
+import re
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from stock import stock_model
+from torch import Tensor, nn
+
+from segcli import models, ops
+from segcli.backends import conv, memory
+from segcli.models.base import SegNet
+
+CLASSES = 11
+OURS = "segcli"
+TORCH = ("eager NCHW", "eager channels-last", "torch.compile")
+ONNX = "onnxruntime"
+
+
+class Case(NamedTuple):
+    model: str
+    training: bool
+    batch: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        kind = "step" if self.training else "inference"
+        return f"`{self.model}` {kind}, {self.height}×{self.width}, batch {self.batch}"
+
+
+def build_model(case: Case) -> SegNet:
+    torch.manual_seed(0)
+    model = models.build(case.model, CLASSES, mean=[128.0] * 3, std=[64.0] * 3, pretrained=False)
+    return model.train(case.training)
+
+
+def _onnx_runner(model: SegNet, case: Case) -> Callable[[Tensor], Any]:
+    """segcli's own export at a fixed size, which onnxruntime runs faster than torch's default graph."""
+    from segcli import onnx_file
+    from segcli.export import onnx_ops, tracing
+
+    with tracing.tracing():
+        traced = tracing.trace(model, (case.height, case.width))
+        program = torch.onnx.export(
+            traced,
+            opset_version=onnx_ops.OPSET,
+            custom_translation_table=onnx_ops.translations(),
+            verbose=False,
+        )
+    assert program is not None
+    session = onnx_file.open_session(program.model_proto.SerializeToString())
+    return lambda image: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: image.numpy()})[0])
+
+
+def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], float]]:
+    """The model and its step, which returns the loss or the mean logit."""
+    ours = build_model(case)
+    image = torch.rand(case.batch, 3, case.height, case.width) * 255
+    target = torch.randint(CLASSES, (case.batch, case.height, case.width))
+    if case.model == "resnet18":
+        target = target[:, ::2, ::2].contiguous()  # its output stride is 2
+    model: nn.Module = ours
+    loss: Callable[..., Any] = ops.cross_entropy
+    if contender == OURS and conv.library() is None:
+        raise SystemExit("The C++ kernels are needed for this benchmark.")
+    if contender in TORCH:
+        layout = torch.contiguous_format if contender == "eager NCHW" else torch.channels_last
+        model, loss = stock_model(ours, layout).train(case.training), F.cross_entropy
+    network = _onnx_runner(ours, case) if contender == ONNX else model
+
+    def forward() -> Tensor:
+        return loss(network(image), target) if case.training else network(image)
+
+    if contender == "torch.compile":
+        # Freezing folds batch norm and packs the weights once.
+        forward = torch.compile(forward, dynamic=False, options={"freezing": not case.training})
+
+    def step() -> float:
+        model.zero_grad()
+        with nullcontext() if case.training else torch.no_grad():
+            result = forward()
+        if case.training:
+            result.backward()
+        return result.detach().mean().item()
+
+    return model, step
+
+
+def _status_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) * 1024
+
+
+def _go_idle(model: nn.Module) -> int:
+    """Gives back the gradients and all kept buffers, and restarts the kernel's peak counter."""
+    model.zero_grad()
+    gc.collect()
+    memory.release()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status_bytes("VmRSS")
+
+
+def _serve(case: Case, contender: str, pipe: Connection) -> None:
+    warnings.simplefilter("ignore")
+    model, step = _prepare(case, contender)
+    result = step()
+    idle = _go_idle(model)
+    pipe.send(result)
+    while duration := pipe.recv():
+        seconds: list[float] = []
+        while sum(seconds) < duration:
+            start = time.perf_counter()
+            step()
+            seconds.append(time.perf_counter() - start)
+        pipe.send((seconds, _status_bytes("VmHWM") - idle))
+
+
+class Worker:
+    """A fresh process that takes one step to warm up, and then steps on request."""
+
+    def __init__(self, case: Case, contender: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(case, contender, theirs))
+        self._process.start()
+        theirs.close()
+        self.seconds: list[float] = []
+        self.peak_bytes = 0
+
+    def first_result(self) -> float:
+        return self._pipe.recv()
+
+    def run(self, duration: float) -> None:
+        """Takes steps for at least that many seconds."""
+        self._pipe.send(duration)
+        seconds, self.peak_bytes = self._pipe.recv()
+        self.seconds += seconds
+
+    def stop(self) -> None:
+        if self._process.is_alive():
+            self._pipe.send(0)
+        self._process.join()

@@ -1,0 +1,62 @@
+"""Recomputing in place of saving.
+
+A map that is cheap to make again gets a recipe. Inside `saving_recipes`, autograd keeps the recipe and lets
+the map go, so the maps themselves stay ordinary tensors.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+Recipe = Callable[[], Tensor]
+
+# Each map's recipe, and the map's version at the time.
+_recipes = WeakTensorKeyDictionary()
+
+
+def remember(x: Tensor, make: Callable[..., Any], *ingredients: Tensor) -> None:
+    """Note that `x` is `make(*ingredients)`. It is made again at most once, however many need it."""
+    if not (torch.is_grad_enabled() and x.requires_grad):
+        return
+    sources = [recipe_for(ingredient) for ingredient in ingredients]
+    made: list[Tensor] = []
+
+    def recipe() -> Tensor:
+        if not made:
+            made.append(make(*(source() for source in sources)))
+            sources.clear()
+        return made[0]
+
+    _recipes[x] = recipe, x._version
+
+
+def alias(x: Tensor, original: Tensor) -> None:
+    """Note that `x` shares `original`'s memory, and with it any recipe."""
+    if original in _recipes:
+        _recipes[x] = _recipes[original]
+
+
+def recipe_for(x: Tensor) -> Recipe:
+    """The recipe of `x` if it still holds, or else one that simply keeps `x`."""
+    recipe, version = _recipes.get(x, (None, None))
+    if version == x._version:
+        return recipe
+    kept, version = x.detach(), x._version
+
+    def keep() -> Tensor:
+        # Autograd leaves this check to whoever takes over the saving.
+        if kept._version != version:
+            raise RuntimeError(
+                f"A tensor of shape {tuple(kept.shape)} that is needed for gradient computation "
+                "has been modified by an inplace operation."
+            )
+        return kept
+
+    return keep
+
+
+def saving_recipes() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(recipe_for, lambda recipe: recipe())

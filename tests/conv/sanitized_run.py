@@ -1,0 +1,59 @@
+"""Drives every convolution kernel over awkward shapes. `test_kernels.py` runs it under ASan and UBSan."""
+
+import os
+
+import torch
+
+from segcli.backends import conv, memory
+from segcli.backends.conv import Activation, Parts
+from segcli.backends.cpu import library
+
+# Kernel size, padding, input shape and output channels. In the last two, threads share the batches.
+LAYERS = [
+    (1, 0, (2, 19, 5, 7), 11),
+    (3, 1, (1, 1, 1, 1), 1),
+    (3, 1, (2, 3, 45, 43), 17),
+    (3, 0, (1, 33, 7, 10), 70),
+    (3, 2, (1, 16, 8, 8), 48),
+    (7, 3, (1, 3, 31, 23), 9),
+    (7, 0, (2, 17, 7, 18), 5),
+    (3, 1, (1, 161, 5, 9), 145),
+    (7, 3, (1, 47, 11, 13), 49),
+]
+
+
+def empty(shape, dtype, device, channels_last=False):
+    """ASan cannot see the ends of pooled memory."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, memory_format=layout)
+
+
+def run_layer(kernel, padding, shape, outputs):
+    x = empty(shape, torch.float32, "cpu", channels_last=True).normal_()
+    x[0, 0, 0, 0], x[0, -1, -1, -1] = torch.nan, torch.inf
+    before, after = (
+        Activation(torch.randn(width), torch.randn(width), True) for width in (shape[1], outputs)
+    )
+    weight = torch.randn(outputs, shape[1], kernel, kernel)
+    mean, variance = (row.clone() for row in conv.measure(x))
+    both = conv.activate(x, before, full=True, tolerance=0.0)
+    both.argmax.random_()
+    for source in (both, both._replace(full=None), Parts(x)):
+        conv.norm_backward(x, before, mean, variance, source, training=True, in_place=False)
+        y, _ = conv.convolve(shape, source, before, weight, padding, after, tolerance=0.0, moments=True)
+        wanted = [source.pooled is not None and part is not None for part in source[:2]]
+        conv.convolve_backward(
+            shape, source, before, weight, padding, y.full, [*wanted, source.full is not None]
+        )
+
+
+memory.empty = empty
+torch.manual_seed(0)
+torch.set_num_threads(3)
+for isa in library.usable_isas():
+    os.environ["SEGCLI_CPU_ISA"] = isa
+    library.load_library.cache_clear()
+    conv.library.cache_clear()
+    for layer in LAYERS:
+        run_layer(*layer)
+    print(conv.library())

@@ -1,0 +1,213 @@
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from segcli import backends, models, ops
+from segcli.backends import conv
+from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock, accelerate
+from segcli.models.pooling import Pooling
+from tests.conv.oracles import assert_close, assert_matches_float64, input_without_ties, randomize_norms
+
+
+class Stage(nn.Module):
+    """An encoder block, a block in between, the decoder block and a classifier."""
+
+    def __init__(self, kernel=3, depth=2, channels=3, pooling=(), addition=False, relu=True, head=1):
+        super().__init__()
+        pooling = Pooling(*pooling)
+        self.down = EncoderBlock(
+            ConvBlock([channels, *[17] * depth], kernel), pooling, keep_features=addition
+        )
+        self.middle = ConvBlock([17, 17], 1)
+        self.up = DecoderBlock(ConvBlock([17, *[9] * depth], kernel, relu=relu), pooling)
+        self.head = Classifier(9, 5, head) if head else None
+        randomize_norms(self)
+
+    def forward(self, x):
+        y, switches = self.down(x)
+        return self.up(self.middle(y), switches, self.head)
+
+
+STAGES = {
+    "like mini": {},
+    "like basic": {"kernel": 7, "depth": 1, "relu": False},
+    "like vgg16": {"depth": 3, "channels": 21, "head": 3},
+    "encoder addition": {"addition": True, "head": 0},
+    "average pooling": {"pooling": ("avg",), "addition": True},
+    "overlapping windows": {"pooling": ("max", 3, 2, 1), "depth": 1},
+}
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["training", "frozen norms"])
+@pytest.mark.parametrize("options", STAGES.values(), ids=STAGES)
+def test_blocks_match_float64(isa, convolutions, options, training):
+    stage = Stage(**options).train(training)
+    assert_matches_float64(stage, (2, options.get("channels", 3), 11, 13))
+    assert {tuple(layer.weight.shape) for layer in stage.modules() if isinstance(layer, nn.Conv2d)} == set(
+        convolutions
+    )
+
+
+@pytest.mark.parametrize("addition", [False, True])
+def test_valid_padding_matches_float64(convolutions, addition):
+    model = models.build("mini", 3, widths=[5, 6], padding="valid", encoder_addition=addition)
+    assert_matches_float64(randomize_norms(model), (1, 3, 29, 31))
+    assert convolutions
+
+
+@pytest.mark.parametrize("frozen", ["down", "down.block.convs", "up.block.norms", "head"])
+def test_frozen_parameters_get_no_gradient(frozen):
+    stage = Stage()
+    stage.get_submodule(frozen).requires_grad_(False)
+    assert_matches_float64(stage, (2, 3, 7, 9))
+
+
+def test_cumulative_running_statistics():
+    stage = Stage()
+    for norm in stage.down.block.norms:
+        norm.momentum = None
+    stage(torch.randn(2, 3, 7, 9))
+    assert_matches_float64(stage, (2, 3, 7, 9))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_accelerated_encoder_keeps_its_function_and_keys(convolutions, training):
+    from timm.models.resnet import BasicBlock, downsample_conv
+
+    plain = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1, bias=not training),
+        nn.BatchNorm2d(8),
+        nn.ReLU(inplace=True),
+        BasicBlock(8, 8),
+        BasicBlock(8, 12, stride=2, downsample=downsample_conv(8, 12, 1, stride=2)),
+        nn.Conv2d(12, 12, 3, padding=2, dilation=2),
+    )
+    fast = accelerate(copy.deepcopy(randomize_norms(plain).train(training)))
+    x = input_without_ties(plain, (2, 3, 9, 7))
+    assert_close(fast(x), plain(x))
+    assert convolutions == [(8, 3, 3, 3), (8, 8, 3, 3), (8, 8, 3, 3), (12, 12, 3, 3)]
+    assert list(fast.state_dict()) == list(plain.state_dict())
+    assert_matches_float64(fast, (2, 3, 9, 7))
+
+
+@pytest.mark.parametrize(("name", "widths"), [("mini", [16, 160]), ("basic", [48, 48])])
+def test_steps_repeat_exactly(isa, name, widths):
+    model, x = models.build(name, 4, widths=widths), torch.rand(2, 3, 45, 51) * 255
+
+    def step():
+        loss = model(x).square().mean()
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+    assert all(map(torch.equal, step(), step()))
+
+
+@pytest.mark.parametrize("name", ["mini", "basic"])
+def test_a_training_curve_follows_the_reference(name):
+    images = F.interpolate(torch.randn(4, 3, 6, 6), size=(29, 31), mode="bilinear")
+    target, start = images.argmax(1), models.build(name, 3, widths=[8, 12], encoder_addition=True)
+
+    def curve(backend):
+        model, losses = copy.deepcopy(start), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.8)
+        with backends.use(backend):
+            for _ in range(25):
+                optimizer.zero_grad()
+                losses.append(ops.cross_entropy(model(images), target))
+                losses[-1].backward()
+                optimizer.step()
+        return torch.stack(losses).detach()
+
+    found, expected = curve("auto"), curve("reference")
+    assert expected[-1] < 0.6 * expected[0]
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
+
+
+def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(monkeypatch):
+    storages, empty = [], conv.launch.memory.empty
+
+    def record(shape, *arguments, **options):
+        tensor = empty(shape, *arguments, **options)
+        if len(shape) == 4 and tensor.is_floating_point():
+            storages.append((shape[1], shape[2], weakref.ref(tensor.untyped_storage())))
+        return tensor
+
+    def alive():
+        return [(channels, height) for channels, height, storage in storages if storage() is not None]
+
+    monkeypatch.setattr(conv.launch.memory, "empty", record)
+    model = models.build("mini", 2, widths=[5, 6])
+    loss = model(torch.rand(1, 3, 16, 16)).sum()
+    assert alive() == [(3, 16), (6, 8), (6, 8), (6, 8), (5, 8), (5, 16), (5, 16)]
+    loss.backward()
+    model.zero_grad()
+    assert alive() == []
+
+
+def test_backward_can_run_twice_and_leaves_its_upstream_alone():
+    stage, x = Stage(head=0), torch.randn(2, 3, 9, 8, requires_grad=True)
+    y = stage(x)
+    upstream = torch.randn_like(y)
+    given = upstream.clone()
+    first, second = (torch.autograd.grad(y, x, given, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+    assert torch.equal(given, upstream)
+
+
+def test_a_map_changed_between_blocks_is_saved_as_changed():
+    class Doubling(Stage):
+        def forward(self, x):
+            y, switches = self.down(x)
+            return self.up(self.middle(y.mul_(2)), switches, self.head)
+
+    assert_matches_float64(Doubling(), (2, 3, 7, 9))
+
+
+def test_weights_changed_before_backward_are_an_error():
+    stage = Stage()
+    y = stage(torch.randn(2, 3, 7, 9))
+    with torch.no_grad():
+        stage.down.block.convs[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@torch.no_grad()
+def test_inference_sees_every_change_of_weights():
+    stage, x = Stage().eval(), torch.randn(1, 3, 7, 9)
+    before = stage(x)
+    for tensor in (stage.down.block.convs[0].weight, stage.up.block.norms[1].running_mean):
+        tensor.data.neg_()  # which no version counter notices
+        after = stage(x)
+        assert not torch.allclose(before, after)
+        assert torch.equal(after, before := copy.deepcopy(stage)(x))
+
+
+def test_torch_keeps_what_the_kernels_cannot_do_or_do_slowly(convolutions):
+    block, x = ConvBlock([3, 4], 3), torch.randn(2, 3, 6, 6)
+    with backends.use("reference"):
+        block(x)
+    with torch.autocast("cpu"):
+        assert block(x).dtype == torch.bfloat16
+    nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)).eval()(x)
+    ConvBlock([3, 4], 5)(x)
+    ConvBlock([128, 128], 3)(torch.randn(1, 128, 4, 4))
+    assert block.eval()(x[:0]).shape == (0, 4, 6, 6)
+    assert not convolutions
+    block(x)
+    assert convolutions
+
+
+def test_hooks_see_their_layers_and_change_nothing():
+    stage, seen = Stage(addition=True), []
+    stage.up.block.norms[0].register_forward_hook(lambda *arguments: seen.append(arguments[2].dtype))
+    assert_matches_float64(stage, (2, 3, 7, 9))
+    assert torch.float32 in seen
+
+
+def test_one_value_per_channel_cannot_be_normalised():
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        ConvBlock([3, 4], 3)(torch.randn(1, 3, 1, 1))
