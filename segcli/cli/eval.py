@@ -34,7 +34,7 @@ def evaluate(
         ),
     ],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="data.*, loss.*, device or backend.")
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="data.*, loss.*, device or backend.")
     ] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Labelled images. By default, those of training.")
@@ -50,7 +50,10 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE.html", help="Write a report with pictures.")
     ] = None,
     mask_values: Annotated[
-        MaskValues, typer.Option(help="What the files in a folder of predicted masks hold.")
+        MaskValues,
+        typer.Option(
+            metavar="KIND", help="What a folder of predicted masks holds: indices, colors or labels."
+        ),
     ] = MaskValues.auto,
     tile: Tile = None,
     flip: Flip = False,
@@ -122,11 +125,11 @@ def _write_report(path: Path, model: Path, outcome: "Outcome") -> None:
     write_report(
         path,
         spec=spec,
-        settings=outcome.settings,
+        settings={"source": str(model), **outcome.settings},
         history=[] if outcome.step is None else read_history(run / "metrics.jsonl"),
         evaluation=evaluation,
         examples=render_examples(evaluation, outcome.split, spec, outcome.predict),
-        title=f"Evaluation of {model}",
+        title=f"Evaluation of {model.resolve().name}",
         split=outcome.split_name,
         step=outcome.step,
     )

@@ -38,7 +38,7 @@ def _extra(flag: str, description: str) -> typer.models.OptionInfo:
 
 def predict(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder, checkpoint or ONNX export.")],
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Images, folders or quoted globs.")],
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT", help="Images, folders or quoted globs.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the masks.")],
     overlays: Annotated[bool, _extra("--overlays", "Each image tinted with its classes' colours.")] = False,
     confidence: Annotated[bool, _extra("--confidence", "The top probability, as a grey image.")] = False,
@@ -54,7 +54,10 @@ def predict(
     max_pixels: Annotated[
         int | None,
         typer.Option(
-            min=1, help="Refuse larger images. By default, the limit of training.", rich_help_panel=_HOW
+            min=1,
+            metavar="N",
+            help="Refuse larger images. By default, the limit of training.",
+            rich_help_panel=_HOW,
         ),
     ] = None,
 ) -> None:

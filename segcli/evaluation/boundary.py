@@ -33,17 +33,18 @@ class _Contours:
     """The pixels that have another label above, below or beside them."""
 
     def __init__(self, labels: Labels) -> None:
-        self._on_contour = np.zeros(labels.shape, dtype=bool)
-        for values, marks in (labels, self._on_contour), (labels.T, self._on_contour.T):
+        self._width = labels.shape[1]
+        on_contour = np.zeros_like(labels, dtype=bool)
+        for values, marks in (labels, on_contour), (labels.T, on_contour.T):
             changes = values[1:] != values[:-1]
             marks[1:] |= changes
             marks[:-1] |= changes
-        self._positions = np.flatnonzero(self._on_contour)
-        self.labels = labels[self._on_contour]
+        self._positions = np.flatnonzero(on_contour)
+        self.labels = labels[on_contour]
 
     def of(self, label: int) -> Labels:
         positions = self._positions[self.labels == label]
-        return np.column_stack(np.divmod(positions, self._on_contour.shape[1]))
+        return np.column_stack(np.divmod(positions, self._width))
 
 
 def _f1(truth: Labels, predicted: Labels, tolerance: float) -> float:

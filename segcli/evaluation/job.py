@@ -98,7 +98,7 @@ def _score_onnx(request: Request) -> Outcome:
     if config.data.root is None and open_dataset(config.data).fingerprint != segmenter.spec.fingerprint:
         raise UserError(f"{request.model} does not say where its data is. Give it with --data DIR.")
     spec = segmenter.spec
-    trained = Config(data=DataConfig(scale=spec.scale, exif=spec.exif, max_pixels=spec.max_pixels))
+    trained = Config(data=DataConfig(exif=spec.exif, max_pixels=spec.max_pixels))
     config = amend(trained, request.overrides, data_dir=request.data)
     return _score_model(request, config, segmenter, None, same_folder=False)
 

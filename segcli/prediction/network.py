@@ -8,10 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from segcli import backends
+from segcli.backends import conv
 from segcli.models.base import SegNet
+from segcli.models.block import EncoderBlock
 from segcli.models.dense import FullSize
 
-NARROWEST = 16
+# Working memory, from measurements of the four models: so many maps of the network's width are alive at
+# once, and narrow networks still need a floor for their deeper stages.
+FUSED_MAPS, PLAIN_MAPS, FEWEST_FLOATS = 3, 9, 112
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,24 @@ class Network:
     reach: int
     device: torch.device
     width: int = 64
-    """Values per input pixel in the largest feature map, which decides how large a tile fits."""
+    """Values per input pixel in the largest feature map."""
+    fusable: bool = False
+    """Whether the fused CPU convolutions, which keep fewer maps, can run all of it."""
 
     @classmethod
     def from_model(cls, model: SegNet, device: torch.device) -> "Network":
         """Wrap a model that is on `device` already."""
         # Later stages double their channels but quarter their pixels, so the first is the largest.
         first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-        width = max(NARROWEST, first.out_channels // math.prod(first.stride))
-        return cls(FullSize(model), model.geometry.total_stride, model.geometry.reach, device, width)
+        width = first.out_channels // math.prod(first.stride)
+        stages = (layer for layer in model.modules() if isinstance(layer, EncoderBlock))
+        fusable = device.type == "cpu" and all(stage.pooling.fusable for stage in stages)
+        return cls(FullSize(model), model.geometry.total_stride, model.geometry.reach, device, width, fusable)
+
+    def working_floats(self) -> int:
+        """About how many values per input pixel one pass holds at its peak, without the logits."""
+        fused = self.fusable and backends.native_enabled() and conv.library() is not None
+        return max(FEWEST_FLOATS, self.width * (FUSED_MAPS if fused else PLAIN_MAPS))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Prediction from Python."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from segcli.prediction.network import Network
 from segcli.prediction.segmenter import Options, Segmenter
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
+# An ONNX file names its model but not its widths.
+NARROW_MODELS, NARROW_WIDTH = ("mini", "resnet18"), 16
 
 
 class Predictor:
@@ -95,4 +98,6 @@ def _open_onnx(path: Path, device: str, options: Options) -> Segmenter:
             )
         options = Options(0, options.flip)
     network = Network(model, model.geometry.total_stride, model.geometry.reach, torch.device("cpu"))
+    if model.name in NARROW_MODELS:
+        network = replace(network, width=NARROW_WIDTH)
     return Segmenter(network, model.spec, options)

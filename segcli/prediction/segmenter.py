@@ -1,8 +1,7 @@
 """Runs a network over an image block by block, so that memory does not follow the image's size.
 
-Each tile is given the context that the network can see and keeps only its middle. Tiles start on
-the network's pooling grid, so a kept pixel is computed just as in the whole image, and there is
-nothing to blend.
+Each tile is run with its surroundings and keeps only its middle. Tiles start on the network's pooling
+grid, so a kept pixel is computed as in the whole image, and there is nothing to blend.
 """
 
 import math
@@ -27,10 +26,11 @@ from segcli.prediction.regions import (
     with_context,
 )
 
-TILE_BYTES = 1_200_000_000
-SMALLEST_AUTOMATIC_TILE = 128
-# How many maps of the network's width, and how many of logits, are alive at the worst moment.
-LIVE_FEATURE_MAPS, LIVE_LOGIT_MAPS = 5, 4
+# What the image, its resized copies and one tile may take together, and what a tile gets regardless.
+MEMORY_BYTES, LEAST_TILE_BYTES = 1_400_000_000, 600_000_000
+LOGIT_MAPS = 4
+# Deep encoders see further, but so faintly that more context costs time and changes next to no pixel.
+CONTEXT_PIXELS, CONTEXT_STRIDES = 192, 6
 BLOCK_VALUES = 1 << 22
 SCALE_LIMITS = (0.1, 4.0)
 
@@ -79,9 +79,10 @@ class Segmenter:
         scaled = rescale(image, self.spec)
         views = [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
         enlarge = Resize(_size(scaled), _size(image))
-        for rows, columns in self._plan(enlarge):
+        tile, context = self._tiling([image, scaled, *views], max(views, key=Tensor.numel))
+        for rows, columns in self._plan(enlarge, tile):
             held = enlarge.needs((rows, columns))
-            logits = self._averaged(views, _size(scaled), held)
+            logits = self._averaged(views, _size(scaled), held, context)
             row_values = len(logits) * (columns.stop - columns.start)
             for strip in split_evenly(rows, BLOCK_VALUES // row_values):
                 yield Block((strip, columns), enlarge.apply(logits, held, (strip, columns)))
@@ -97,49 +98,55 @@ class Segmenter:
         dtype = torch.uint8 if len(self.spec.classes) <= 256 else torch.int32
         return torch.empty(_size(image), dtype=dtype)
 
-    @property
-    def _context(self) -> int:
-        stride = self.network.total_stride
-        return -(-self.network.reach // stride) * stride
+    def _tiling(self, images: list[Tensor], largest_view: Tensor) -> tuple[int, int]:
+        """The side of a tile (0 for none) and of the context around it, to fit in memory beside `images`."""
+        stride, tile = self.network.total_stride, self.options.tile
+        context = min(self.network.reach, max(CONTEXT_PIXELS, CONTEXT_STRIDES * stride))
+        if tile is not None:
+            return tile, context
+        held = sum({id(image): image.nbytes for image in images}.values())
+        floats = self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes)
+        affordable = max(LEAST_TILE_BYTES, MEMORY_BYTES - held) // (4 * floats)
+        if math.prod(_size(largest_view)) <= affordable:
+            return 0, context
+        # Where memory is short, as with hundreds of classes, a quarter of each pass is still kept.
+        side = math.isqrt(affordable)
+        context = -(-min(context, side // 4) // stride) * stride
+        return max(stride, side - 2 * context), context
 
-    def _plan(self, enlarge: Resize) -> list[Region]:
+    def _plan(self, enlarge: Resize, tile: int) -> list[Region]:
         """The regions of the original image that are predicted in one go."""
         height, width = enlarge.target
         rows, columns = slice(0, height), slice(0, width)
-        tile, zoom = self.options.tile, max(self.options.scales)
-        if tile is None:
-            floats = LIVE_FEATURE_MAPS * self.network.width + LIVE_LOGIT_MAPS * len(self.spec.classes)
-            affordable = TILE_BYTES // (4 * floats)
-            fits = math.prod(enlarge.source) * zoom**2 <= affordable
-            tile = 0 if fits else max(SMALLEST_AUTOMATIC_TILE, math.isqrt(affordable) - 2 * self._context)
+        zoom = max(self.options.scales)
         if tile == 0:
             return [(rows, columns)]
         longest, stride = int(tile / zoom * height / enlarge.source[0]), self.network.total_stride
         return list(product(split_evenly(rows, longest, stride), split_evenly(columns, longest, stride)))
 
-    def _averaged(self, views: list[Tensor], size: Size, region: Region) -> Tensor:
+    def _averaged(self, views: list[Tensor], size: Size, region: Region, context: int) -> Tensor:
         """Logits for a region at the model's scale: with several views, log mean probabilities."""
         passes = list(product(views, [False, True] if self.options.flip else [False]))
         total = None
         for view, flip in passes:
             shrink = Resize(_size(view), size)
             held = shrink.needs(region)
-            logits = shrink.apply(self._logits(view, held, flip), held, region)
+            logits = shrink.apply(self._logits(view, held, context, flip), held, region)
             if len(passes) == 1:
                 return logits
             total = logits.softmax(0) if total is None else total.add_(logits.softmax(0))
         assert total is not None
         return total.div_(len(passes)).clamp_(min=torch.finfo(total.dtype).tiny).log_()
 
-    def _logits(self, view: Tensor, region: Region, flip: bool) -> Tensor:
+    def _logits(self, view: Tensor, region: Region, context: int, flip: bool) -> Tensor:
         """One pass of the network over a region and its context."""
         height, width = _size(view)
         rows, columns = region
         if flip:
             # The pooling grid starts at the mirrored image's left edge.
             columns = mirrored(columns, width)
-        seen_rows = with_context(rows, height, self._context, self.network.total_stride)
-        seen_columns = with_context(columns, width, self._context, self.network.total_stride)
+        seen_rows = with_context(rows, height, context, self.network.total_stride)
+        seen_columns = with_context(columns, width, context, self.network.total_stride)
         if flip:
             tile = view[:, seen_rows, mirrored(seen_columns, width)].flip(-1)
         else:
