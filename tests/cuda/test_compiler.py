@@ -1,0 +1,92 @@
+"""NVRTC needs no GPU, so these use the real one."""
+
+import json
+import struct
+
+import pytest
+import torch
+
+from scripts.gpu.emulate import local_memory
+from scripts.gpu.faults import FAULTS
+from segcli.backends import cuda
+from segcli.backends.cuda import compiler, launcher
+from segcli.backends.cuda.catalog import Unit
+from segcli.backends.interface import Unavailable
+
+PROBE = Unit("probe", "float", ("probe",))
+SIMPLE = "__global__ void probe(float* out) { *out = 1; }"
+
+
+@pytest.fixture
+def write_source(tmp_path, monkeypatch):
+    (tmp_path / "cuda").mkdir()
+    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+    monkeypatch.setenv("SEGCLI_CACHE_DIR", str(tmp_path / "cache"))
+    return (tmp_path / "cuda" / PROBE.file).write_text
+
+
+@pytest.mark.parametrize("arch", [75, 100])
+def test_widths_come_from_the_compiled_signature(write_source, arch):
+    write_source("struct S { long long a[3]; }; __global__ void probe(float*, float, S, long long) {}")
+    assert compiler.compile_unit(PROBE, arch).kernels["probe"].widths == (8, 4, 24, 8)
+
+
+def test_arguments_take_the_parameters_type_or_are_refused():
+    assert launcher.pack(2, 4) == struct.pack("f", 2.0)
+    assert launcher.pack(-(2**40), 8) == struct.pack("q", -(2**40))
+    assert launcher.pack(None, 8) == bytes(8)
+    for argument, width in ((0.5, 8), ((1, 2), 24), (torch.zeros(1), 4)):
+        with pytest.raises(TypeError, match=f"{width} bytes"):
+            launcher.pack(argument, width)
+
+
+def test_a_compile_error_names_the_file_and_the_cause(write_source):
+    write_source("__global__ void probe() { missing(); }")
+    with pytest.raises(compiler.CudaError, match=r"probe\.cu for sm_80.*missing"):
+        compiler.compile_unit(PROBE, 80)
+
+
+def test_spills_are_seen(write_source):
+    write_source(SIMPLE)
+    assert list(local_memory(compiler.compile_unit(PROBE, 80).log).values()) == [0]
+    loads = "".join(f"const float v{i} = x[{i}];" for i in range(80))
+    stores = "".join(f"x[{i}] = v{79 - i};" for i in range(80))
+    write_source(f"__global__ void __launch_bounds__(1024, 2) probe(volatile float* x) {{{loads}{stores}}}")
+    (spilled,) = local_memory(compiler.compile_unit(PROBE, 80).log).values()
+    assert spilled > 0
+
+
+def test_the_cache_serves_only_whole_and_current_programs(write_source, tmp_path):
+    write_source(SIMPLE)
+    program = compiler.cached_program(PROBE, 80)
+    (path,) = (tmp_path / "cache" / "cuda").iterdir()
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record | {"log": "from the cache"}))
+    assert compiler.cached_program(PROBE, 80) == compiler.Program(
+        program.cubin, program.kernels, "from the cache"
+    )
+
+    for damaged in ("{", "[]", json.dumps(record | {"cubin": record["cubin"][:-8]})):
+        path.write_text(damaged)
+        assert compiler.cached_program(PROBE, 80).cubin == program.cubin
+    assert compiler.cached_program(PROBE, 90).cubin != program.cubin
+    write_source(SIMPLE.replace("1", "2"))
+    assert compiler.cached_program(PROBE, 80).cubin != program.cubin
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(write_source, tmp_path):
+    write_source(SIMPLE)
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert compiler.cached_program(PROBE, 80).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_without_a_driver_the_reason_is_one_line():
+    with pytest.raises(Unavailable, match="CUDA driver") as raised:
+        cuda.load(torch.device("cuda", 0))
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_each_fault_still_has_its_place_in_the_source(fault):
+    assert (compiler.SOURCES / fault.file).read_text().count(fault.right) == 1
