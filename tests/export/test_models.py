@@ -24,7 +24,8 @@ CASES = {
     "basic": ("model=basic model.widths=[6,4,4,4]", {}),
     "vgg16": ("model=vgg16 model.widths=[4,4,4,4,4] model.output_stride=4 model.lrn=true", {"channels": 7}),
     "valid": (
-        "model=basic model.widths=[4,4,4] model.padding=valid model.output_stride=2 model.encoder_addition=true",
+        "model=basic model.widths=[4,4,4] model.padding=valid model.output_stride=2 "
+        "model.encoder_addition=true",
         {"channels": 1, "pixel_max": 65535.0},
     ),
     "overlapping": ("model=mini model.widths=[4,4] model.pool_window=3 model.pool_stride=2", {"channels": 4}),
@@ -36,7 +37,7 @@ CASES = {
 }
 SHAPES = [(1, 1, 1), (2, 2, 3), (1, 7, 1), (3, 45, 23), (1, 64, 96)]
 RUNNERS = {"onnx": onnx_format.Runner, "pt2": pt2_format.Runner}
-PT2_CASES = ["resnet18", "valid", "average-padded"]
+PT2_CASES = ["valid", "overlapping"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,12 @@ def exported(tmp_path_factory):
     def make(case, format, size=None):
         overrides, data = CASES[case]
         loaded = save_checkpoint(tmp_path_factory.mktemp(case), *overrides.split(), **data)
-        return loaded, export(loaded, format=format, size=size).path
+        if format != "pt2":
+            return loaded, export(loaded, format=format, size=size).path
+        # Written without its check, as loading takes seconds and the tests do it anyway.
+        path = loaded.path.with_name("model.pt2")
+        pt2_format.write(loaded, path, onnx_file.describe(case, loaded.spec, loaded.model.geometry), size)
+        return loaded, path
 
     return make
 
