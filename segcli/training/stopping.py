@@ -35,8 +35,9 @@ class StopRequest:
 
     def handle(self, number: int, _: Any) -> None:
         if number == signal.SIGINT:
-            self._first_ctrl_c = self._first_ctrl_c or monotonic()
-            if monotonic() - self._first_ctrl_c > ECHO_SECONDS:
+            if self._first_ctrl_c is None:
+                self._first_ctrl_c = monotonic()
+            elif monotonic() - self._first_ctrl_c > ECHO_SECONDS:
                 raise Interrupted(
                     number, "Stopped without saving. --resume goes on from the last checkpoint."
                 )
