@@ -89,10 +89,14 @@ def measure(case: Case, rounds: int) -> dict[str, float]:
             raise SystemExit(f"{case.title}: {name} gives another gradient than segcli")
     runs.append(("copy", partial(torch.zeros_like(expected).copy_, expected)))
     best: dict[str, float] = {}
-    for name, run in runs * rounds:
-        start = time.perf_counter()
-        run()
-        best[name] = min(time.perf_counter() - start, best.get(name, math.inf))
+    for _ in range(rounds):
+        for name, run in runs:
+            start = time.perf_counter()
+            run()
+            best[name] = min(time.perf_counter() - start, best.get(name, math.inf))
+        # Stock forms far behind the fastest would take most of the time and cannot win.
+        lead = min(seconds for name, seconds in best.items() if not name.startswith(("segcli", "copy")))
+        runs = [(name, run) for name, run in runs if best[name] < 2.5 * lead]
     return best
 
 
