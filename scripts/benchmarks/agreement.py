@@ -1,6 +1,6 @@
 """How closely a run's ONNX export follows `segcli predict` on the run's validation images.
 
-    python scripts/benchmarks/agreement.py RUN [--images 20] [--openvino]
+    scripts/benchmark agreement RUN [--images 20] [--openvino]
 
 Each image is also tried "flat": overexposed and with black bars, so that large regions hold one value and
 every pooling window in them is a tie.
@@ -43,7 +43,9 @@ def in_openvino(path: Path, like: Segmenter) -> Segmenter:
     return replace(like, network=network)
 
 
-def measure(runtimes: dict[str, Segmenter], split: Split, label: str, change: Callable[[Tensor], Tensor]) -> None:
+def measure(
+    runtimes: dict[str, Segmenter], split: Split, label: str, change: Callable[[Tensor], Tensor]
+) -> None:
     classes = len(split.spec.classes)
     confusions = {name: np.zeros((classes, classes), np.int64) for name in runtimes}
     equal: dict[str, list[float]] = {name: [] for name in runtimes}
@@ -58,7 +60,9 @@ def measure(runtimes: dict[str, Segmenter], split: Split, label: str, change: Ca
         correct = confusion.diagonal()
         mean_iou = mean_of_known(ratio(correct, confusion.sum(0) + confusion.sum(1) - correct))
         share = np.average(equal[name], weights=pixels)
-        print(f"{label:<10} {name:<12} {100 * mean_iou:7.3f} {share:13.4%} {min(equal[name]):12.4%}", flush=True)
+        print(
+            f"{label:<10} {name:<12} {100 * mean_iou:7.3f} {share:13.4%} {min(equal[name]):12.4%}", flush=True
+        )
 
 
 def main() -> None:
@@ -80,7 +84,8 @@ def main() -> None:
         }
         if arguments.openvino:
             runtimes["OpenVINO"] = in_openvino(path, runtimes["onnxruntime"])
-        print(f"{loaded.config.model.name}, step {loaded.step}, {count} images, {path.stat().st_size / 1e6:.1f} MB")
+        megabytes = path.stat().st_size / 1e6
+        print(f"{loaded.config.model.name}, step {loaded.step}, {count} images, {megabytes:.1f} MB")
     print(f"{'images':<10} {'runtime':<12} {'mIoU':>7} {'equal pixels':>13} {'worst image':>12}")
     measure(runtimes, split, "as stored", lambda image: image)
     measure(runtimes, split, "flat", lambda image: flatten(image, loaded.spec))

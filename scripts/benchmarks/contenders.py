@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from stock import stock_model
 from torch import Tensor, nn
 
+from scripts.benchmarks.stock import stock_model
 from segcli import models, ops
 from segcli.backends import conv, memory
 from segcli.models.base import SegNet
@@ -51,7 +51,7 @@ def _onnx_runner(model: SegNet, case: Case) -> Callable[[Tensor], Any]:
     from segcli.export import onnx_ops, tracing
 
     with tracing.tracing():
-        traced = tracing.trace(model, (case.height, case.width))
+        traced = tracing.trace(model, model.in_channels, (case.height, case.width))
         program = torch.onnx.export(
             traced,
             opset_version=onnx_ops.OPSET,

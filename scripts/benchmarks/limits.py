@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from contenders import Case, build_model
-from stock import stock_model
 from torch import Tensor, nn
 
+from scripts.benchmarks.contenders import Case, build_model
+from scripts.benchmarks.stock import stock_model
 from segcli.backends import memory
 
 # For each kernel size: the side of an output tile, and the products per tile and pair of channels.

@@ -7,13 +7,12 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from contenders import ONNX, OURS, TORCH, Case, Worker
-from limits import count_work, measure_limits
 
+from scripts.benchmarks.contenders import ONNX, OURS, TORCH, Case, Worker
+from scripts.benchmarks.limits import count_work, measure_limits
 from segcli.backends.cpu import open_library
 
 ROWS = {
@@ -135,7 +134,7 @@ def main() -> None:
     if options.turns < 1:
         parser.error("--turns must be at least 1")
     if options.avx2 and not AVX2_CAPS.items() <= os.environ.items():
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2_CAPS)
+        os.execve(sys.executable, sys.orig_argv, os.environ | AVX2_CAPS)
 
     baselines = [name for key, name in BASELINES.items() if key in options.baselines]
     if options.avx2 and ONNX in baselines:  # it has no such switch
@@ -155,7 +154,7 @@ def main() -> None:
         print_growth(cases or ROWS.values())
     if "layers" in options.only:
         print("\n### Single layers\n", flush=True)
-        subprocess.run([sys.executable, Path(__file__).with_name("ops.py")], check=True)
+        subprocess.run([sys.executable, "-P", "-m", "scripts.benchmarks.ops"], check=True)
 
 
 if __name__ == "__main__":

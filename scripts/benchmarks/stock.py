@@ -46,7 +46,7 @@ class _Symmetric(_Stock):
             switches.append((indices, size))
         for stage in self.decoder:
             indices, size = switches.pop()
-            x = stage(F.max_unpool2d(x, indices, 2, output_size=size))
+            x = stage(F.max_unpool2d(x, indices, [2, 2], output_size=size))
         return self.classifier(x)
 
 
@@ -63,7 +63,7 @@ class _Pyramid(_Stock):
         for lateral, narrow, stage in zip(self.laterals, self.narrow, self.decoder, strict=True):
             added = lateral(maps.pop())
             indices = _pool(added.detach())[1]
-            x = stage(F.max_unpool2d(narrow(x), indices, 2, output_size=list(added.shape[2:])) + added)
+            x = stage(F.max_unpool2d(narrow(x), indices, [2, 2], output_size=list(added.shape[2:])) + added)
         return self.classifier(x)
 
 
@@ -75,4 +75,4 @@ def stock_model(model: nn.Module, layout: torch.memory_format) -> nn.Module:
         module.__class__ = next(
             kind for kind in type(module).__mro__ if not kind.__module__.startswith("segcli")
         )
-    return stock.to(memory_format=layout)  # type: ignore[call-overload]
+    return stock.to(memory_format=layout)

@@ -1,7 +1,7 @@
 """Peak memory, time per pixel, and agreement with the whole image, of `segcli predict` on large images.
 
-    python scripts/benchmarks/tiling.py RUN --images PHOTOS --megapixels 3 12 48
-    python scripts/benchmarks/tiling.py vgg16 --megapixels 48 -- --flip --probabilities
+    scripts/benchmark tiling RUN --images PHOTOS --megapixels 3 12 48
+    scripts/benchmark tiling vgg16 --megapixels 48 -- --flip --probabilities
 
 A model's name in place of RUN means an untrained one with 20 classes, which serves for memory and time.
 What follows `--` goes to `segcli predict`. Each size runs in a fresh process. Needs Linux.

@@ -42,7 +42,7 @@ def train_peer(architecture: str, config: Config, dataset: Dataset) -> tuple[Pee
     sizes = recipe.scaled_sizes(split, dataset.spec)
     config = recipe.complete(config, sizes, processes=1)
     torch.manual_seed(config.seed)
-    model = Peer(architecture, dataset.spec).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = Peer(architecture, dataset.spec).to(memory_format=torch.channels_last)
     batches = Batches(split, dataset.spec, config, recipe.crop_size(config, sizes), model.geometry)
     weight = torch.tensor(class_weights(config.loss, split))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -53,7 +53,7 @@ def check(
         console.note(f"Wrote {preview}")
     notes.raise_problems()
     if not as_json:
-        source = ["--data", data] if data else []
+        source = ["--data", str(data)] if data else []
         console.result(f"\nReady to train: {command('train', *source, *(overrides or []))}")
 
 

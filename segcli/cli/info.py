@@ -36,7 +36,8 @@ def info(
         )
         rows |= {
             "file": f"{found['path']} (format {found['format']}, from segcli {found['version']})",
-            "model": f"{found['name']}, {found['parameters']:,} parameters, {found['channels']}-channel input",
+            "model": f"{found['name']}, {found['parameters']:,} parameters, "
+            f"{found['channels']}-channel input",
             "classes": ", ".join(found["classes"]),
             "data": found["config"]["data"]["root"] or "built-in shapes",
             "step": f"{found['step']}{', resumable' if found['resumable'] else ''}",

@@ -195,7 +195,8 @@ def _assemble(
         class_names, rules = classes.names, classes.rules
     else:
         class_names = spec.classes
-        for table in tables or [None]:
+        rules = rules_for(census, next(iter(tables), None), config, spec, notes)
+        for table in tables[1:]:
             rules = rules_for(census, table, config, spec, notes)
     counts = _count_classes(census.masks, rules, len(class_names))
     candidates = Candidates(
@@ -240,7 +241,7 @@ def _assemble(
 def _warn_of_absent_classes(
     names: Sequence[str], counts: np.ndarray, indices: dict[str, list[int]], notes: Notes
 ) -> None:
-    anywhere, trained = counts[:, :-1].any(0), counts[indices["train"], :-1].any(0)
+    anywhere, trained = counts[:, :-1].sum(0) > 0, counts[indices["train"], :-1].sum(0) > 0
     if len(names) >= 2 and anywhere.sum() < 2 and not notes.problems:
         found = some(name for name, occurs in zip(names, anywhere, strict=True) if occurs) or "none"
         notes.problems.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -111,10 +112,15 @@ def rescale(image: Tensor, spec: DataSpec) -> Tensor:
     from torch.nn.functional import interpolate
 
     size = scaled_size(image.shape[-2], image.shape[-1], spec.scale)
-    direct = image.is_floating_point() or image.device.type == "cpu"
-    batch = image[None] if direct else image[None].float()
-    scaled = interpolate(batch, size, mode="bilinear", antialias=True)[0]
-    return (scaled if direct else scaled.round().to(image.dtype)).contiguous()
+    direct = image.is_floating_point() or (image.device.type == "cpu" and size[1] > 1)
+    scaled = image[None] if direct else image[None].float()
+    resize = partial(interpolate, mode="bilinear", antialias=True)
+    if size[1] == 1:
+        # torch shrinks a single column wrongly, so it goes through as a row.
+        scaled = resize(resize(scaled, (image.shape[-2], 1)).mT, (1, size[0])).mT
+    else:
+        scaled = resize(scaled, size)
+    return (scaled[0] if direct else scaled[0].round().to(image.dtype)).contiguous()
 
 
 def rescale_mask(mask: np.ndarray, scale: float) -> np.ndarray:
@@ -123,6 +129,6 @@ def rescale_mask(mask: np.ndarray, scale: float) -> np.ndarray:
         return mask
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(mask.shape, scaled_size(*mask.shape, scale), strict=True)
+        for old, new in zip(mask.shape, scaled_size(mask.shape[0], mask.shape[1], scale), strict=True)
     )
     return mask[np.ix_(rows, columns)]

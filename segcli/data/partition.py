@@ -50,7 +50,7 @@ def _given_splits(images: Candidates, notes: Notes, training: bool) -> dict[str,
     for index, split in enumerate(images.splits):
         given[split].append(index)
     splits = {name: given[name] for name in ("train", "val", "test")}
-    scored = images.class_pixels.any(1)
+    scored = images.class_pixels.sum(1) > 0
     if splits["test"] and scored.any() and not scored[splits["test"]].any():
         notes.guesses.append("The test split is skipped: every pixel of its masks is ignored.")
         splits["test"] = []
@@ -177,11 +177,16 @@ def _spread_classes(held: np.ndarray, present: np.ndarray, most: int) -> None:
     for column in np.flatnonzero(in_val > 0):
         if in_train[column] == 0:
             move(int(np.flatnonzero(held & present[:, column])[-1]))
-    for column in [*np.flatnonzero(in_train > 1), None]:
-        wanted = not held.any() if column is None else in_val[column] == 0 and held.sum() < most
-        units = np.flatnonzero(~held if column is None else ~held & present[:, column]) if wanted else []
-        spare = next((unit for unit in units if (in_train[present[unit]] > 1).all()), None)
-        if spare is not None:
+
+    def hold_spare(among: np.ndarray) -> None:
+        spares = (unit for unit in np.flatnonzero(among & ~held) if (in_train[present[unit]] > 1).all())
+        if (spare := next(spares, None)) is not None:
             move(int(spare))
+
+    for column in np.flatnonzero(in_train > 1):
+        if in_val[column] == 0 and held.sum() < most:
+            hold_spare(present[:, column])
+    if not held.any():
+        hold_spare(~held)
     if not held.any():
         move(0)

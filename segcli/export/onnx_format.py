@@ -22,7 +22,7 @@ IR_VERSION = 8
 def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size: Size | None) -> None:
     with tracing():
         program = torch.onnx.export(
-            trace(WholeImage(checkpoint.model, checkpoint.spec), size),
+            trace(WholeImage(checkpoint.model, checkpoint.spec), checkpoint.spec.channels, size),
             input_names=[INPUT],
             output_names=[OUTPUT],
             opset_version=OPSET,

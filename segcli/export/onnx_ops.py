@@ -70,7 +70,7 @@ def _unpool(
     step = stride[0]
     spill = [(length - 1) // step for length in kernel]  # how many later windows one window reaches into
     codes = _as_float(argmax)
-    phases: dict[tuple[int, int], list[FLOAT]] = {
+    phases: dict[tuple[int, ...], list[FLOAT]] = {
         phase: [] for phase in itertools.product(range(step), repeat=2)
     }
     for code, (row, column) in enumerate(itertools.product(*map(range, kernel))):

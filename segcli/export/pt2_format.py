@@ -21,7 +21,7 @@ def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size:
     archive = io.BytesIO()
     with tracing():
         with Substitute(replacements()):
-            program = trace(WholeImage(checkpoint.model, checkpoint.spec), size)
+            program = trace(WholeImage(checkpoint.model, checkpoint.spec), checkpoint.spec.channels, size)
         for number, node in enumerate(filter(_is_argmax, program.graph.nodes)):
             node.name = f"{ARGMAX}{number}"
         program.graph.eliminate_dead_code()

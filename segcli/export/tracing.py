@@ -12,7 +12,6 @@ from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from segcli import backends
-from segcli.export.whole_image import WholeImage
 
 Size = tuple[int, int]
 
@@ -51,11 +50,11 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def trace(model: WholeImage, size: Size | None) -> ExportedProgram:
+def trace(model: torch.nn.Module, channels: int, size: Size | None) -> ExportedProgram:
     """The graph for one image of `size`, or for any batch of any size."""
     if size is not None:
-        return torch.export.export(model, (torch.empty(1, model.channels, *size),))
-    example = torch.empty(2, model.channels, 131, 173)
+        return torch.export.export(model, (torch.empty(1, channels, *size),))
+    example = torch.empty(2, channels, 131, 173)
     open_axes = {0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
     return torch.export.export(model, (example,), dynamic_shapes=(open_axes,))
 

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ class WholeImage(nn.Module):
     def __init__(self, model: SegNet, spec: DataSpec) -> None:
         super().__init__()
         self.network = FullSize(model)
-        self.channels, self.eight_bit = spec.channels, spec.eight_bit
+        self.eight_bit = spec.eight_bit
         self.scale = Fraction(spec.scale).limit_denominator(10_000)
         self.train(model.training)
 
@@ -53,7 +54,7 @@ class WholeImage(nn.Module):
             weights = (weights * WEIGHT_STEPS + 0.5).floor() / WEIGHT_STEPS
         return taps * inside, weights
 
-    def _scaled(self, length: int) -> int:
+    def _scaled(self, length: int) -> Any:
         """`max(1, round(length * scale))` without a branch: the even steps taken, plus the odd ones."""
         twice, unit = 2 * length * self.scale.numerator, self.scale.denominator
         return torch.sym_max((twice + unit) // (4 * unit) + (twice + 3 * unit - 1) // (4 * unit), 1)

@@ -1,5 +1,7 @@
 """Logits for every pixel, from a model whose own output is cropped or strided."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ from segcli.models.base import SegNet
 def reflect(x: Tensor, dim: int, before: int, after: int) -> Tensor:
     """Pad one axis by reflection. Unlike `F.pad`, the padding may be longer than the axis."""
     length = x.shape[dim]
-    period = torch.sym_max(2 * length - 2, 1)
+    period: Any = torch.sym_max(2 * length - 2, 1)
     position = torch.arange(-before, length + after, device=x.device).abs()
     position = position - torch.div(position, period, rounding_mode="trunc") * period
     return x.index_select(dim, torch.minimum(position, period - position))

@@ -78,4 +78,5 @@ def load_vgg(encoder: nn.Module, config: ModelConfig, in_channels: int) -> None:
     for conv, norm, our_conv, our_norm in zip(convs, norms, our_convs, our_norms, strict=True):
         our_conv.weight.copy_(conv.weight)
         # Our convolutions have no bias; batch norm absorbs it exactly.
-        our_norm.load_state_dict(norm.state_dict() | {"running_mean": norm.running_mean - conv.bias})
+        state = norm.state_dict()
+        our_norm.load_state_dict(state | {"running_mean": state["running_mean"] - conv.bias})

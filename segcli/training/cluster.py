@@ -162,7 +162,7 @@ def _connect() -> Cluster:
     return Cluster(rank, size)
 
 
-def fresh_prefix(store: "dist.Store", rank: int, size: int) -> str:
+def fresh_prefix(store: Any, rank: int, size: int) -> str:
     """A key prefix that all processes share, and that no earlier attempt has used.
 
     torchrun keeps its store over restarts, and gloo would dial the dead processes' addresses in it.

@@ -31,4 +31,4 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
                 own[spec.classes.index(name)] = theirs[source.spec.classes.index(name)]
         elif not key.startswith("normalize."):
             own.copy_(theirs)
-    return f"Starting from {source.path}; {len(shared)} of the {len(spec.classes)} classes are known to it by name."
+    return f"Starting from {source.path}; it knows {len(shared)} of the {len(spec.classes)} classes by name."

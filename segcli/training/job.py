@@ -132,7 +132,9 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
     config, dataset, learner, schedule = setup.blank.config, setup.dataset, setup.learner, setup.schedule
     progress, counts = setup.progress, describe_counts(setup.progress.images)
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-    length = " or ".join(filter(None, [schedule.steps and f"{schedule.steps} steps", config.train.time]))
+    length = " or ".join(
+        filter(None, [f"{schedule.steps} steps" if schedule.steps else "", config.train.time])
+    )
     height, width = setup.batches.augmenter.crop
     processes = f" × {learner.cluster.size} processes" if learner.cluster.size > 1 else ""
     for line in (

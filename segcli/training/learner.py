@@ -66,7 +66,7 @@ class Learner:
         cluster.copy_from_leader(model.state_dict().values())
         self.criterion, self.model = criterion.to(device), model.to(device).train()
         if device.type == "cuda":
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
         group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:
@@ -147,7 +147,7 @@ class Learner:
 
     def training_state(self) -> dict[str, Tensor]:
         """All that `restore` needs beyond the weights of `result`."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, parameter in self.model.named_parameters():
             slots = self.optimizer.state.get(parameter, {})
             state |= {f"optimizer.{name}/{slot}": value for slot, value in slots.items() if value is not None}

@@ -129,7 +129,7 @@ class Loop:
     def _validate(self) -> None:
         progress, share, began = self.progress, self.schedule.share(self.progress), self.progress.seconds
         self._read_losses()
-        line = {
+        line: dict[str, float | None] = {
             "step": progress.step,
             "epoch": round(progress.step / self.schedule.steps_per_epoch, 3),
             "lr": self._rate(),

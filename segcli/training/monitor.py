@@ -62,8 +62,9 @@ class Monitor:
         if evaluation is not None:
             text += (
                 f"  val loss {evaluation.loss:.3f}  accuracy {100 * evaluation.pixel_accuracy:.1f}"
-                f"  mIoU {100 * evaluation.mean_iou:.1f}{'  best' if progress.best_step == progress.step else ''}"
+                f"  mIoU {100 * evaluation.mean_iou:.1f}"
             )
+            text += "  best" if progress.best_step == progress.step else ""
         self.folder.say(text)
         if self.schedule.out_of_patience(progress):
             self.folder.say(
@@ -74,8 +75,9 @@ class Monitor:
 
     def _warn_of_collapse(self, folder: RunFolder, evaluation: Evaluation) -> None:
         if (evaluation.predicted > 0).sum() == 1 and (evaluation.pixels > 0).sum() > 1:
+            name = evaluation.classes[evaluation.predicted.argmax()]
             folder.warn(
-                f"The model predicts '{evaluation.classes[evaluation.predicted.argmax()]}' everywhere. Train for "
-                "longer (--time), lower train.lr, try loss.class_weights=median or loss=focal, and see that "
-                "the masks fit the images with `segcli check --preview FILE`."
+                f"The model predicts '{name}' everywhere. Train for longer (--time), lower train.lr, try "
+                "loss.class_weights=median or loss=focal, and see that the masks fit the images with "
+                "`segcli check --preview FILE`."
             )

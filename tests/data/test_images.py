@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from segcli.data import conform, read_image, rescale, to_display
+from segcli.data import DataSpec, conform, read_image, rescale, to_display
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
@@ -224,3 +224,13 @@ def test_images_in_memory(tmp_path):
     for wrong in (np.zeros((2, 8, 8, 3)), np.zeros((8, 8, 7)), "a.png"):
         with pytest.raises(UserError):
             conform(wrong, spec)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+@pytest.mark.parametrize("size", [(8, 2), (2, 2), (2, 8)])
+def test_shrinking_to_a_single_column_or_row(size, dtype):
+    spec = DataSpec(("a", "b"), ((0, 0, 0), (1, 1, 1)), 3, (0.0,) * 3, (1.0,) * 3, scale=0.5)
+    image = torch.randint(256, (3, *size), generator=torch.Generator().manual_seed(0)).to(dtype)
+    wanted = (size[1] // 2, size[0] // 2)
+    planes = [Image.fromarray(plane.float().numpy()).resize(wanted, Image.BILINEAR) for plane in image]
+    np.testing.assert_allclose(rescale(image, spec), np.stack(planes), atol=1)

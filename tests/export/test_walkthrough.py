@@ -13,7 +13,9 @@ QUICK = ["model=mini", "model.widths=[8,16]", "train.max_steps=40", "train.batch
 
 
 def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 def test_the_page_works(cli, tmp_path, monkeypatch):
@@ -35,6 +37,8 @@ def test_the_page_works(cli, tmp_path, monkeypatch):
     assert "segcli" not in code
     assert len([line for line in code.splitlines() if line]) <= 10
     exec(code, {})
-    ours, theirs = (np.asarray(Image.open(name).convert("RGB")) for name in ("predicted/0007.png", "mask.png"))
+    ours, theirs = (
+        np.asarray(Image.open(name).convert("RGB")) for name in ("predicted/0007.png", "mask.png")
+    )
     assert len(np.unique(ours.reshape(-1, 3), axis=0)) > 1
     assert (ours == theirs).all(-1).mean() > 0.99

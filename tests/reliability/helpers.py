@@ -1,4 +1,4 @@
-"""Ways to make something happen at an exact point of a run. Child processes import this, so it stays light."""
+"""Makes things happen at an exact point of a run. Child processes import this, so it stays light."""
 
 import itertools
 import json

@@ -154,7 +154,8 @@ def test_two_torchrun_nodes_go_on_from_the_checkpoint_after_a_killed_rank(comman
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = shlex.split(
-        f"--nnodes 2 --max-restarts 2 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"
+        f"--nnodes 2 --max-restarts 2 --local-addr 127.0.0.1 "
+        f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"
     )
     program = ["-m", "tests.reliability.ranks", tmp_path / "killed", *command, "--out", run]
     with ExitStack() as stack:

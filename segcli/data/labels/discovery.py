@@ -62,7 +62,8 @@ def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
 def find_table(root: Path, files: Files) -> ClassTable | None:
     """The table among the data's files. Where there are several, they must agree."""
     stems = {stem for _, stem, suffix in files.values() if suffix in IMAGE_SUFFIXES}
-    sure, likely = [], []
+    sure: list[ClassTable] = []
+    likely: list[ClassTable] = []
     for file, (_, stem, suffix) in files.items():
         if suffix not in _SUFFIXES or stem in stems:
             continue

@@ -38,7 +38,7 @@ class CocoLabels:
             painting.check_stated_size(where, self.image.get("height"), self.image.get("width"), size)
             for name, shape, box in self.objects:
                 if isinstance(shape, dict):
-                    painting.check_stated_size(where, *shape["size"][:2], size)
+                    painting.check_stated_size(where, shape["size"][0], shape["size"][1], size)
                     patches.append(painting.run_lengths(name, shape["counts"], size))
                 elif shape:
                     patches.append(
@@ -116,9 +116,9 @@ def _read(
     # Roboflow adds the project itself as a category, the parent of the real ones.
     parents = {c.get("supercategory") for c in document["categories"] if c.get("supercategory") != c["name"]}
     parents -= {name for group in objects.values() for name, _, _ in group}
-    for number, name in names.items():
-        if name not in parents:
-            categories.setdefault(name, int(number) if number.isdigit() else float("inf"))
+    for number, label in names.items():
+        if label not in parents:
+            categories.setdefault(label, int(number) if number.isdigit() else float("inf"))
     ids = [_id(image["id"]) for image in document["images"]]
     if len(set(ids)) < len(ids):
         raise UserError(f"{tree.path(file)}: several images have the same id. Give each its own.")

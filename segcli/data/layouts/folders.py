@@ -145,7 +145,7 @@ def _settle(matches: list[Match], tree: Tree, finding: Finding) -> None:
                 "Choose with data.images or data.image_pattern."
             )
         rivals[match.images[0]].append(match)
-    beaten = {}
+    beaten: dict[object, tuple[str, str]] = {}
     for group in rivals.values():
         if len(group) > 1:
             group.sort(key=_merit)

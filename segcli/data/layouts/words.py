@@ -84,7 +84,7 @@ def split_words(name: str) -> dict[str, str]:
 @lru_cache(maxsize=4096)
 def split_of(path: str) -> str | None:
     """The split that a path names. A bare `test` counts for more than `test_tubes`."""
-    found = []
+    found: list[tuple[bool, int, str]] = []
     for part in path.split("/"):
         splits = set(split_words(part).values())
         if splits == {"train", "val"}:

@@ -25,9 +25,8 @@ class BasicBlock(resnet.BasicBlock):
     def forward(self, x: Tensor) -> Tensor:
         first_norm: Any = self.bn1
         second_norm: Any = self.bn2
-        if not handles(x, first_norm, self.conv2, second_norm) or observed(
-            self.act1, self.aa, self.drop_block
-        ):
+        skipped: list[Any] = [self.act1, self.aa, self.drop_block]
+        if not handles(x, first_norm, self.conv2, second_norm) or observed(*skipped):
             return super().forward(x)
         if handles(x, self.conv1):
             middle = run_layer(Source.of(x), self.conv1, first_norm, True, Wanted())
