@@ -2,9 +2,11 @@
 
 import json
 import struct
+from unittest import mock
 
 import pytest
 import torch
+from cuda.bindings import nvrtc
 
 from scripts.gpu.emulate import local_memory
 from scripts.gpu.faults import FAULTS
@@ -54,6 +56,18 @@ def test_spills_are_seen(write_source):
     write_source(f"__global__ void __launch_bounds__(1024, 2) probe(volatile float* x) {{{loads}{stores}}}")
     (spilled,) = local_memory(compiler.compile_unit(PROBE, 80).log).values()
     assert spilled > 0
+
+
+@pytest.mark.parametrize(("version", "bypassed"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
+def test_nvrtcs_own_cache_is_bypassed_where_it_has_one(write_source, monkeypatch, version, bypassed):
+    """Its hits have no count of spills. It needs a driver, so only the request can be seen here."""
+    write_source(SIMPLE)
+    spy = mock.Mock(return_value=(nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION,))
+    monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", spy)
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (nvrtc.nvrtcResult.NVRTC_SUCCESS, *version))
+    with pytest.raises(compiler.CudaError):
+        compiler.compile_unit(PROBE, 80)
+    assert (b"--no-cache" in spy.call_args.args[2]) == bypassed
 
 
 def test_the_cache_serves_only_whole_and_current_programs(write_source, tmp_path):

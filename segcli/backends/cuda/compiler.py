@@ -54,6 +54,9 @@ def compile_unit(unit: Unit, arch: int) -> Program:
             "--std=c++17",
             "--ptxas-options=-v",
         ]
+        # Where there is a driver, NVRTC keeps a cache of its own, and a hit there has no ptxas log.
+        if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+            options.append("--no-cache")
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
