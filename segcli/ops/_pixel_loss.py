@@ -1,6 +1,7 @@
 """The one custom op behind focal loss, cross-entropy and spatial NLL."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from segcli import backends
 from segcli.backends import memory
 from segcli.backends.interface import Loss
 from segcli.backends.reference import compute_dtype, pick_labels
+from segcli.errors import JobError
 from segcli.ops._tensors import check_map, check_shape, dense, is_channels_last, output
 from segcli.ops.targets import sampling
 
@@ -82,9 +84,18 @@ def _bad_label_flag(device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.zeros(1, dtype=torch.int32, device=device)
     if device not in _bad_label_flags:
-        with torch.inference_mode(False):  # Training may write to it later.
-            _bad_label_flags[device] = torch.zeros(1, dtype=torch.int32, device=device)
+        _bad_label_flags[device] = _lasting_flag(device)
     return _bad_label_flags[device]
+
+
+def _lasting_flag(device: torch.device) -> Tensor:
+    """A zero that all later calls share, whatever their stream, graph or mode."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # Each replay would clear it.
+        raise JobError("Cannot run the first loss during graph capture. Run the step once before it.")
+    # A new thread is outside inference mode, and outside the memory pool of torch.compile's CUDA
+    # graphs, which refuses tensors that outlive a call. A copy from the CPU is done when it returns.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(torch.zeros(1, dtype=torch.int32, device="cpu").to, device).result()
 
 
 def _bad_label_error(scores: Tensor, target: Tensor, loss: Loss) -> ValueError:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ from segcli.backends import memory
 from segcli.backends.cpu import library
 from segcli.backends.interface import Unavailable
 from segcli.backends.reference import REFERENCE
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError
+from segcli.ops import _pixel_loss
 
 CPU = torch.device("cpu")
 
@@ -95,6 +97,32 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("_sanitized-") == len(library.usable_isas())
+
+
+def test_a_gpus_bad_label_flag_is_made_outside_the_callers_thread_and_modes(monkeypatch):
+    """torch.compile's CUDA graphs own whatever the calling thread allocates."""
+    threads, to = [], torch.Tensor.to
+    monkeypatch.setattr(_pixel_loss, "_bad_label_flags", {})
+    monkeypatch.setattr(torch.Tensor, "to", lambda *call: threads.append(threading.get_ident()) or to(*call))
+    with torch.inference_mode():
+        flag = _pixel_loss._bad_label_flag(torch.device("meta"))
+    assert not flag.is_inference()
+    assert flag is _pixel_loss._bad_label_flag(flag.device)
+    assert len(threads) == 1 and threads != [threading.get_ident()]
+
+
+def test_a_gpus_bad_label_flag_is_not_made_during_graph_capture(monkeypatch):
+    monkeypatch.setattr(_pixel_loss, "_bad_label_flags", {})
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(JobError, match="once before"):
+        _pixel_loss._bad_label_flag(torch.device("cuda", 0))
+
+
+def test_check_labels_reports_a_set_flag_once(monkeypatch):
+    monkeypatch.setattr(_pixel_loss, "_bad_label_flags", {"cuda:1": torch.ones(1, dtype=torch.int32)})
+    with pytest.raises(ValueError, match="cuda:1 holds a label"):
+        ops.check_labels()
+    ops.check_labels()
 
 
 def test_large_outputs_reuse_memory_but_never_share_it():
