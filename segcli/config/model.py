@@ -11,7 +11,7 @@ MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "basic": {"widths": [64, 64, 64, 64], "lrn": True},
     "vgg16": {"widths": [64, 128, 256, 512, 512], "encoder": "vgg16_bn.tv_in1k"},
     "resnet18": {
-        "widths": [24, 48, 64, 96, 128],
+        "widths": [32, 48, 64, 96, 128],
         "encoder": "resnet18.a1_in1k",
         "pretrained": True,
         "encoder_addition": True,
@@ -58,6 +58,12 @@ class ModelConfig:
         stride = self.pool_stride or window
         automatic = 0 if stride == window else window // 2
         return window, stride, automatic if self.pool_padding == "auto" else int(self.pool_padding)
+
+    @property
+    def stages_align(self) -> bool:
+        """Whether each decoder stage's cells lie on a grid that starts at the image's corner."""
+        window, stride, padding = self.pooling
+        return self.padding == "same" and stride == window and padding == 0
 
     def _check_pooling(self) -> None:
         one_of("model.pool", self.pool, ("max", "avg"))

@@ -76,11 +76,12 @@ class TrainConfig:
 
     optimizer: str = "adamw"
     lr: float | None = None
-    encoder_lr: float = 0.25  # share of the rate for a pretrained encoder
+    encoder_lr: float = 0.2  # share of the rate for a pretrained encoder
     momentum: float = 0.9
     weight_decay: float | None = None
     warmup: float = 0.03  # share of the run
     decay: str = "poly"
+    deep_supervision: float | None = None  # weight of an extra loss on each coarse decoder stage
     average: float = 0.0  # decay per step of a moving average of the weights; 0 keeps none
 
     init: str | None = None  # a run or checkpoint to fine-tune
@@ -109,6 +110,7 @@ class TrainConfig:
         within("train.weight_decay", self.weight_decay, 0)
         within("train.warmup", self.warmup, 0, 1)
         one_of("train.decay", self.decay, ("poly", "cosine", "constant"))
+        within("train.deep_supervision", self.deep_supervision, 0)
         within("train.average", self.average, 0, 0.99999)
         one_of("train.precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
         within("train.workers", self.workers, 0, 256)
@@ -140,5 +142,8 @@ class Config:
         known = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device)
         require(bool(known), "device", self.device, "use auto, cpu, cuda, cuda:N or mps")
         one_of("backend", self.backend, ("auto", "reference"))
+        if self.train.deep_supervision and not self.model.stages_align:
+            rule = "it needs model.padding=same, and pooling whose stride equals its window"
+            require(False, "train.deep_supervision", self.train.deep_supervision, rule)
         if self.train.crop is not None and not self.augment.crop:
             require(False, "train.crop", self.train.crop, "augment.crop=false trains on whole images")

@@ -51,12 +51,29 @@ class PyramidSegNet(SegNet):
         self.laterals, self.narrow, self.decoder = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for coarse, fine in pairwise(reversed(used)):
             self.laterals.append(EncoderBlock(narrowing(fine), pooling, keep_features=addition))
-            self.narrow.append(ConvBlock([widths[coarse], widths[fine]], 1))
+            self.narrow.append(ConvBlock([widths[coarse], widths[fine]], 1, relu=False))
             self.decoder.append(DecoderBlock(ConvBlock([widths[fine]] * 2, 3), pooling))
         # Without addition only their argmax is used, which has no gradient.
         self.laterals.requires_grad_(addition)
         self.classifier = Classifier(widths[used[0]], num_classes)
         self.geometry = Geometry(config.output_stride, 0, used[-1], REACH)
+        self._favour_the_deep_path()
+
+    @torch.no_grad()
+    def _favour_the_deep_path(self) -> None:
+        """Start with the deep features passing through, rather than drowned out by the added maps."""
+        for part in (self.bottom, self.laterals, self.narrow, self.decoder):
+            for conv in part.modules():
+                if isinstance(conv, nn.Conv2d):
+                    conv.weight.mul_(0.5)  # before batch norm, smaller weights only learn faster
+        for part, gain in ((self.laterals, 0.3), (self.narrow, 2.0), (self.decoder[-1], 2.0)):
+            for norm in part.modules():
+                if isinstance(norm, nn.BatchNorm2d):
+                    norm.weight.fill_(gain)
+        for conv in self.decoder.modules():
+            if isinstance(conv, nn.Conv2d):
+                _start_as_blur(conv.weight)
+        self.classifier.weight.mul_(3)
 
     def forward(self, image: Tensor) -> Tensor:
         x = self.normalize(image)
@@ -74,6 +91,15 @@ class PyramidSegNet(SegNet):
         if self.multiple == 1:
             return x
         return x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+
+
+def _start_as_blur(weight: Tensor) -> None:
+    """Random 3×3 filters would turn the holes that unpooling leaves into noise. A blur fills them."""
+    taps = weight.new_tensor([1, 1.5, 1])
+    blur = torch.outer(taps, taps) / taps.square().sum()
+    mixing = nn.init.orthogonal_(weight.new_empty(weight.shape[:2]))
+    strength = weight.flatten(1).norm(dim=1).mean()
+    weight.mul_(0.2).add_(strength * mixing[..., None, None] * blur)
 
 
 def _rounds_up(encoder: nn.Module, in_channels: int, strides: list[int]) -> bool:

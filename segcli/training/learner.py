@@ -17,6 +17,7 @@ from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.training.batches import Batch
 from segcli.training.cluster import Cluster
+from segcli.training.supervision import Supervised
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
@@ -28,11 +29,11 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
 
 
 def make_optimizer(
-    model: SegNet, config: TrainConfig, pretrained: bool, fused: bool
+    network: Supervised, config: TrainConfig, pretrained: bool, fused: bool
 ) -> torch.optim.Optimizer:
-    slow = {id(parameter) for parameter in model.pretrained_parameters()} if pretrained else set()
+    slow = {id(parameter) for parameter in network.model.pretrained_parameters()} if pretrained else set()
     groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
-    for parameter in model.parameters():
+    for parameter in network.parameters():
         share = config.encoder_lr if id(parameter) in slow else 1.0
         # Decaying biases and batch-norm scales only costs accuracy.
         decay = config.weight_decay if parameter.dim() > 1 else 0.0
@@ -43,7 +44,7 @@ def make_optimizer(
     optimizer = torch.optim.SGD(listed, momentum=config.momentum, fused=fused)
     if config.momentum:
         # Fused SGD would leave these uninitialised if the loss scaler skipped the first step.
-        for parameter in model.parameters():
+        for parameter in network.parameters():
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
@@ -62,11 +63,13 @@ class Learner:
     ) -> None:
         train = config.train
         self.config, self.device, self.cluster = config, device, cluster
+        self.model, self.network = model, Supervised(model, deep=bool(train.deep_supervision))
         # Only the leader has fetched pretrained weights, and the average must start from them too.
-        cluster.copy_from_leader(model.state_dict().values())
-        self.criterion, self.model = criterion.to(device), model.to(device).train()
+        cluster.copy_from_leader(self.network.state_dict().values())
+        self.criterion = criterion.to(device)
+        self.network.to(device).train()
         if device.type == "cuda":
-            model.to(memory_format=torch.channels_last)
+            self.network.to(memory_format=torch.channels_last)
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
         group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:
@@ -75,13 +78,13 @@ class Learner:
             for module in model.modules():
                 if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
                     module.eval()
-        self.parallel = _distribute(model, group) if cluster.size > 1 else None
+        self.parallel = _distribute(self.network, group) if cluster.size > 1 else None
 
         self.dtype = choose_precision(train.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         pretrained = bool(config.model.pretrained)
         # Fused optimisers skip an overflowed step on the device; the others wait for it to find out.
-        self.optimizer = make_optimizer(model, train, pretrained, fused=device.type in ("cpu", "cuda"))
+        self.optimizer = make_optimizer(self.network, train, pretrained, fused=device.type in ("cpu", "cuda"))
 
     @property
     def result(self) -> SegNet:
@@ -110,14 +113,26 @@ class Learner:
             image, target = (tensor.to(self.device, non_blocking=True) for tensor in batch)
             with self.parallel.no_sync() if self.parallel and position < len(batches) else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    logits = (self.parallel or self.model)(image)
-                    loss = self.criterion.pixel_sum(logits, target, geometry.stride, generator)
-                del logits
-                loss = loss / max(count, 1)
+                    loss, objective = self._losses(image, target, generator)
                 # DistributedDataParallel averages the gradients; their sum is what we want.
-                self.scaler.scale(loss * size).backward()
-            total += loss.detach()
+                self.scaler.scale(objective * (size / max(count, 1))).backward()
+            total += loss.detach() / max(count, 1)
         return total
+
+    def _losses(
+        self, image: Tensor, target: Tensor, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor]:
+        """The model's own loss, which is the one reported, and that plus the coarse stages' losses."""
+        stride = self.model.geometry.stride
+        logits, *coarse = (self.parallel or self.network)(image)
+        objective = loss = self.criterion.pixel_sum(logits, target, stride, generator)
+        for side, factor in zip(coarse, self.network.strides, strict=True):
+            labels = target[:, :: stride * factor, :: stride * factor]
+            # An encoder that pads its input gives cells beyond the image.
+            side = side[..., : labels.shape[1], : labels.shape[2]]
+            weight = (self.config.train.deep_supervision or 0) * factor**2
+            objective = objective + weight * self.criterion.pixel_sum(side, labels, 1, generator)
+        return loss, objective
 
     def _seed_step(self, number: int) -> torch.Generator | None:
         """Chance depends on the step's number alone, so a checkpoint needs no random state.
@@ -148,9 +163,10 @@ class Learner:
     def training_state(self) -> dict[str, Tensor]:
         """All that `restore` needs beyond the weights of `result`."""
         state: dict[str, Tensor] = {}
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self.network.named_parameters():
             slots = self.optimizer.state.get(parameter, {})
             state |= {f"optimizer.{name}/{slot}": value for slot, value in slots.items() if value is not None}
+        state |= {f"heads.{name}": tensor for name, tensor in self.network.heads.state_dict().items()}
         if self.averaged is not None:
             state |= {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
         for name, value in self.scaler.state_dict().items():
@@ -163,7 +179,8 @@ class Learner:
         load_weights(self.result, saved.weights)
         if self.averaged is not None:
             load_weights(self.model, subset(saved.training, "model."))
-        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        load_weights(self.network.heads, subset(saved.training, "heads."))
+        names = {id(parameter): name for name, parameter in self.network.named_parameters()}
         state: dict[str, Any] = self.optimizer.state_dict()
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         for index, parameter in enumerate(parameters):

@@ -16,7 +16,8 @@ BATCH_LIMITS = (4, 8)
 # How often training sees each pixel, and the fewest and most steps that this may come to.
 PASSES = 20
 STEP_LIMITS = (600, 50_000)
-OPTIMIZER_DEFAULTS = {"adamw": (2e-3, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
+DEEP_SUPERVISION = 0.4
+OPTIMIZER_DEFAULTS = {"adamw": (1e-2, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
 
 
 def scaled_sizes(split: Split, spec: DataSpec) -> NDArray[np.int64]:
@@ -47,12 +48,14 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
         pixels_per_step = math.prod(crop) * batch_size * train.accumulate * processes
         max_steps = int(np.clip(PASSES * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
+    deep_supervision = DEEP_SUPERVISION if config.model.name == "resnet18" else 0.0
     train = replace(
         train,
         crop=list(crop) if config.augment.crop else None,
         batch_size=batch_size,
         max_steps=max_steps,
         lr=train.lr or lr,
+        deep_supervision=deep_supervision if train.deep_supervision is None else train.deep_supervision,
         weight_decay=weight_decay if train.weight_decay is None else train.weight_decay,
     )
     return replace(config, train=train)

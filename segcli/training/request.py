@@ -7,12 +7,13 @@ from pathlib import Path
 from segcli import checkpoint
 from segcli.checkpoint import BEST, LAST, Checkpoint
 from segcli.config import Config, amend, compose, flatten
-from segcli.config.layers import given_layers
+from segcli.config.layers import given_layers, given_value
+from segcli.config.values import as_typed
 from segcli.errors import UserError
 from segcli.training.run_folder import CONFIG
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
-_WORKED_OUT_KEYS = ("crop", "batch_size", "lr", "weight_decay")
+_WORKED_OUT_KEYS = ("crop", "batch_size", "lr", "weight_decay", "deep_supervision")
 _TRAIN_KEYS = (*LENGTH_KEYS, "patience", "workers", "val_every", "save_every", "save_seconds", "tensorboard")
 # What may differ between a run and its continuation. The data's content is compared separately.
 CHANGEABLE = {"device", "backend", "data.root", "data.cache_mb", "train.precision"} | {
@@ -37,11 +38,16 @@ class Request:
     resume: bool = False
 
     def new_run(self) -> Start:
-        config = compose(self._settings(), file=self.file, data_dir=self.data_dir)
-        if config.train.init is None:
-            return Start(config)
-        init = checkpoint.load(config.train.init)
-        return Start(self._laid_over(replace(config, model=init.config.model)), init=init)
+        layers = given_layers(self.overrides, self.file, self.data_dir)
+        source = given_value(layers, "train.init")
+        if not isinstance(source, str):
+            return Start(compose(self._settings(), file=self.file, data_dir=self.data_dir))
+        init = checkpoint.load(source)
+        base, notes = Config(model=init.config.model), []
+        if given_value(layers, "data.root") is None and init.config.data.root is not None:
+            base.data = init.config.data
+            notes.append(f"Without --data, the data and its settings are those of {source}.")
+        return Start(self._laid_over(base), init=init, notes=notes)
 
     def resumed_run(self, run: Path) -> Start:
         if (run / LAST).exists():
@@ -63,8 +69,8 @@ class Request:
         """The overrides, such that a length replaces any weaker source's length, of whichever kind."""
         single = [setting for setting in self.overrides if setting.lstrip("+").startswith("train.")]
         for overrides, file in ((single, None), (self.overrides, None), ((), self.file)):
-            sections = [layer.get("train") for layer in given_layers(overrides, file, None)]
-            given = {k for k in LENGTH_KEYS for s in sections if isinstance(s, dict) and s.get(k) is not None}
+            layers = given_layers(overrides, file, None)
+            given = {key for key in LENGTH_KEYS if given_value(layers, f"train.{key}") is not None}
             if given:
                 return [*(f"train.{key}=null" for key in LENGTH_KEYS if key not in given), *self.overrides]
         return list(self.overrides)
@@ -94,7 +100,8 @@ def _load_last(run: Path) -> Checkpoint:
 
 def _changes(before: Config, after: Config) -> dict[str, str]:
     old, new = flatten(before), flatten(after)
-    return {key: f"{key} from {old[key]} to {new[key]}" for key in old if old[key] != new[key]}
+    changed = [key for key in old if old[key] != new[key]]
+    return {key: f"{key} from {as_typed(old[key])} to {as_typed(new[key])}" for key in changed}
 
 
 def _describe_changes(before: Config, after: Config) -> list[str]:

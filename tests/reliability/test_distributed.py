@@ -87,12 +87,15 @@ def test_processes_whose_clocks_differ_stop_together_within_the_time(command, ru
     )
     assert statuses == [0, 0], outputs
     assert {int(mark.read_text()) for mark in tmp_path.glob("steps-*")} == {last(run).step}
-    assert 9 * 3600 - 600 < metrics(run)[-1]["seconds"] <= 10 * 3600
+    # Steps take an hour, and up to two are kept back for the last step and the validation.
+    assert 7 * 3600 < metrics(run)[-1]["seconds"] <= 10 * 3600
 
 
 @pytest.mark.parametrize(("point", "step"), [((STEP, 3), 3), ((VALIDATED_IMAGE, 1), 4)])
 def test_a_signal_to_one_process_stops_all_and_they_resume_exactly(command, pair_run, run, point, step):
-    statuses, outputs = train_pair(*command, "--out", run, hooks=([], [(*point, signal_self, signal.SIGINT)]))
+    late = ("segcli.cli.train._show_how_to_resume", 1, signal_self, signal.SIGTERM)  # as from a slow launcher
+    hooks = ([late], [(*point, signal_self, signal.SIGINT)])
+    statuses, outputs = train_pair(*command, "--out", run, hooks=hooks)
     assert statuses == [130, 130] and f"saved at step {step}" in outputs[0] and outputs[1] == ""
     assert train_pair("train", "--out", run, "--resume", "train.workers=1")[0] == [0, 0]
     assert differences(run, pair_run) == []
@@ -120,7 +123,7 @@ def test_a_mistake_that_all_meet_is_printed_once(command, run, setting, status, 
 
 
 def test_a_file_that_one_process_misses_is_named_and_costs_no_step(command, run):
-    hook = ("segcli.training.loader._make", 4, fail, UserError("Cannot read x.png."))
+    hook = ("segcli.training.batches.Batches.__getitem__", 4, fail, UserError("Cannot read x.png."))
     statuses, outputs = train_pair(*command, "--out", run, hooks=([], [hook]))
     assert statuses == [2, 2] and "Process 1: Cannot read x.png." in outputs[0] and last(run).step == 3
 
@@ -154,7 +157,7 @@ def test_two_torchrun_nodes_go_on_from_the_checkpoint_after_a_killed_rank(comman
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = shlex.split(
-        f"--nnodes 2 --max-restarts 2 --local-addr 127.0.0.1 "
+        f"--nnodes 2 --max-restarts 4 --local-addr 127.0.0.1 "
         f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"
     )
     program = ["-m", "tests.reliability.ranks", tmp_path / "killed", *command, "--out", run]
