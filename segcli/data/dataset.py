@@ -72,6 +72,8 @@ def open_dataset(config: DataConfig, spec: DataSpec | None = None) -> Dataset:
 def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset | None, Notes]:
     """As much of the data set as can be read, and all that there is to say about it."""
     notes = Notes()
+    if spec is not None and not config.exif:
+        spec = replace(spec, exif=False)
     try:
         if config.root is None:
             layout, items = "generated", _generated()

@@ -193,6 +193,16 @@ def _tiff_axes(series: Any, how: Decoding) -> tuple[tuple[int, ...], int | None]
     return shape, band_axis
 
 
+def _without_no_data(pixels: np.ndarray, stated: float) -> np.ndarray:
+    """Turns a GeoTIFF's no-data value into NaN. The lowest float32 means that even where none is stated."""
+    if pixels.dtype.kind == "i":  # 0 and above are as often real values, or classes.
+        missing = (pixels == stated) & (stated < 0)
+    else:
+        with np.errstate(over="ignore"):
+            missing = (pixels == pixels.dtype.type(stated)) | (pixels < pixels.dtype.type(-3e38))
+    return np.where(missing, np.float32("nan"), pixels) if missing.any() else pixels
+
+
 def _tiff_colors(pixels: np.ndarray, page: Any) -> Picture:
     photometric = getattr(page.photometric, "name", "")
     if pixels.dtype.kind == "c":
@@ -208,7 +218,6 @@ def _tiff_colors(pixels: np.ndarray, page: Any) -> Picture:
     # tifffile marks every array of booleans as white-is-zero, so only other writers mean it.
     elif photometric == "MINISWHITE" and pixels.dtype.kind in "bu" and not page.is_shaped:
         pixels = ~pixels
-    elif pixels.dtype.kind == "f" and (nodata := page.tags.valueof(_NODATA_TAG)):
-        with np.errstate(over="ignore"):
-            pixels = np.where(pixels == pixels.dtype.type(nodata), np.nan, pixels)
+    elif pixels.dtype.kind in "fi":
+        pixels = _without_no_data(pixels, float(page.tags.valueof(_NODATA_TAG) or "nan"))
     return Picture(pixels, lossy=getattr(page.compression, "name", "") in ("JPEG", "OJPEG"))

@@ -151,6 +151,8 @@ def _draw(images: Candidates, pool: list[int], config: DataConfig, notes: Notes)
         return set()
     share = config.val_share or DEFAULT_SHARE
     held = np.array([lot < share for lot, _ in units])
+    if share < 0.5:  # Chance must not give most of a handful of images to validation.
+        held[(len(units) - 1) // 2 :] = False
     held[0], held[-1] = True, False
     present = np.array([images.class_pixels[indices].any(0) for _, indices in units])
     _spread_classes(held, present, most=min(len(units) // 2, int(1.5 * share * len(units)) + 8))

@@ -15,7 +15,7 @@ from segcli.errors import JobError, UserError
 from segcli.files import atomic_write
 
 # Raise this when a file's facts would come out differently.
-_FORMAT = 1
+_FORMAT = 2
 
 
 class ScanCache:

@@ -1,6 +1,5 @@
 """Reads text, JSON and YAML as editors and spreadsheets save them, within the limits."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -19,17 +18,11 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def decode_text(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return content.decode("utf-32", "replace")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", "replace")
+    """Unicode in any of its forms, or else Windows-1252, in which Excel saves CSV."""
     try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        # A file's head may end in the middle of a character.
-        return content.decode("utf-8-sig" if "end of data" in error.reason else "cp1252", "replace")
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
 
 
 def read_bytes(path: str, limit: int) -> bytes:
@@ -49,9 +42,10 @@ def head(path: str, size: int = 4096) -> str:
     """The start of a file, to tell what kind it is."""
     try:
         with Path(path).open("rb") as file:
-            return decode_text(file.read(size))
+            start = file.read(size)
     except OSError:
         return ""
+    return start.decode(json.detect_encoding(start), "replace")
 
 
 def lines_of(text: str) -> list[str]:

@@ -105,7 +105,8 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(folder, tmp_path, monkeyp
     assert read(folder).spec == spec
 
 
-def test_the_built_in_set_is_the_one_that_write_folder_saves(tmp_path):
+def test_the_built_in_set_is_the_one_that_write_folder_saves(tmp_path, monkeypatch):
+    monkeypatch.setattr(shapes, "COUNTS", {"train": 3, "val": 1})
     built_in, saved = open_dataset(DataConfig()), read(shapes.write_folder(tmp_path, 3))
     train = built_in.splits["train"]
     assert (

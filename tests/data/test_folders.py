@@ -102,6 +102,10 @@ LAYOUTS = {
     "Penn-Fudan": [("PNGImages/Ped{}.png", "PedMasks/Ped{}_mask.png")],
     "KITTI road": [("training/image_2/um_{}.png", "training/gt_image_2/um_road_{}.png")],
     "Potsdam": [("2_Ortho_RGB/top_2_{}_RGB.tif", "5_Labels_all/top_2_{}_label.tif")],
+    "KITTI semantics": [("training/image_2/{}_10.png", "training/semantic/{}_10.png")],
+    "RUGD": [("RUGD_frames-with-annotations/creek/c_{}.png", "RUGD_annotations/creek/c_{}.png")],
+    "Keras": [("train_frames/img/{}.png", "train_masks/img/{}.png")],
+    "iSAID": [("images/P{}.png", "Semantic_masks/images/P{}_instance_color_RGB.png")],
     "nnU-Net": [("imagesTr/case_{}_0000.png", "labelsTr/case_{}.png")],
     "LabelMe export": [("{}_json/img.png", "{}_json/label.png")],
     "a folder for each sample": [("{0}/images/{0}.png", "{0}/masks/f00d.png")],
@@ -123,6 +127,9 @@ SPLIT_LAYOUTS = {
     "Massachusetts": ("tiff/{s}/{{}}.tiff", "tiff/{s}_labels/{{}}.tif", "train val test"),
     "DeepCrack": ("{s}_img/{{}}.jpg", "{s}_lab/{{}}.png", "train val test"),
     "Crack500": ("{s}crop/{{}}.jpg", "{s}crop/{{}}.png", "train val test"),
+    "GlaS": ("{s}_{{}}.bmp", "{s}_{{}}_anno.bmp", "train val testA"),
+    "short names": ("{s}/images/{{}}.jpg", "{s}/masks/{{}}.png", "trn dev eval"),
+    "LIP": ("TrainVal_images/{s}_images/{{}}.jpg", "TrainVal_labels/{s}_labels/{{}}.png", "train val test"),
     "deep": (
         "test_tubes/{s}/Urban/images_png/{{}}.png",
         "test_tubes/{s}/Urban/masks_png/{{}}.png",
@@ -169,6 +176,31 @@ def test_two_equally_likely_masks_need_a_choice(tmp_path):
     message = refusal(tmp_path)
     assert "lung masks/1.png" in message and "infection masks/1.png" in message and "data.masks" in message
     assert_paired(read(tmp_path, masks="infection masks"), numbers)
+
+
+def test_rival_masks_in_one_folder_are_never_joined(tmp_path):
+    for key in KEYS:
+        save(tmp_path / f"images/{key}.png", photo_for(key))
+        save(tmp_path / f"masks/{key}_labelIds.png", stripes([7, 8]))
+        save(tmp_path / f"masks/{key}_labelTrainIds.png", stripes([0, 1]))
+    assert "several masks" in refusal(tmp_path)
+    assert read(tmp_path, mask_pattern="*_labelIds.png").spec.classes == ("7", "8")
+
+
+def test_a_set_in_two_file_formats_counts_once(tmp_path):
+    kept = build(tmp_path, [("png_images/{}.png", "png_masks/{}.png")])
+    build(tmp_path, [("jpeg_images/{}.jpg", "jpeg_masks/{}.png")])
+    dataset = read(tmp_path)
+    assert_paired(dataset, kept)
+    assert said(dataset.guesses, "another file format", "3 images") and not dataset.warnings
+    assert read(tmp_path, images="jpeg_images").everything.names[0] == "jpeg_images/1.jpg"
+
+
+def test_davis_lists_videos_for_each_split(tmp_path):
+    build(tmp_path, [(f"JPEGImages/{v}/{{}}.jpg", f"Annotations/{v}/{{}}.png") for v in ("bear", "camel")])
+    save(tmp_path / "ImageSets/2017/train.txt", "bear\n")
+    save(tmp_path / "ImageSets/2017/val.txt", "camel\n")
+    assert read(tmp_path).splits["val"].names == [f"JPEGImages/camel/{key}.jpg" for key in KEYS]
 
 
 def test_two_images_for_one_mask_need_a_choice(tmp_path):

@@ -91,6 +91,49 @@ def test_cityscapes(tmp_path):
     assert read(tmp_path).spec.classes[7] == "kind_7"
 
 
+def test_acdc_is_read_as_cityscapes(tmp_path):
+    save(tmp_path / "rgb_anon/fog/train/f_1_rgb_anon.png", photo())
+    save(tmp_path / "gt/fog/train/f_1_gt_labelIds.png", stripes([7, 26, 4]))
+    save(tmp_path / "gt/fog/train/f_1_gt_labelTrainIds.png", stripes([0, 13, 255]))
+    assert_stripes(read(tmp_path), [0, 13, -1])
+
+
+def test_voc_with_the_extra_labels(tmp_path):
+    for index in (1, 2):
+        save(tmp_path / f"JPEGImages/2007_00000{index}.jpg", photo(index))
+        save(tmp_path / f"SegmentationClassAug/2007_00000{index}.png", stripes([0, 5]))
+    save(tmp_path / "SegmentationClass/2007_000001.png", stripes([0, 7]))
+    dataset = read(tmp_path)
+    assert_stripes(dataset, [0, 7], 0)
+    assert_stripes(dataset, [0, 5], 1)
+
+
+def test_supervisely_masks(tmp_path):
+    save(tmp_path / "ds/img/a.jpg", photo())
+    save(tmp_path / "ds/masks_human/a.png", photo(1))
+    save(tmp_path / "ds/masks_machine/a.png", stripes([(0, 0, 0), (2, 2, 2), (1, 1, 1)]))
+    save(tmp_path / "obj_class_to_machine_color.json", {"cat": [1, 1, 1], "dog": [2, 2, 2]})
+    save(tmp_path / "meta.json", {"classes": [{"title": "cat", "id": 5551}, {"title": "dog", "id": 5552}]})
+    dataset = read(tmp_path)
+    assert dataset.spec.classes == ("background", "cat", "dog")
+    assert_stripes(dataset, [0, 2, 1])
+
+
+@pytest.mark.parametrize(
+    ("file", "table"),
+    [
+        ("config.json", {"labels": [{"name": f"x--{n}", "readable": n} for n in ("a", "b", "Unlabeled")]}),
+        ("category_id.txt", "0\ta\n1\tb\n2\tvoid\n"),
+        ("RUGD_annotation-colormap.txt", "0 a 0 0 9\n1 b 0 9 0\n2 void 9 0 0\n"),
+    ],
+)
+def test_tables_of_public_sets_are_found(tmp_path, file, table):
+    save(tmp_path / "images/1.png", photo())
+    save(tmp_path / "labels/1.png", stripes([0, 1, 2]))
+    save(tmp_path / file, table)
+    assert read(tmp_path).spec.classes == ("a", "b")
+
+
 def test_roboflow_masks(tmp_path):
     for index, split in enumerate(("train", "valid", "test")):
         stem = f"{split}/frame_jpg.rf.{index:032x}"

@@ -112,6 +112,16 @@ def test_nan_becomes_the_mean(tmp_path):
     assert np.isfinite(image_of(dataset, 1)).all() and said(dataset.warnings, "NaN")
 
 
+@pytest.mark.parametrize(("dtype", "value", "tag"), [(np.int16, -9999, "-9999"), (np.float32, -3.4e38, None)])
+def test_no_data_stays_out_of_the_statistics(tmp_path, dtype, value, tag):
+    image = np.full((H, W), 700, dtype)
+    image[:9] = value
+    save(tmp_path / "images/0.tif", image, extratags=[(42113, "s", 0, tag)] if tag else [])
+    save(tmp_path / "masks/0.png", MASK)
+    dataset = read(tmp_path)
+    assert dataset.spec.mean == (700,) and (image_of(dataset) == 700).all()
+
+
 def test_differing_band_counts_are_refused(tmp_path):
     message = refusal(
         write_pairs(tmp_path, [MASK] * 3, [deep(0, 6), deep(1, 6), deep(2, 5)], image_suffix=".tif")
@@ -134,6 +144,7 @@ def test_exif_orientation(tmp_path, orientation):
     save(tmp_path / "masks/0.png", MASK)
     assert orientation < 5 or "data.exif=false" in refusal(tmp_path)
     assert read_image(path, read(tmp_path, exif=False).spec).shape == (3, H, W)
+    assert read(tmp_path, dataset.spec, exif=False).everything.sizes == [(H, W)]
 
 
 def test_mixed_and_odd_sizes_keep_their_own(tmp_path):

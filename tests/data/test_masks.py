@@ -133,6 +133,26 @@ def test_gif_palettes_that_shrink_to_the_colours_in_use(tmp_path):
     assert [mask_of(dataset, index).mean() for index in (0, 2)] == [1, 0]
 
 
+@pytest.mark.parametrize("classes", ["auto", ["background", "crack"]])
+def test_a_stray_1_does_not_erase_a_foreground_of_255(tmp_path, classes):
+    masks = [stripes([0, 255]) for _ in range(2)]
+    masks[1][5, 5] = 1
+    write_pairs(tmp_path, masks)
+    assert said([refusal(tmp_path, classes=classes)], "001.png", "data.threshold=128", "data.ignore=255")
+    assert_stripes(read(tmp_path, classes=classes, threshold=128), [0, 1])
+    assert_stripes(read(tmp_path, classes=classes, ignore=255), [0, -1])
+
+
+def test_254_beside_255_is_one_foreground(tmp_path):
+    dataset = read(write_pairs(tmp_path, [stripes([0, 254]), stripes([0, 255])]))
+    assert dataset.spec.classes == ("background", "foreground") and said(dataset.guesses, "cut at the middle")
+
+
+def test_jpeg_masks_of_small_values_draw_a_warning(tmp_path):
+    dataset = read(write_pairs(tmp_path, [stripes([0, 1, 2])], suffix=".jpg"))
+    assert said(dataset.warnings, "000.jpg", "data.threshold=1")
+
+
 def test_foreground_as_1_in_some_files_and_255_in_others(tmp_path):
     write_pairs(tmp_path, [stripes([0, 1]), stripes([0, 255])])
     assert "data.remap=255:1" in refusal(tmp_path)

@@ -77,6 +77,11 @@ def test_tables_in_every_encoding(tmp_path, kind, suffix, text):
         assert list(read_table(str(path)).rows) == EXPECTED[kind]
 
 
+def test_a_windows_file_that_ends_in_an_accent(tmp_path):
+    path = save(tmp_path / "classes.txt", "road\r\ncafé".encode("cp1252"))
+    assert read_table(str(path)).rows[-1].name == "café"
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -28,6 +28,11 @@ def test_added_files_move_no_others(forty, tmp_path):
     assert [number for number in held_out(grown) if number < 40] == held_out(forty)
 
 
+def test_most_of_a_handful_of_images_train(tmp_path):
+    write_pairs(tmp_path, [MASK] * 3)
+    assert {len(held_out(tmp_path, split_seed=seed, val_share=0.4)) for seed in range(8)} == {1}
+
+
 def test_the_share(forty):
     assert sizes(read(forty, val_share=0)) == {"train": 40}
     assert set(held_out(forty)) < set(held_out(forty, val_share=0.5))

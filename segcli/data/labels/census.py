@@ -100,6 +100,8 @@ class Census:
         totals = self.totals(palette)
         lossy = any(mask.lossy for mask in self.masks)
         labels = list(totals)
+        if len(labels) > 2 and 0 in labels and all(_is_white(label) for label in labels if label != 0):
+            return 128
         levels = np.array([brightness(label) for label in labels])
         if len(labels) < (2 if lossy else 4) or levels.min() < 0:
             return None
@@ -114,6 +116,11 @@ class Census:
         if not _one_hue(labels, counts * (levels > top / 2), lossy):
             return None
         return (top + 1) // 2 if _is_soft(levels / top, counts, solids, lossy) else None
+
+
+def _is_white(label: Label) -> bool:
+    """Converters leave 254 beside 255."""
+    return min(label_color(label) or (0,)) >= 248
 
 
 def _is_soft(levels: np.ndarray, counts: np.ndarray, solids: np.ndarray, lossy: bool) -> bool:

@@ -21,11 +21,12 @@ _TEXT = (".csv", ".tsv", ".txt", ".names")
 _SUFFIXES = (*_TEXT, ".json", *_YAML)
 _SURE_NAMES = re.compile(
     r"(label)?class(es)?(dict(seg)?|names?|map|mapping|list|colou?rs?|table|ids?|info|index|indices)?"
-    r"|label(map|colou?rs?)|id2label|objectinfo\d+"
+    r"|label(map|colou?rs?)|id2label|objectinfo\d+|objclasstomachinecolor"
 )
 # Files with these names are as often something else, so they count only if they read as a table.
 _LIKELY_NAMES = re.compile(
-    r"(darknet|class)?labels?(names?|dict|list)?|codes|categories|names|obj|colou?rmap|.*classes"
+    r"(darknet|class)?labels?(names?|dict|list)?|codes|categories|category(ids?|names?)|names|obj"
+    r"|.*colou?rmap|.*classes"
 )
 _HOLDER_NAMES = re.compile(r"dataset|meta|config")
 
@@ -33,7 +34,11 @@ _HOLDER_NAMES = re.compile(r"dataset|meta|config")
 def read_table(path: str, source: str | None = None, held: bool = False) -> ClassTable:
     suffix, source = Path(path).suffix.lower(), source or path
     if suffix == ".json":
-        return parse_nested_table(read_json(path, MAX_TABLE_BYTES), source, held)
+        table = parse_nested_table(read_json(path, MAX_TABLE_BYTES), source, held)
+        is_supervisely = Path(path).stem == "obj_class_to_machine_color"
+        if is_supervisely and all(row.color != (0, 0, 0) for row in table.rows):
+            return ClassTable((Row("background", color=(0, 0, 0)), *table.rows), source)
+        return table
     if suffix in _YAML:
         return parse_nested_table(read_yaml(path), source, held)
     table = parse_text_table(read_lines(path, MAX_TABLE_BYTES), source)

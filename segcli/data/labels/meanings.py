@@ -75,6 +75,8 @@ def name_values(
     if meanings is None:
         meanings = _by_sorting(census, table, totals, choices, notes)
     meanings.threshold = threshold
+    if not choices.rules and not census.has_palettes and (table is None or len(table.rows) <= 2):
+        _refuse_erased_foreground(census, meanings, totals[meanings.palette], notes)
     if census.has_palettes:
         how = "index" if meanings.palette == "index" else "colour"
         notes.guesses.append(f"Palette masks are read by {how} (data.palette).")
@@ -116,7 +118,13 @@ def _threshold(
         )
         return cut
     lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
-    if lossy and len(census.totals(palette)) > 8 and not table and not choices.rules:
+    levels = len(census.totals(palette)) if lossy and not table and not choices.rules else 0
+    if 2 < levels <= 8:
+        notes.warnings.append(
+            f"{lossy[0]}: a JPEG mask, so some of its {levels} values may come from compression. "
+            "If 0 is the background and all else one class, set data.threshold=1."
+        )
+    elif levels > 8:
         raise UserError(
             f"{lossy[0]}: a JPEG mask that does not look like two classes, and whose values compression has "
             "blurred. Export the masks as PNG, cut them in two with data.threshold, or give ranges such as "
@@ -150,6 +158,22 @@ def _same_foreground(
         "holds both. If both are foreground, set data.remap=255:1; if 255 is unlabelled, set data.ignore=255."
     )
     return False
+
+
+def _refuse_erased_foreground(
+    census: Census, meanings: Meanings, totals: Counter[Label], notes: Notes
+) -> None:
+    """A few stray 1s must not turn masks of 0 and 255 into classes 0 and 1, with 255 ignored."""
+    if meanings.rows.get(255) != Row(IGNORED) or 255 in meanings.unknown or notes.problems:
+        return
+    others = [label for label in totals if label not in (0, 255)]
+    pixels = sum(totals[label] for label in others)
+    if others and pixels < min(totals[255] / 100, STRAY_SHARE * totals.total()):
+        notes.problems.append(
+            f"The masks hold 0 and 255, apart from {counted(pixels, 'pixel')} of {some(others)}, as in "
+            f"{census.file_with(others[0], meanings.palette)}. If 255 is the foreground, set "
+            "data.threshold=128; if it is unlabelled, set data.ignore=255."
+        )
 
 
 def _by_table(

@@ -7,7 +7,7 @@ from segcli.data.labels.tables import ClassTable, NotATableError, Row, clean_nam
 from segcli.errors import UserError
 
 _HOLDERS = ("names", "classes", "class_names", "id2label", "labels", "categories", "label_map", "label2id")
-_NAMES = ("name", "title", "class_name", "classname", "class", "label", "readable")
+_NAMES = ("readable", "name", "title", "class_name", "classname", "class", "label")
 _VALUES = ("pixel_value", "value", "id", "index", "class_id", "label_id")
 _COLORS = ("color", "colour", "rgb", "color_rgb")
 

@@ -5,13 +5,13 @@ listed below and in `segcli.config.data.LAYOUTS`.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 from segcli.config.data import LAYOUTS, DataConfig
 from segcli.data.layouts import cityscapes, coco, cvat, folders, labelme, lists, voc, yolo
 from segcli.data.layouts.finding import Finding, Pair
 from segcli.data.layouts.tree import Tree, parts_of, selects
-from segcli.data.layouts.words import VISUALISATION_WORDS, is_mask_folder, split_of, words_of
+from segcli.data.layouts.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
 from segcli.data.masks import MaskFiles
 from segcli.data.notes import Notes, counted, some
 from segcli.errors import UserError
@@ -27,6 +27,7 @@ _FORMATS = {
     "yolo": yolo,
 }
 _DRAWN = ("coco", "labelme", "cvat", "yolo")
+_BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
 _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
 
 
@@ -66,7 +67,8 @@ def find_pairs(tree: Tree, config: DataConfig) -> Finding:
     if tree.skipped:
         best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
     unpaired = _unpaired(tree, best, config)
-    best.pairs = lists.apply_split_lists(tree, best.pairs + unpaired, best.notes)
+    best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
+    _split_by_file_names(best.pairs, best.notes)
     best.pairs.sort(key=lambda pair: pair.name)
     if best.orphans:
         orphans = list(dict.fromkeys(best.orphans))
@@ -74,6 +76,45 @@ def find_pairs(tree: Tree, config: DataConfig) -> Finding:
             f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
         )
     return best
+
+
+def _in_one_format(pairs: list[Pair], notes: Notes) -> list[Pair]:
+    """Of a set that comes as both PNG/ and TIF/, one copy, so that its twins cannot straddle the splits."""
+    places = {}
+    for folder in {parts_of(pair.name)[0] for pair in pairs}:
+        words = words_of(folder)
+        if formats := [word for word in words if word in _BEST_FORMATS]:
+            places[folder] = _BEST_FORMATS.index(formats[0]), tuple(w for w in words if w not in formats)
+    if len({merit for merit, _ in places.values()}) < 2:
+        return pairs
+    copies = defaultdict(list)
+    for pair in pairs:
+        folder, stem, _ = parts_of(pair.name)
+        if folder in places:
+            copies[places[folder][1], stem].append((places[folder][0], pair.name))
+    spare = {name for group in copies.values() for merit, name in group if merit > min(group)[0]}
+    if spare:
+        notes.guesses.append(
+            f"Skipped as copies in another file format: {counted(len(spare), 'image')}, "
+            f"such as {min(spare)} (data.images)."
+        )
+    return [pair for pair in pairs if pair.name not in spare]
+
+
+def _split_by_file_names(pairs: list[Pair], notes: Notes) -> None:
+    """GlaS keeps train_1.bmp and testA_1.bmp in one folder."""
+    if any(pair.split for pair in pairs):
+        return
+    splits = []
+    for pair in pairs:
+        first_word = "".join(words_of(parts_of(pair.name)[1])[:1])
+        if first_word not in SPLIT_WORDS:
+            return
+        splits.append(SPLIT_WORDS[first_word])
+    if "train" in splits and len(set(splits)) > 1:
+        notes.guesses.append("The splits are those that the file names start with.")
+        for pair, split in zip(pairs, splits, strict=True):
+            pair.split = split
 
 
 def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Pair]:

@@ -1,4 +1,6 @@
-"""Cityscapes, and CVAT's export that copies it."""
+"""Cityscapes, and those that copy it: CVAT's export, ACDC and Dark Zurich."""
+
+import re
 
 from segcli.config.data import DataConfig
 from segcli.data.labels import known
@@ -8,16 +10,19 @@ from segcli.data.layouts.words import split_of
 from segcli.data.masks import MaskFiles
 
 TRIED = "x_leftImg8bit.png with x_gtFine_labelIds.png"
+_LABELLED = re.compile("_gt(Fine|Coarse)?_")
 _ENDINGS = {
     "_gtFine_labelIds": known.CITYSCAPES_IDS,
     "_gtFine_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
     "_gtCoarse_labelIds": known.CITYSCAPES_IDS,
     "_gtCoarse_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
+    "_gt_labelIds": known.CITYSCAPES_IDS,
+    "_gt_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
 }
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
-    labelled = [file for file in tree.images if "_gtFine_" in file or "_gtCoarse_" in file]
+    labelled = [file for file in tree.images if _LABELLED.search(file)]
     chosen = set(tree.annotation_files(".png")) if labelled else set()
     for ending, table in _ENDINGS.items():
         masks = [file for file in labelled if file in chosen and tree.files[file][1].endswith(ending)]
@@ -29,7 +34,8 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         finding.notes.guesses.append(f"The masks are the files named *{ending}.png (data.mask_pattern).")
         for mask in masks:
             folder, stem, _ = tree.files[mask]
-            names = tree.same_stem(stem.removesuffix(ending) + "_leftImg8bit")
+            key = stem.removesuffix(ending)
+            names = tree.same_stem(key + "_leftImg8bit") or tree.same_stem(key + "_rgb_anon")
             images = sorted(names, key=lambda name: split_of(tree.files[name][0]) != split_of(folder))
             if images:
                 finding.pairs.append(Pair(images[0], MaskFiles((tree.path(mask),)), split_of(folder)))

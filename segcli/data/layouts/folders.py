@@ -132,7 +132,15 @@ def _kind(mask: Entry) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 def _merit(match: Match) -> tuple[int, int, bool]:
     mask = match.mask
-    return rank(mask.folder.kind + mask.marker), match.distance, mask.suffix in LOSSY_SUFFIXES
+    return rank(mask.folder.kind) + rank(mask.marker), match.distance, mask.suffix in LOSSY_SUFFIXES
+
+
+def _are_parts(masks: list[Entry], image: Entry) -> bool:
+    """Whether each holds one object. x_labelIds and x_labelTrainIds are rivals, x_mask and x_mask_1 parts."""
+    if len({(mask.folder, mask.marker, mask.suffix) for mask in masks}) > 1:
+        return False
+    wordings = {tuple(word for word in mask.words if not word.isdigit()) for mask in masks}
+    return len(wordings) == 1 or image.stem in masks[0].folder.path.split("/")[:-1]
 
 
 def _settle(matches: list[Match], tree: Tree, finding: Finding) -> None:
@@ -161,7 +169,7 @@ def _settle(matches: list[Match], tree: Tree, finding: Finding) -> None:
             # A kind that lost once is not used at all: DRIVE's test images have only the field of view.
             kept = [match for match in group if _kind(match.mask) not in beaten]
             masks = [match.mask for match in kept if _merit(match) == _merit(kept[0])]
-        if len(masks) > 1 and len({(mask.folder, mask.marker, mask.suffix) for mask in masks}) > 1:
+        if len(masks) > 1 and not _are_parts(masks, image):
             raise UserError(
                 f"{tree.path(image.file)} has several masks: {some(mask.file for mask in masks)}. "
                 "Choose with data.masks or data.mask_pattern."

@@ -20,6 +20,7 @@ from segcli.data.layouts.words import (
 
 Words = tuple[str, ...]
 UNRELATED = 6
+_PLAIN_MASK_WORDS = frozenset({"mask", "masks", "label", "labels", "annotation", "annotations", "gt"})
 
 
 @dataclass(eq=False)
@@ -49,7 +50,23 @@ def describe_folders(paths: Iterable[str], chosen_words: frozenset[str]) -> dict
         for depth in range(len(names))
         if role_of(names[depth]) or depth < shared
     }
-    return {path: _describe(path, names, shared, containers, chosen_words) for path, names in parts.items()}
+    wrappers = _wrapped_masks(parts.values(), shared)
+    folders = {}
+    for path, names in parts.items():
+        own = names[:-1] if tuple(names[:-1]) in wrappers else names
+        folders[path] = _describe(path, own, shared, containers, chosen_words)
+    return folders
+
+
+def _wrapped_masks(paths: Iterable[list[str]], shared: int) -> set[Words]:
+    """Mask folders that hold nothing but a folder named like images, as Keras and iSAID have it."""
+    inner_roles = defaultdict(set)
+    for names in paths:
+        for depth in range(shared + 1, len(names) + 1):
+            words = set(words_of(names[depth - 1])).difference(SPLIT_WORDS)
+            if words & _PLAIN_MASK_WORDS and words <= MARKER_WORDS:
+                inner_roles[tuple(names[:depth])].add(tuple(map(role_of, names[depth:])))
+    return {folder for folder, roles in inner_roles.items() if roles == {("image",)}}
 
 
 def _describe(

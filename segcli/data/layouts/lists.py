@@ -132,13 +132,18 @@ def apply_split_lists(tree: Tree, pairs: list[Pair], notes: Notes) -> list[Pair]
     lists = [f for f in _list_files(tree) if _is_split_list(tree.files[f][1]) and tree.path(f) not in labels]
     if any("imagesets/" in file.lower() for file in lists):
         lists = [file for file in lists if not re.search("imagesets/(main|layout|action)/", file.lower())]
-    by_stem = defaultdict(list)
+    by_stem, by_folder = defaultdict(list), defaultdict(list)
     for index, pair in enumerate(pairs if lists else []):
-        by_stem[folded(parts_of(pair.name)[1])].append(index)
+        folder, stem, _ = parts_of(folded(pair.name))
+        by_stem[stem].append(index)
+        by_folder[folder.rpartition("/")[2]].append(index)
     splits: dict[int, list[str | None]] = defaultdict(list)
     used = []
     for file in sorted(lists, key=_specific_first):
-        listed = {i for line in read_lines(tree.path(file)) for i in _named(line, file, by_stem, pairs)}
+        lines = read_lines(tree.path(file))
+        listed = {index for line in lines for index in _named(line, file, by_stem, pairs)}
+        # DAVIS lists videos, each a folder of frames.
+        listed = listed or {i for line in lines if line.strip() for i in by_folder[folded(line.strip())]}
         split, broad = split_of(tree.files[file][1]), _specific_first(file)[1:] != (1, 1)
         fresh = [index for index in listed if index not in splits or not (broad or split in splits[index])]
         for index in fresh:

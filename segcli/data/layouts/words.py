@@ -20,9 +20,9 @@ IMAGE_WORDS = _words(
     "frames raw rgb sat"
 )
 SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "tests"), "test"),
+    **dict.fromkeys(("test", "testing", "tests", "eval", "evaluation"), "test"),
 }
 # Only beside a role, as in imagesTr and DUTS-TE-Mask.
 _SHORT_SPLIT_WORDS = {"tr": "train", "ts": "test", "te": "test"}
@@ -32,12 +32,14 @@ VISUALISATION_WORDS = _words(
 )
 # Where an image has several masks, the one whose words add up to the least holds its classes.
 RANKS = {
-    **dict.fromkeys(_words("class semantic index indexed 1st"), -1),
+    **dict.fromkeys(_words("class semantic index indexed machine 1st"), -1),
     **dict.fromkeys(_words("color colour colored coloured rgb 2nd"), 1),
     **dict.fromkeys(_words("instance instances inst object objects panoptic depth fov"), 2),
     **dict.fromkeys(_words("edge edges boundary boundaries contour contours watershed"), 2),
     "manual": -2,  # In the retina sets, "mask" is only the camera's field of view.
 }
+# With nothing but ranked words around them, as in KITTI's semantic_rgb, these name a folder of masks.
+_KINDS_OF_MASK = _words("semantic instance instances panoptic")
 MARKER_WORDS = MASK_WORDS | IMAGE_WORDS | RANKS.keys() | _words("ground ids")
 _KNOWN = MARKER_WORDS | SPLIT_WORDS.keys() | VISUALISATION_WORDS | _words("crop data set jpeg png")
 _PIECE = re.compile(r"(?<!\d)(?:1st|2nd)|\d+|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\dA-Za-z_]+")
@@ -68,6 +70,10 @@ def words_of(name: str) -> tuple[str, ...]:
 
 def role_of(name: str) -> str | None:
     words = words_of(name)
+    if "with" in words[1:]:  # frames-with-annotations
+        words = words[: words.index("with", 1)]
+    if not _KINDS_OF_MASK.isdisjoint(words) and RANKS.keys() >= set(words):
+        return "mask"
     if not MASK_WORDS.isdisjoint(words):
         # "segmentation_images" are images, but "label_images" are masks.
         topic_only = MASK_WORDS.intersection(words) <= {"segmentation", "seg", "map", "lab"}
@@ -84,14 +90,14 @@ def split_words(name: str) -> dict[str, str]:
 @lru_cache(maxsize=4096)
 def split_of(path: str) -> str | None:
     """The split that a path names. A bare `test` counts for more than `test_tubes`."""
-    found: list[tuple[bool, int, str]] = []
+    found: list[tuple[bool, bool, int, str]] = []
     for part in path.split("/"):
         splits = set(split_words(part).values())
-        if splits == {"train", "val"}:
-            splits = {"train"}
-        if len(splits) == 1:
-            found.append((len(words_of(part)) > 1, len(found), splits.pop()))
-    return min(found)[2] if found else None
+        # TrainVal/val_images: a folder of both yields to one that tells them apart.
+        both = splits == {"train", "val"} or "trainval" in words_of(part)
+        if both or len(splits) == 1:
+            found.append((both, len(words_of(part)) > 1, len(found), "train" if both else splits.pop()))
+    return min(found)[-1] if found else None
 
 
 @lru_cache(maxsize=4096)
