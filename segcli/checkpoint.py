@@ -19,7 +19,7 @@ from segcli import __version__, console, models
 from segcli.config import Config, from_saved
 from segcli.data import DataSpec
 from segcli.errors import JobError, UserError
-from segcli.files import atomic_write, sync_folder
+from segcli.files import atomic_write, expand_home, sync_folder
 from segcli.models.base import SegNet
 
 FORMAT = 1
@@ -105,7 +105,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
 
 def locate(path: str | PathLike[str]) -> Path:
     """The checkpoint file that a run folder or a file name stands for."""
-    file = Path(path).expanduser()
+    file = expand_home(path)
     if os.path.isdir(file):  # noqa: PTH112 (Path's own test raises where a parent is unreadable)
         return _best_in(file)
     if not os.path.isfile(file):  # noqa: PTH113

@@ -1,16 +1,49 @@
 """Terminal output: results on stdout, progress and warnings on stderr, users' text never as markup."""
 
+import errno
+import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
+
+class _Expendable:
+    """A stream whose failure does not end the job: a closed terminal, or a `tee` that Ctrl-C has ended."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                # Or Python would fail on the unwritten text as it exits, and change the exit status.
+                with suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        """`write` has done so."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _Messages(Console):
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return _Expendable(super().file)
+
+
 stdout = Console(markup=False, highlight=False, emoji=False)
-stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+stderr = _Messages(markup=False, highlight=False, emoji=False, stderr=True)
 
 PLAIN_LINE_SECONDS = 10.0
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -56,6 +89,12 @@ class Bar:
     def advance(self, amount: float = 1) -> None:
         self.update(self._done + amount)
 
+    def rename(self, label: str) -> None:
+        """Prints nothing itself, so a signal handler may call it."""
+        self._label = label
+        if self._live is not None:
+            self._live.update(self._task, description=printable(label))
+
     def update(self, done: float, detail: str = "", seconds_left: float | None = None) -> None:
         self._done, now = done, time.monotonic()
         if seconds_left is None and done > 0:
@@ -76,7 +115,7 @@ _live: Progress | None = None
 def progress(label: str, total: float) -> Iterator[Bar]:
     """Show progress on stderr. A nested call adds a row to the display that is already there."""
     global _live
-    if not stderr.is_terminal:
+    if not stderr.is_terminal or stderr.is_dumb_terminal:
         yield Bar(label, total, None)
     elif _live is not None:
         try:
@@ -86,7 +125,7 @@ def progress(label: str, total: float) -> Iterator[Bar]:
     else:
         columns = (
             TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=None),
+            BarColumn(bar_width=24),
             TaskProgressColumn(),
             TextColumn("{task.fields[detail]}", markup=False),
         )

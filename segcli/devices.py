@@ -17,5 +17,8 @@ def pick(name: str = "auto") -> torch.device:
     found = available()
     chosen = {"auto": found[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in found:
-        raise UserError(f"device={name} is not available here. Use auto or one of: {', '.join(found)}.")
+        raise UserError(
+            f"device={name} is not available here; `segcli info` says why. "
+            f"Use auto or one of: {', '.join(found)}."
+        )
     return torch.device(chosen)

@@ -12,6 +12,11 @@ from segcli.errors import JobError, UserError
 PARTIAL_PREFIX = ".partial-"
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Expand `~` as a shell does. Path's own method raises on a name such as `~old`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def write_failure(path: Path, error: OSError) -> UserError | JobError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return JobError(f"Cannot write {path}: {error.strerror}. Free some space, and try again.")

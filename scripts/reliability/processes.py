@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
 PATIENCE_SECONDS = 300
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -89,6 +90,8 @@ def _run(function: Callable[..., object], arguments: Any, environment: dict[str,
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
+    if threads := environment.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))  # the server read the variable when it imported torch
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())

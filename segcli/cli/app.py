@@ -12,7 +12,7 @@ from segcli.cli.eval import evaluate
 from segcli.cli.export import export_checkpoint
 from segcli.cli.info import info
 from segcli.cli.predict import predict
-from segcli.cli.train import train
+from segcli.cli.train import refuse_settings_as_flags, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -54,4 +54,6 @@ def spell_out(arguments: Sequence[str]) -> list[str]:
     words = list(arguments)
     if words[:1] == ["export"] and words[1:2] != ["checkpoint"]:
         words.insert(1, "checkpoint")
+    if words[:1] == ["train"]:
+        refuse_settings_as_flags(words[1:])
     return words

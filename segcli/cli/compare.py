@@ -14,15 +14,16 @@ from segcli import console
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders or checkpoints.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, checkpoints, or folders of runs.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Rank runs by their best validation mIoU, beside the settings in which they differ."""
+    from segcli.config.values import as_typed
     from segcli.training.sweep import rank
 
     entries = rank(runs)
-    if any(key.startswith("data.") for key in entries[0].settings):
-        console.warn("These runs have different data settings, so their scores may not be comparable.")
     if as_json:
         print(json.dumps([asdict(entry) for entry in entries], indent=2))
         return
@@ -33,7 +34,7 @@ def compare(
         table.add_column(heading, overflow="fold")
     for place, entry in enumerate(entries, 1):
         scores = [entry.scores.get(name) for name in ("mean_iou", "pixel_accuracy")]
-        settings = " ".join(f"{key}={value}".replace(", ", ",") for key, value in entry.settings.items())
+        settings = " ".join(f"{key}={as_typed(value)}" for key, value in entry.settings.items())
         cells = [
             place,
             *("n/a" if s is None else f"{100 * s:.1f}" for s in scores),

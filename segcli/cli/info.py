@@ -26,7 +26,9 @@ def info(
         print(json.dumps(facts, indent=2))
         return
     rows = {
-        "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
+        "versions": ", ".join(
+            f"{name} {version or 'not found'}" for name, version in facts["versions"].items()
+        ),
         "devices": f"{', '.join(facts['devices'])} ({facts['threads']} CPU threads)",
         **{name: f"{facts['backends'].get(name) or 'none'}: {why}" for name, why in facts["reasons"].items()},
     }
@@ -52,7 +54,7 @@ def _installation() -> dict[str, Any]:
 
     from segcli import backends, devices
 
-    versions = {name: metadata.version(name) for name in LIBRARIES}
+    versions = {name: _version(name) for name in LIBRARIES}
     routes = backends.describe()
     return {
         "versions": {"segcli": __version__, "python": platform.python_version(), **versions},
@@ -61,6 +63,13 @@ def _installation() -> dict[str, Any]:
         "backends": {name: route.path for name, route in routes.items()},
         "reasons": {name: route.reason for name, route in routes.items()},
     }
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _model(path: Path) -> dict[str, Any]:

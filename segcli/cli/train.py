@@ -1,7 +1,9 @@
 """`segcli train`."""
 
+import inspect
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -13,6 +15,7 @@ from segcli import console
 from segcli.cli.common import command
 from segcli.cli.compare import compare
 from segcli.errors import JobError, UserError
+from segcli.files import expand_home
 from segcli.training import launch
 from segcli.training.stopping import Interrupted, exit_status
 
@@ -57,24 +60,21 @@ def train(
     if time is not None:
         settings.append(f"train.time={time}")
     if init is not None:
-        settings.append(f"train.init='{init.expanduser().resolve()}'")
+        settings.append(f"train.init='{expand_home(init).resolve()}'")
     alone = launch.process_count() == 1
     if multirun and (devices > 1 or not alone):
         raise UserError("A sweep runs in one process. Leave out --devices or torchrun, or run each alone.")
     if devices > 1 and launch.by_torchrun():
         raise UserError("torchrun starts the processes itself. Use its --nproc-per-node, not --devices.")
     if alone and not multirun and not resume:
-        from segcli.config import compose
-
-        compose(settings, file=config, data_dir=data)  # a mistyped key need not wait for torch to load
+        _check_early(settings, config, data)
     if devices > 1:
-        options = {"--data": data, "--out": out, "--config": config}
-        flags = [f"{name}={value}" for name, value in options.items() if value is not None]
+        flags = _flags(data=data, out=out, config=config)
         raise typer.Exit(launch.launch(["train", *flags, *["--resume"] * resume, *settings], devices))
 
     from segcli.training.request import Request
 
-    request = Request(settings, config, data, out and out.expanduser(), resume)
+    request = Request(settings, config, data, out and expand_home(out), resume)
     try:
         stopped_by = _sweep(request) if multirun else _train_once(request, started)
     except Interrupted as interruption:
@@ -83,6 +83,33 @@ def train(
             console.note(str(interruption))
     if stopped_by:
         raise typer.Exit(exit_status(stopped_by))
+
+
+def refuse_settings_as_flags(words: Sequence[str]) -> None:
+    """Other trainers take `--epochs 10`, so say how that is written here."""
+    flags = {*inspect.signature(train).parameters, "help"}
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+        name = flag[2:].replace("-", "_")
+        if name not in flags:
+            from segcli.config import Config, flatten
+            from segcli.config.layers import GROUPS
+
+            keys = [key for key in (*GROUPS, *flatten(Config())) if name in (key, key.rpartition(".")[2])]
+            if keys:
+                settings = " or ".join(f"{key}=VALUE" for key in keys)
+                raise UserError(f"{flag} is a setting, not a flag. Write {settings}.")
+
+
+def _check_early(settings: Sequence[str], file: Path | None, data: Path | None) -> None:
+    """A mistake need not wait for torch to load. With --init, the model's settings have to."""
+    from segcli.config.layers import compose, given_layers, given_value
+
+    if given_value(given_layers(settings, file, data), "train.init") is None:
+        compose(settings, file=file, data_dir=data)
+
+
+def _flags(**paths: Path | None) -> list[str]:
+    return [f"--{name}={path}" for name, path in paths.items() if path is not None]
 
 
 def _train_once(request: "Request", started: float) -> int:
@@ -110,17 +137,25 @@ def _sweep(request: "Request") -> int:
     if request.out is not None and not request.resume:
         run_folder.require_unused(request.out)
     folder = request.out or run_folder.unused_path("sweep")
-    finished = []
+    flags = _flags(data=request.data_dir, config=request.file, out=folder)
+    again = command("train", "-m", *flags, "--resume", *request.overrides)
+    finished: list[Path] = []
     for number, (name, each) in enumerate(requests.items(), 1):
-        console.note(f"\nRun {number} of {len(requests)}: {' '.join(each.overrides)}")
+        varied = [setting for setting in each.overrides if setting not in request.overrides]
+        console.note(f"\nRun {number} of {len(requests)}: {' '.join(varied or each.overrides)}")
         try:
             outcome = job.train(replace(each, out=folder / name))
-        except JobError as error:
+        except Interrupted as interruption:
+            console.note(f"Stopped. Continue the sweep with:\n  {again}")
+            return interruption.signal
+        except (UserError, JobError) as error:
+            if number == 1 and isinstance(error, UserError):
+                raise  # most likely all runs share the mistake, and the user is still watching
             console.error(str(error))
             continue
         if outcome.stopped_by:
-            _show_how_to_resume(outcome)
-            console.note(f"Or continue the whole sweep: repeat its command with --out {folder} --resume.")
+            step = outcome.progress.step
+            console.note(f"Stopped and saved at step {step}. Continue the sweep with:\n  {again}")
             return outcome.stopped_by
         finished.append(outcome.path)
     if finished:
@@ -148,7 +183,7 @@ def _sum_up(outcome: "Outcome") -> None:
         command("export", run),
         *([f"{command('train')} --data YOUR_FOLDER --time 10m"] if outcome.config.data.root is None else []),
     ]
-    console.result(f"Trained {progress.step} steps in {console.duration(progress.seconds)}.{best}")
+    console.result(f"Trained to step {progress.step} in {console.duration(progress.seconds)}.{best}")
     console.result(f"Open {run / 'report.html'} for curves and pictures. Next, try:")
     for step in steps:
         console.result(f"  {step}")

@@ -11,8 +11,9 @@ import yaml
 
 from segcli.config.checks import one_of
 from segcli.config.schema import Config
-from segcli.config.values import construct, keys_of, parse_yaml, unknown_key
+from segcli.config.values import as_typed, construct, keys_of, parse_yaml, unknown_key
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 GROUPS = ("model", "loss", "data", "experiment")
 MAX_FILE_BYTES = 1 << 22
@@ -22,7 +23,7 @@ Layer = dict[str, Any]
 def compose(
     overrides: Sequence[str] = (), *, file: Path | None = None, data_dir: Path | None = None
 ) -> Config:
-    return _resolve([*given_layers(overrides, file, data_dir)], file)
+    return _resolve(given_layers(overrides, file, data_dir), file)
 
 
 def amend(
@@ -54,11 +55,26 @@ def choices(group: str) -> list[str]:
 
 def given_layers(overrides: Sequence[str], file: Path | None, data_dir: Path | None) -> list[Layer]:
     """What the user asked for, weakest first."""
-    layers = [] if file is None else _split_off_groups(_read(file))
-    layers += _split_off_groups(*map(_parse_override, overrides))
+    layers: list[Layer] = []
+    if file is not None:
+        entries = _read(file)
+        try:
+            layers += _split_off_groups(entries)
+        except UserError as error:
+            raise UserError(f"{error} (This is in {file}.)") from None
+    layers += _split_off_groups([_parse_override(override) for override in overrides])
     if data_dir is not None:
         layers.append({"data": {"root": str(data_dir)}})
     return layers
+
+
+def given_value(layers: Sequence[Layer], key: str) -> Any:
+    """What the strongest of `layers` says about `section.name`, unchecked, or None."""
+    head, _, name = key.partition(".")
+    sections = [layer.get(head) for layer in reversed(layers)]
+    return next(
+        (section[name] for section in sections if isinstance(section, dict) and name in section), None
+    )
 
 
 def _resolve(layers: list[Layer], file: Path | None) -> Config:
@@ -75,7 +91,7 @@ def _resolve(layers: list[Layer], file: Path | None) -> Config:
                 section.update(value)
     data, model = merged.setdefault("data", {}), merged.setdefault("model", {})
     if isinstance(data, dict) and isinstance(model, dict) and isinstance(data.get("root"), str):
-        data["root"] = str(Path(data["root"]).expanduser().resolve())
+        data["root"] = str(expand_home(data["root"]).resolve())
         model.setdefault("name", "resnet18")
     try:
         return construct(Config, merged)
@@ -99,17 +115,19 @@ def _parse_override(override: str) -> Layer:
     return {section: {name: value} if name else value}
 
 
-def _split_off_groups(*layers: Layer) -> list[Layer]:
-    """Expand choices such as `model: basic`. Single settings go after them, so that those win."""
+def _split_off_groups(entries: Sequence[Layer]) -> list[Layer]:
+    """Expand choices such as `model: basic`. Single settings form one layer after them, so that those win."""
     chosen: dict[str, str] = {}
-    settings = []
-    for layer in layers:
-        groups = {
-            key: str(value) for key, value in layer.items() if key in GROUPS and type(value) is not dict
-        }
-        chosen |= groups
-        settings.append({key: value for key, value in layer.items() if key not in groups})
-    return [_compose_groups(chosen), *settings] if chosen else settings
+    settings: Layer = {}
+    for entry in entries:
+        for key, value in entry.items():
+            if isinstance(value, dict) and isinstance(settings.setdefault(key, {}), dict):
+                settings[key].update(value)
+            elif key in GROUPS:
+                chosen[key] = as_typed(value)
+            else:
+                settings[key] = value
+    return [_compose_groups(chosen), settings] if chosen else [settings]
 
 
 def _compose_groups(chosen: Mapping[str, str]) -> Layer:
@@ -117,7 +135,7 @@ def _compose_groups(chosen: Mapping[str, str]) -> Layer:
     from omegaconf import OmegaConf
 
     for group, choice in chosen.items():
-        if group == "data" and choice not in choices(group) and Path(choice).expanduser().is_dir():
+        if group == "data" and choice not in choices(group) and expand_home(choice).is_dir():
             raise UserError(f"data={choice} names a preset, not a folder. Use --data {choice}.")
         one_of(group, choice, choices(group))
     with hydra.initialize_config_module("segcli.conf", version_base="1.3"):
@@ -126,9 +144,9 @@ def _compose_groups(chosen: Mapping[str, str]) -> Layer:
     return layer
 
 
-def _read(file: Path) -> Layer:
+def _read(file: Path) -> list[Layer]:
     try:
-        with file.expanduser().open("rb") as stream:
+        with expand_home(file).open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise UserError(
@@ -146,15 +164,11 @@ def _read(file: Path) -> Layer:
         raise UserError(f"The config {file} is not YAML text. Save it as UTF-8.") from None
     if not isinstance(values, dict):
         raise UserError(f"The config {file} holds no settings. See a run's config.yaml for the form.")
-    layer: Layer = {}
+    entries: list[Layer] = []
     for key, value in values.items():
         section, dot, name = str(key).partition(".")
-        if dot and isinstance(layer.setdefault(section, {}), dict):
-            layer[section][name] = value
-        elif isinstance(value, dict) and isinstance(layer.setdefault(key, {}), dict):
-            layer[key].update(value)
-        elif key in layer or dot:
-            raise UserError(f"The config {file} sets {section} twice. Keep one `{section}:` section.")
-        elif value is not None:
-            layer[key] = value
-    return layer
+        if dot and isinstance(values.get(section), dict) and name in values[section]:
+            raise UserError(f"The config {file} sets {key} twice. Keep one of the two.")
+        if dot or value is not None:
+            entries.append({section: {name: value} if dot else value})
+    return entries

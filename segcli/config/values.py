@@ -5,7 +5,9 @@ the class names `no` and `010` as false and 8.
 """
 
 import dataclasses
+import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -16,6 +18,7 @@ from segcli.errors import UserError, nearest
 
 T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("", "~", "null", "Null", "NULL")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
 
@@ -23,7 +26,7 @@ class _TextLoader(yaml.BaseLoader):
     """Keeps every scalar as text, except a plain null, and refuses a key that is given twice."""
 
     def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value in ("", "~", "null") else node.value
+        return None if node.style is None and node.value in _NULLS else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -36,6 +39,22 @@ class _TextLoader(yaml.BaseLoader):
 
 def parse_yaml(source: str | bytes) -> Any:
     return yaml.load(source, _TextLoader)
+
+
+def as_typed(value: Any) -> str:
+    """A setting's value as the command line takes it."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_entry, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_as_entry(key)}: {_as_entry(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)
+
+
+def _as_entry(value: Any) -> str:
+    needs_quotes = isinstance(value, str) and (value in _NULLS or not re.fullmatch(r"[\w.]+", value))
+    return json.dumps(value, ensure_ascii=False) if needs_quotes else as_typed(value)
 
 
 def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
@@ -69,8 +88,9 @@ def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root
         try:
             arguments[name] = _convert(value, kind)
         except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
-            shown = "null" if value is None else value
-            sweep = " To try several values, add -m." if "," in str(value) and "[" not in str(value) else ""
+            shown = as_typed(value)
+            several = "," in shown and shown[0] not in "[{"
+            sweep = " To try several values, give them on the command line with -m." if several else ""
             raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.{sweep}") from None
     return schema(**arguments)
 

@@ -46,5 +46,6 @@ def explained() -> Iterator[None]:
 def diverged(step: int) -> JobError:
     return JobError(
         f"The loss or the weights became NaN or infinite by step {step}, and were not saved. "
-        "Start a run with a lower train.lr or with train.precision=float32; --init RUN keeps what was learnt."
+        "Start a run with a lower train.lr or, under float16, with train.precision=float32. "
+        "--init RUN takes over the weights of any earlier checkpoint."
     )

@@ -1,6 +1,7 @@
 """Runs one training: finds and locks its folder, prepares it, and starts the loop."""
 
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -66,6 +67,11 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
         )
         with _logging_failure(records):
             loop.run()
+        if loop.stopped_by and cluster.leads:
+            with suppress(UserError, JobError):
+                folder.log(
+                    f"Stopped by {signal.Signals(loop.stopped_by).name}, and saved at step {progress.step}."
+                )
         return Outcome(folder.path, progress, config, loop.stopped_by)
 
 
@@ -74,7 +80,11 @@ def _begin(request: Request, restarted: bool, held: ExitStack) -> tuple[Start, R
     out, notes = request.out, []
     if request.resume or restarted:
         if out is None:
-            raise UserError("Resuming needs the run's folder. Give --out RUN; to torchrun, from the start.")
+            raise UserError(
+                "--resume needs the run's folder: write --out RUN --resume."
+                if request.resume
+                else "torchrun restarted the job, which can only resume if it was started with --out RUN."
+            )
         if run_folder.holds_run(out):
             folder = held.enter_context(run_folder.claim(out))
             return request.resumed_run(out), folder
@@ -84,7 +94,8 @@ def _begin(request: Request, restarted: bool, held: ExitStack) -> tuple[Start, R
         notes.append(f"{out} holds no run yet, so a new one starts.")
     if out is not None:
         run_folder.require_unused(out)
-    return replace(request.new_run(), notes=notes), None
+    start = request.new_run()
+    return replace(start, notes=[*notes, *start.notes]), None
 
 
 def _new_folder(out: Path | None, config: Config, held: ExitStack) -> RunFolder:

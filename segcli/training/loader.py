@@ -24,6 +24,7 @@ from segcli.training.batches import Batch, Batches
 
 SPARE_SLOTS = 2  # finished batches that can wait while every worker is busy
 _CURE = "Use fewer train.workers; 0 loads in the training process."
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 _work: tuple[Batches, list[Batch]]  # set in each worker
 
 
@@ -32,15 +33,16 @@ def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) ->
     """The batches that start at samples `first`, `first + every`, and so on without end."""
     starts = itertools.count(first, every)
     if not workers:
-        made = (_make(batches, start) for start in starts)
+        made = (batches[start] for start in starts)
         yield map(_pinned, made) if pin else made
         return
-    slots = _shared_slots(_make(batches, first), workers + SPARE_SLOTS)
+    slots = _shared_slots(batches[first], workers + SPARE_SLOTS)
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
     others = set(multiprocessing.active_children())
     with ProcessPoolExecutor(workers, context, _start_worker, (batches, slots)) as pool:
         try:
-            orders = deque(pool.submit(_fill, slot, next(starts)) for slot in range(len(slots)))
+            with _stop_signals_held():
+                orders = deque(pool.submit(_fill, slot, next(starts)) for slot in range(len(slots)))
 
             def take() -> Batch:
                 try:
@@ -58,11 +60,17 @@ def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) ->
                 worker.kill()
 
 
-def _make(batches: Batches, start: int) -> Batch:
-    batch = batches[start]
-    if isinstance(batch, Exception):
-        raise batch
-    return batch
+@contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """New workers inherit this, so no signal reaches them before they can ignore it."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _pinned(batch: Batch) -> Batch:
@@ -83,7 +91,7 @@ def _start_worker(*work: Any) -> None:
     _work = work
     torch.set_num_threads(1)
     # Ctrl-C and job schedulers signal every process; the trainer still needs these to finish its step.
-    for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_trainer, daemon=True).start()
 
@@ -97,6 +105,6 @@ def _end_with_trainer() -> None:
 
 def _fill(slot: int, start: int) -> int:
     batches, slots = _work
-    for shared, made in zip(slots[slot], _make(batches, start), strict=True):
+    for shared, made in zip(slots[slot], batches[start], strict=True):
         shared.copy_(made)
     return slot

@@ -46,10 +46,12 @@ class Loop:
     started: float  # the moment at which `progress.seconds` was 0
     stopped_by: int = 0  # the signal that all processes have agreed on
     _unread_losses: list[Tensor] = field(default_factory=list)
+    _saved_step: int = 0
+    _saved_seconds: float = 0.0
 
     def run(self) -> None:
         progress, schedule = self.progress, self.schedule
-        self.stop.patient = True
+        self.stop.patient, self.stop.acknowledge = True, self.monitor.stopping
         self._agree()
         if progress.step == 0:
             progress.setup_seconds = progress.seconds
@@ -62,8 +64,8 @@ class Loop:
                     self._step()
                     if self._save_due():
                         self._save()
-        if self.stopped_by:
-            self._save()
+            if self.stopped_by:
+                self._save()
 
     def _step(self) -> None:
         progress = self.progress

@@ -33,6 +33,11 @@ class Monitor:
         with console.progress("training", 1.0) as self._bar:
             yield
 
+    def stopping(self) -> None:
+        """A step can take long enough for a user to press Ctrl-C again, which would skip the save."""
+        if self._bar is not None:
+            self._bar.rename("stopping to save")
+
     def saw_loss(self, loss: float) -> None:
         self._losses.append(loss)
 
@@ -70,8 +75,18 @@ class Monitor:
             self.folder.say(
                 f"Stopping early: {progress.validations_since_best} validations without a better mIoU."
             )
-        if evaluation is not None and self.schedule.finished(progress):
-            self._warn_of_collapse(self.folder, evaluation)
+        if self.schedule.finished(progress):
+            self._warn_of_slow_start(self.folder, progress)
+            if evaluation is not None:
+                self._warn_of_collapse(self.folder, evaluation)
+
+    def _warn_of_slow_start(self, folder: RunFolder, progress: Progress) -> None:
+        config, spent = self.schedule.config, progress.setup_seconds
+        if config.seconds and spent > config.seconds / 2 and progress.step != self.schedule.steps:
+            folder.warn(
+                f"Start-up took {console.duration(spent)}, which left little of --time {config.time} for "
+                "training. To go on, use --resume with a longer --time."
+            )
 
     def _warn_of_collapse(self, folder: RunFolder, evaluation: Evaluation) -> None:
         if (evaluation.predicted > 0).sum() == 1 and (evaluation.pixels > 0).sum() > 1:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from segcli import console
-from segcli.checkpoint import LAST
+from segcli.checkpoint import BEST, LAST
 from segcli.config import Config, to_yaml
 from segcli.errors import UserError
 from segcli.files import PARTIAL_PREFIX, atomic_write, write_failure
@@ -66,7 +66,9 @@ def unused_path(stem: str) -> Path:
 
 
 def holds_run(path: Path) -> bool:
-    return bool(_entries(path) & {CONFIG, LAST})
+    """A config without the lock beside it is the user's own, which a run would overwrite."""
+    entries = _entries(path)
+    return bool(entries & {BEST, LAST}) or entries >= {CONFIG, LOCK}
 
 
 def require_unused(path: Path) -> None:

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
@@ -26,6 +26,7 @@ class StopRequest:
     patient: bool = False  # until there is something to save, a signal ends the work at once
     launcher: int | None = None  # the parent process whose death counts as SIGTERM
     signal: int = 0
+    acknowledge: Callable[[], None] | None = None  # called from the handler, at the first patient signal
     _first_ctrl_c: float | None = None
 
     def pending(self) -> int:
@@ -44,7 +45,9 @@ class StopRequest:
         if not self.signal:
             self.signal = number
             if not self.patient:
-                raise Interrupted(number, "Stopped before the first step. Repeat the command to go on.")
+                raise Interrupted(number, "Stopped before the first step. Nothing is lost.")
+            if self.acknowledge is not None:
+                self.acknowledge()
 
 
 def exit_status(number: int) -> int:
@@ -63,5 +66,7 @@ def stop_requests(*, patient: bool = False, watch_parent: bool = False) -> Itera
     try:
         yield request
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        # A launcher passes signals on late, and that must not kill a process that is about to end anyway.
+        if not (watch_parent and request.patient):
+            for number, handler in previous.items():
+                signal.signal(number, handler)

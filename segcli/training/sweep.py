@@ -3,19 +3,20 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from segcli import checkpoint
+from segcli import checkpoint, console
 from segcli.config import flatten
+from segcli.files import expand_home
 
 
 def _alternatives(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
     if len(text) > 1 and text[0] in "'\"":
-        quoted = re.findall(r"""'[^']*'|"[^"]*"|[^,]+""", text)
-        return quoted
+        return re.findall(r"""'.*?'(?=,|$)|".*?"(?=,|$)|[^,]+""", text)
     parts, depth = [""], 0
     for character in text:
         depth += (character in "[{") - (character in "]}")
@@ -47,25 +48,43 @@ class Entry:
     settings: dict[str, Any]  # only those in which the runs differ
 
 
-def rank(runs: Sequence[Path]) -> list[Entry]:
+def rank(paths: Sequence[Path]) -> list[Entry]:
     """The runs by the validation mIoU of their best checkpoints, highest first."""
-    entries = []
-    for run in runs:
+    entries, fingerprints = [], set()
+    for run in itertools.chain.from_iterable(map(_runs_in, paths)):
         saved = checkpoint.load(run)
         entries.append(Entry(str(run), saved.step, saved.scores, flatten(saved.config)))
-    differing = [key for key in entries[0].settings if len({repr(e.settings[key]) for e in entries}) > 1]
-    if "model.name" in differing:
-        # Different models differ in most of their settings; those follow from the name.
-        by_model = [
-            [e for e in entries if e.settings["model.name"] == name]
-            for name in {e.settings["model.name"] for e in entries}
-        ]
-        differing = [
-            key
-            for key in differing
-            if key == "model.name"
-            or not key.startswith("model.")
-            or any(len({repr(e.settings[key]) for e in same}) > 1 for same in by_model)
-        ]
-    entries = [Entry(e.run, e.step, e.scores, {key: e.settings[key] for key in differing}) for e in entries]
+        fingerprints.add(saved.spec.fingerprint)
+    if len(fingerprints) > 1:
+        console.warn("These runs have different images, labels or splits, so their scores may not compare.")
+    keys = _differing([entry.settings for entry in entries])
+    entries = [replace(entry, settings={key: entry.settings[key] for key in keys}) for entry in entries]
     return sorted(entries, key=lambda entry: -(entry.scores.get("mean_iou") or 0))
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """The runs below a folder such as a sweep's or `runs`, or else the path itself."""
+    folder, names = expand_home(path), (checkpoint.BEST, checkpoint.LAST)
+    with suppress(OSError):  # loading the path reports it
+        for depth in (0, 2):
+            patterns = ["*/" * level + name for level in range(depth + 1) for name in names]
+            if found := {file.parent for pattern in patterns for file in folder.glob(pattern)}:
+                return sorted(found)
+    return [path]
+
+
+def _differing(runs: Sequence[dict[str, Any]]) -> list[str]:
+    """Different models differ in most of their settings, so those count only between runs of one model."""
+
+    def follows_from_name(key: str) -> bool:
+        return key.startswith("model.") and key != "model.name"
+
+    return [
+        key
+        for key in runs[0]
+        if any(
+            one[key] != other[key]
+            and (one["model.name"] == other["model.name"] or not follows_from_name(key))
+            for one, other in itertools.combinations(runs, 2)
+        )
+    ]

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segcli.config import Config, amend, compose, to_yaml
+from segcli.config import Config, amend, compose, flatten, to_yaml
 from segcli.config.layers import GROUPS, choices
+from segcli.config.values import as_typed
 from segcli.errors import UserError
 
 
@@ -96,6 +97,8 @@ def test_durations(text, seconds):
         (b"train:\n  lrr: 1\n", r"Did you mean train\.lr"),
         (b"seed: 1\nseed: 2\n", "line 2.*set twice"),
         (b"train: [1\n", "not valid YAML"),
+        (b"train.lr: 1\ntrain:\n  lr: 2\n", r"train\.lr twice"),
+        (b"model: vgg\n", "Did you mean vgg16"),
         (b"train: 5\n", "section of settings"),
         (b"", "no settings"),
         (b"seed: \xe9\n", "UTF-8"),
@@ -112,3 +115,23 @@ def test_a_bad_file_is_named(content, message, tmp_path):
 def test_files_saved_on_windows(encoding, tmp_path):
     (tmp_path / "mine.yaml").write_bytes("train:\r\n  epochs: 3\r\n".encode(encoding))
     assert compose(file=tmp_path / "mine.yaml").train.epochs == 3
+
+
+def test_a_file_may_choose_a_model_and_set_its_keys_as_the_command_line_does(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("model.widths: [8, 8]\nmodel: basic\ntrain.epochs: NULL\n")
+    assert compose(file=file) == compose(["model=basic", "model.widths=[8,8]"])
+
+
+def test_naming_a_model_keeps_the_settings_given_with_it():
+    assert amend(Config(), ["model.widths=[8,8]", "model.name=basic"]).model.widths == [8, 8]
+
+
+def test_a_value_like_none_of_the_choices_gets_no_guess():
+    with pytest.raises(UserError, match=r"not one of focal, nll\.$"):
+        compose(["loss=dice"])
+
+
+def test_values_are_shown_as_they_can_be_typed():
+    config = compose(["experiment=paper_basic", "data=camvid", "data.remap={1: 2}"])
+    assert compose([f"{key}={as_typed(value)}" for key, value in flatten(config).items()]) == config

@@ -16,7 +16,8 @@ VALIDATED_IMAGE = "segcli.evaluation.counting.confusion_matrix"
 DATA_SCAN = "segcli.training.preparation.open_dataset"
 RENAME = "pathlib.Path.replace"
 
-SHORT = ("train.max_steps=8", "train.val_every=4", "train.lr=0.01")
+# No save by the clock, however slow the machine.
+SHORT = ("train.max_steps=8", "train.val_every=4", "train.lr=0.01", "train.save_seconds=1e6")
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def start(*arguments, hooks=(), env=None):
 
 
 def signal_self(number):
-    os.kill(os.getpid(), number)
+    signal.raise_signal(number)
 
 
 def signal_group(number):

@@ -1,5 +1,5 @@
 import ctypes
-import multiprocessing
+import multiprocessing.connection
 import os
 import resource
 import shutil
@@ -117,8 +117,9 @@ def test_files_that_vanish_cost_no_step(cli, command, reference, run, own_data, 
 
 
 def kill_a_loader():
-    multiprocessing.active_children()[0].kill()
-    wait_until(lambda: len(multiprocessing.active_children()) == 1, "the loader to die")
+    loader = multiprocessing.active_children()[0]
+    loader.kill()
+    multiprocessing.connection.wait([loader.sentinel])
 
 
 def test_a_dead_loader_costs_no_step(cli, command, reference, run):

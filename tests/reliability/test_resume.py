@@ -219,3 +219,24 @@ def test_a_lost_best_checkpoint_does_not_end_the_run(cli, stopped):
     (stopped / checkpoint.BEST).unlink()
     finished = cli("train", "--out", stopped, "--resume")
     assert finished.code == 0 and "best.safetensors does not exist" in finished.err
+
+
+def test_a_config_of_the_users_own_is_not_taken_for_a_run(cli, command, run):
+    run.mkdir()
+    (run / "config.yaml").write_text("seed: 0  # mine\n")
+    finished = cli(*command, "--config", run / "config.yaml", "--out", run, "--resume")
+    assert finished.code == 2 and "is not empty" in finished.err
+    assert [path.read_text() for path in run.iterdir()] == ["seed: 0  # mine\n"]
+
+
+def test_init_alone_takes_the_data_and_the_model_of_its_source(cli, reference, run, data):
+    """The cure that several refusals give. These widths would not do for the default model with data."""
+    for out, given in ((run, []), (run.with_name("other"), ["--data", data, "model.widths=[8,16]"])):
+        finished = cli("train", "--init", reference, "--out", out, "train.max_steps=1", *given)
+        assert finished.code == 0 and ("Without --data" in finished.err) == (not given), finished.err
+        assert last(out).config.data == last(reference).config.data
+
+
+def test_a_time_that_start_up_uses_up_draws_a_warning(cli, command, run):
+    finished = cli(*command, "--out", run, "--time", "0.001s")
+    assert finished.code == 0 and "Start-up took" in finished.err and last(run).step == 1

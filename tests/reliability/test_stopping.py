@@ -8,6 +8,7 @@ import pytest
 
 from scripts.reliability.kill_check import differences
 from scripts.reliability.processes import wait_until
+from segcli import console
 from segcli.training import loop, stopping
 from tests.reliability.helpers import (
     DATA_SCAN,
@@ -108,3 +109,34 @@ def test_saves_happen_by_the_clock(cli, command, run, monkeypatch):
     with before_call(STEP, 3, late.append, 1e5), before_call(STEP, 7, fail, MemoryError()):
         cli(*command, "--out", run, "train.val_every=100", "train.save_seconds=1e4")
     assert last(run).step == 3
+
+
+def test_a_loader_outlives_a_signal_that_comes_as_it_starts(cli, command, run):
+    with before_call("segcli.training.loader._start_worker", 1, signal_self, signal.SIGTERM):
+        finished = cli(*command, "--out", run, "train.workers=1")
+    assert finished.code == 0, finished.err
+
+
+def lose_the_reader_of_stderr():
+    """As when Ctrl-C ends the `tee` in `segcli train 2>&1 | tee log`, with a progress line due."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 2)
+    console.PLAIN_LINE_SECONDS = 0
+
+
+def test_a_stop_saves_although_nothing_can_be_printed(command, run):
+    hooks = [(STEP, 3, lose_the_reader_of_stderr), (STEP, 3, signal_self, signal.SIGINT)]
+    with start(*command, "--out", run, hooks=hooks) as child:
+        assert child.wait() == 130
+    assert last(run).step == 3 and "Stopped by SIGINT" in (run / "train.log").read_text()
+
+
+@pytest.mark.parametrize("point", [(STEP, 3), (DATA_SCAN, 2)])
+def test_a_stopped_sweep_prints_the_command_that_finishes_it(cli, command, run, point):
+    with before_call(*point, signal_self, signal.SIGINT):
+        stopped = cli(*command, "--out", run, "-m", "seed=1,2", "train.max_steps=2")
+    assert stopped.code == 130
+    finished = cli(*shlex.split(stopped.err.splitlines()[-1])[1:])
+    assert finished.code == 0, finished.err
+    assert [last(folder).step for folder in run.iterdir()] == [2, 2]
