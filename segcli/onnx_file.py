@@ -57,7 +57,7 @@ class OnnxModel(nn.Module):
         spec = DataSpec.from_json(json.loads(metadata["segcli.spec"]))
         geometry = Geometry(**json.loads(metadata["segcli.geometry"]))
         # The graph does its own shrinking, so callers work in the pixels of the image as stored.
-        self.spec = replace(spec, scale=1.0)
+        self.spec, self.built_in_scale = replace(spec, scale=1.0), spec.scale
         self.geometry = replace(
             geometry,
             total_stride=round(geometry.total_stride / spec.scale),

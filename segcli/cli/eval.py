@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from segcli.evaluation.job import Outcome
 
 
+# What the start of each kind of file holds when segcli wrote it.
+_SIGNATURES = {".csv": b'"image","pixels","loss"', ".html": b'<meta name="generator" content="segcli">'}
+
+
 class MaskValues(StrEnum):
     auto = "auto"
     indices = "indices"
@@ -87,9 +91,23 @@ def _output(flag: str, path: Path | None, suffix: str) -> Path | None:
     if path is None:
         return None
     if path.suffix.lower() != suffix:
-        raise UserError(f"{flag} takes the name of a {suffix} file, not '{path}'. Try {flag} scores{suffix}.")
-    require_writable(path.expanduser().parent)
-    return path.expanduser()
+        raise UserError(
+            f"{flag} takes the name of a {suffix} file, not '{path}'. Try {flag} {flag[2:]}{suffix}."
+        )
+    path = path.expanduser()
+    require_writable(path.parent)
+    if not _replaceable(path, _SIGNATURES[suffix]):
+        raise UserError(f"{path} exists and is not an earlier result of {flag}. Choose another name.")
+    return path
+
+
+def _replaceable(path: Path, signature: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(256)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return not start or signature in start
 
 
 def _print_scores(outcome: "Outcome") -> None:

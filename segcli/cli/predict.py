@@ -77,6 +77,7 @@ def predict(
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
     written, failed = predict_files(segmenter, inputs, destination)
-    console.result(f"Wrote {written} mask{'' if written == 1 else 's'} to {out}")
+    if written:
+        console.result(f"Wrote {written} mask{'' if written == 1 else 's'} to {out}")
     if failed:
         raise UserError(f"{failed} of the {written + failed} inputs failed; each is named above.")

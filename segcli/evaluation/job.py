@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from segcli import backends, checkpoint, console
+from segcli import backends, checkpoint, console, onnx_file
 from segcli.config import Config, amend, compose
 from segcli.config.data import DataConfig
 from segcli.data import Dataset, DataSpec, Split, open_dataset
@@ -16,13 +16,12 @@ from segcli.evaluation.counting import count, evaluate_segmenter
 from segcli.evaluation.saved_masks import SavedMasks
 from segcli.evaluation.scores import Evaluation
 from segcli.models.loss import Criterion
-from segcli.prediction import Options, Segmenter, open_model
-from segcli.prediction.predictor import from_checkpoint, is_onnx
+from segcli.prediction import Options, Segmenter
+from segcli.prediction.predictor import from_checkpoint, from_onnx, is_onnx
 from segcli.prediction.tables import write_csv
 
 EVERYTHING = "all"
 SPLIT_SPELLINGS = {"valid": "val", "validation": "val"}
-SETTINGS = ("data", "loss", "device", "backend")
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,6 @@ class Outcome:
 
 def run(request: Request) -> Outcome:
     """Score a checkpoint, an ONNX file or a folder of predicted masks."""
-    for override in request.overrides:
-        if "=" in override and override.lstrip("+").split("=")[0].split(".")[0] not in SETTINGS:
-            amend(Config(), [override])  # Names the nearest key, if this one is mistyped.
-            raise UserError(
-                f"{override} has no effect on eval, which takes data.*, loss.*, device and backend."
-            )
     if _holds_masks(request.model):
         return _score_masks(request)
     if request.mask_values != "auto":
@@ -70,12 +63,22 @@ def write_image_scores(path: Path, evaluation: Evaluation) -> None:
     write_csv(path, ["image", *scores, *(f"iou_{name}" for name in evaluation.classes)], rows)
 
 
+def _require_effect(request: Request, kind: str, settings: Sequence[str]) -> None:
+    """Refuse a setting that would be dropped in silence."""
+    groups = [setting.removesuffix(".*") for setting in settings]
+    for override in request.overrides:
+        if "=" in override and override.lstrip("+").split("=")[0].split(".")[0] not in groups:
+            amend(Config(), [override])  # Names the nearest key, if this one is mistyped.
+            raise UserError(f"{override} has no effect on eval of {kind}, which takes {', '.join(settings)}.")
+
+
 def _holds_masks(path: Path) -> bool:
     run_files = ("config.yaml", checkpoint.BEST, checkpoint.LAST)
     return path.is_dir() and not any((path / name).exists() for name in run_files)
 
 
 def _score_checkpoint(request: Request) -> Outcome:
+    _require_effect(request, "a checkpoint", ["data.*", "loss.*", "device", "backend"])
     loaded = checkpoint.load(request.model)
     # Where and how it was trained says nothing about this machine.
     trained = replace(loaded.config, device="auto", backend="auto")
@@ -93,13 +96,20 @@ def _score_checkpoint(request: Request) -> Outcome:
 
 
 def _score_onnx(request: Request) -> Outcome:
-    config = compose(request.overrides, data_dir=request.data)
-    segmenter = open_model(request.model, config.device, request.options)
-    if config.data.root is None and open_dataset(config.data).fingerprint != segmenter.spec.fingerprint:
-        raise UserError(f"{request.model} does not say where its data is. Give it with --data DIR.")
-    spec = segmenter.spec
-    trained = Config(data=DataConfig(exif=spec.exif, max_pixels=spec.max_pixels))
+    _require_effect(request, "an ONNX file", ["data.*", "device"])
+    model = onnx_file.load(request.model)
+    spec, scale = model.spec, model.built_in_scale
+    trained = Config(data=DataConfig(exif=spec.exif, max_pixels=spec.max_pixels, scale=scale))
     config = amend(trained, request.overrides, data_dir=request.data)
+    if config.data.scale != scale:
+        raise UserError(
+            f"{request.model} has data.scale={scale:g} built in. Drop data.scale, or score the checkpoint."
+        )
+    # The file does the shrinking, which must not happen twice.
+    config = replace(config, data=replace(config.data, scale=1.0))
+    segmenter = from_onnx(model, config.device, request.options)
+    if config.data.root is None and open_dataset(config.data).fingerprint != spec.fingerprint:
+        raise UserError(f"{request.model} does not say where its data is. Give it with --data DIR.")
     return _score_model(request, config, segmenter, None, same_folder=False)
 
 
@@ -130,6 +140,7 @@ def _score_model(
 
 
 def _score_masks(request: Request) -> Outcome:
+    _require_effect(request, "a folder of masks", ["data.*"])
     config = compose(request.overrides, data_dir=request.data)
     if config.data.root is None:
         raise UserError(

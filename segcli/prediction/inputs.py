@@ -1,4 +1,4 @@
-"""Finds the images that the user means, and gives each its own output name."""
+"""Finds and reads the images that the user means, and gives each its own output name."""
 
 import glob
 import os
@@ -6,11 +6,26 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-from segcli.data import IMAGE_SUFFIXES
+from torch import Tensor
+
+from segcli.data import IMAGE_SUFFIXES, DataSpec, conform, read_image
 from segcli.errors import UserError
 
 FOLDER_SEPARATOR = "__"
+
+
+def read_input(source: Any, spec: DataSpec) -> Tensor:
+    """A path, a PIL image or an array, as C×H×W pixel values in the model's units."""
+    is_file = isinstance(source, Path)
+    pixels = read_image(source, spec) if is_file else conform(source, spec)
+    if spec.eight_bit and pixels.is_floating_point() and 0 < pixels.max() <= 1:
+        raise UserError(
+            f"{source if is_file else 'The image'} has values from 0 to 1, but the model takes 0 to 255. "
+            "Multiply by 255."
+        )
+    return pixels
 
 
 def find_images(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> tuple[list[Path], list[str]]:
@@ -38,7 +53,8 @@ def _expand(text: str, is_output: Callable[[Path], bool]) -> list[Path]:
         return [path]
     matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
-        raise UserError(f"No file or folder matches {text}. Check the spelling.")
+        cure = "Settings are flags here, such as --device cpu" if "=" in text else "Check the spelling"
+        raise UserError(f"No file or folder matches {text}. {cure}.")
     files = (file for match in matches for file in (images_in(match) if match.is_dir() else [match]))
     images = [file for file in files if _is_image(file) and not is_output(file)]
     if not images:

@@ -1,7 +1,7 @@
 """Predicts many files into one folder."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +9,13 @@ import torch
 from segcli import console
 from segcli.errors import UserError
 from segcli.prediction.inputs import find_images, output_names
-from segcli.prediction.outputs import Destination, is_predicted_mask, require_writable, write_outputs
+from segcli.prediction.outputs import (
+    Destination,
+    is_mask_of,
+    is_predicted_mask,
+    require_writable,
+    write_outputs,
+)
 from segcli.prediction.segmenter import Segmenter
 from segcli.prediction.tables import write_csv
 
@@ -51,10 +57,10 @@ def predict_files(segmenter: Segmenter, inputs: Sequence[str], destination: Dest
     return len(areas), len(problems) + len(sources) - len(areas)
 
 
-def _refuse_to_overwrite(sources: Sequence[Path], outputs: Iterable[dict[str, Path]]) -> None:
-    """Only earlier predictions may be replaced: never an input, and never someone's own masks."""
+def _refuse_to_overwrite(sources: Sequence[Path], outputs: Sequence[dict[str, Path]]) -> None:
+    """Only an image's own earlier results may be replaced: never an input, and never other masks."""
     inputs = {_identity(source): source for source in sources}
-    for paths in outputs:
+    for source, paths in zip(sources, outputs, strict=True):
         for path in paths.values():
             if (identity := _identity(path)) is None:
                 continue
@@ -64,6 +70,11 @@ def _refuse_to_overwrite(sources: Sequence[Path], outputs: Iterable[dict[str, Pa
                 raise UserError(
                     f"{path} exists and is not an earlier prediction. Move it, or choose another --out."
                 )
+        if _identity(paths["mask"]) and not is_mask_of(source, paths["mask"]):
+            raise UserError(
+                f"{paths['mask']} was predicted from another file than {source}. Choose another --out, or "
+                "delete the earlier results. Images that share a stem get their own names within one call."
+            )
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

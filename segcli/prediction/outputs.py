@@ -1,5 +1,7 @@
 """The files that prediction writes for one image."""
 
+import hashlib
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,9 +16,10 @@ from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from segcli import console
-from segcli.data import DataSpec, overlay, read_image
+from segcli.data import DataSpec, overlay
 from segcli.files import atomic_write, write_failure
 from segcli.prediction.geotiff import read_georeference, write_geotiff
+from segcli.prediction.inputs import read_input
 from segcli.prediction.regions import Region, split_evenly
 from segcli.prediction.segmenter import Segmenter
 
@@ -60,18 +63,33 @@ def require_writable(folder: Path) -> None:
 
 
 def is_predicted_mask(path: Path) -> bool:
+    return _png_text(path).get("Software") == SOFTWARE
+
+
+def is_mask_of(source: Path, mask: Path) -> bool:
+    """Whether `mask` was predicted from the file at `source`, rather than from one with the same stem."""
+    return _png_text(mask).get("Source") == _source_key(source, mask)
+
+
+def _source_key(source: Path, mask: Path) -> str:
+    # Relative, so that a project can move as a whole; hashed, since masks get passed on.
+    route = os.path.relpath(source.parent.resolve() / source.name, mask.parent.resolve())
+    return hashlib.sha256(os.fsencode(route)).hexdigest()[:16]
+
+
+def _png_text(path: Path) -> dict[Any, Any]:
     try:
         # Opened directly, since only the header is read and Pillow's size limit is beside the point.
         with PngImagePlugin.PngImageFile(path) as picture:
-            return picture.info.get("Software") == SOFTWARE
+            return picture.info
     except (OSError, SyntaxError, ValueError):
-        return False
+        return {}
 
 
 def write_outputs(segmenter: Segmenter, source: Path, paths: dict[str, Path]) -> Tensor:
     """Predict one image, write each file in `paths`, and return the mask."""
     spec = segmenter.spec
-    image = read_image(source, spec)
+    image = read_input(source, spec)
     tags = read_georeference(source, spec.exif) if "geotiff" in paths else []
     mask = segmenter.empty_mask(image)
     confidence = torch.empty(mask.shape, dtype=torch.uint8) if "confidence" in paths else None
@@ -91,11 +109,12 @@ def write_outputs(segmenter: Segmenter, source: Path, paths: dict[str, Path]) ->
                 stream.write(block.region, probabilities.cpu())
 
     indices = mask.numpy() if mask.dtype == torch.uint8 else mask.numpy().astype(np.uint16)
-    _save_png(paths["mask"], _mask_picture(indices, spec.colors))
+    key = _source_key(source, paths["mask"])
+    _save_png(paths["mask"], _mask_picture(indices, spec.colors), key)
     if confidence is not None:
-        _save_png(paths["confidence"], Image.fromarray(confidence.numpy()), compress_level=1)
+        _save_png(paths["confidence"], Image.fromarray(confidence.numpy()), key, compress_level=1)
     if "overlays" in paths:
-        _save_png(paths["overlays"], _overlay_picture(image, mask, spec), compress_level=1)
+        _save_png(paths["overlays"], _overlay_picture(image, mask, spec), key, compress_level=1)
     if "geotiff" in paths:
         if tags:
             write_geotiff(paths["geotiff"], indices, spec.colors, tags)
@@ -138,8 +157,9 @@ def _overlay_picture(image: Tensor, mask: Tensor, spec: DataSpec) -> Image.Image
     return picture
 
 
-def _save_png(path: Path, picture: Image.Image, **options: int) -> None:
+def _save_png(path: Path, picture: Image.Image, source_key: str, **options: int) -> None:
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", SOFTWARE)
+    text.add_text("Source", source_key)
     with atomic_write(path) as temporary:
         picture.save(temporary, "png", pnginfo=text, **options)

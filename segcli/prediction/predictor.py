@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from segcli import checkpoint, devices
-from segcli.data import conform, read_image
+from segcli import checkpoint, devices, onnx_file
 from segcli.errors import UserError
+from segcli.prediction.inputs import read_input
 from segcli.prediction.network import Network
 from segcli.prediction.segmenter import Options, Segmenter
 
@@ -57,15 +57,8 @@ class Predictor:
         return probabilities.numpy()
 
     def _read(self, image: ImageLike) -> Tensor:
-        spec = self._segmenter.spec
-        if isinstance(image, str | PathLike):
-            return read_image(Path(image).expanduser(), spec)
-        pixels = conform(image, spec)
-        if spec.eight_bit and pixels.is_floating_point() and 0 < pixels.max() <= 1:
-            raise UserError(
-                "The image's values run from 0 to 1, but the model takes 0 to 255. Multiply by 255."
-            )
-        return pixels
+        source = Path(image).expanduser() if isinstance(image, str | PathLike) else image
+        return read_input(source, self._segmenter.spec)
 
 
 def is_onnx(path: Path) -> bool:
@@ -75,7 +68,7 @@ def is_onnx(path: Path) -> bool:
 def open_model(path: Path, device: str, options: Options) -> Segmenter:
     """A run folder, a checkpoint or an ONNX export, ready to predict."""
     if is_onnx(path):
-        return _open_onnx(path, device, options)
+        return from_onnx(onnx_file.load(path), device, options)
     return from_checkpoint(checkpoint.load(path), device, options)
 
 
@@ -84,17 +77,13 @@ def from_checkpoint(loaded: checkpoint.Checkpoint, device: str, options: Options
     return Segmenter(Network.from_model(loaded.model.to(chosen), chosen), loaded.spec, options)
 
 
-def _open_onnx(path: Path, device: str, options: Options) -> Segmenter:
-    # Imported here, since onnxruntime is slow to load.
-    from segcli import onnx_file
-
+def from_onnx(model: onnx_file.OnnxModel, device: str, options: Options) -> Segmenter:
     if device not in ("auto", "cpu"):
-        raise UserError(f"{path} runs on the CPU only. For device={device}, use its checkpoint.")
-    model = onnx_file.load(path)
+        raise UserError(f"{model.path} runs on the CPU only. For device={device}, use its checkpoint.")
     if model.size is not None:
         if options.tile or options.scales != (1,):
             raise UserError(
-                f"{path} takes one image size, so it cannot tile or scale. Export without a size."
+                f"{model.path} takes one image size, so it cannot tile or scale. Export it without --size."
             )
         options = Options(0, options.flip)
     network = Network(model, model.geometry.total_stride, model.geometry.reach, torch.device("cpu"))

@@ -28,6 +28,7 @@ class Example:
     counts: ImageCounts
     worst: bool
     pictures: dict[str, str]
+    has_ignored: bool
 
 
 def pick_examples(
@@ -51,7 +52,7 @@ def render_examples(
     for position, counts in enumerate(worst + best):
         image, truth = split.load(counts.index)
         pictures = _pictures(image, truth, predict(counts.index, image), spec)
-        examples.append(Example(counts, position < len(worst), pictures))
+        examples.append(Example(counts, position < len(worst), pictures, counts.pixels < truth.numel()))
     return examples
 
 

@@ -75,6 +75,7 @@ def _confusion(evaluation: Evaluation) -> dict[str, Any]:
         "shares": shares,
         "mistakes": [int(row.argmax()) if row.any() else None for row in mistakes],
         "pixel_shares": ratio(evaluation.pixels, evaluation.pixels.sum()),
+        "occurring": np.count_nonzero(size),
         "matrix_classes": sorted(int(index) for index in largest if size[index]),
     }
 

@@ -3,6 +3,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -44,6 +45,15 @@ def test_table_csv_and_report(cli, scores, tiny_run, tmp_path):
     assert all(text in page for text in (rows[0]["image"], "<polyline", "Boundary F1"))
 
 
+@pytest.mark.parametrize(("flag", "name"), [("--per-image", "_classes.csv"), ("--report", "index.html")])
+def test_only_earlier_results_are_replaced(cli, tiny_run, tmp_path, flag, name):
+    (tmp_path / name).write_text("mine")
+    done = cli("eval", tiny_run, flag, tmp_path / name)
+    assert (done.code, done.out, (tmp_path / name).read_text()) == (2, "", "mine")
+    (tmp_path / name).unlink()
+    assert [cli("eval", tiny_run, flag, tmp_path / name).code for _ in range(2)] == [0, 0]
+
+
 @pytest.mark.parametrize("options", [[], ["--flip", "--scales", "0.75,1", "--tile", "24"]])
 def test_eval_scores_the_masks_that_predict_writes(cli, scores, tiny_run, tiny_data, tmp_path, options):
     assert cli("predict", tiny_run, tiny_data / "images", "--out", tmp_path, "--overlays", *options).code == 0
@@ -60,6 +70,18 @@ def test_an_onnx_file_scores_as_its_checkpoint(cli, scores, tiny_run, tiny_data,
     assert (found["images"], found["loss"]) == (scores["images"], None)
     assert found["mean_iou"] == pytest.approx(scores["mean_iou"], abs=2e-3)
     assert "--data" in cli("eval", file).err
+    assert "no effect on eval of an ONNX file" in cli("eval", file, "--data", tiny_data, "loss=focal").err
+
+    # Repeating the scale of training, which such a file applies itself, must not shrink images twice.
+    model = onnx.load(file)
+    (spec,) = (entry for entry in model.metadata_props if entry.key == "segcli.spec")
+    spec.value = json.dumps(json.loads(spec.value) | {"scale": 0.5})
+    onnx.save(model, file)
+    plain, repeated = (
+        cli("eval", file, "--data", tiny_data, "--json", *more) for more in ([], ["data.scale=0.5"])
+    )
+    assert plain.json() == repeated.json()
+    assert "data.scale=0.5 built in" in cli("eval", file, "--data", tiny_data, "data.scale=1").err
 
 
 def test_overrides_change_the_loss_and_the_scale(cli, scores, tiny_run):

@@ -113,13 +113,26 @@ def test_equal_stems_keep_their_own_masks(cli, tiny_run, photo):
     assert [Image.open(f"out/{name}.png").width for name in masks.values()] == [10, 11, 12, 13, 14]
 
 
+def test_a_later_call_keeps_the_mask_of_another_image_with_the_same_stem(cli, tiny_run, tmp_path, photo):
+    save(photo, "project/a/x.png")
+    save(photo.resize((9, 9)), "project/b/x.png")
+    assert cli("predict", tiny_run, "project/a", "--out", "project/out").code == 0
+    (tmp_path / "project").rename("moved")
+    done = cli("predict", tiny_run, "moved/b", "--out", "moved/out")
+    assert (done.code, "from another file" in done.err) == (2, True), done.err
+    assert Image.open("moved/out/x.png").size == photo.size
+    assert cli("predict", tiny_run, tmp_path / "moved/a/x.png", "--out", "moved/out").code == 0
+
+
 def test_bad_inputs_are_named_and_the_rest_go_on(cli, tiny_run, tmp_path, photo):
     save(photo, "in/z.png")
     (tmp_path / "in/cut.png").write_bytes((tmp_path / "in/z.png").read_bytes()[:200])
     tifffile.imwrite("in/bands.tif", np.zeros((9, 9, 7), np.uint8), planarconfig="contig")
+    tifffile.imwrite("in/unit.tif", np.asarray(photo, np.float32) / 255, photometric="rgb")
     done = cli("predict", tiny_run, "missing.png", "in", "--out", "out")
     assert done.code == 2
-    assert all(text in done.err for text in ("missing.png", "cut.png", "bands.tif", "3 of the 4"))
+    assert all(text in done.err for text in ("missing.png", "cut.png", "bands.tif", "4 of the 5"))
+    assert "unit.tif has values from 0 to 1" in done.err
     assert names_in(tmp_path / "out") == ["z.png"]
 
 

@@ -73,7 +73,6 @@ def test_pictures_show_the_classes_and_the_errors():
 
 
 def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
-
     spec = replace(spec_of(4), classes=(f"a{MARKUP}", "b\udcff", "c", "absent"))
     content = scored(spec, 2, [f"file{MARKUP}", "b"])
     settings = {"seed": 0, "data": {"root": f"root{MARKUP}", "remap": {f"key{MARKUP}": [1, None]}}}
@@ -87,6 +86,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     assert all(source.startswith("data:image/") for source in sources)
     assert not re.search(r"url\(|@import|\bnan\b", page.text)
     assert all(f"{word}{MARKUP}" in page.text for word in ("a", "file", "root", "remap.key"))
+    assert all(text in page.text for text in ("ignored", "neither truth nor prediction"))
     assert f"{100 * content['evaluation'].mean_iou:.1f}" in page.text
 
 
