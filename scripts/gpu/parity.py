@@ -41,7 +41,7 @@ def make_ops(shape: Shape, device: torch.device) -> dict[str, Op]:
 
     # Losses are summed: a mean's gradients would be so small that any would pass as close.
     return {
-        "max_pool": lambda x: ops.max_pool(x, 2)[0],
+        "max_pool": lambda x: ops.max_pool(x, 2, tolerance=0.25)[0],
         "unpool": lambda x: pool_and_unpool(x, 2, 0, True),
         "unpool_overlapping": lambda x: pool_and_unpool(x, 3, 1, False),
         "avg_pool": lambda x: ops.avg_pool(x, 2, ceil_mode=True),

@@ -82,18 +82,26 @@ def test_avg_pool_matches_torch(place, name):
     assert_close(x.grad, exact.grad)
 
 
+@functools.cache
+def special_case(shape, window, tolerance):
+    """Below 1 lie values within, exactly at and beyond a tolerance of 0.25."""
+    values = torch.tensor([-math.inf] * 4 + [0.0, -0.0, 0.625, 0.75, 0.875, 1.0, 1.0, math.inf, math.nan])
+    x = values[torch.randint(len(values), shape)]
+    x[0, 0] = -math.inf  # Padding must not win even here.
+    size = F.max_pool2d(x, *window, ceil_mode=True).shape[2:]
+    y, argmax = oracles.max_pool(x, size, *window, tolerance=tolerance)
+    return x, y, argmax, oracles.unpool(torch.from_numpy(y), argmax, shape[2:], *window)
+
+
 @pytest.mark.parametrize("tolerance", [0.0, 0.25])
 @pytest.mark.parametrize("window", SPECIAL_WINDOWS)
-def test_ties_nan_and_infinities(place, window, tolerance):
-    values = torch.tensor([-math.inf] * 4 + [0.0, -0.0, 0.875, 1.0, 1.0, math.inf, math.nan])
-    x = values[torch.randint(len(values), (1, 5, 5, 19))]
-    x[0, 0] = -math.inf  # Padding must not win even here.
+@pytest.mark.parametrize("shape", [(1, 5, 5, 19), (1, 16, 3, 36)], ids=["single elements", "whole vectors"])
+def test_ties_nan_and_infinities(place, shape, window, tolerance):
+    x, expected_y, expected_argmax, expected_x = special_case(shape, window, tolerance)
     y, argmax = ops.max_pool(place(x), *window, True, tolerance=tolerance)
-    expected_y, expected_argmax = oracles.max_pool(x, y.shape[2:], *window, tolerance=tolerance)
     assert_equal(y, expected_y)
     assert_equal(argmax, expected_argmax)
-    restored = ops.unpool(y, argmax, x.shape, *window)
-    assert_equal(restored, oracles.unpool(y.detach().cpu(), expected_argmax, x.shape[2:], *window))
+    assert_equal(ops.unpool(y, argmax, shape, *window), expected_x)
 
 
 def test_unpool_restores_an_odd_size(device):
