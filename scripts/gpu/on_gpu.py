@@ -22,6 +22,7 @@ PARTS = {
     "side_stream": 45,
     "other_thread": 45,
     "graph_capture": 45,
+    "compiled": 60,
     "training": 100,
     "sanitizer": 100,
     "benchmarks": 240,

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -81,6 +82,9 @@ def side_stream(device: torch.device) -> None:
     for op in make_ops(SMALL, device).values():
         late = torch.zeros_like(x)
         runtime.synchronize()
+        with runtime.stream(stream):  # A first call imports, loads and allocates, which outlasts the delay.
+            forward_and_backward(op, late)
+        runtime.synchronize()
         with runtime.stream(stream):
             if device.type == "cuda":
                 torch.cuda._sleep(200_000_000)  # cycles: about a tenth of a second
@@ -130,10 +134,25 @@ def graph_capture(device: torch.device) -> None:
     raise AssertionError("a bad label was not reported")
 
 
-def training(device: torch.device, *settings: str) -> None:
+def compiled(device: torch.device, **options: Any) -> None:
+    """Under torch.compile with its own CUDA graphs, which see the first loss of this process."""
+    x, layers = make_input(SMALL, torch.float32, "channels_last", device), make_ops(SMALL, device)
+
+    def network(x: torch.Tensor) -> torch.Tensor:
+        for name in ("unpool", "lrn", "focal_loss"):
+            x = layers[name](x)
+        return x
+
+    traced = torch.compile(network, fullgraph=True, **(options or {"mode": "reduce-overhead"}))
+    for _ in range(3):  # warm-up, recording and replay
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_matches_reference(network, x.neg_(), forward_and_backward(traced, x))
+
+
+def training(device: torch.device) -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
-        options = f"device={device.type}", *(settings or ["train.max_steps=200"]), "--out", str(run)
+        options = f"device={device.type}", "train.max_steps=200", "--out", str(run)
         subprocess.run([sys.executable, "-P", "-m", "segcli", "train", *options], check=True)
         history = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     first, last = history[0]["train_loss"], history[-1]["loss"]

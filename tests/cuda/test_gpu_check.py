@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from scripts.gpu import on_gpu, parts
+from scripts.gpu import on_gpu, parts, timing
 
 
 def test_without_a_gpu_it_says_so_and_fails(monkeypatch, capsys):
@@ -31,3 +31,12 @@ def test_a_failed_part_does_not_stop_the_others(monkeypatch, capsys):
 def test_a_part_that_hangs_is_ended(seconds):
     outcome = on_gpu.run_within([sys.executable, "-c", "import time; time.sleep(600)"], seconds)
     assert outcome.startswith("FAILED") and "time" in outcome
+
+
+def test_the_parts_that_compile_run_on_a_cpu(monkeypatch, capsys):
+    """This keeps their Python alive. It is here because tracing is slow under the emulator's sanitizers."""
+    cpu = torch.device("cpu")
+    parts.compiled(cpu, backend="eager")
+    monkeypatch.setattr(timing, "SETTINGS", timing.SETTINGS[:1])  # stock LRN has no float16 on a CPU
+    timing.report(cpu, (1, 8, 4, 8), repeats=1, compiler="eager")
+    assert capsys.readouterr().out.count("×") == 2 * 6

@@ -23,7 +23,7 @@ namespace emulator {
 using Thunk = void (*)(void** arguments);
 void register_kernel(void* kernel, Thunk thunk);
 void block_barrier();
-unsigned long long shuffle_down(unsigned long long bits, unsigned delta);
+unsigned long long shuffle_down(unsigned mask, unsigned long long bits, unsigned delta);
 
 template <class... Parameters, size_t... I>
 void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<I...>) {
@@ -52,9 +52,9 @@ inline float __uint_as_float(unsigned bits) { return emulator::same_bits<float>(
 inline unsigned __float_as_uint(float value) { return emulator::same_bits<unsigned>(value); }
 
 template <class T>
-T __shfl_down_sync(unsigned, T value, unsigned delta) {
+T __shfl_down_sync(unsigned mask, T value, unsigned delta) {
   using namespace emulator;
-  return same_bits<T>(shuffle_down(same_bits<unsigned long long>(value), delta));
+  return same_bits<T>(shuffle_down(mask, same_bits<unsigned long long>(value), delta));
 }
 
 // On a GPU these two are one PTX instruction each.

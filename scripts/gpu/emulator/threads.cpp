@@ -110,7 +110,8 @@ void run_block(unsigned threads, bool backwards) {
 
 void block_barrier() { pause(State::at_barrier); }
 
-unsigned long long shuffle_down(unsigned long long bits, unsigned delta) {
+unsigned long long shuffle_down(unsigned mask, unsigned long long bits, unsigned delta) {
+  if (mask != ~0u) fail("a shuffle's mask does not name the whole warp");
   Fiber& fiber = fibers[threadIdx.x];
   fiber.offered = bits;
   fiber.delta = delta;

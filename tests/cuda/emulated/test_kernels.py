@@ -5,7 +5,7 @@ import mmap
 import pytest
 import torch
 
-from scripts.gpu import parity, parts, timing
+from scripts.gpu import parity, parts
 from segcli import ops
 from segcli.backends.cuda import launcher, trial
 from segcli.backends.reference import REFERENCE
@@ -83,12 +83,9 @@ def test_half_types_round_as_torch_does(dtype):
     torch.testing.assert_close(ops.avg_pool(x, 2), expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_gpu_checks_run(monkeypatch, capsys):
+def test_the_gpu_checks_run():
     """As far as they can here: this keeps their Python alive, and says nothing of streams or speed."""
     parts.first_use(CPU)
     parts.large(CPU, (1, 8, 4, 8), images=3)
     parts.side_stream(CPU)
     parts.other_thread(CPU)
-    monkeypatch.setattr(timing, "SETTINGS", timing.SETTINGS[:1])  # stock LRN has no float16 on a CPU
-    timing.report(CPU, (1, 8, 4, 8), repeats=1, compiler="eager")
-    assert capsys.readouterr().out.count("×") == 2 * 6
