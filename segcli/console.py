@@ -125,7 +125,8 @@ def progress(label: str, total: float) -> Iterator[Bar]:
     else:
         columns = (
             TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=24),
+            # Short of the edge, or the terminal's ^C would wrap the line and leave a stale bar behind.
+            BarColumn(bar_width=min(max(stderr.width - 70, 4), 40)),
             TaskProgressColumn(),
             TextColumn("{task.fields[detail]}", markup=False),
         )

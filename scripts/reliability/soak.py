@@ -24,6 +24,7 @@ from segcli.data import shapes
 HEIGHT, WIDTH = 360, 480
 DRAWINGS = 40
 VAL_IMAGES = 101  # few enough for many validations, with their saves and reports, to fall into the run
+FEWEST_VALIDATIONS = 3  # as many as the parts that are compared
 ALLOWED_GROWTH = 0.02
 ALLOWED_EXTRA_FILES = 2
 
@@ -106,6 +107,9 @@ def main() -> int:
     print_table(samples)
     memory, files = growth(samples)
     print(f"\n{history[-1]['step']} steps, {history[-1]['epoch']:.1f} epochs, {len(history)} validations.")
+    if len(history) < FEWEST_VALIDATIONS:
+        print("FAILED: the run was too short to judge. Give more --minutes.")
+        return 1
     print(f"Last third against the second: memory {memory:+.2%}, open files {files:+.0f}.")
     print(
         "Flat."

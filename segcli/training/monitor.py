@@ -36,7 +36,7 @@ class Monitor:
     def stopping(self) -> None:
         """A step can take long enough for a user to press Ctrl-C again, which would skip the save."""
         if self._bar is not None:
-            self._bar.rename("stopping to save")
+            self._bar.rename("stopping")
 
     def saw_loss(self, loss: float) -> None:
         self._losses.append(loss)

@@ -27,7 +27,7 @@ from tests.reliability.helpers import (
     [
         "train.average=0.9 train.accumulate=2 loss.num_gradients=200 augment.rotate=true",
         "train.optimizer=sgd train.decay=cosine loss=focal train.freeze_batch_norm=true",
-        "train.optimizer=sgd train.momentum=0 train.val_every=null data.val_share=0",
+        "train.optimizer=sgd train.momentum=0 train.val_every=null data.val_share=0 train.deep_supervision=1",
     ],
 )
 def test_a_stopped_run_ends_with_the_same_bits_whatever_the_workers(cli, command, tmp_path, run, settings):
