@@ -85,7 +85,7 @@ def main() -> None:
         if arguments.openvino:
             runtimes["OpenVINO"] = in_openvino(path, runtimes["onnxruntime"])
         megabytes = path.stat().st_size / 1e6
-        print(f"{loaded.config.model.name}, step {loaded.step}, {count} images, {megabytes:.1f} MB")
+        print(f"{loaded.config.model.name}, step {loaded.step}, images: {count}, {megabytes:.1f} MB")
     print(f"{'images':<10} {'runtime':<12} {'mIoU':>7} {'equal pixels':>13} {'worst image':>12}")
     measure(runtimes, split, "as stored", lambda image: image)
     measure(runtimes, split, "flat", lambda image: flatten(image, loaded.spec))

@@ -69,6 +69,7 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
     comparison, images = exported.comparison, exported.samples.images
     batch, sides = ("N", "H×W") if size is None else ("1", "{}×{}".format(*size))
     height, width = images[0].shape[2:]
+    error = comparison.logit_error
     size_in_bytes = exported.path.stat().st_size
     # Rounded down, so that 100% means every pixel.
     equal = math.floor(comparison.equal_pixels * 10_000) / 10_000
@@ -79,7 +80,7 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
         "speed": f"{comparison.seconds * 1000:.1f} ms for 1×{spec.channels}×{height}×{width} "
         f"in {exported.runtime}, on {_count(torch.get_num_threads(), 'CPU thread')}",
         "agreement": f"{equal:.2%} of pixels in {_count(len(images), exported.samples.kind + ' image')}; "
-        f"logits within {comparison.logit_error:.0e} of their range",
+        + (f"logits within {error:.0e} of their range" if error else "logits equal"),
     }
     if exported.format == "safetensors":
         del rows["input"], rows["output"]
@@ -94,7 +95,7 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
     if equal < LOW_AGREEMENT:
         console.warn(
             "The file computes the same model, but rounding decides near-ties differently in each runtime. "
-            "Longer training and model.encoder_addition=true both make a model less sensitive to them."
+            "Training with model.encoder_addition=true makes a model less sensitive to them."
         )
 
 

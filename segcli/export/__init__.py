@@ -39,7 +39,13 @@ def export(
     with atomic_write(path) as temporary:
         console.note(f"Exporting {checkpoint.path} as {format}")
         module = importlib.import_module(f"{__name__}.{_MODULES[format]}")
-        module.write(checkpoint, temporary, metadata, size)
+        try:
+            module.write(checkpoint, temporary, metadata, size)
+        except RuntimeError as error:  # torch's exporters, on a layer of some other timm encoder
+            raise JobError(
+                f"torch cannot write {checkpoint.path} as {format} ({_first_line(error)}). "
+                f"Nothing was written to {path}. Try a fixed --size, or another --format."
+            ) from error
         chosen = samples.choose(checkpoint, size)
         console.note("Running the file and comparing it with the checkpoint")
         try:
@@ -54,4 +60,7 @@ def export(
 
 
 def _first_line(error: Exception) -> str:
+    # The ONNX exporter wraps the cause in a page of advice for its own developers.
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

@@ -1,6 +1,27 @@
+import functools
+import gc
 import sys
 
 import pytest
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_operator_table():
+    """torch has onnxscript compile its table of operators anew for each export, at over a second a time."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", functools.cache(onnxscript_apis.get_torchlib_ops))
+        yield
+
+
+@pytest.fixture(scope="package", autouse=True)
+def rare_collections():
+    """Tracing makes so many objects that each export would spend a second looking for cycles."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    yield
+    gc.set_threshold(*usual)
 
 
 @pytest.fixture(scope="session")

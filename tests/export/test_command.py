@@ -14,7 +14,7 @@ from tests.export.helpers import noise, save_checkpoint
 
 @pytest.fixture
 def run(tmp_path):
-    save_checkpoint(tmp_path / "run", "model=mini", "model.widths=[4]", "model.pool=avg", scale=0.5)
+    save_checkpoint(tmp_path / "run", "model=basic", "model.widths=[4]", "model.pool=avg", scale=0.5)
     shutil.copy(tmp_path / "run/best.safetensors", tmp_path / "run/last.safetensors")
     return tmp_path / "run"
 
@@ -35,15 +35,26 @@ def test_onnx_is_checked_on_the_validation_images(cli, tiny_run, tmp_path):
     assert "validation image" in done.out
     assert len(done.err.splitlines()) == 2, done.err
     assert onnx_file.load(tmp_path / "new/a.onnx").size == (33, 50)
+    assert [file.name for file in (tmp_path / "new").iterdir()] == ["a.onnx"]
 
 
 def test_the_format_follows_the_name(cli, run, tmp_path):
-    done = cli("export", run, "--out", tmp_path / "a.pt2")
+    done = cli("export", run, "--out", tmp_path / "a.pt2", "--size", "21x30")
     assert done.code == 0, done.err
     assert "4 generated images" in done.out
     assert "out of reach" in done.err
-    assert "N×5×H×W" in done.out
+    assert "1×5×21×30" in done.out
     assert zipfile.is_zipfile(tmp_path / "a.pt2")
+
+
+def test_a_layer_that_torch_cannot_export_is_named(cli, run, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("A page of advice") from NotImplementedError("no rule for aten.exotic")
+
+    monkeypatch.setattr(torch.export, "export", refuse)
+    done = cli("export", run)
+    assert (done.code, "no rule for aten.exotic" in done.err) == (1, True), done.err
+    assert sorted(file.name for file in run.iterdir()) == ["best.safetensors", "last.safetensors"]
 
 
 def test_weights_rebuild_the_model(cli, run):

@@ -17,7 +17,7 @@ from tests.export.helpers import noise, save_checkpoint
 
 @pytest.fixture(scope="module")
 def good(tmp_path_factory):
-    loaded = save_checkpoint(tmp_path_factory.mktemp("run"), "model=mini", "model.widths=[6,6]")
+    loaded = save_checkpoint(tmp_path_factory.mktemp("run"), "model=mini", "model.widths=[6]")
     return loaded, export(loaded).path
 
 
@@ -103,7 +103,7 @@ def test_ties_lower_the_agreement_but_pass(good):
 
 
 def test_a_diverged_model_is_named_as_the_cause(good, tmp_path):
-    loaded = save_checkpoint(tmp_path, "model=mini", "model.widths=[6,6]")
+    loaded = save_checkpoint(tmp_path, "model=mini", "model.widths=[6]")
     loaded.model.classifier.bias.data[0] = torch.nan
     with pytest.raises(Mismatch, match="checkpoint itself"):
         logit_error(FullSize(loaded.model), onnx_format.Runner(good[1]), noise(loaded.spec, 1, 8, 8))

@@ -8,59 +8,68 @@ from pathlib import Path
 
 import onnx
 import pytest
+import timm
 import torch
 
 import segcli
 from segcli import onnx_file
 from segcli.errors import UserError
-from segcli.export import export, onnx_format, pt2_format
+from segcli.export import onnx_format, pt2_format, weights_format
 from segcli.export.comparison import logit_error
 from segcli.export.whole_image import WholeImage
 from tests.export.helpers import noise, save_checkpoint
 
-# Exports are slow, so each case joins several options.
+# Tracing an open size is slow, and each further level slows it more than the last. So each case joins
+# several options and has few levels, and the two deep models are exported whole at one odd size.
 CASES = {
-    "resnet18": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
-    "basic": ("model=basic model.widths=[6,4,4,4]", {}),
-    "vgg16": ("model=vgg16 model.widths=[4,4,4,4,4] model.output_stride=4 model.lrn=true", {"channels": 7}),
+    "pyramid": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
+    "basic": ("model=basic model.widths=[6]", {}),
     "valid": (
-        "model=basic model.widths=[4,4,4] model.padding=valid model.output_stride=2 "
-        "model.encoder_addition=true",
+        "model=basic model.widths=[4,4] model.padding=valid model.encoder_addition=true",
         {"channels": 1, "pixel_max": 65535.0},
     ),
-    "overlapping": ("model=mini model.widths=[4,4] model.pool_window=3 model.pool_stride=2", {"channels": 4}),
-    "average": ("model=mini model.widths=[4,4] model.pool=avg model.encoder_addition=true", {"channels": 2}),
+    "overlapping": ("model=mini model.widths=[4] model.pool_window=3 model.pool_stride=2", {"channels": 4}),
+    "average": (
+        "model=basic model.widths=[4,4] model.pool=avg model.padding=valid model.output_stride=2",
+        {"channels": 2},
+    ),
     "average-padded": (
-        "model=mini model.widths=[4] model.pool=avg model.pool_window=4 model.pool_stride=3",
+        "model=basic model.widths=[4] model.pool=avg model.pool_window=4 model.pool_stride=3",
         {"scale": 0.3},
     ),
+    "resnet18": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
+    "vgg16": ("model=vgg16 model.widths=[4,4,4,4,4] model.output_stride=4 model.lrn=true", {"channels": 7}),
 }
+FIXED_SIZES = {"resnet18": (45, 67), "vgg16": (37, 75)}
+OPEN_CASES = [case for case in CASES if case not in FIXED_SIZES]
 SHAPES = [(1, 1, 1), (2, 2, 3), (1, 7, 1), (3, 45, 23), (1, 64, 96)]
-RUNNERS = {"onnx": onnx_format.Runner, "pt2": pt2_format.Runner}
-PT2_CASES = ["valid", "overlapping"]
+FORMATS = {"onnx": onnx_format, "pt2": pt2_format, "safetensors": weights_format}
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
+    """Writes without export's own check, since the tests make a stricter one."""
+
     @functools.cache
-    def make(case, format, size=None):
+    def make(case, format):
         overrides, data = CASES[case]
-        loaded = save_checkpoint(tmp_path_factory.mktemp(case), *overrides.split(), **data)
-        if format != "pt2":
-            return loaded, export(loaded, format=format, size=size).path
-        # Written without its check, as loading takes seconds and the tests do it anyway.
-        path = loaded.path.with_name("model.pt2")
-        pt2_format.write(loaded, path, onnx_file.describe(case, loaded.spec, loaded.model.geometry), size)
+        with pytest.MonkeyPatch.context() as patch:
+            if case == "pyramid":  # ResNet-18's stem and first stage
+                patch.setattr(timm, "create_model", functools.partial(timm.create_model, out_indices=(0, 1)))
+            loaded = save_checkpoint(tmp_path_factory.mktemp(case), *overrides.split(), **data)
+            metadata = onnx_file.describe(case, loaded.spec, loaded.model.geometry)
+        path = loaded.path.with_name(f"model.{format}")
+        FORMATS[format].write(loaded, path, metadata, FIXED_SIZES.get(case))
         return loaded, path
 
     return make
 
 
-@pytest.mark.parametrize(("case", "format"), [(c, "onnx") for c in CASES] + [(c, "pt2") for c in PT2_CASES])
+@pytest.mark.parametrize(("case", "format"), [*((case, "onnx") for case in CASES), ("valid", "pt2")])
 def test_runs_at_odd_and_tiny_sizes(exported, case, format):
     loaded, path = exported(case, format)
-    runner = RUNNERS[format](path)
-    for batch, height, width in SHAPES:
+    runner = FORMATS[format].Runner(path)
+    for batch, height, width in SHAPES if case in OPEN_CASES else [(1, *FIXED_SIZES[case])]:
         image = noise(loaded.spec, batch, height, width)
         assert runner.run(image).shape == (batch, 5, height, width)
         assert logit_error(WholeImage(loaded.model, loaded.spec), runner, image) < 1e-4
@@ -93,30 +102,29 @@ def test_onnx_describes_itself(exported):
     assert (opened.geometry, opened.spec.mean, opened.size) == (loaded.model.geometry, loaded.spec.mean, None)
 
 
-@pytest.mark.parametrize("format", ["onnx", "pt2", "safetensors"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_files_hold_no_paths(exported, format):
-    _, path = exported("resnet18", format)
+    _, path = exported("pyramid", format)
     content = path.read_bytes()
     for private in ("private-data", path.parent, Path(segcli.__file__).parent, Path(torch.__file__).parent):
         assert str(private).encode() not in content
-    assert {file.name for file in path.parent.iterdir()} == {"best.safetensors", path.name}
 
 
 def test_fixed_size_leaves_no_size_arithmetic(exported):
-    loaded, path = exported("valid", "onnx", (21, 30))
+    loaded, path = exported("vgg16", "onnx")
     assert not {node.op_type for node in onnx.load(path).graph.node} & {"Shape", "Range"}
     model = onnx_file.load(path)
-    assert model.size == (21, 30)
-    assert model(noise(loaded.spec, 1, 21, 30)).shape == (1, 5, 21, 30)
+    assert model.size == (37, 75)
+    assert model(noise(loaded.spec, 1, 37, 75)).shape == (1, 5, 37, 75)
     with pytest.raises(UserError, match="without --size"):
-        model(noise(loaded.spec, 1, 30, 21))
+        model(noise(loaded.spec, 1, 75, 37))
 
 
-@pytest.mark.parametrize("case", ["resnet18", "basic"])
+@pytest.mark.parametrize("case", ["resnet18", "pyramid", "basic"])
 def test_openvino_agrees(exported, openvino, case):
     loaded, path = exported(case, "onnx")
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    for shape in [(1, 1, 1), (2, 45, 23), (1, 64, 96)]:
+    for shape in [(1, 1, 1), (2, 45, 23), (1, 64, 96)] if case in OPEN_CASES else [(1, *FIXED_SIZES[case])]:
         image = noise(loaded.spec, *shape)
         with torch.no_grad():
             expected = WholeImage(loaded.model, loaded.spec)(image)
@@ -137,7 +145,7 @@ print(json.loads(json.loads(files["metadata.json"])["classes"])[0])
 
 
 def test_pt2_runs_without_segcli(exported, tmp_path):
-    loaded, path = exported("resnet18", "pt2")
+    loaded, path = exported("pyramid", "pt2")
     image = noise(loaded.spec, 2, 45, 70)
     torch.save(image, tmp_path / "image.pt")
     command = [sys.executable, "-c", WITHOUT_SEGCLI, path]

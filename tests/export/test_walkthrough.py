@@ -9,7 +9,14 @@ from PIL import Image
 
 PAGE = Path(__file__).parents[2] / "docs" / "walkthrough.md"
 # Offline and short.
-QUICK = ["model=mini", "model.widths=[8,16]", "train.max_steps=40", "train.batch_size=4", "device=cpu"]
+QUICK = [
+    "model=mini",
+    "model.widths=[8]",
+    "train.max_steps=40",
+    "train.batch_size=4",
+    "train.crop=48",
+    "device=cpu",
+]
 
 
 def blocks(language):
