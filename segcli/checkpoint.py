@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from segcli import __version__, console, models
 from segcli.config import Config, from_saved
-from segcli.data import DataSpec
+from segcli.data import IMAGE_SUFFIXES, DataSpec
 from segcli.errors import JobError, UserError
 from segcli.files import atomic_write, expand_home, sync_folder
 from segcli.models.base import SegNet
@@ -110,6 +110,8 @@ def locate(path: str | PathLike[str]) -> Path:
         return _best_in(file)
     if not os.path.isfile(file):  # noqa: PTH113
         raise UserError(f"{file} does not exist. Give a run folder or a .safetensors checkpoint.")
+    if file.suffix.lower() in (".onnx", ".pt2", ".pt", ".pth", *IMAGE_SUFFIXES):
+        raise UserError(f"{file} is not a segcli checkpoint. Give a run folder or its {BEST}.")
     return file
 
 

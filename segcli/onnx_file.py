@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from segcli import __version__
 from segcli.data import DataSpec
 from segcli.errors import UserError
+from segcli.files import expand_home
 from segcli.models.geometry import Geometry
 
 FORMAT = 1
@@ -77,7 +78,7 @@ class OnnxModel(nn.Module):
 
 
 def load(path: str | os.PathLike[str]) -> OnnxModel:
-    file = Path(path).expanduser()
+    file = expand_home(path)
     cure = "Write it with `segcli export MODEL`."
     if not file.is_file():
         raise UserError(f"{file} does not exist. {cure}")

@@ -21,3 +21,4 @@ train:
   warmup: 0
   decay: constant
   average: 0
+  recalibrate: false

@@ -14,6 +14,7 @@ from rich.text import Text
 from segcli import console
 from segcli.cli.predict import Flip, Scales, Tile, parse_scales
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 if TYPE_CHECKING:
     from segcli.evaluation.job import Outcome
@@ -70,7 +71,7 @@ def evaluate(
     per_image, report = _output("--per-image", per_image, ".csv"), _output("--report", report, ".html")
     options = Options(tile, flip, parse_scales(scales))
     outcome = job.run(
-        job.Request(model.expanduser(), data, split, overrides or [], options, mask_values.value)
+        job.Request(expand_home(model), data, split, overrides or [], options, mask_values.value)
     )
     if as_json:
         print(json.dumps({"split": outcome.split_name, **outcome.evaluation.to_json()}, allow_nan=False))
@@ -80,7 +81,7 @@ def evaluate(
         job.write_image_scores(per_image, outcome.evaluation)
         console.note(f"Wrote {per_image}")
     if report is not None:
-        _write_report(report, model.expanduser(), outcome)
+        _write_report(report, expand_home(model), outcome)
         console.note(f"Wrote {report}")
 
 
@@ -94,7 +95,7 @@ def _output(flag: str, path: Path | None, suffix: str) -> Path | None:
         raise UserError(
             f"{flag} takes the name of a {suffix} file, not '{path}'. Try {flag} {flag[2:]}{suffix}."
         )
-    path = path.expanduser()
+    path = expand_home(path)
     require_writable(path.parent)
     if not _replaceable(path, _SIGNATURES[suffix]):
         raise UserError(f"{path} exists and is not an earlier result of {flag}. Choose another name.")

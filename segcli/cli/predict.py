@@ -8,6 +8,7 @@ import typer
 
 from segcli import console
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 _HOW, _EXTRAS = "How to predict", "Extra files, each in its own sub-folder"
 
@@ -72,8 +73,8 @@ def predict(
         "probabilities": probabilities,
         "geotiff": geotiff,
     }
-    destination = Destination(out.expanduser(), frozenset(kind for kind in wanted if wanted[kind]), areas)
-    segmenter = open_model(model.expanduser(), device, Options(tile, flip, parse_scales(scales)))
+    destination = Destination(expand_home(out), frozenset(kind for kind in wanted if wanted[kind]), areas)
+    segmenter = open_model(expand_home(model), device, Options(tile, flip, parse_scales(scales)))
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
     written, failed = predict_files(segmenter, inputs, destination)

@@ -7,7 +7,7 @@ from segcli.config.checks import one_of, positive, require, within
 from segcli.config.data import DataConfig
 from segcli.config.model import ModelConfig
 
-_DURATION = re.compile(r"(?:(\d*\.?\d+)h)?(?:(\d*\.?\d+)m(?:in)?)?(?:(\d*\.?\d+)s)?")
+_DURATION = re.compile(r"(?:(\d*\.?\d+)d)?(?:(\d*\.?\d+)h)?(?:(\d*\.?\d+)m(?:in)?)?(?:(\d*\.?\d+)s)?")
 
 
 @dataclass
@@ -23,7 +23,8 @@ class LossConfig:
     def __post_init__(self) -> None:
         one_of("loss.name", self.name, ("nll", "focal"))
         if isinstance(self.class_weights, str):
-            one_of("loss.class_weights", self.class_weights, ("none", "sqrt", "median"))
+            known = self.class_weights in ("none", "sqrt", "median")
+            require(known, "loss.class_weights", self.class_weights, "use none, sqrt, median or [1,2,...]")
         else:
             for weight in self.class_weights:
                 within("loss.class_weights", weight, 0)
@@ -87,6 +88,7 @@ class TrainConfig:
     init: str | None = None  # a run or checkpoint to fine-tune
     precision: str = "auto"
     freeze_batch_norm: bool = False
+    recalibrate: bool = True  # measure batch norm's statistics afresh at the end
     sync_batch_norm: bool = False
     workers: int | None = None  # loader processes
 
@@ -121,9 +123,10 @@ class TrainConfig:
         if self.time is None:
             return None
         match = _DURATION.fullmatch(self.time.replace(" ", "").lower())
-        require(bool(match), "train.time", self.time, "give a unit, as in 90s, 10m or 1h30m")
+        require(bool(match and match[0]), "train.time", self.time, "give a unit, as in 90s, 10m or 1h30m")
         assert match is not None
-        return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True))
+        units = (86400, 3600, 60, 1)
+        return sum(float(part or 0) * unit for part, unit in zip(match.groups(), units, strict=True))
 
 
 @dataclass

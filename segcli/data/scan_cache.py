@@ -5,14 +5,13 @@ import os
 import zlib
 from contextlib import suppress
 from hashlib import sha1
-from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
 from segcli import __version__
 from segcli.errors import JobError, UserError
-from segcli.files import atomic_write
+from segcli.files import atomic_write, expand_home
 
 # Raise this when a file's facts would come out differently.
 _FORMAT = 2
@@ -20,7 +19,7 @@ _FORMAT = 2
 
 class ScanCache:
     def __init__(self, root: str, settings: str) -> None:
-        folder = Path(os.environ.get("SEGCLI_CACHE_DIR") or user_cache_path("segcli")).expanduser()
+        folder = expand_home(os.environ.get("SEGCLI_CACHE_DIR") or user_cache_path("segcli"))
         name = sha1(ascii((_FORMAT, __version__, root, settings)).encode()).hexdigest()
         self._path = folder / "scans" / f"{name}.json.z"
         self._root = root

@@ -21,6 +21,7 @@ from segcli.export.samples import Samples
 from segcli.export.tracing import ARGMAX, Substitute
 from segcli.export.whole_image import WholeImage
 from segcli.models.base import SegNet
+from segcli.models.block import TIE_TOLERANCE
 from segcli.prediction import Network, Segmenter
 
 # As a share of a map's largest value. Rounding stays a hundred times below it.
@@ -90,8 +91,8 @@ def _sharing(argmaxes: Mapping[str, Tensor]) -> Substitute:
         shared = argmaxes.get(f"{ARGMAX}{number}", own).to(torch.uint8)
         if shared.shape != own.shape:
             raise Mismatch(f"pooling {number + 1} gives shape {tuple(shared.shape)}, not {tuple(own.shape)}")
-        window = options[:3]
-        if _share(ops.gather(x, shared, *window) - ops.gather(x, own, *window), x) > LIMIT:
+        shortfall = y - ops.gather(x, shared, *options[:3]) - TIE_TOLERANCE
+        if _share(shortfall.clamp(min=0), x) > LIMIT:
             raise Mismatch(f"pooling {number + 1} picks cells that do not hold the maximum")
         return y, shared
 

@@ -6,13 +6,14 @@ import safetensors
 
 from segcli.checkpoint import BEST, LAST
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 FORMATS = ("onnx", "pt2", "safetensors")
 
 
 def resolve(checkpoint: Path, out: Path | None, format: str | None) -> tuple[Path, str]:
     """The file to write and its format. Each follows from the other where only one is given."""
-    out = checkpoint.parent if out is None else out.expanduser()
+    out = checkpoint.parent if out is None else expand_home(out)
     if out.is_dir():
         format = format or "onnx"
         out = out / _default_name(checkpoint, format)

@@ -16,6 +16,9 @@ from segcli.models.pooling import Pooling, Switches
 
 __all__ = ["Classifier", "ConvBlock", "DecoderBlock", "EncoderBlock", "accelerate"]
 
+# In use, values this close to a window's maximum count as tied. Otherwise rounding would decide the argmax
+# in flat regions, and each runtime would give other masks there. Batch norm keeps the maps near unit size.
+TIE_TOLERANCE = 1e-3
 _COMPUTED = fused.Wanted(compute=True)
 
 
@@ -68,9 +71,11 @@ class EncoderBlock(nn.Module):
         self.block, self.pooling, self.keep_features = block, pooling, keep_features
 
     def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
+        tolerance = 0.0 if self.training else TIE_TOLERANCE
         if not self.block.fuses_with(x, self.pooling):
-            return self.pooling.down(self.block(x), self.keep_features)
-        result = self.block.run_fused(fused.Source.of(x), fused.Wanted(self.keep_features, tolerance=0.0))
+            return self.pooling.down(self.block(x), self.keep_features, tolerance)
+        wanted = fused.Wanted(self.keep_features, tolerance=tolerance)
+        result = self.block.run_fused(fused.Source.of(x), wanted)
         assert result.pooled is not None
         return result.pooled, Switches(
             result.argmax, result.size, result.full if self.keep_features else None

@@ -50,10 +50,12 @@ class Pooling:
         """Whether the convolution kernels can do this pooling and unpooling themselves."""
         return self == Pooling("max", 2, 2, 0)
 
-    def down(self, x: Tensor, keep_features: bool = False) -> tuple[Tensor, Switches]:
+    def down(self, x: Tensor, keep_features: bool = False, tolerance: float = 0.0) -> tuple[Tensor, Switches]:
         argmax = None
         if self.kind == "max":
-            y, argmax = ops.max_pool(x, self.window, self.stride, self.padding, ceil_mode=True)
+            y, argmax = ops.max_pool(
+                x, self.window, self.stride, self.padding, ceil_mode=True, tolerance=tolerance
+            )
         else:
             y = ops.avg_pool(x, self.window, self.stride, self.padding, ceil_mode=True)
         return y, Switches(argmax, (x.shape[2], x.shape[3]), x if keep_features else None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from segcli.config.model import ModelConfig
 from segcli.errors import UserError, nearest
+from segcli.files import expand_home
 
 
 def create_encoder(config: ModelConfig, in_channels: int) -> Any:
@@ -31,7 +32,7 @@ def create_encoder(config: ModelConfig, in_channels: int) -> Any:
     if not config.pretrained:
         return untrained
     if config.weights is not None:
-        return _load_file(create, untrained, Path(config.weights).expanduser(), name)
+        return _load_file(create, untrained, expand_home(config.weights), name)
     try:
         return create(pretrained=True)
     except Exception as error:  # the hub and its HTTP client share no base class

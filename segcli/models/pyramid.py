@@ -11,6 +11,7 @@ from segcli.errors import UserError
 from segcli.models.base import Normalize, SegNet
 from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock, accelerate
 from segcli.models.geometry import Geometry
+from segcli.models.initialisation import CLASSIFIER_GAIN, scale_filters, set_gains, start_as_blur
 from segcli.models.pooling import Pooling
 from segcli.models.pretrained import create_encoder
 
@@ -59,21 +60,15 @@ class PyramidSegNet(SegNet):
         self.geometry = Geometry(config.output_stride, 0, used[-1], REACH)
         self._favour_the_deep_path()
 
-    @torch.no_grad()
     def _favour_the_deep_path(self) -> None:
         """Start with the deep features passing through, rather than drowned out by the added maps."""
         for part in (self.bottom, self.laterals, self.narrow, self.decoder):
-            for conv in part.modules():
-                if isinstance(conv, nn.Conv2d):
-                    conv.weight.mul_(0.5)  # before batch norm, smaller weights only learn faster
-        for part, gain in ((self.laterals, 0.3), (self.narrow, 2.0), (self.decoder[-1], 2.0)):
-            for norm in part.modules():
-                if isinstance(norm, nn.BatchNorm2d):
-                    norm.weight.fill_(gain)
-        for conv in self.decoder.modules():
-            if isinstance(conv, nn.Conv2d):
-                _start_as_blur(conv.weight)
-        self.classifier.weight.mul_(3)
+            scale_filters(part, 0.5)  # before batch norm, smaller weights only learn faster
+        set_gains(self.laterals, 0.3)
+        set_gains(self.narrow, 2)
+        start_as_blur(self.decoder)
+        set_gains(self.decoder[-1], 2)
+        scale_filters(self.classifier, CLASSIFIER_GAIN)
 
     def forward(self, image: Tensor) -> Tensor:
         x = self.normalize(image)
@@ -91,15 +86,6 @@ class PyramidSegNet(SegNet):
         if self.multiple == 1:
             return x
         return x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
-
-
-def _start_as_blur(weight: Tensor) -> None:
-    """Random 3×3 filters would turn the holes that unpooling leaves into noise. A blur fills them."""
-    taps = weight.new_tensor([1, 1.5, 1])
-    blur = torch.outer(taps, taps) / taps.square().sum()
-    mixing = nn.init.orthogonal_(weight.new_empty(weight.shape[:2]))
-    strength = weight.flatten(1).norm(dim=1).mean()
-    weight.mul_(0.2).add_(strength * mixing[..., None, None] * blur)
 
 
 def _rounds_up(encoder: nn.Module, in_channels: int, strides: list[int]) -> bool:

@@ -10,6 +10,7 @@ from segcli.config.model import ModelConfig
 from segcli.models.base import Normalize, SegNet
 from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.geometry import Geometry
+from segcli.models.initialisation import CLASSIFIER_GAIN, scale_filters, start_as_blur, start_as_mixing
 from segcli.models.pooling import Pooling
 
 
@@ -19,10 +20,11 @@ class Design:
     depths: tuple[int, ...]  # convolutions per stage; the last entry serves any further stages
     decoder_relu: bool = True
     mirrored_classifier: bool = False  # the mirror of the first convolution gives the logits
+    quick_start: bool = False  # in place of the paper's He initialisation
 
 
 DESIGNS = {
-    "mini": Design(kernel=3, depths=(2,)),
+    "mini": Design(kernel=3, depths=(1, 2), quick_start=True),
     "basic": Design(kernel=7, depths=(1,), decoder_relu=False),
     "vgg16": Design(kernel=3, depths=(2, 2, 3), mirrored_classifier=True),
 }
@@ -62,6 +64,10 @@ class SymmetricSegNet(SegNet):
         self.classifier = Classifier(
             features, num_classes, design.kernel if design.mirrored_classifier else 1
         )
+        if design.quick_start:
+            start_as_mixing(self.encoder[1:])  # the first stage stays random, to find edges
+            start_as_blur(self.decoder)
+            scale_filters(self.classifier, CLASSIFIER_GAIN)
         levels = len(config.widths)
         self.geometry = Geometry(
             config.output_stride, border, pooling.stride**levels, reach + 2 * config.output_stride

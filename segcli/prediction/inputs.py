@@ -12,6 +12,7 @@ from torch import Tensor
 
 from segcli.data import IMAGE_SUFFIXES, DataSpec, conform, read_image
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 FOLDER_SEPARATOR = "__"
 
@@ -48,7 +49,7 @@ def find_images(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> tup
 
 def _expand(text: str, is_output: Callable[[Path], bool]) -> list[Path]:
     # Unlike their pathlib twins, these two take any name and any absolute pattern.
-    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    path = expand_home(text)
     if path.is_file():
         return [path]
     matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from segcli import checkpoint, devices, onnx_file
 from segcli.errors import UserError
+from segcli.files import expand_home
 from segcli.prediction.inputs import read_input
 from segcli.prediction.network import Network
 from segcli.prediction.segmenter import Options, Segmenter
@@ -42,7 +43,7 @@ class Predictor:
         scales: Sequence[float] = (1.0,),
     ) -> "Predictor":
         """Open a run folder, a checkpoint or an ONNX export, with the options of `segcli predict`."""
-        return cls(open_model(Path(path).expanduser(), device, Options(tile, flip, tuple(scales))))
+        return cls(open_model(expand_home(path), device, Options(tile, flip, tuple(scales))))
 
     def predict(self, image: ImageLike) -> NDArray[np.integer]:
         """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored."""
@@ -57,7 +58,7 @@ class Predictor:
         return probabilities.numpy()
 
     def _read(self, image: ImageLike) -> Tensor:
-        source = Path(image).expanduser() if isinstance(image, str | PathLike) else image
+        source = expand_home(image) if isinstance(image, str | PathLike) else image
         return read_input(source, self._segmenter.spec)
 
 

@@ -56,6 +56,7 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
         loop = Loop(
             setup.learner,
             batches,
+            setup.undistorted,
             setup.blank.spec,
             val,
             setup.schedule,

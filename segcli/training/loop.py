@@ -15,8 +15,8 @@ from segcli import console, ops
 from segcli.data import DataSpec, Split
 from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
-from segcli.training import faults
-from segcli.training.batches import Batch
+from segcli.training import faults, recalibration
+from segcli.training.batches import Batch, Batches
 from segcli.training.learner import Learner
 from segcli.training.monitor import Monitor
 from segcli.training.progress import Progress
@@ -36,6 +36,7 @@ class _Stopped(Exception):
 class Loop:
     learner: Learner
     batches: Iterator[Batch]
+    undistorted: Batches  # for the recalibration
     spec: DataSpec
     val: Split | None
     schedule: Schedule
@@ -137,6 +138,8 @@ class Loop:
             "lr": self._rate(),
             "train_loss": progress.loss_sum / progress.loss_steps,
         }
+        if share >= 1:
+            self._recalibrate()
         evaluation = None if self.val is None else self._evaluate(self.val)
         self._agree()
         if evaluation is not None:
@@ -155,6 +158,15 @@ class Loop:
         progress.validation_seconds = max(progress.seconds - began, progress.validation_seconds or 0)
         with self.learner.cluster.together():
             self.monitor.validated(progress, evaluation)
+
+    def _recalibrate(self) -> None:
+        learner, size = self.learner, self.undistorted.batch_size
+        cluster, count = learner.cluster, recalibration.batch_count(self.schedule.config, self.progress.step)
+        starts = (size * (index * cluster.size + cluster.rank) for index in range(count))
+        if count:
+            with self._saving_on_failure():
+                images = (self.undistorted[start][0].to(learner.device) for start in starts)
+                recalibration.recalibrate(learner.result, images)
 
     def _evaluate(self, val: Split) -> Evaluation | None:
         """Each process scores its own images. None if any of them was asked to stop meanwhile."""

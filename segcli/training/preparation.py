@@ -14,7 +14,7 @@ from segcli.data import Dataset, open_dataset
 from segcli.errors import UserError
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
-from segcli.training import faults, recipe
+from segcli.training import faults, recalibration, recipe
 from segcli.training.batches import Batches
 from segcli.training.class_weights import class_weights
 from segcli.training.cluster import Cluster
@@ -23,9 +23,7 @@ from segcli.training.learner import Learner
 from segcli.training.progress import Progress
 from segcli.training.records import tensorboard_writer_type
 from segcli.training.request import Start
-from segcli.training.schedule import Schedule
-
-FORWARD_SHARE = 0.4  # of a training step's cost per pixel, scoring included
+from segcli.training.schedule import FORWARD_SHARE, Schedule
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Setup:
     dataset: Dataset
     learner: Learner
     batches: Batches
+    undistorted: Batches
     schedule: Schedule
     progress: Progress
     notes: list[str]
@@ -59,7 +58,9 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         model = checkpoint.build_model(config, spec, pretrained=fetch)
         if start.init is not None:
             notes.append(take_weights(model, spec, start.init))
-        batches = Batches(split, spec, config, recipe.crop_size(config, sizes), model.geometry)
+        crop = recipe.crop_size(config, sizes)
+        batches = Batches(split, spec, config, crop, model.geometry)
+        undistorted = Batches(split, spec, recalibration.undistorted(config), crop, model.geometry)
         _require_batch_statistics(config, batches, model.geometry)
     fingerprints = cluster.gather(dataset.fingerprint)
     learner = Learner(model, Criterion(config.loss, weights), config, device, cluster)
@@ -78,7 +79,7 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         )
         progress.processes = cluster.size
     blank = Checkpoint(config, spec, {}, weights)
-    return Setup(blank, dataset, learner, batches, schedule, progress, notes, saved is not None)
+    return Setup(blank, dataset, learner, batches, undistorted, schedule, progress, notes, saved is not None)
 
 
 @contextmanager

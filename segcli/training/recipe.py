@@ -16,8 +16,9 @@ BATCH_LIMITS = (4, 8)
 # How often training sees each pixel, and the fewest and most steps that this may come to.
 PASSES = 20
 STEP_LIMITS = (600, 50_000)
-DEEP_SUPERVISION = 0.4
-OPTIMIZER_DEFAULTS = {"adamw": (1e-2, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
+# Only the narrow decoder of `resnet18` starts from nothing, and it can be pushed harder.
+PYRAMID_RATE_FACTOR, PYRAMID_DEEP_SUPERVISION = 2, 0.4
+OPTIMIZER_DEFAULTS = {"adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
 
 
 def scaled_sizes(split: Split, spec: DataSpec) -> NDArray[np.int64]:
@@ -48,7 +49,9 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
         pixels_per_step = math.prod(crop) * batch_size * train.accumulate * processes
         max_steps = int(np.clip(PASSES * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
-    deep_supervision = DEEP_SUPERVISION if config.model.name == "resnet18" else 0.0
+    deep_supervision = 0.0
+    if config.model.name == "resnet18":
+        lr, deep_supervision = PYRAMID_RATE_FACTOR * lr, PYRAMID_DEEP_SUPERVISION
     train = replace(
         train,
         crop=list(crop) if config.augment.crop else None,

@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass
 
 from segcli.config import TrainConfig
+from segcli.training import recalibration
 from segcli.training.progress import Progress
 
 MOST_VALIDATIONS = 20
 TRAINING_PER_VALIDATION = 20  # at least this many times as much work between validations as in one
+LATEST_VALIDATION = 0.9  # share of the run after which only the last one is worth its time
+FORWARD_SHARE = 0.4  # of a training step's cost per pixel, scoring included
 EXIT_SECONDS = 1.5
 POLY_POWER = 0.9
 
@@ -34,9 +37,10 @@ class Schedule:
         return min(max(by_steps, spent / room if room > 0 else 1.0), 1.0)
 
     def _reserve(self, progress: Progress, step_seconds: float) -> float:
-        """The time to keep for one more step, the last validation and the last saves."""
+        """The time to keep for one more step, the recalibration, the last validation and the last saves."""
         validation = progress.validation_seconds or 1.5 * self.validation_cost * step_seconds + 1
-        return step_seconds + 1.25 * validation + EXIT_SECONDS
+        steps = 1 + FORWARD_SHARE * recalibration.batch_count(self.config, progress.step)
+        return steps * step_seconds + 1.25 * validation + EXIT_SECONDS
 
     def rate(self, progress: Progress) -> float:
         """The share of `train.lr` for the next step."""
@@ -58,7 +62,8 @@ class Schedule:
         if self.config.val_every is not None:
             return progress.step % self.config.val_every == 0
         gap = max(TRAINING_PER_VALIDATION * self.validation_cost, 10)
-        return since >= gap and share - progress.validated_share >= 1 / MOST_VALIDATIONS
+        spaced = since >= gap and share - progress.validated_share >= 1 / MOST_VALIDATIONS
+        return spaced and share < LATEST_VALIDATION
 
     def out_of_patience(self, progress: Progress) -> bool:
         return self.config.patience is not None and progress.validations_since_best >= self.config.patience

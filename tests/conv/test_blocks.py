@@ -8,6 +8,7 @@ from torch import nn
 
 from segcli import backends, models, ops
 from segcli.backends import conv
+from segcli.models import symmetric
 from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock, accelerate
 from segcli.models.pooling import Pooling
 from tests.conv.oracles import assert_close, assert_matches_float64, input_without_ties, randomize_norms
@@ -139,6 +140,7 @@ def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(monkeypatch):
         return [(channels, height) for channels, height, storage in storages if storage() is not None]
 
     monkeypatch.setattr(conv.launch.memory, "empty", record)
+    monkeypatch.setitem(symmetric.DESIGNS, "mini", symmetric.Design(kernel=3, depths=(2,)))
     model = models.build("mini", 2, widths=[5, 6])
     loss = model(torch.rand(1, 3, 16, 16)).sum()
     assert alive() == [(3, 16), (6, 8), (6, 8), (6, 8), (5, 8), (5, 16), (5, 16)]

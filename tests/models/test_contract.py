@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from segcli import models
+from segcli import backends, models
 from segcli.errors import UserError
 from segcli.models.dense import FullSize
 
@@ -129,3 +129,11 @@ def test_refuses_options_that_cannot_work(name, options, message):
 def test_names_the_size_that_unpadded_convolutions_need():
     with pytest.raises(ValueError, match="at least 181 pixels"):
         narrow("basic", padding="valid")(torch.zeros(1, 3, 180, 200))
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_in_use_rounding_does_not_decide_ties_in_flat_regions(backend):
+    stage, flat = narrow("mini").encoder[0].eval(), torch.ones(1, 3, 16, 16)
+    with torch.no_grad(), backends.use(backend):
+        _, switches = stage(flat + 1e-5 * torch.randn_like(flat))
+    assert not switches.argmax[..., 1:-1, 1:-1].any()

@@ -14,6 +14,16 @@ def test_frequency_counts_only_the_images_that_contain_the_class():
     assert weights == pytest.approx([0.3 / 0.6, 1, 0.3 / 0.05, 1])
 
 
+def test_camvid_gets_its_published_weights():
+    # Its training split: each class's pixels, and the number of images that contain it.
+    pixels = [10682767, 14750079, 623349, 20076880, 2845085, 6166762, 743859, 714595, 3719877, 405385, 184967]
+    images = np.array([366, 365, 366, 367, 349, 319, 351, 173, 360, 317, 201])
+    class_pixels = (np.arange(367)[:, None] < images).astype(np.int64)
+    class_pixels[0] += pixels - images
+    published = [0.2793, 0.2017, 4.7865, 0.1490, 1, 0.4217, 3.8467, 1.9736, 0.7889, 6.3747, 8.8587]
+    assert median_frequency(class_pixels, np.full(367, 480 * 360)) == pytest.approx(published, abs=5e-5)
+
+
 def test_the_choices(tiny_data):
     split = open_dataset(compose(data_dir=tiny_data).data).splits["train"]
     median, sqrt = (class_weights(LossConfig(class_weights=name), split) for name in ("median", "sqrt"))

@@ -13,6 +13,7 @@ from segcli.data.labels.text_tables import parse_text_table
 from segcli.data.limits import MAX_TABLE_BYTES
 from segcli.data.textfiles import head, read_json, read_lines, read_yaml
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 Files = dict[str, tuple[str, str, str]]
 
@@ -54,7 +55,7 @@ def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
         return parse_nested_table(choice if isinstance(choice, dict) else list(choice), "data.classes")
     if choice is None or str(choice).lower() in ("auto", "none"):
         return None
-    for path in (Path(str(choice)).expanduser(), root / str(choice)):
+    for path in (expand_home(str(choice)), root / str(choice)):
         if os.path.isfile(path):  # noqa: PTH113 - Path raises on overlong names.
             return read_table(str(path))
     if "," in str(choice) and Path(str(choice)).suffix.lower() not in _SUFFIXES:

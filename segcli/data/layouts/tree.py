@@ -12,6 +12,7 @@ from segcli.config.data import DataConfig
 from segcli.data.decoding import IMAGE_SUFFIXES
 from segcli.data.layouts.words import VISUALISATION_WORDS, folded, is_mask_folder, split_of, words_of
 from segcli.errors import UserError
+from segcli.files import expand_home
 
 _CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
 
@@ -31,7 +32,7 @@ class Tree:
     """Files are named relative to the root, with forward slashes."""
 
     def __init__(self, config: DataConfig) -> None:
-        self.root = Path(config.root or ".").expanduser()
+        self.root = expand_home(config.root or ".")
         if not self.root.is_dir():
             cause = "is a file. Give the folder that holds it" if self.root.exists() else "does not exist"
             raise UserError(f"The data folder {self.root} {cause}. See --data.")
@@ -62,7 +63,7 @@ class Tree:
     def _relative(self, setting: str | None) -> str | None:
         if setting is None:
             return None
-        path = Path(setting.replace("\\", "/")).expanduser()
+        path = expand_home(setting.replace("\\", "/"))
         return Path(os.path.relpath(self._real_root / path, self._real_root)).as_posix()
 
     def _add_outside(self, chosen: str) -> None:
