@@ -21,11 +21,7 @@ struct Lrn {
 
   // base ^ -beta
   template <class Real> SEG_INLINE Real factor(Real base) const {
-    if (beta == 0.75f) {
-      const Real root = rsqrt_of(base);
-      return root > 0.0f ? root * root * rsqrt_of(root) : root;
-    }
-    return exp_of(-beta * log_of(base));
+    return beta == 0.75f ? to_minus_three_quarters(base) : exp_of(-beta * log_of(base));
   }
 
   // What a channel passes back to each channel of its window. `direct` is g * factor.

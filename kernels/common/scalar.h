@@ -19,7 +19,10 @@ using Index = long long;
 
 SEG_INLINE float exp_of(float x) { return SEG_LIBM(expf)(x); }
 SEG_INLINE float log_of(float x) { return SEG_LIBM(logf)(x); }
-SEG_INLINE float rsqrt_of(float x) { return 1.0f / SEG_LIBM(sqrtf)(x); }
+SEG_INLINE float to_minus_three_quarters(float x) {
+  const float root = SEG_LIBM(sqrtf)(x);
+  return 1.0f / (root * SEG_LIBM(sqrtf)(root));
+}
 
 template <class T> SEG_INLINE T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> SEG_INLINE T larger(T a, T b) { return a > b ? a : b; }

@@ -40,21 +40,23 @@ SEG_INLINE Vec log_of(Vec x) {
   return x == 0.0f ? splat(-kInfinity) : x < kInfinity ? result : x;
 }
 
-SEG_INLINE Vec rsqrt_of(Vec x) {
+SEG_INLINE Vec to_minus_three_quarters(Vec x) {
 #if defined(__AVX2__)
 #if defined(__AVX512F__)
-  const Vec estimate = _mm512_maskz_rsqrt14_ps(-1, x);
+  const Vec inverse_root = _mm512_maskz_rsqrt14_ps(-1, x);
+  const Vec quarter = inverse_root * _mm512_maskz_rsqrt14_ps(-1, inverse_root);
 #else
-  const Vec estimate = _mm256_rsqrt_ps(x);
+  const Vec inverse_root = _mm256_rsqrt_ps(x);
+  const Vec quarter = inverse_root * _mm256_rsqrt_ps(inverse_root);
 #endif
-  // Two terms of the series for (1 - error)^-1/2. They give NaN at 0 and infinity, where the
-  // estimate is exact.
-  const Vec error = 1.0f - x * estimate * estimate;
-  const Vec refined = estimate + estimate * error * (0.5f + 0.375f * error);
-  return refined == refined ? refined : estimate;
+  // `quarter` estimates x^-1/4. Two terms of the series for (1 - error)^-3/4 correct its cube. They give
+  // NaN at 0 and infinity, where the first estimate is the answer.
+  const Vec half = quarter * quarter, estimate = half * quarter, error = 1.0f - x * half * half;
+  const Vec refined = estimate + estimate * error * (0.75f + 0.65625f * error);
+  return refined == refined ? refined : inverse_root;
 #else
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
-  return 1.0f / x;
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = to_minus_three_quarters(x[lane]);
+  return x;
 #endif
 }
 

@@ -19,6 +19,8 @@ import torch
 _SMALLEST = 1 << 20
 _PAGE = 1 << 12
 _HUGE_PAGE = 1 << 21
+# Untouched pages cost nothing, and within one large chunk freed neighbours join, so fewer gaps stay unused.
+_CHUNK = 1 << 30
 
 
 class _Span(NamedTuple):
@@ -28,7 +30,7 @@ class _Span(NamedTuple):
 
 
 class _Pool:
-    """Best fit with splitting. Unused chunks are dropped before a new one is mapped."""
+    """Best fit with splitting. Unused memory is given back before a new chunk is mapped."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -56,6 +58,10 @@ class _Pool:
     def drop_unused(self) -> None:
         self._merge_returned()
         self.free = [span for span in self.free if span.size < len(span.chunk)]
+        for chunk, start, size in self.free:
+            first, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+            if first < end:
+                chunk.madvise(mmap.MADV_DONTNEED, first, end - first)
 
     def _merge_returned(self) -> None:
         while self.returned:
@@ -68,10 +74,13 @@ class _Pool:
 
 
 def _map_chunk(size: int) -> _Span:
-    chunk = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    try:
+        chunk = mmap.mmap(-1, max(size, _CHUNK), flags=mmap.MAP_PRIVATE)
+    except OSError:  # Address space is limited.
+        chunk = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # A kernel built without huge pages.
         chunk.madvise(mmap.MADV_HUGEPAGE)
-    return _Span(chunk, 0, size)
+    return _Span(chunk, 0, len(chunk))
 
 
 _pool = _Pool()
@@ -94,6 +103,6 @@ def empty(
 
 
 def release() -> None:
-    """Gives the chunks that no tensor uses back to the system."""
+    """Gives the memory that no tensor uses back to the system."""
     with _pool.lock:
         _pool.drop_unused()

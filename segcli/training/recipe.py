@@ -16,6 +16,7 @@ BATCH_LIMITS = (4, 8)
 # How often training sees each pixel, and the fewest and most steps that this may come to.
 PASSES = 20
 STEP_LIMITS = (600, 50_000)
+BUILT_IN_STEPS = 400  # the shapes are for a first try, which should take a minute
 # Only the narrow decoder of `resnet18` starts from nothing, and it can be pushed harder.
 PYRAMID_RATE_FACTOR, PYRAMID_DEEP_SUPERVISION = 2, 0.4
 OPTIMIZER_DEFAULTS = {"adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
@@ -48,6 +49,7 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
     if (max_steps, train.epochs, train.time) == (None, None, None):
         pixels_per_step = math.prod(crop) * batch_size * train.accumulate * processes
         max_steps = int(np.clip(PASSES * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
+        max_steps = BUILT_IN_STEPS if config.data.root is None else max_steps
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
     deep_supervision = 0.0
     if config.model.name == "resnet18":

@@ -1,0 +1,95 @@
+"""Pins what outside programs may rely on. A line of `public_surface.txt` is never changed or removed."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+import segcli
+from segcli.cli.app import app
+from segcli.config import Config, flatten
+from segcli.prediction import Predictor
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+ROOT = Path(__file__).parents[1]
+
+
+def signature_lines(name, function):
+    yield f"python {name}"
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"python {name} {place} {parameter.name}{default}"
+
+
+def python_lines():
+    for module in ("ops", "nn", "models"):
+        for name in getattr(segcli, module).__all__:
+            yield from signature_lines(f"{module}.{name}", getattr(getattr(segcli, module), name))
+    yield from signature_lines("load", Predictor.load)
+    for name in ("predict", "probabilities"):
+        yield from signature_lines(f"load().{name}", getattr(Predictor, name))
+
+
+def flag_lines(command, path):
+    for parameter in command.params:
+        if parameter.param_type_name == "option":
+            yield from (f"flag {path} {flag}" for flag in parameter.opts)
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flag_lines(inner, f"{path} {name}")
+
+
+def field_lines(prefix, value):
+    if isinstance(value, list):
+        for item in value:
+            yield from field_lines(f"{prefix}[]", item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield f"{prefix}.{key}"
+            # These hold the config keys, which have lines of their own.
+            if key not in ("config", "settings"):
+                yield from field_lines(f"{prefix}.{key}", item)
+
+
+@pytest.fixture(scope="module")
+def surface(cli, tiny_run, tiny_data):
+    outputs = {
+        "eval": cli("eval", tiny_run, "--json").json(),
+        "check": cli("check", "--data", tiny_data, "--json").json(),
+        "info": cli("info", tiny_run, "--json").json(),
+        "compare": cli("compare", tiny_run, "--json").json(),
+        "metrics": json.loads((tiny_run / "metrics.jsonl").read_text().splitlines()[-1]),
+    }
+    for by_device in ("backends", "reasons"):
+        outputs["info"][by_device].pop("mps", None)
+    model = segcli.load(tiny_run)
+    return {
+        *python_lines(),
+        *(f"python load().{name}" for name in ("classes", "colors") if hasattr(model, name)),
+        *flag_lines(typer.main.get_command(app), "segcli"),
+        *(f"key {key}" for key in flatten(Config())),
+        *(f"group {file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml")),
+        *(line for name, output in outputs.items() for line in field_lines(f"json {name}", output)),
+        *(f"file {file.name}" for file in tiny_run.iterdir() if not file.name.startswith(".")),
+    }
+
+
+def test_nothing_public_is_lost(surface):
+    lost = set(PINNED.read_text().splitlines()) - surface
+    assert not lost, "Programs rely on these, so they must stay:\n" + "\n".join(sorted(lost))
+
+
+def test_all_that_is_public_is_pinned(surface):
+    new = surface - set(PINNED.read_text().splitlines())
+    assert not new, f"Add these to {PINNED.name}; new arguments need defaults:\n" + "\n".join(sorted(new))
+
+
+def test_every_key_and_flag_is_documented(surface):
+    manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    words = {re.split(r"[ .]", line)[-1] for line in surface if line.startswith(("key ", "flag "))}
+    assert not {word for word in words if not re.search(rf"[`. ]{word}\b", manual)}
