@@ -11,6 +11,7 @@ from PIL import Image
 
 import segcli
 from segcli import checkpoint
+from segcli.data import read_image, rescale
 from segcli.errors import UserError
 from tests.prediction.helpers import spec_of
 
@@ -201,11 +202,14 @@ def test_more_classes_than_a_palette_holds_give_a_16_bit_mask(cli, tiny_run, tmp
 def test_a_scaled_model_predicts_at_the_original_size_without_its_data(cli, tiny_run, tmp_path, photo):
     loaded = checkpoint.load(shutil.copy(tiny_run / "best.safetensors", tmp_path))
     loaded.config.data.root = str(tmp_path / "gone")
-    checkpoint.save(replace(loaded, spec=replace(loaded.spec, scale=0.25)), loaded.path)
+    spec = replace(loaded.spec, scale=0.25)
+    checkpoint.save(replace(loaded, spec=spec), loaded.path)
     photo.resize((188, 140), Image.Resampling.NEAREST).save("large.png")
     assert cli("predict", loaded.path, "large.png", "--out", "out").code == 0
-    small = segcli.load(tiny_run).predict(photo)
-    assert (pixels("out/large.png") == small.repeat(4, 0).repeat(4, 1)).mean() > 0.9
+    with torch.no_grad():
+        small = loaded.model(rescale(read_image("large.png", spec), spec)[None])
+    expected = torch.nn.functional.interpolate(small, (140, 188), mode="bilinear")[0].argmax(0)
+    assert (pixels("out/large.png") == expected.numpy()).mean() > 0.99
 
 
 @pytest.mark.parametrize(

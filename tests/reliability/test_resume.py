@@ -180,12 +180,12 @@ def test_changed_data_is_refused(cli, stopped, own_data, change, named):
 
 def test_a_finished_run_can_be_extended_and_validates_on_the_way(cli, reference, run):
     shutil.copytree(reference, run)
-    assert cli("train", "--out", run, "--resume", "train.epochs=8", "train.val_every=null").code == 0
+    assert cli("train", "--out", run, "--resume", "train.epochs=10", "train.val_every=null").code == 0
     steps = [line["step"] for line in metrics(run)]
-    assert metrics(run)[:2] == metrics(reference) and steps[-1] == 32 and len(steps) > 3
+    assert metrics(run)[:2] == metrics(reference) and steps[-1] == 40 and len(steps) > 3
     assert metrics(run)[2]["lr"] > 0
     saved = yaml.safe_load((run / "config.yaml").read_text())["train"]
-    assert (saved["epochs"], saved["max_steps"]) == (8, None)
+    assert (saved["epochs"], saved["max_steps"]) == (10, None)
 
 
 @pytest.mark.parametrize("resume", [[], ["--resume"]])

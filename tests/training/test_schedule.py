@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -55,7 +57,9 @@ def test_patience_counts_validations_since_the_best():
 
 
 def completed(size, count, *overrides):
-    return recipe.complete(compose(overrides), np.array([size] * count), processes=1).train
+    return recipe.complete(
+        compose(overrides, data_dir=Path("photos")), np.array([size] * count), processes=1
+    ).train
 
 
 def test_the_recipe_follows_the_data():
