@@ -15,3 +15,8 @@ class JobError(RuntimeError):
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that is spelled most like `word`."""
     return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word, choice).ratio())
+
+
+def first_line(error: BaseException, limit: int = 200) -> str:
+    """What another library's error says, cut to fit inside a message of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:limit]

@@ -60,10 +60,15 @@ class ModelConfig:
         return window, stride, automatic if self.pool_padding == "auto" else int(self.pool_padding)
 
     @property
+    def windows_tile(self) -> bool:
+        """Whether the pooling windows cover every cell exactly once."""
+        window, stride, padding = self.pooling
+        return stride == window and padding == 0
+
+    @property
     def stages_align(self) -> bool:
         """Whether each decoder stage's cells lie on a grid that starts at the image's corner."""
-        window, stride, padding = self.pooling
-        return self.padding == "same" and stride == window and padding == 0
+        return self.padding == "same" and self.windows_tile
 
     def _check_pooling(self) -> None:
         one_of("model.pool", self.pool, ("max", "avg"))
@@ -87,11 +92,11 @@ class ModelConfig:
             require(len(self.widths) == 5, "model.widths", self.widths, f"{self.name} has five stages")
         one_of("model.padding", self.padding, ("same", "valid"))
         one_of("model.output_stride", self.output_stride, (1, 2, 4))
-        window, stride, padding = self.pooling
+        _, stride, _ = self.pooling
         reachable = self.output_stride in [stride**level for level in range(len(self.widths))]
         rule = f"it must be a power of the pooling stride ({stride}) that leaves at least one decoder stage"
         require(reachable, "model.output_stride", self.output_stride, rule)
         if self.padding == "valid":
             require(self.name in ("mini", "basic"), "model.padding", "valid", "only mini and basic offer it")
             rule = "it needs pooling whose stride equals its window, without padding"
-            require(stride == window and padding == 0, "model.padding", "valid", rule)
+            require(self.windows_tile, "model.padding", "valid", rule)

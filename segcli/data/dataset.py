@@ -197,8 +197,8 @@ def _assemble(
         class_names, rules = classes.names, classes.rules
     else:
         class_names = spec.classes
-        rules = rules_for(census, next(iter(tables), None), config, spec, notes)
-        for table in tables[1:]:
+        to_check: Sequence[ClassTable | None] = tables
+        for table in to_check or [None]:
             rules = rules_for(census, table, config, spec, notes)
     counts = _count_classes(census.masks, rules, len(class_names))
     candidates = Candidates(

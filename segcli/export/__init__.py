@@ -6,7 +6,7 @@ from pathlib import Path
 
 from segcli import console, onnx_file
 from segcli.checkpoint import Checkpoint
-from segcli.errors import JobError, UserError
+from segcli.errors import JobError, UserError, first_line
 from segcli.export import destination, samples
 from segcli.export.comparison import Comparison, Mismatch, compare
 from segcli.export.tracing import Size
@@ -43,7 +43,7 @@ def export(
             module.write(checkpoint, temporary, metadata, size)
         except RuntimeError as error:  # torch's exporters, on a layer of some other timm encoder
             raise JobError(
-                f"torch cannot write {checkpoint.path} as {format} ({_first_line(error)}). "
+                f"torch cannot write {checkpoint.path} as {format} ({_root_cause(error)}). "
                 f"Nothing was written to {path}. Try a fixed --size, or another --format."
             ) from error
         chosen = samples.choose(checkpoint, size)
@@ -51,7 +51,7 @@ def export(
         try:
             comparison = compare(model, checkpoint.spec, module.Runner(temporary), chosen)
         except Exception as error:  # the runtimes' exceptions share no base class
-            cause = str(error) if isinstance(error, Mismatch) else f"it does not run ({_first_line(error)})"
+            cause = str(error) if isinstance(error, Mismatch) else f"it does not run ({_root_cause(error)})"
             raise JobError(
                 f"The {format} export of {checkpoint.path} failed its check: {cause}. "
                 f"Nothing was written to {path}. Try another --format, or the run's other checkpoint."
@@ -59,8 +59,8 @@ def export(
     return Exported(path, format, module.Runner.name, chosen, comparison)
 
 
-def _first_line(error: Exception) -> str:
+def _root_cause(error: Exception) -> str:
     # The ONNX exporter wraps the cause in a page of advice for its own developers.
     while isinstance(error.__cause__, Exception):
         error = error.__cause__
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    return first_line(error, 300)

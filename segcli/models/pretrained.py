@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from segcli.config.model import ModelConfig
-from segcli.errors import UserError, nearest
+from segcli.errors import UserError, first_line, nearest
 from segcli.files import expand_home
 
 
@@ -37,7 +37,7 @@ def create_encoder(config: ModelConfig, in_channels: int) -> Any:
         return create(pretrained=True)
     except Exception as error:  # the hub and its HTTP client share no base class
         raise UserError(
-            f"Cannot get the pretrained weights of {name}: {_first_line(error)}\n"
+            f"Cannot get the pretrained weights of {name}: {first_line(error)}\n"
             f"Connect to the internet, or download model.safetensors from huggingface.co/timm/{name} and "
             "pass model.weights=FILE, or train from scratch with model.pretrained=false or model=mini."
         ) from error
@@ -50,16 +50,12 @@ def _load_file(create: Callable[..., nn.Module], untrained: nn.Module, file: Pat
     try:
         encoder = create(pretrained=True, pretrained_cfg_overlay={"file": str(file)})
     except Exception as error:  # nor do the file readers
-        raise UserError(f"{wrong}: {_first_line(error)}") from error
+        raise UserError(f"{wrong}: {first_line(error)}") from error
     # timm skips missing keys in silence. Both were drawn from one seed, so those are the equal ones.
     for (key, loaded), drawn in zip(encoder.named_parameters(), untrained.parameters(), strict=True):
         if loaded.dim() == 4 and torch.equal(loaded, drawn):
             raise UserError(f"{wrong}: it lacks {key}. Set model.encoder to the model that the file is for.")
     return encoder
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
 @torch.no_grad()

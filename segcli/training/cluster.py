@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from segcli import console, devices
-from segcli.errors import JobError, UserError
+from segcli.errors import JobError, UserError, first_line
 from segcli.training import faults
 from segcli.training.launch import STORE_VARIABLE, process_count
 
@@ -156,7 +156,7 @@ def _connect() -> Cluster:
         ) from None
     except RuntimeError as error:
         raise JobError(
-            f"Cannot reach the other training processes ({faults.first_line(error)}). "
+            f"Cannot reach the other training processes ({first_line(error)}). "
             "Check that all have started, and that GLOO_SOCKET_IFNAME names a network that they share."
         ) from error
     return Cluster(rank, size)

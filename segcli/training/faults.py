@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from segcli.errors import JobError
+from segcli.errors import JobError, first_line
 
 _OUT_OF_MEMORY = (
     "Memory ran out. Halve train.batch_size and double train.accumulate, lower data.cache_mb or "
@@ -17,10 +17,6 @@ _BY_WORDS = {
     ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc"): _OUT_OF_MEMORY,
     ("gloo", "nccl", "connection closed by peer", "connection reset by peer"): _LOST_CONTACT,
 }
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
 @contextmanager

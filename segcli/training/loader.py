@@ -18,8 +18,7 @@ from typing import Any
 
 import torch
 
-from segcli.errors import JobError
-from segcli.training import faults
+from segcli.errors import JobError, first_line
 from segcli.training.batches import Batch, Batches
 
 SPARE_SLOTS = 2  # finished batches that can wait while every worker is busy
@@ -82,7 +81,7 @@ def _shared_slots(like: Batch, count: int) -> list[Batch]:
         return [(like[0].clone().share_memory_(), like[1].clone().share_memory_()) for _ in range(count)]
     except RuntimeError as error:
         raise JobError(
-            f"The loader cannot get shared memory ({faults.first_line(error)}). Enlarge /dev/shm. {_CURE}"
+            f"The loader cannot get shared memory ({first_line(error)}). Enlarge /dev/shm. {_CURE}"
         ) from error
 
 

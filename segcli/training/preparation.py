@@ -11,7 +11,7 @@ from segcli import checkpoint, console
 from segcli.checkpoint import Checkpoint
 from segcli.config import Config
 from segcli.data import Dataset, open_dataset
-from segcli.errors import UserError
+from segcli.errors import UserError, first_line
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
 from segcli.training import faults, recalibration, recipe
@@ -148,7 +148,7 @@ def _restore(saved: Checkpoint, learner: Learner, schedule: Schedule) -> Progres
         progress = Progress(**saved.progress)
     except (TypeError, KeyError, ValueError) as error:
         raise UserError(
-            f"The training state in {saved.path} cannot be used ({faults.first_line(error)}). "
+            f"The training state in {saved.path} cannot be used ({first_line(error)}). "
             f"Start a new run from its weights with --init {saved.path}."
         ) from None
     # In a run that was made longer, the latest validation lies at a smaller share.
