@@ -43,9 +43,8 @@ class Tile {
  public:
   Tile(const LossShape& shape, const float* scores, const void* target, const float* weight)
       : shape_(shape), area_(shape.height * shape.width), scores_(scores), target_(target),
-        weights_(shape.classes, shape.alpha), transposer_(shape.classes),
-        planes_(kVectors * shape.classes + kLanes),
-        packed_(shape.channels_last ? kTilePixels * shape.classes + Transposer::kOverhang : 0) {
+        weights_(shape.classes, shape.alpha), planes_(kVectors * shape.classes + transpose::kOverhang),
+        packed_(shape.channels_last ? kTilePixels * shape.classes + transpose::kOverhang : 0) {
     for (Index c = 0; weight && c < shape.classes; ++c) weights_[c] *= weight[c];
   }
 
@@ -73,7 +72,7 @@ class Tile {
     out += first_score_;
     if (shape_.channels_last) {
       float* const packed = packed_.data();
-      for (Index v = 0; v < vectors(); ++v) transposer_.to_pixels(planes(v), packed + v * kLanes * classes);
+      for (Index v = 0; v < vectors(); ++v) transpose::to_pixels(planes(v), classes, packed + v * kLanes * classes);
       for_vectors(length_ * classes, [&](Index at, Index count) SEG_LAMBDA { write(out + at, load(packed + at), count); });
       return;
     }
@@ -86,6 +85,7 @@ class Tile {
 
  private:
   static constexpr Index kVectors = kTilePixels / kLanes;
+  static constexpr Index kTogether = 4;  // In a short tile, the spare ones hold stale values that nothing reads.
 
   template <class Label> void read_labels(Index image, Index start) {
     const LossShape shape = shape_;
@@ -120,11 +120,11 @@ class Tile {
   void read_interleaved() {
     const Index step = kLanes * shape_.classes;
     const float* from = scores_ + first_score_;
-    if (first_score_ + vectors() * step + Transposer::kOverhang > score_floats(shape_)) {
+    if (first_score_ + vectors() * step + transpose::kOverhang > score_floats(shape_)) {
       std::copy_n(from, length_ * shape_.classes, packed_.data());  // Or the tensor's end would be overrun.
       from = packed_.data();
     }
-    for (Index v = 0; v < vectors(); ++v) transposer_.to_planes(from + v * step, planes(v));
+    for (Index v = 0; v < vectors(); ++v) transpose::to_planes(from + v * step, shape_.classes, planes(v));
   }
 
   void pick_label_scores() {
@@ -147,16 +147,19 @@ class Tile {
     const Index classes = shape_.classes;
     // The next tile is fetched during this, the longest stage.
     const Index pixel_step = shape_.channels_last ? classes : 1, class_step = shape_.channels_last ? kLanes : area_;
-    for (Index v = 0; v < vectors(); ++v) {
+    for (Index v = 0; v < vectors(); v += kTogether) {
       Vec* const scores = planes(v);
-      const Index next = first_score_ + (kTilePixels + v * kLanes) * pixel_step;
-      const Vec top = pixels_[v].top;
-      Vec sum{};
+      Vec sums[kTogether]{};
       for (Index c = 0; c < classes; ++c) {
-        prefetch(scores_, next + c * class_step);
-        sum += scores[c] = exp_of(scores[c] - top);
+        Vec values[kTogether];
+        for (Index i = 0; i < kTogether; ++i) {
+          prefetch(scores_, first_score_ + (kTilePixels + (v + i) * kLanes) * pixel_step + c * class_step);
+          values[i] = scores[i * classes + c] - pixels_[v + i].top;
+        }
+        exponentiate(values);
+        for (Index i = 0; i < kTogether; ++i) sums[i] += scores[i * classes + c] = values[i];
       }
-      pixels_[v].exp_sum = sum;
+      for (Index i = 0; i < kTogether; ++i) pixels_[v + i].exp_sum = sums[i];
     }
     for (Index v = 0; v < vectors(); ++v)
       pixels_[v].log_p = pixels_[v].log_p - pixels_[v].top - log_of(pixels_[v].exp_sum);
@@ -167,12 +170,11 @@ class Tile {
   const float* const scores_;
   const void* const target_;
   std::vector<float> weights_;
-  const Transposer transposer_;
   std::vector<Vec> planes_;
   Scratch packed_;
   Index length_ = 0, first_pixel_ = 0, first_score_ = 0;
   alignas(64) int32_t labels_[kTilePixels];
-  Pixels pixels_[kVectors];
+  Pixels pixels_[kVectors]{};
 };
 
 struct TileSum {

@@ -114,27 +114,29 @@ void normalize_tiles(const LrnShape& shape, const Lrn lrn, const float* grad_y, 
   const Index before = smaller<Index>(lrn.before(), shape.channels - 1);
   const Index after = smaller<Index>(lrn.after(), shape.channels - 1);
   const Index span = tiles.scratch_floats() + tiles.margin(), ahead = tiles.next_tile();
-  Scratch scratch(tiles.margin() + (grad_y ? 3 : 1) * span);
-  float* const squares = scratch.data() + tiles.margin();
+  Scratch scratch(tiles.margin() + 2 * span);
+  float *const squares = scratch.data() + tiles.margin(), *const bases = squares + span;
 
   for (Index tile = begin; tile < end; ++tile) {
     tiles.for_vectors(tile, [&](Index at, Index slot, auto, Index count) SEG_LAMBDA {
       const Vec value = load(x + at, count);
       store(squares + slot, value * value);
     });
+    // A loop of its own, because the processor overlaps short chains of dependent instructions best.
+    tiles.for_vectors(tile, [&](Index, Index slot, auto channel, Index) SEG_LAMBDA {
+      store(bases + slot, lrn.base(tiles.window_sum(squares, slot, channel, before, after)));
+    });
     if (!grad_y) {
-      tiles.for_vectors(tile, [&](Index at, Index slot, auto channel, Index count) SEG_LAMBDA {
+      tiles.for_vectors(tile, [&](Index at, Index slot, auto, Index count) SEG_LAMBDA {
         prefetch(x + at, ahead);
-        const Vec base = lrn.base(tiles.window_sum(squares, slot, channel, before, after));
-        write(out + at, load(x + at, count) * lrn.factor(base), count);
+        write(out + at, load(x + at, count) * lrn.factor(load(bases + slot)), count);
       });
       continue;
     }
-    float *const directs = squares + span, *const crosses = directs + span;
-    tiles.for_vectors(tile, [&](Index at, Index slot, auto channel, Index count) SEG_LAMBDA {
+    float *const directs = bases, *const crosses = squares;
+    tiles.for_vectors(tile, [&](Index at, Index slot, auto, Index count) SEG_LAMBDA {
       prefetch(x + at, ahead);
-      const Vec base = lrn.base(tiles.window_sum(squares, slot, channel, before, after));
-      const Vec direct = load(grad_y + at, count) * lrn.factor(base);
+      const Vec base = load(bases + slot), direct = load(grad_y + at, count) * lrn.factor(base);
       store(directs + slot, direct);
       store(crosses + slot, lrn.cross(direct, load(x + at, count), base));
     });

@@ -1,101 +1,73 @@
 // Turns kLanes channels-last pixels into one vector per channel, and back, in registers.
 //
-// Each pixel is padded to Width channels, a power of two, so that log2(Width) rounds of shuffles
-// do it; few channels then cost few shuffles. More than kLanes channels go in groups.
+// Channels go four at a time. Loads and stores put each pixel's four into the right quarter of a
+// vector, so that no shuffle has to cross from one quarter to another, which is slow.
 #pragma once
 
 #include "simd.h"
 
-namespace seg {
+namespace seg::transpose {
 
-SEG_INLINE Vec permute(Vec v, IntVec lanes) {
-#if defined(__clang__)
-  Vec result;
-  for (int lane = 0; lane < kLanes; ++lane) result[lane] = v[lanes[lane] % kLanes];
-  return result;
+// Up to this many floats after the last pixel are read or overwritten, and as many planes after the last.
+constexpr Index kOverhang = 3;
+
+// Four floats from every `step`.
+SEG_INLINE Vec load_quads(const float* from, Index step) {
+#if defined(__AVX512F__)
+  __m512 v = _mm512_maskz_broadcast_f32x4(0x000f, _mm_loadu_ps(from));
+  for (int quad = 1; quad < 4; ++quad)
+    v = _mm512_mask_broadcast_f32x4(v, 0xf << 4 * quad, _mm_loadu_ps(from + quad * step));
+  return v;
+#elif defined(__AVX2__)
+  return _mm256_set_m128(_mm_loadu_ps(from + step), _mm_loadu_ps(from));
 #else
-  return __builtin_shuffle(v, lanes);
+  return load(from);
 #endif
 }
 
-class Transposer {
- public:
-  // Up to this many floats after the last pixel are read, or overwritten.
-  static constexpr Index kOverhang = kLanes;
+SEG_INLINE void store_quad(float* to, Vec v, int quad) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  _mm_storeu_ps(to, quad ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
+#else
+  std::memcpy(to, reinterpret_cast<const float*>(&v) + 4 * quad, 4 * sizeof(float));
+#endif
+}
 
-  explicit Transposer(Index channels) : channels_(channels) {
-    while (width_ < channels && width_ < kLanes) width_ *= 2;
-    const int32_t packed = smaller<Index>(channels, width_);
-    padding_ = lane_numbers() / width_ * packed + lane_numbers() % width_;
-    packing_ = lane_numbers() / packed * width_ + lane_numbers() % packed;
+// Within each four lanes, alternates runs of `Run` lanes from two vectors' low or high halves.
+template <int Run, int High> struct Weave {
+  static constexpr int of(int lane) {
+    const int run = lane % 4 / Run;
+    return lane / 4 * 4 + 2 * High + run / 2 * Run + lane % Run + run % 2 * kLanes;
   }
-
-  // `planes` has room for the channels rounded up to a multiple of kLanes.
-  void to_planes(const float* pixels, Vec* planes) const {
-    with_width([&](auto width) { split<width()>(pixels, planes); });
-  }
-
-  void to_pixels(const Vec* planes, float* pixels) const {
-    with_width([&](auto width) { join<width()>(planes, pixels); });
-  }
-
- private:
-  template <int Width = 2, class Body> SEG_INLINE void with_width(Body body) const {
-    if constexpr (Width < kLanes)
-      if (width_ > Width) return with_width<2 * Width>(body);
-    body(std::integral_constant<int, Width>{});
-  }
-
-  template <int Width, int Round = 1> static SEG_INLINE void unzip(const Vec* from, Vec* to) {
-    Vec next[Width];
-    Vec* const result = 2 * Round == Width ? to : next;
-#pragma GCC unroll 8
-    for (int i = 0; i < Width / 2; ++i) {
-      result[i] = shuffle<Unzip<0>>(from[2 * i], from[2 * i + 1]);
-      result[Width / 2 + i] = shuffle<Unzip<1>>(from[2 * i], from[2 * i + 1]);
-    }
-    if constexpr (2 * Round < Width) unzip<Width, 2 * Round>(next, to);
-  }
-
-  template <int Width, int Round = 1> static SEG_INLINE void zip(const Vec* from, Vec* to) {
-    Vec next[Width];
-    Vec* const result = 2 * Round == Width ? to : next;
-#pragma GCC unroll 8
-    for (int i = 0; i < Width / 2; ++i) {
-      result[2 * i] = shuffle<Zip<0>>(from[i], from[Width / 2 + i]);
-      result[2 * i + 1] = shuffle<Zip<1>>(from[i], from[Width / 2 + i]);
-    }
-    if constexpr (2 * Round < Width) zip<Width, 2 * Round>(next, to);
-  }
-
-  template <int Width> SEG_INLINE void split(const float* pixels, Vec* planes) const {
-    const Index step = kLanes / Width * channels_;
-    for (Index group = 0; group < channels_; group += Width) {
-      Vec padded[Width];
-#pragma GCC unroll 16
-      for (int i = 0; i < Width; ++i) {
-        const Vec v = load(pixels + i * step + group);
-        padded[i] = Width < kLanes ? permute(v, padding_) : v;
-      }
-      unzip<Width>(padded, planes + group);
-    }
-  }
-
-  // A store's spare lanes spill into the next pixel, so the order lets later stores mend them.
-  template <int Width> SEG_INLINE void join(const Vec* planes, float* pixels) const {
-    const Index step = kLanes / Width * channels_;
-    for (Index group = (channels_ - 1) / Width * Width; group >= 0; group -= Width) {
-      Vec padded[Width];
-      zip<Width>(planes + group, padded);
-#pragma GCC unroll 16
-      for (int i = 0; i < Width; ++i)
-        store(pixels + i * step + group, Width < kLanes ? permute(padded[i], packing_) : padded[i]);
-    }
-  }
-
-  Index channels_;
-  int32_t width_ = 2;
-  IntVec padding_, packing_;
 };
 
-}  // namespace seg
+// Transposes each 4×4 block.
+SEG_INLINE void turn(const Vec* from, Vec* to) {
+  const Vec low01 = shuffle<Weave<1, 0>>(from[0], from[1]), high01 = shuffle<Weave<1, 1>>(from[0], from[1]);
+  const Vec low23 = shuffle<Weave<1, 0>>(from[2], from[3]), high23 = shuffle<Weave<1, 1>>(from[2], from[3]);
+  to[0] = shuffle<Weave<2, 0>>(low01, low23);
+  to[1] = shuffle<Weave<2, 1>>(low01, low23);
+  to[2] = shuffle<Weave<2, 0>>(high01, high23);
+  to[3] = shuffle<Weave<2, 1>>(high01, high23);
+}
+
+SEG_INLINE void to_planes(const float* pixels, Index channels, Vec* planes) {
+  for (Index first = 0; first < channels; first += 4) {
+    Vec rows[4];
+    for (int row = 0; row < 4; ++row) rows[row] = load_quads(pixels + row * channels + first, 4 * channels);
+    turn(rows, planes + first);
+  }
+}
+
+// A store's spare lanes spill into the next pixel, so the order lets later stores mend them.
+SEG_INLINE void to_pixels(const Vec* planes, Index channels, float* pixels) {
+  for (Index first = (channels - 1) / 4 * 4; first >= 0; first -= 4) {
+    Vec rows[4];
+    turn(planes + first, rows);
+#pragma GCC unroll 16
+    for (int pixel = 0; pixel < kLanes; ++pixel)
+      store_quad(pixels + pixel * channels + first, rows[pixel % 4], pixel / 4);
+  }
+}
+
+}  // namespace seg::transpose

@@ -1,4 +1,4 @@
-// The vector forms of common/scalar.h's functions, to about one unit in the last place.
+// The vector forms of common/scalar.h's functions, to about two units in the last place.
 // Include this before the other headers of common/, whose templates must see these overloads.
 #pragma once
 
@@ -13,16 +13,29 @@ constexpr float kNan = __builtin_nanf("");
 // ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// Gives 0 below -87 and infinity above 88, so never a denormal.
-SEG_INLINE Vec exp_of(Vec x) {
+// exp of each x up to 88, in place. Gives 0 below -87, so never a denormal.
+// Each step waits for the one before, so several vectors in step take little longer than one.
+template <int Count> SEG_INLINE void exponentiate(Vec (&x)[Count]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
-  const Vec rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
-  const Vec r = x - n * kLn2High - n * kLn2Low;
-  Vec series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = series * r + term;
-  const Vec result = series * Vec(BitsVec(rounded) << 23);
-  return x < -87.0f ? Vec{} : x > 88.0f ? splat(kInfinity) : result;
+  Vec power[Count], series[Count];
+  for (int i = 0; i < Count; ++i) {
+    const Vec clamped = larger(splat(-88.0f), x[i]);  // NaN stays.
+    const Vec rounded = clamped * 1.44269504f + kRounder, n = rounded - kRounder;
+    power[i] = x[i] < -87.0f ? Vec{} : Vec(BitsVec(rounded) << 23);
+    x[i] = clamped - n * kLn2High - n * kLn2Low;
+    series[i] = splat(0.00829031473f);
+  }
+  // A minimax fit for the remainder, with a relative error below 1e-7.
+  for (float term : {0.04189793f, 0.166676362f, 0.499991495f, 0.999999707f, 1.0f})
+    for (int i = 0; i < Count; ++i) series[i] = series[i] * x[i] + term;
+  for (int i = 0; i < Count; ++i) x[i] = series[i] * power[i];
+}
+
+// Gives infinity above 88.
+SEG_INLINE Vec exp_of(Vec x) {
+  Vec result[1] = {x};
+  exponentiate(result);
+  return x > 88.0f ? splat(kInfinity) : result[0];
 }
 
 // For x that is not negative.
