@@ -57,10 +57,10 @@ def input_without_ties(module, shape):
     raise AssertionError("use a smaller map")
 
 
-def assert_matches_float64(module, shape):
+def assert_matches_float64(module, shape, input_gradient=True):
     """The output, every gradient and every buffer; then the output without gradients."""
-    x = input_without_ties(module, shape).requires_grad_()
-    exact, exact_x = copy.deepcopy(module).double(), x.detach().double().requires_grad_()
+    x = input_without_ties(module, shape).requires_grad_(input_gradient)
+    exact, exact_x = copy.deepcopy(module).double(), x.detach().double().requires_grad_(input_gradient)
     y = module(x)
     with backends.use("reference"):
         exact_y = exact(exact_x)

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from segcli import backends, models, ops
 from segcli.backends import conv
@@ -60,11 +62,27 @@ def test_valid_padding_matches_float64(convolutions, addition):
     assert convolutions
 
 
+@pytest.mark.parametrize("input_gradient", [True, False])
 @pytest.mark.parametrize("frozen", ["down", "down.block.convs", "up.block.norms", "head"])
-def test_frozen_parameters_get_no_gradient(frozen):
+def test_frozen_parameters_get_no_gradient(frozen, input_gradient):
     stage = Stage()
     stage.get_submodule(frozen).requires_grad_(False)
+    assert_matches_float64(stage, (2, 3, 7, 9), input_gradient)
+
+
+def test_parameters_need_not_be_dense(convolutions):
+    stage = Stage()
+    for parameter in stage.parameters():
+        parameter.data = torch.stack([parameter.data] * 2, -1)[..., 0]
     assert_matches_float64(stage, (2, 3, 7, 9))
+    assert convolutions
+
+
+def test_one_backward_pass_serves_a_plain_and_a_fused_call(convolutions):
+    block = ConvBlock([96, 96], 3)
+    small, large = (block(torch.randn(1, 96, size, size)) for size in (4, 8))
+    assert len(convolutions) == 1
+    (small.sum() + large.sum()).backward()
 
 
 def test_cumulative_running_statistics():
@@ -93,6 +111,15 @@ def test_an_accelerated_encoder_keeps_its_function_and_keys(convolutions, traini
     assert convolutions == [(8, 3, 3, 3), (8, 8, 3, 3), (8, 8, 3, 3), (12, 12, 3, 3)]
     assert list(fast.state_dict()) == list(plain.state_dict())
     assert_matches_float64(fast, (2, 3, 9, 7))
+
+
+def test_layers_swapped_in_an_accelerated_block_are_used():
+    from timm.models.resnet import BasicBlock
+
+    plain, x = BasicBlock(4, 4), torch.randn(2, 4, 7, 9)
+    fast = accelerate(copy.deepcopy(plain))
+    plain.act1 = fast.act1 = nn.SiLU()
+    assert_close(fast(x), plain(x))
 
 
 @pytest.mark.parametrize(("name", "widths"), [("mini", [16, 160]), ("basic", [48, 48])])
@@ -127,7 +154,9 @@ def test_a_training_curve_follows_the_reference(name):
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
 
 
-def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(monkeypatch):
+@pytest.fixture
+def alive(monkeypatch):
+    """Lists the channels and heights of the kernels' maps that are still held."""
     storages, empty = [], conv.launch.memory.empty
 
     def record(shape, *arguments, **options):
@@ -136,10 +165,11 @@ def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(monkeypatch):
             storages.append((shape[1], shape[2], weakref.ref(tensor.untyped_storage())))
         return tensor
 
-    def alive():
-        return [(channels, height) for channels, height, storage in storages if storage() is not None]
-
     monkeypatch.setattr(conv.launch.memory, "empty", record)
+    return lambda: [(channels, height) for channels, height, storage in storages if storage() is not None]
+
+
+def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(alive, monkeypatch):
     monkeypatch.setitem(symmetric.DESIGNS, "mini", symmetric.Design(kernel=3, depths=(2,)))
     model = models.build("mini", 2, widths=[5, 6])
     loss = model(torch.rand(1, 3, 16, 16)).sum()
@@ -147,6 +177,32 @@ def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(monkeypatch):
     loss.backward()
     model.zero_grad()
     assert alive() == []
+
+
+def test_checkpointing_keeps_only_the_result(alive):
+    stage, x = Stage(addition=True, head=0), torch.randn(2, 3, 7, 9)
+    y = checkpoint(stage, x, use_reentrant=False)
+    assert alive() == [(9, 7)]
+    found, expected = (torch.autograd.grad(z.square().sum(), list(stage.parameters())) for z in (y, stage(x)))
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("module", [Classifier(3, 4), ConvBlock([3, 4], 3)], ids=["classifier", "block"])
+def test_second_derivatives_are_refused_rather_than_dropped(module):
+    x = torch.randn(2, 3, 7, 9, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(module(x).sum(), x, create_graph=True)
+    with backends.use("reference"):
+        assert torch.autograd.grad(module(x).sum(), x, create_graph=True)[0].requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@torch.no_grad()
+def test_forward_mode_keeps_its_tangent():
+    block, x = ConvBlock([3, 4], 3, relu=False).eval(), torch.randn(1, 3, 5, 5)
+    with forward_ad.dual_level():
+        y, tangent = forward_ad.unpack_dual(block(forward_ad.make_dual(x, x)))
+    assert_close(tangent, y)  # the block is linear
 
 
 def test_backward_can_run_twice_and_leaves_its_upstream_alone():
@@ -196,6 +252,9 @@ def test_torch_keeps_what_the_kernels_cannot_do_or_do_slowly(convolutions):
         assert block(x).dtype == torch.bfloat16
     nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)).eval()(x)
     ConvBlock([3, 4], 5)(x)
+    forgetful = copy.deepcopy(block)
+    forgetful.norms[0].running_mean = forgetful.norms[0].running_var = None
+    forgetful(x)
     ConvBlock([128, 128], 3)(torch.randn(1, 128, 4, 4))
     assert block.eval()(x[:0]).shape == (0, 4, 6, 6)
     assert not convolutions
@@ -208,6 +267,13 @@ def test_hooks_see_their_layers_and_change_nothing():
     stage.up.block.norms[0].register_forward_hook(lambda *arguments: seen.append(arguments[2].dtype))
     assert_matches_float64(stage, (2, 3, 7, 9))
     assert torch.float32 in seen
+
+
+def test_global_backward_hooks_see_every_layer():
+    seen = []
+    with nn.modules.module.register_module_full_backward_hook(lambda module, *_: seen.append(type(module))):
+        ConvBlock([3, 4], 3, relu=False)(torch.randn(2, 3, 5, 5, requires_grad=True)).sum().backward()
+    assert set(seen) == {ConvBlock, nn.Conv2d, nn.BatchNorm2d}
 
 
 def test_one_value_per_channel_cannot_be_normalised():

@@ -77,6 +77,18 @@ def test_any_shape_thread_count_and_weight_layout(kernel, shape, outputs, thread
     check_convolution(kernel, kernel // 2, shape, outputs, layout)
 
 
+def test_openmp_may_grant_fewer_threads_than_asked():
+    openmp, x = conv.library(), random_map(2, 5, 9, 7)
+    levels = openmp.omp_get_max_active_levels()
+    openmp.omp_set_max_active_levels(0)  # every team gets one thread
+    try:
+        check_convolution(3, 1, (2, 3, 21, 27), 16)
+        check_convolution(7, 3, (1, 49, 11, 13), 50)
+        assert_close(conv.measure(x)[0], x.double().mean((0, 2, 3)))
+    finally:
+        openmp.omp_set_max_active_levels(levels)
+
+
 def test_a_large_mean_does_not_swamp_the_variance(isa):
     x = random_map(2, 5, 40, 50) + 3000
     identity = torch.eye(5).view(5, 5, 1, 1)

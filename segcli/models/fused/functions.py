@@ -4,11 +4,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from segcli.backends import conv as kernels
 from segcli.backends.conv import Activation, Parts
 from segcli.models.fused.maps import Deferred, Source, channels_last
+
+
+def _refuse_second_order() -> None:
+    """`once_differentiable` would stay silent under a constant upstream gradient, as from `sum()`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "The fused CPU convolutions have no second derivative. For create_graph=True, run the model "
+            'inside `segcli.backends.use("reference")`.'
+        )
 
 
 class Convolve(torch.autograd.Function):
@@ -25,7 +33,8 @@ class Convolve(torch.autograd.Function):
         padding: int,
         moments: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
-        result, found = kernels.convolve(*source, weight, padding, Activation(shift=bias), moments=moments)
+        after = Activation(shift=None if bias is None else bias.contiguous())
+        result, found = kernels.convolve(*source, weight, padding, after, moments=moments)
         ctx.save_for_backward(weight, *source.parts)
         ctx.shape, ctx.activation, ctx.padding = source.shape, source.activation, padding
         if found is not None:
@@ -33,8 +42,8 @@ class Convolve(torch.autograd.Function):
         return result.full, found
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
         weight, *parts = ctx.saved_tensors
         source = Source(ctx.shape, Parts(*parts), ctx.activation)
         gradient, wanted = channels_last(gradient), ctx.needs_input_grad
@@ -73,8 +82,8 @@ class Normalize(torch.autograd.Function):
         return full if compute else raw.detach(), pooled, argmax
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
         raw, argmax = ctx.saved_tensors
         full, pooled = (None if part is None else channels_last(part) for part in upstream[:2])
         mean, inverse_deviation, from_batch = ctx.statistics

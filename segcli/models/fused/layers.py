@@ -124,8 +124,9 @@ def _batch_statistics(norm: nn.BatchNorm2d, moments: Tensor, x: Tensor) -> Stati
     mean, variance = moments
     batches = norm.num_batches_tracked.add_(1)
     momentum = 1 / int(batches) if norm.momentum is None else norm.momentum
-    norm.running_mean.lerp_(mean, momentum)
-    norm.running_var.lerp_(variance * (count / (count - 1)), momentum)
+    # Unseen by the version counters, as in torch, whose backward pass may be holding these.
+    norm.running_mean.data.lerp_(mean, momentum)
+    norm.running_var.data.lerp_(variance * (count / (count - 1)), momentum)
     return Statistics(mean, (variance + norm.eps).rsqrt_(), from_batch=True)
 
 

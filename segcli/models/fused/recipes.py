@@ -5,6 +5,7 @@ the map go, so the maps themselves stay ordinary tensors.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _recipes = WeakTensorKeyDictionary()
 
 def remember(x: Tensor, make: Callable[..., Any], *ingredients: Tensor) -> None:
     """Note that `x` is `make(*ingredients)`. It is made again at most once, however many need it."""
-    if not (torch.is_grad_enabled() and x.requires_grad):
+    if not (torch.is_grad_enabled() and x.requires_grad) or _caller_saves():
         return
     sources = [recipe_for(ingredient) for ingredient in ingredients]
     made: list[Tensor] = []
@@ -58,5 +59,12 @@ def recipe_for(x: Tensor) -> Recipe:
     return keep
 
 
-def saving_recipes() -> torch.autograd.graph.saved_tensors_hooks:
+def saving_recipes() -> AbstractContextManager[Any]:
+    if _caller_saves():
+        return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(recipe_for, lambda recipe: recipe())
+
+
+def _caller_saves() -> bool:
+    """Only the innermost saving hooks apply, so ours would defeat those of `torch.utils.checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -10,11 +10,10 @@ from segcli.models.fused.maps import Source
 from segcli.models.fused.rules import handles, observed
 
 
-def is_plain_block(block: Any) -> bool:
+def _is_plain(block: Any) -> bool:
     """Whether it is ResNet's original block, without attention, anti-aliasing or dropout."""
     return (
-        type(block) is resnet.BasicBlock
-        and type(block.act1) is nn.ReLU
+        type(block.act1) is nn.ReLU
         and type(block.drop_block) is type(block.aa) is nn.Identity
         and block.se is None
         and block.drop_path is None
@@ -26,7 +25,8 @@ class BasicBlock(resnet.BasicBlock):
         first_norm: Any = self.bn1
         second_norm: Any = self.bn2
         skipped: list[Any] = [self.act1, self.aa, self.drop_block]
-        if not handles(x, first_norm, self.conv2, second_norm) or observed(*skipped):
+        # Asked at each call, since layers can be swapped after `accelerate`.
+        if not (handles(x, first_norm, self.conv2, second_norm) and _is_plain(self)) or observed(*skipped):
             return super().forward(x)
         if handles(x, self.conv1):
             middle = run_layer(Source.of(x), self.conv1, first_norm, True, Wanted())

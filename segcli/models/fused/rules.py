@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
 from segcli import backends
@@ -10,6 +11,7 @@ from segcli.backends import conv as kernels
 # Torch is faster where transforming the weights outweighs the work: with many weights and few pixels, and
 # in 1×1 convolutions that are wide on both sides, whose products no transform can cut.
 _MANY_WEIGHTS, _FEW_PIXELS, _WIDE = 1 << 16, 64, 256
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def handles(x: Tensor, *modules: nn.Module, unpooled: bool = False) -> bool:
@@ -25,6 +27,7 @@ def handles(x: Tensor, *modules: nn.Module, unpooled: bool = False) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
+        and forward_ad._current_level < 0
         and all(map(_known, modules))
         and all(_pays(module, x.numel() // x.shape[1] * (4 if unpooled else 1)) for module in modules)
         and kernels.library() is not None
@@ -33,12 +36,8 @@ def handles(x: Tensor, *modules: nn.Module, unpooled: bool = False) -> bool:
 
 def observed(*modules: nn.Module) -> bool:
     """Whether hooks expect to see these modules being called, which fusing would skip."""
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks) or any(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        for module in modules
+    return any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS) or any(
+        getattr(module, hooks) for module in modules for hooks in _HOOKS
     )
 
 
@@ -75,5 +74,10 @@ def _known(module: nn.Module) -> bool:
     if isinstance(module, nn.Conv2d):
         known = _fits_kernels(module)
     else:
-        known = isinstance(module, nn.BatchNorm2d) and module.track_running_stats and module.bias is not None
+        known = (
+            isinstance(module, nn.BatchNorm2d)
+            and module.track_running_stats
+            and module.running_mean is not None
+            and module.bias is not None
+        )
     return known and _plain_float(module._parameters.get("weight")) and not observed(module)
