@@ -32,14 +32,15 @@ def run_layer(kernel, padding, shape, outputs):
     x = empty(shape, torch.float32, "cpu", channels_last=True).normal_()
     x[0, 0, 0, 0], x[0, -1, -1, -1] = torch.nan, torch.inf
     before, after = (
-        Activation(torch.randn(width), torch.randn(width), True) for width in (shape[1], outputs)
+        Activation(torch.randn(width), torch.randn(width), True, torch.rand(width))
+        for width in (shape[1], outputs)
     )
     weight = torch.randn(outputs, shape[1], kernel, kernel)
-    mean, variance = (row.clone() for row in conv.measure(x))
+    mean = conv.measure(x)[0].clone()
     both = conv.activate(x, before, full=True, tolerance=0.0)
     both.argmax.random_()
     for source in (both, both._replace(full=None), Parts(x)):
-        conv.norm_backward(x, before, mean, variance, source, training=True, in_place=False)
+        conv.norm_backward(x, before, mean, source, training=True, in_place=False)
         y, _ = conv.convolve(shape, source, before, weight, padding, after, tolerance=0.0, moments=True)
         wanted = [source.pooled is not None and part is not None for part in source[:2]]
         conv.convolve_backward(

@@ -85,6 +85,22 @@ def test_one_backward_pass_serves_a_plain_and_a_fused_call(convolutions):
     (small.sum() + large.sum()).backward()
 
 
+@pytest.mark.parametrize("training", [True, False], ids=["training", "frozen norms"])
+def test_a_small_norm_weight_makes_no_ties(isa, training):
+    down, x = EncoderBlock(ConvBlock([3, 8], 3), Pooling(), keep_features=False), torch.randn(2, 3, 12, 12)
+    down.block.train(training)
+    with torch.set_grad_enabled(training):
+        expected = down(x)[1].argmax
+        down.block.norms[0].weight.data.mul_(2**-20)
+        assert torch.equal(down(x)[1].argmax, expected)
+
+
+def test_flat_regions_tie_however_large_the_input(isa):
+    down = EncoderBlock(ConvBlock([3, 8], 7), Pooling(), keep_features=False)
+    x = torch.randn(2, 3, 1, 1).expand(-1, -1, 24, 24) * 1e4
+    assert not down(x)[1].argmax[..., 2:-2, 2:-2].any()
+
+
 def test_cumulative_running_statistics():
     stage = Stage()
     for norm in stage.down.block.norms:

@@ -19,16 +19,19 @@ struct Shape {
 struct Activation {
   const float *scale, *shift;
   Index relu;
+  const float* inverse_deviation;  // the scale without batch norm's weight (null for 1)
 };
 
 // An activation's constants for one vector of channels.
 struct Activate {
-  Vec scale, shift, floor;
+  Vec scale, shift, floor, inverse_deviation;
 
   SEG_INLINE Activate(const Activation& activation, const Channels& channels)
       : scale(activation.scale ? channels.read(activation.scale) : splat(1)),
         shift(activation.shift ? channels.read(activation.shift) : Vec{}),
-        floor(splat(activation.relu ? 0 : -std::numeric_limits<float>::infinity())) {}
+        floor(splat(activation.relu ? 0 : -std::numeric_limits<float>::infinity())),
+        inverse_deviation(activation.inverse_deviation ? channels.read(activation.inverse_deviation)
+                                                       : splat(1)) {}
 
   SEG_INLINE Vec operator()(Vec value) const {
     value = value * scale + shift;
@@ -56,9 +59,10 @@ constexpr float kRoundingNoise = 2e-5f;
 // With a positive `tolerance`, the first cell that close to the maximum wins.
 SEG_INLINE Vec pool_window(Vec a, Vec b, Vec c, Vec d, const Activate& activate, float tolerance,
                            IntVec& argmax) {
-  // Before ReLU, whose zeros would make chance look like a level row.
-  const Vec across = larger(magnitude(a - b), magnitude(c - d)) * magnitude(activate.scale);
-  const Vec down = larger(magnitude(a - c), magnitude(b - d)) * magnitude(activate.scale);
+  // Before ReLU, whose zeros would make chance look like a level row, and without batch norm's
+  // weight, since a small one would make every row look level.
+  const Vec across = larger(magnitude(a - b), magnitude(c - d)) * activate.inverse_deviation;
+  const Vec down = larger(magnitude(a - c), magnitude(b - d)) * activate.inverse_deviation;
   const Vec cells[4] = {activate(a), activate(b), activate(c), activate(d)};
   Vec best = larger(larger(cells[0], cells[1]), larger(cells[2], cells[3]));
   const Vec enough = best - tolerance, noise = kRoundingNoise * (1 + magnitude(best));

@@ -13,7 +13,7 @@ struct Norm {
 struct NormGradients {
   Parts output;  // given
   float* input;  // wanted; may be the same memory as output.full
-  const float *mean, *inverse_deviation;
+  const float* mean;
   Index training;     // whether the statistics came from this batch
   float* parameters;  // wanted: the gradients of the shift, then of the scale
 };
@@ -104,7 +104,7 @@ void backward(const Norm norm, const NormGradients gradients, float* workspace) 
       sum += theirs[channel];
       product += theirs[width + channel];
     }
-    const double inverse_deviation = gradients.inverse_deviation[channel];
+    const double inverse_deviation = norm.activation.inverse_deviation[channel];
     offsets[channel] = sum * share;
     slopes[channel] = product * share * inverse_deviation * inverse_deviation;
     if (all.member == 0) {

@@ -22,6 +22,7 @@ class Activation(NamedTuple):
     scale: Tensor | None = None
     shift: Tensor | None = None
     relu: bool = False
+    inverse_deviation: Tensor | None = None  # the scale without batch norm's weight
 
 
 class Parts(NamedTuple):
@@ -123,13 +124,14 @@ def norm_backward(
     x: Tensor,
     activation: Activation,
     mean: Tensor,
-    inverse_deviation: Tensor,
     gradient: Parts,
     *,
     training: bool,
     in_place: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of batch norm's input, weight and bias. `in_place` gives up `gradient.full`."""
+    if activation.scale is None or activation.inverse_deviation is None:
+        raise ValueError("Batch norm's gradient needs its scale and its inverse deviation.")
     channels = x.shape[1]
     result = gradient.full if in_place and gradient.full is not None else _empty_map(x.shape)
     parameters = torch.empty(2, channels, dtype=torch.float32, device=_CPU)
@@ -137,7 +139,6 @@ def norm_backward(
         _parts(gradient, x.shape),
         _address(result, x.shape),
         _address(mean, (channels,)),
-        _address(inverse_deviation, (channels,)),
         training,
         parameters.data_ptr(),
     )
@@ -205,8 +206,11 @@ def _parts(parts: Parts, shape: Sequence[int]) -> structs.Parts:
 
 
 def _activation(activation: Activation, channels: int) -> structs.Activation:
-    scale, shift, relu = activation
-    return structs.Activation(_address(scale, (channels,)), _address(shift, (channels,)), relu)
+    scale, shift, relu, inverse_deviation = activation
+    size = (channels,)
+    return structs.Activation(
+        _address(scale, size), _address(shift, size), relu, _address(inverse_deviation, size)
+    )
 
 
 def _filters(weight: Tensor) -> structs.Filters:

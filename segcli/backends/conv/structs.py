@@ -13,7 +13,7 @@ class Shape(Structure):
 
 
 class Activation(Structure):
-    _fields_ = (("scale", c_void_p), ("shift", c_void_p), ("relu", c_int64))
+    _fields_ = (("scale", c_void_p), ("shift", c_void_p), ("relu", c_int64), ("inverse_deviation", c_void_p))
 
 
 class Parts(Structure):
@@ -52,7 +52,7 @@ class Norm(Structure):
 class NormGradients(Structure):
     _fields_ = (
         ("output", Parts),
-        *_fields(c_void_p, "input mean inverse_deviation"),
+        *_fields(c_void_p, "input mean"),
         ("training", c_int64),
         ("parameters", c_void_p),
     )

@@ -86,13 +86,12 @@ class Normalize(torch.autograd.Function):
         _refuse_second_order()
         raw, argmax = ctx.saved_tensors
         full, pooled = (None if part is None else channels_last(part) for part in upstream[:2])
-        mean, inverse_deviation, from_batch = ctx.statistics
+        mean, _, from_batch = ctx.statistics
         # A deferred map's gradient comes straight from this package, so nothing else can hold it.
         gradients = kernels.norm_backward(
             raw,
             ctx.activation,
             mean,
-            inverse_deviation,
             Parts(full, pooled, argmax),
             training=from_batch,
             in_place=not ctx.computed,

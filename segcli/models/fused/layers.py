@@ -132,4 +132,5 @@ def _batch_statistics(norm: nn.BatchNorm2d, moments: Tensor, x: Tensor) -> Stati
 
 def _activation(norm: nn.BatchNorm2d, statistics: Statistics, relu: bool) -> Activation:
     scale = norm.weight * statistics.inverse_deviation
-    return Activation(scale, torch.addcmul(norm.bias, scale, statistics.mean, value=-1), relu)
+    shift = torch.addcmul(norm.bias, scale, statistics.mean, value=-1)
+    return Activation(scale, shift, relu, statistics.inverse_deviation)
