@@ -75,9 +75,10 @@ class TrainConfig:
     crop: int | list[int] | None = None
     accumulate: int = 1  # batches per step
 
-    optimizer: str = "adamw"
+    optimizer: str = "muon"
     lr: float | None = None
-    encoder_lr: float = 0.2  # share of the rate for a pretrained encoder
+    encoder_lr: float = 0.3  # share of the rate for a pretrained encoder
+    freeze: list[str] | None = None  # parts of the encoder that do not learn
     momentum: float = 0.9
     weight_decay: float | None = None
     warmup: float = 0.03  # share of the run
@@ -89,6 +90,7 @@ class TrainConfig:
     precision: str = "auto"
     freeze_batch_norm: bool = False
     recalibrate: bool = True  # measure batch norm's statistics afresh at the end
+    fit_biases: bool | None = None  # and then move the classifier's biases to the best mIoU
     sync_batch_norm: bool = False
     workers: int | None = None  # loader processes
 
@@ -105,7 +107,7 @@ class TrainConfig:
             sides = self.crop if isinstance(self.crop, list) else [self.crop] * 2
             fits = len(sides) == 2 and all(1 <= side <= 16384 for side in sides)
             require(fits, "train.crop", self.crop, "use one side, or [height,width], from 1 to 16384")
-        one_of("train.optimizer", self.optimizer, ("adamw", "sgd"))
+        one_of("train.optimizer", self.optimizer, ("muon", "adamw", "sgd"))
         positive("train.lr", self.lr)
         within("train.encoder_lr", self.encoder_lr, 0)
         within("train.momentum", self.momentum, 0, 0.999)

@@ -156,6 +156,7 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
         f"on {learner.device}{processes} in {str(learner.dtype).removeprefix('torch.')}",
         f"recipe  {length}, batches of {setup.batches.batch_size} at {height}×{width}, "
         f"{config.loss.name} loss, {config.train.optimizer} at {config.train.lr:g}",
+        *([f"        frozen: {', '.join(config.train.freeze)}"] if config.train.freeze else []),
         f"run     {folder.path}",
         *setup.notes,
     ):

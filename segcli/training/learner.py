@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from segcli.checkpoint import Checkpoint, load_weights, subset
-from segcli.config import Config, TrainConfig
+from segcli.config import Config
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.training.batches import Batch
 from segcli.training.cluster import Cluster
+from segcli.training.optimizers import make_optimizers
 from segcli.training.supervision import Supervised
 
 
@@ -26,27 +27,6 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
-def make_optimizer(
-    network: Supervised, config: TrainConfig, pretrained: bool, fused: bool
-) -> torch.optim.Optimizer:
-    slow = {id(parameter) for parameter in network.model.pretrained_parameters()} if pretrained else set()
-    groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
-    for parameter in network.parameters():
-        share = config.encoder_lr if id(parameter) in slow else 1.0
-        # Decaying biases and batch-norm scales only costs accuracy.
-        decay = config.weight_decay if parameter.dim() > 1 else 0.0
-        groups.setdefault((share, decay), []).append(parameter)
-    listed = [{"params": members, "share": key[0], "weight_decay": key[1]} for key, members in groups.items()]
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(listed, betas=(config.momentum, 0.999), fused=fused)
-    optimizer = torch.optim.SGD(listed, momentum=config.momentum, fused=fused)
-    if config.momentum:
-        # Fused SGD would leave these uninitialised if the loss scaler skipped the first step.
-        for parameter in network.parameters():
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer
 
 
 def _distribute(model: nn.Module, group: Any) -> DistributedDataParallel:
@@ -84,7 +64,9 @@ class Learner:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         pretrained = bool(config.model.pretrained)
         # Fused optimisers skip an overflowed step on the device; the others wait for it to find out.
-        self.optimizer = make_optimizer(self.network, train, pretrained, fused=device.type in ("cpu", "cuda"))
+        self.optimizers = make_optimizers(
+            self.network, train, pretrained, fused=device.type in ("cpu", "cuda")
+        )
 
     @property
     def result(self) -> SegNet:
@@ -94,11 +76,12 @@ class Learner:
     def step(self, batches: Sequence[Batch], lr: float, number: int) -> Tensor:
         """Learn from `batches` as from one. Returns this process's part of the loss, still on the device."""
         loss = self.backward(batches, number)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["share"]
-        self.scaler.step(self.optimizer)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["share"]
+            self.scaler.step(optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
+        self.network.zero_grad()
         if self.averaged is not None:
             self._update_average(self.averaged, number)
         return loss
@@ -163,8 +146,9 @@ class Learner:
     def training_state(self) -> dict[str, Tensor]:
         """All that `restore` needs beyond the weights of `result`."""
         state: dict[str, Tensor] = {}
+        slots_of = {key: slots for optimizer in self.optimizers for key, slots in optimizer.state.items()}
         for name, parameter in self.network.named_parameters():
-            slots = self.optimizer.state.get(parameter, {})
+            slots = slots_of.get(parameter, {})
             state |= {f"optimizer.{name}/{slot}": value for slot, value in slots.items() if value is not None}
         state |= {f"heads.{name}": tensor for name, tensor in self.network.heads.state_dict().items()}
         if self.averaged is not None:
@@ -181,15 +165,16 @@ class Learner:
             load_weights(self.model, subset(saved.training, "model."))
         load_weights(self.network.heads, subset(saved.training, "heads."))
         names = {id(parameter): name for name, parameter in self.network.named_parameters()}
-        state: dict[str, Any] = self.optimizer.state_dict()
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        for index, parameter in enumerate(parameters):
-            slots = subset(saved.training, f"optimizer.{names[id(parameter)]}/")
-            # Fused optimisers need their state in the parameter's own memory layout.
-            state["state"][index] = {
-                slot: torch.empty_like(parameter).copy_(value) if value.dim() else value
-                for slot, value in slots.items()
-            }
-        self.optimizer.load_state_dict(state)
+        for optimizer in self.optimizers:
+            state: dict[str, Any] = optimizer.state_dict()
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for index, parameter in enumerate(parameters):
+                slots = subset(saved.training, f"optimizer.{names[id(parameter)]}/")
+                # Fused optimisers need their state in the parameter's own memory layout.
+                state["state"][index] = {
+                    slot: torch.empty_like(parameter).copy_(value) if value.dim() else value
+                    for slot, value in slots.items()
+                }
+            optimizer.load_state_dict(state)
         if scaler := subset(saved.training, "scaler."):
             self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})

@@ -15,7 +15,7 @@ from segcli import console, ops
 from segcli.data import DataSpec, Split
 from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
-from segcli.training import faults, recalibration
+from segcli.training import biases, faults, recalibration
 from segcli.training.batches import Batch, Batches
 from segcli.training.learner import Learner
 from segcli.training.monitor import Monitor
@@ -138,15 +138,16 @@ class Loop:
             "lr": self._rate(),
             "train_loss": progress.loss_sum / progress.loss_steps,
         }
-        if share >= 1:
-            self._recalibrate()
-        evaluation = None if self.val is None else self._evaluate(self.val)
+        offsets = self._recalibrate() if share >= 1 else None
+        evaluation = None if self.val is None else self._evaluate(self.val, offsets)
         self._agree()
         if evaluation is not None:
             scores = {name: getattr(evaluation, name) for name in SCORES}
             line |= {name: score if math.isfinite(score) else None for name, score in scores.items()}
         elif self.val is not None:
             return  # stopped halfway; the resumed run begins with this validation
+        if offsets is not None:
+            biases.shift(self.learner.result, offsets)
         progress.record(line | {"seconds": round(progress.seconds, 2)}, share)
         self._save()
         with self.learner.cluster.together():
@@ -159,23 +160,27 @@ class Loop:
         with self.learner.cluster.together():
             self.monitor.validated(progress, evaluation)
 
-    def _recalibrate(self) -> None:
-        learner, size = self.learner, self.undistorted.batch_size
-        cluster, count = learner.cluster, recalibration.batch_count(self.schedule.config, self.progress.step)
-        starts = (size * (index * cluster.size + cluster.rank) for index in range(count))
-        if count:
-            with self._saving_on_failure():
-                images = (self.undistorted[start][0].to(learner.device) for start in starts)
-                recalibration.recalibrate(learner.result, images)
+    def _recalibrate(self) -> Tensor | None:
+        """Returns the offsets for the classifier's biases, which are the leader's."""
+        cluster, config, size = self.learner.cluster, self.schedule.config, self.undistorted.batch_size
+        count = recalibration.batch_count(config, self.progress.step)
+        if not count:
+            return None
+        batches = (self.undistorted[size * (index * cluster.size + cluster.rank)] for index in range(count))
+        with self._saving_on_failure():
+            offsets = recalibration.recalibrate(self.learner.result, batches, count, config)
+        cluster.copy_from_leader([offsets])
+        return offsets
 
-    def _evaluate(self, val: Split) -> Evaluation | None:
+    def _evaluate(self, val: Split, offsets: Tensor | None) -> Evaluation | None:
         """Each process scores its own images. None if any of them was asked to stop meanwhile."""
         learner, cluster = self.learner, self.learner.cluster
         # The leader's batch-norm statistics are the ones that get saved.
         cluster.copy_from_leader(learner.result.buffers())
         shard, part = range(cluster.rank, len(val), cluster.size), None
         showing = console.progress("validating", len(shard)) if cluster.leads else nullcontext()
-        with self._saving_on_failure(), showing as bar, suppress(_Stopped):
+        shifted = nullcontext() if offsets is None else biases.shifted(learner.result, offsets)
+        with self._saving_on_failure(), shifted, showing as bar, suppress(_Stopped):
 
             def advance() -> None:
                 if self.stop.pending():

@@ -19,6 +19,7 @@ from segcli.training.batches import Batches
 from segcli.training.class_weights import class_weights
 from segcli.training.cluster import Cluster
 from segcli.training.fine_tuning import take_weights
+from segcli.training.freezing import freeze
 from segcli.training.learner import Learner
 from segcli.training.progress import Progress
 from segcli.training.records import tensorboard_writer_type
@@ -62,9 +63,11 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         batches = Batches(split, spec, config, crop, model.geometry)
         undistorted = Batches(split, spec, recalibration.undistorted(config), crop, model.geometry)
         _require_batch_statistics(config, batches, model.geometry)
+        schedule = _schedule(config, dataset, batches, cluster.size)
+        config = recipe.choose_frozen(config, schedule.steps, spec.channels, device.type == "cpu")
+        freeze(model, config)
     fingerprints = cluster.gather(dataset.fingerprint)
     learner = Learner(model, Criterion(config.loss, weights), config, device, cluster)
-    schedule = _schedule(config, dataset, batches, cluster.size)
     progress = Progress(dataset.fingerprint, images=_counts(dataset), processes=cluster.size)
     with cluster.together():
         if len(set(fingerprints)) > 1:

@@ -1,24 +1,29 @@
-"""Batch norm's statistics, measured afresh once the weights have settled.
+"""The last touches, once the weights have settled: batch norm's statistics and the classifier's biases.
 
 The running statistics come from the last few batches, which are recoloured, rescaled and biased towards
 rare classes. The images that the model will be used on are none of these.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from segcli.config import Config, TrainConfig
+from segcli.models.base import SegNet
+from segcli.prediction import evaluating
+from segcli.training import biases
+from segcli.training.batches import Batch
 
-STEPS_PER_BATCH = 20  # keeps the cost under 2% of a run
-FEWEST_BATCHES, MOST_BATCHES = 8, 24
+STEPS_PER_BATCH = 20  # keeps the cost near 2% of a run
+FEWEST_BATCHES, MOST_BATCHES = 8, 48
 
 
 def batch_count(config: TrainConfig, steps: int) -> int:
     count = min(steps // STEPS_PER_BATCH, MOST_BATCHES)
-    wanted = config.recalibrate and not config.freeze_batch_norm
+    wanted = _wants_statistics(config) or config.fit_biases
     return count if wanted and count >= FEWEST_BATCHES else 0
 
 
@@ -27,25 +32,37 @@ def undistorted(config: Config) -> Config:
 
 
 @torch.no_grad()
-def recalibrate(model: nn.Module, images: Iterable[Tensor]) -> None:
-    """If `images` fails halfway, the statistics stay as they were."""
+def recalibrate(model: SegNet, batches: Iterable[Batch], count: int, config: TrainConfig) -> Tensor:
+    """Measures the statistics afresh on `count` batches, and returns the offsets for the biases."""
+    device, samples = next(model.parameters()).device, []
+    with fresh_statistics(model) if _wants_statistics(config) else evaluating(model):
+        for image, target in batches:
+            logits = model(image.to(device))
+            if config.fit_biases:
+                samples.append(biases.sample(logits, target, model.geometry.stride, count))
+    return biases.fit(samples) if samples else torch.zeros(model.num_classes)
+
+
+def _wants_statistics(config: TrainConfig) -> bool:
+    return config.recalibrate and not config.freeze_batch_norm
+
+
+@contextmanager
+def fresh_statistics(model: nn.Module) -> Iterator[None]:
+    """Makes them the mean over the block's batches. If it fails halfway, they stay as they were."""
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm)]
-    modes = {module: module.training for module in model.modules()}
     momenta = [norm.momentum for norm in norms]
     kept = [buffer.clone() for buffer in model.buffers()]
-    model.eval()
-    try:
-        for norm in norms:
-            norm.reset_running_stats()
-            norm.train().momentum = None  # a plain mean over the batches
-        for image in images:
-            model(image)
-    except BaseException:
-        for buffer, old in zip(model.buffers(), kept, strict=True):
-            buffer.copy_(old)
-        raise
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.momentum = momentum
-        for module, training in modes.items():
-            module.training = training
+    with evaluating(model):
+        try:
+            for norm in norms:
+                norm.reset_running_stats()
+                norm.train().momentum = None
+            yield
+        except BaseException:
+            for buffer, old in zip(model.buffers(), kept, strict=True):
+                buffer.copy_(old)
+            raise
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.momentum = momentum

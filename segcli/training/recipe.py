@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segcli.config import Config
+from segcli.config.model import MODEL_DEFAULTS
 from segcli.data import DataSpec, Split
 
 PIXELS_PER_BATCH = 300_000
@@ -19,7 +20,9 @@ STEP_LIMITS = (600, 50_000)
 BUILT_IN_STEPS = 400  # the shapes are for a first try, which should take a minute
 # Only the narrow decoder of `resnet18` starts from nothing, and it can be pushed harder.
 PYRAMID_RATE_FACTOR, PYRAMID_DEEP_SUPERVISION = 2, 0.4
-OPTIMIZER_DEFAULTS = {"adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}  # rate and weight decay
+SHORT_RUN_STEPS, SHORT_RUN_SECONDS = 3000, 1800
+# The rate and the weight decay.
+OPTIMIZER_DEFAULTS = {"muon": (5e-3, 0.01), "adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}
 
 
 def scaled_sizes(split: Split, spec: DataSpec) -> NDArray[np.int64]:
@@ -61,6 +64,24 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
         max_steps=max_steps,
         lr=train.lr or lr,
         deep_supervision=deep_supervision if train.deep_supervision is None else train.deep_supervision,
+        # Whoever chooses other weights may well want the bias that they give.
+        fit_biases=config.loss.class_weights == "sqrt" if train.fit_biases is None else train.fit_biases,
         weight_decay=weight_decay if train.weight_decay is None else train.weight_decay,
     )
     return replace(config, train=train)
+
+
+def choose_frozen(config: Config, steps: int | None, channels: int, on_cpu: bool) -> Config:
+    """In a short run on a CPU, more steps gain more than tuning the ends of the default encoder does."""
+    train, model = config.train, config.model
+    if train.freeze is not None:
+        return config
+    short = (steps or math.inf) <= SHORT_RUN_STEPS or (train.seconds or math.inf) <= SHORT_RUN_SECONDS
+    usual = (
+        model.pretrained and model.encoder_addition and model.encoder == MODEL_DEFAULTS["resnet18"]["encoder"]
+    )
+    # The first layers have yet to learn what other bands mean.
+    first = ["conv1", "bn1", "layer1"] if channels in (1, 3) else []
+    return replace(
+        config, train=replace(train, freeze=[*first, "layer4"] if short and usual and on_cpu else [])
+    )

@@ -13,7 +13,7 @@ from segcli.errors import UserError
 from segcli.training.run_folder import CONFIG
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
-_WORKED_OUT_KEYS = ("crop", "batch_size", "lr", "weight_decay", "deep_supervision")
+_WORKED_OUT_KEYS = ("crop", "batch_size", "lr", "weight_decay", "deep_supervision", "fit_biases", "freeze")
 _TRAIN_KEYS = (*LENGTH_KEYS, "patience", "workers", "val_every", "save_every", "save_seconds", "tensorboard")
 # What may differ between a run and its continuation. The data's content is compared separately.
 CHANGEABLE = {"device", "backend", "data.root", "data.cache_mb", "train.precision"} | {

@@ -42,7 +42,7 @@ def test_a_stopped_run_ends_with_the_same_bits_whatever_the_workers(cli, command
     assert differences(run, tmp_path / "whole") == []
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "sgd"])
 def test_the_loss_scaler_resumes_after_skipped_steps(cli, command, tmp_path, run, optimizer):
     heavy = "loss.class_weights=[20,20,20,20]"  # overflows float16 at the scaler's first scale
     arguments = (*command, "train.precision=float16", "train.crop=16", f"train.optimizer={optimizer}", heavy)

@@ -1,0 +1,80 @@
+"""Offsets to the classifier's biases that give the best mIoU on training crops.
+
+Class weights make a model learn the rare classes, but also guess them too often. The offsets undo that.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from segcli import ops
+from segcli.data import IGNORE
+from segcli.models.base import SegNet
+
+LOGITS_KEPT = 1 << 22  # over all batches
+FEWEST_CROPS = 4  # for a class that is in fewer, an offset would fit their accidents
+MOVES = ((-1.2, -0.8, -0.4, 0.4, 0.8, 1.2), (-0.4, -0.2, 0.2, 0.4))  # tried for each class, in two rounds
+
+
+class Sample(NamedTuple):
+    logits: Tensor  # pixels × classes
+    labels: Tensor
+    crops: Tensor  # how many hold each class
+
+
+def sample(logits: Tensor, target: Tensor, stride: int, batches: int) -> Sample:
+    """Evenly spaced labelled pixels of one batch out of `batches`."""
+    classes = logits.shape[1]
+    labels = ops.adjust_target(target, logits.shape[2:], Fraction(1, stride))
+    crops = sum(torch.bincount(crop[crop != IGNORE], minlength=classes) > 0 for crop in labels)
+    spacing = (logits.numel() * batches // LOGITS_KEPT + 1) | 1  # odd, or it would keep to a few columns
+    labels, logits = labels.flatten()[::spacing], logits.cpu().movedim(1, -1).flatten(0, 2)[::spacing]
+    return Sample(logits[labels != IGNORE], labels[labels != IGNORE], torch.as_tensor(crops))
+
+
+def fit(samples: Sequence[Sample]) -> Tensor:
+    """Moves one class at a time, and only where that raises the mIoU."""
+    logits, labels = torch.cat([s.logits for s in samples]), torch.cat([s.labels for s in samples])
+    classes = logits.shape[1]
+    offsets, truth = torch.zeros(classes), torch.bincount(labels, minlength=classes)
+    known = (sum(s.crops for s in samples) >= FEWEST_CROPS) & (truth > 0)
+
+    def mean_iou(predicted: Tensor) -> float:
+        hits = torch.bincount(labels[predicted == labels], minlength=classes)
+        union = truth + torch.bincount(predicted, minlength=classes) - hits
+        return float((hits / union)[truth > 0].mean())
+
+    for moves in MOVES:
+        for label in known.nonzero().flatten().tolist():
+            own = logits[:, label].clone()
+            logits[:, label] = -torch.inf
+            rival, rival_label = logits.max(1)
+            scores = {
+                move: mean_iou(torch.where(own + move > rival, label, rival_label)) for move in (0, *moves)
+            }
+            best = max(scores, key=scores.__getitem__)
+            logits[:, label] = own + best
+            offsets[label] += best
+    return offsets
+
+
+@torch.no_grad()
+def shift(model: SegNet, offsets: Tensor) -> None:
+    bias = model.get_parameter("classifier.bias")
+    bias.add_(offsets.to(bias))
+
+
+@contextmanager
+def shifted(model: SegNet, offsets: Tensor) -> Iterator[None]:
+    """For a validation, which may be stopped and then done again from the weights as they were."""
+    bias = model.get_parameter("classifier.bias").detach()
+    kept = bias.clone()
+    shift(model, offsets)
+    try:
+        yield
+    finally:
+        bias.copy_(kept)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from segcli import models
+from segcli.config import compose
+from segcli.training.muon import Muon, orthogonalised
+from segcli.training.optimizers import make_optimizers
+from segcli.training.supervision import Supervised
+
+
+@pytest.mark.parametrize("shape", [(8, 72), (72, 8), (1, 9)])
+def test_orthogonalising_levels_the_singular_values_and_keeps_the_directions(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    matrix = left * torch.logspace(-4, -6, min(shape)) @ right
+    values = left.T @ orthogonalised(matrix) @ right.T
+    assert 0.65 < values.diag().min() <= values.diag().max() < 1.25
+    assert (values - values.diag().diag()).abs().max() < 1e-3
+
+
+def test_a_zero_gradient_moves_nothing():
+    assert not orthogonalised(torch.zeros(4, 9)).any()
+
+
+def test_filters_move_as_torchs_muon_moves_their_matrix():
+    torch.manual_seed(0)
+    ours = torch.randn(8, 4, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    theirs = ours.detach().flatten(1).clone().requires_grad_()
+    # torch sizes its updates at 0.2 where ours are 0.3.
+    optimizers = [
+        Muon([{"params": [ours], "lr": 0.2, "weight_decay": 0.3}], momentum=0.9),
+        torch.optim.Muon([theirs], lr=0.3, weight_decay=0.2, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        ours.grad = torch.randn_like(ours)
+        theirs.grad = ours.grad.flatten(1).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours.flatten(1), theirs, atol=0.015, rtol=0)  # theirs is in bfloat16
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "for_muon"), [(False, ["encoder.0", "decoder.1"]), (True, ["decoder.1"])]
+)
+def test_muon_takes_the_narrow_new_filters_and_adamw_the_rest(pretrained, for_muon):
+    model = models.build("mini", 2, widths=[4, 260])
+    config = compose(["train.weight_decay=0"]).train
+    adamw, muon = (
+        {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        for optimizer in make_optimizers(Supervised(model, deep=False), config, pretrained, fused=False)
+    )
+    narrow = {*(model.get_submodule(name).block.convs[0].weight for name in for_muon)}
+    assert muon == narrow | {model.decoder[0].block.convs[1].weight}
+    assert adamw == set(model.parameters()) - muon
