@@ -23,7 +23,7 @@ from segcli.models.base import SegNet
 
 CLASSES = 11
 OURS = "segcli"
-TORCH = ("eager NCHW", "eager channels-last", "torch.compile")
+TORCH = ("eager NCHW", "eager channels-last", "compiled NCHW", "compiled channels-last")
 ONNX = "onnxruntime"
 
 
@@ -41,7 +41,8 @@ class Case(NamedTuple):
 
 def build_model(case: Case) -> SegNet:
     torch.manual_seed(0)
-    model = models.build(case.model, CLASSES, mean=[128.0] * 3, std=[64.0] * 3, pretrained=False)
+    # Large values keep the untrained maps clear of the tolerance for ties, which the baselines lack.
+    model = models.build(case.model, CLASSES, mean=[128.0] * 3, std=[0.1] * 3, pretrained=False)
     return model.train(case.training)
 
 
@@ -63,8 +64,8 @@ def _onnx_runner(model: SegNet, case: Case) -> Callable[[Tensor], Any]:
     return lambda image: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: image.numpy()})[0])
 
 
-def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], float]]:
-    """The model and its step, which returns the loss or the mean logit."""
+def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor]]:
+    """The model and its step, which returns the loss or the logits."""
     ours = build_model(case)
     image = torch.rand(case.batch, 3, case.height, case.width) * 255
     target = torch.randint(CLASSES, (case.batch, case.height, case.width))
@@ -75,26 +76,34 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], float]
     if contender == OURS and conv.library() is None:
         raise SystemExit("The C++ kernels are needed for this benchmark.")
     if contender in TORCH:
-        layout = torch.contiguous_format if contender == "eager NCHW" else torch.channels_last
+        layout = torch.contiguous_format if contender.endswith("NCHW") else torch.channels_last
         model, loss = stock_model(ours, layout).train(case.training), F.cross_entropy
     network = _onnx_runner(ours, case) if contender == ONNX else model
 
     def forward() -> Tensor:
         return loss(network(image), target) if case.training else network(image)
 
-    if contender == "torch.compile":
+    if contender.startswith("compiled"):
         # Freezing folds batch norm and packs the weights once.
         forward = torch.compile(forward, dynamic=False, options={"freezing": not case.training})
 
-    def step() -> float:
+    def step() -> Tensor:
         model.zero_grad()
         with nullcontext() if case.training else torch.no_grad():
             result = forward()
         if case.training:
             result.backward()
-        return result.detach().mean().item()
+        return result.detach()
 
     return model, step
+
+
+def _evidence(model: nn.Module, result: Tensor) -> list[float]:
+    """What all contenders must agree on: the size of each filter's gradient, or a sample of the logits."""
+    if result.dim():
+        return result.flatten()[::997].tolist()
+    sizes = (float(p.grad.norm()) for p in model.parameters() if p.grad is not None and p.dim() == 4)
+    return sorted(filter(None, sizes))  # untrained residual branches get none
 
 
 def _status_bytes(field: str) -> int:
@@ -116,9 +125,9 @@ def _go_idle(model: nn.Module) -> int:
 def _serve(case: Case, contender: str, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     model, step = _prepare(case, contender)
-    result = step()
+    evidence = _evidence(model, step())
     idle = _go_idle(model)
-    pipe.send(result)
+    pipe.send(evidence)
     while duration := pipe.recv():
         seconds: list[float] = []
         while sum(seconds) < duration:
@@ -140,8 +149,8 @@ class Worker:
         self.seconds: list[float] = []
         self.peak_bytes = 0
 
-    def first_result(self) -> float:
-        return self._pipe.recv()
+    def evidence(self) -> Tensor:
+        return torch.tensor(self._pipe.recv())
 
     def run(self, duration: float) -> None:
         """Takes steps for at least that many seconds."""

@@ -1,7 +1,6 @@
 """Measures whole steps against stock PyTorch and onnxruntime, taken in turn, and prints Markdown tables."""
 
 import argparse
-import math
 import os
 import statistics
 import subprocess
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from scripts.benchmarks import loading
 from scripts.benchmarks.contenders import ONNX, OURS, TORCH, Case, Worker
 from scripts.benchmarks.limits import count_work, measure_limits
 from segcli.backends.cpu import open_library
@@ -23,8 +23,8 @@ ROWS = {
     "basic-inference": Case("basic", False, 1, 360, 480),
     "vgg16-inference": Case("vgg16", False, 1, 360, 480),
 }
-SECTIONS = ("growth", "layers")
-BASELINES = dict(zip(("nchw", "channels-last", "compile", "onnxruntime"), (*TORCH, ONNX), strict=True))
+SECTIONS = ("growth", "loading", "layers")
+BASELINES = {name.lower().replace(" ", "-"): name for name in (*TORCH, ONNX)}
 AVX2_CAPS = {
     "SEGCLI_CPU_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -32,6 +32,7 @@ AVX2_CAPS = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 TURN_SECONDS = 0.5
+LARGEST_GAP = 0.02  # in the median; rounding flips some argmaxes, which moves single values far
 
 
 class Measured(NamedTuple):
@@ -44,11 +45,10 @@ def compete(case: Case, contenders: Sequence[str], turns: int) -> dict[str, Meas
     print(f"Measuring {case}", file=sys.stderr)
     workers = {name: Worker(case, name) for name in contenders}
     try:
-        results = {name: worker.first_result() for name, worker in workers.items()}
-        if not all(
-            math.isclose(result, results[OURS], rel_tol=1e-2, abs_tol=1e-2) for result in results.values()
-        ):
-            raise SystemExit(f"The contenders disagree on {case}: {results}")
+        evidence = {name: worker.evidence() for name, worker in workers.items()}
+        for name, found in evidence.items():
+            if not (gap := float((found / evidence[OURS] - 1).abs().median())) < LARGEST_GAP:
+                raise SystemExit(f"{name} differs from {OURS} by {gap:.1%} on {case}")
         for _ in range(turns):
             for worker in workers.values():
                 worker.run(TURN_SECONDS)
@@ -76,15 +76,19 @@ def print_comparison(results: dict[Case, dict[str, Measured]], baselines: Sequen
     times, peaks = [], []
     for case, measured in results.items():
         ours, others = measured[OURS], [measured[name] for name in baselines if name in measured]
-        speed_up = f"{min(other.seconds for other in others) / ours.seconds:.1f}×" if others else ""
-        share = f"{ours.peak_bytes / min(other.peak_bytes for other in others):.2f}" if others else ""
+        speed_up, shares = "", ["", ""]
+        if others:
+            fastest, smallest = min(others), min(others, key=lambda other: other.peak_bytes)
+            speed_up = f"{fastest.seconds / ours.seconds:.1f}×"
+            shares = [f"{ours.peak_bytes / other.peak_bytes:.2f}" for other in (fastest, smallest)]
         found = [measured.get(name) for name in names]
         times.append([case, *(milliseconds(one.seconds) if one else "" for one in found), speed_up])
         if case.training:
-            peaks.append([case, *(f"{one.peak_bytes / 1e6:,.0f}" if one else "" for one in found), share])
+            peaks.append([case, *(f"{one.peak_bytes / 1e6:,.0f}" if one else "" for one in found), *shares])
     print_table("Time (ms)", ["", *names, "against the fastest"], times)
     if peaks:
-        print_table("Peak memory above the idle process (MB)", ["", *names, "share of the smallest"], peaks)
+        header = ["", *names, "share of the fastest's", "share of the smallest"]
+        print_table("Peak memory above the idle process (MB)", header, peaks)
 
 
 def print_distances(results: dict[Case, dict[str, Measured]]) -> None:
@@ -152,6 +156,9 @@ def main() -> None:
         print_distances(results)
     if "growth" in options.only:
         print_growth(cases or ROWS.values())
+    if "loading" in options.only:
+        header = ["", "first pass, decoding", "later passes, cached"]
+        print_table("Reading and augmenting, as a share of the step", header, loading.rows())
     if "layers" in options.only:
         print("\n### Single layers\n", flush=True)
         subprocess.run([sys.executable, "-P", "-m", "scripts.benchmarks.ops"], check=True)

@@ -1,0 +1,35 @@
+"""Times reading and augmenting against the training step that they feed, on a generated set."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from scripts.reliability.soak import write_data
+from segcli.config import compose
+from segcli.training.cluster import Cluster
+from segcli.training.preparation import prepare
+from segcli.training.request import Start
+
+STEPS, IMAGES = 15, 367
+
+
+def rows() -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory(prefix="segcli-loading-") as scratch:
+        write_data(Path(scratch), IMAGES)
+        for model in ("resnet18", "mini"):
+            config = compose(
+                [f"model={model}", "model.pretrained=false", "device=cpu"], data_dir=Path(scratch)
+            )
+            setup, cells = prepare(Start(config), Cluster()), [f"`{model}`"]
+            setup.learner.step([setup.batches[IMAGES]], 1e-3, 0)
+            for _ in ("decoding", "cached"):
+                loading = stepping = 0.0
+                for step in range(STEPS):
+                    began = time.perf_counter()
+                    batch = setup.batches[step * setup.batches.batch_size]
+                    loaded = time.perf_counter()
+                    setup.learner.step([batch], 1e-3, step)
+                    loading, stepping = loading + loaded - began, stepping + time.perf_counter() - loaded
+                cells.append(f"{loading / (loading + stepping):.0%}")
+            yield cells
