@@ -66,6 +66,8 @@ def _parse_size(text: str) -> tuple[int, int]:
 def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None) -> None:
     import torch
 
+    from segcli.data.notes import counted
+
     comparison, images = exported.comparison, exported.samples.images
     batch, sides = ("N", "H×W") if size is None else ("1", "{}×{}".format(*size))
     height, width = images[0].shape[2:]
@@ -78,8 +80,8 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
         "input": f"image, float32 {batch}×{spec.channels}×{sides}, pixel values as stored",
         "output": f"logits, float32 {batch}×{len(spec.classes)}×{sides}",
         "speed": f"{comparison.seconds * 1000:.1f} ms for 1×{spec.channels}×{height}×{width} "
-        f"in {exported.runtime}, on {_count(torch.get_num_threads(), 'CPU thread')}",
-        "agreement": f"{equal:.2%} of pixels in {_count(len(images), exported.samples.kind + ' image')}; "
+        f"in {exported.runtime}, on {counted(torch.get_num_threads(), 'CPU thread')}",
+        "agreement": f"{equal:.2%} of pixels in {counted(len(images), exported.samples.kind + ' image')}; "
         + (f"logits within {error:.0e} of their range" if error else "logits equal"),
     }
     if exported.format == "safetensors":
@@ -97,7 +99,3 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
             "The file computes the same model, but rounding decides near-ties differently in each runtime. "
             "Training with model.encoder_addition=true makes a model less sensitive to them."
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
