@@ -32,7 +32,7 @@ def sample(logits: Tensor, target: Tensor, stride: int, batches: int) -> Sample:
     labels = ops.adjust_target(target, logits.shape[2:], Fraction(1, stride))
     crops = sum(torch.bincount(crop[crop != IGNORE], minlength=classes) > 0 for crop in labels)
     spacing = (logits.numel() * batches // LOGITS_KEPT + 1) | 1  # odd, or it would keep to a few columns
-    labels, logits = labels.flatten()[::spacing], logits.cpu().movedim(1, -1).flatten(0, 2)[::spacing]
+    labels, logits = labels.flatten()[::spacing], logits.movedim(1, -1).flatten(0, 2)[::spacing].cpu()
     return Sample(logits[labels != IGNORE], labels[labels != IGNORE], torch.as_tensor(crops))
 
 
@@ -43,21 +43,30 @@ def fit(samples: Sequence[Sample]) -> Tensor:
     offsets, truth = torch.zeros(classes), torch.bincount(labels, minlength=classes)
     known = (sum(s.crops for s in samples) >= FEWEST_CROPS) & (truth > 0)
 
-    def mean_iou(predicted: Tensor) -> float:
-        hits = torch.bincount(labels[predicted == labels], minlength=classes)
-        union = truth + torch.bincount(predicted, minlength=classes) - hits
-        return float((hits / union)[truth > 0].mean())
+    def tally(predicted: Tensor, right: Tensor) -> Tensor:
+        """Each class's hits and guesses."""
+        hits = right[predicted == right]
+        return torch.stack([torch.bincount(chosen, minlength=classes) for chosen in (hits, predicted)])
 
+    def mean_iou(counts: Tensor) -> float:
+        hits, guesses = counts
+        return float((hits / (truth + guesses - hits))[truth > 0].mean())
+
+    top, predicted = logits.max(1)
+    counts = tally(predicted, labels)
     for moves in MOVES:
         for label in known.nonzero().flatten().tolist():
-            own = logits[:, label].clone()
-            logits[:, label] = -torch.inf
-            rival, rival_label = logits.max(1)
-            scores = {
-                move: mean_iou(torch.where(own + move > rival, label, rival_label)) for move in (0, *moves)
-            }
-            best = max(scores, key=scores.__getitem__)
-            logits[:, label] = own + best
+            # Only these pixels can change. Looking at all would take seconds when there are many classes.
+            near = (logits[:, label] + max(moves) > top).nonzero().flatten()
+            own, others, right = logits[near, label], logits[near], labels[near]
+            others[:, label] = -torch.inf
+            rival, rival_label = others.max(1)
+            rest = counts - tally(predicted[near], right)
+            outcomes = {move: torch.where(own + move > rival, label, rival_label) for move in (0, *moves)}
+            tallies = {move: rest + tally(outcome, right) for move, outcome in outcomes.items()}
+            best = max(tallies, key=lambda move: mean_iou(tallies[move]))
+            top[near], predicted[near], counts = rival.maximum(own + best), outcomes[best], tallies[best]
+            logits[:, label] += best
             offsets[label] += best
     return offsets
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from time import monotonic
@@ -70,7 +70,7 @@ class Loop:
 
     def _step(self) -> None:
         progress = self.progress
-        with self._saving_on_failure():
+        with self._saving_on_failure(), self.learner.cluster.together():
             batches = [next(self.batches) for _ in range(self.schedule.config.accumulate)]
         self._unread_losses.append(self.learner.step(batches, self._rate(), progress.step))
         progress.step += 1
@@ -82,10 +82,9 @@ class Loop:
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """For work between two steps: when that fails, all that was learnt can still be saved."""
+        """For work between two steps: when all processes fail in it, what was learnt can be saved."""
         try:
-            with self.learner.cluster.together():
-                yield
+            yield
         except (UserError, JobError):
             if self.progress.step > self._saved_step:
                 self._save()
@@ -139,6 +138,8 @@ class Loop:
             "train_loss": progress.loss_sum / progress.loss_steps,
         }
         offsets = self._recalibrate() if share >= 1 else None
+        if self.stopped_by:
+            return  # the resumed run begins with this recalibration
         evaluation = None if self.val is None else self._evaluate(self.val, offsets)
         self._agree()
         if evaluation is not None:
@@ -161,16 +162,35 @@ class Loop:
             self.monitor.validated(progress, evaluation)
 
     def _recalibrate(self) -> Tensor | None:
-        """Returns the offsets for the classifier's biases, which are the leader's."""
-        cluster, config, size = self.learner.cluster, self.schedule.config, self.undistorted.batch_size
-        count = recalibration.batch_count(config, self.progress.step)
-        if not count:
-            return None
-        batches = (self.undistorted[size * (index * cluster.size + cluster.rank)] for index in range(count))
-        with self._saving_on_failure():
-            offsets = recalibration.recalibrate(self.learner.result, batches, count, config)
-        cluster.copy_from_leader([offsets])
-        return offsets
+        """Returns the offsets for the classifier's biases, which are the leader's, unless it is stopped."""
+        config = self.schedule.config
+        if count := recalibration.batch_count(config, self.progress.step):
+            with self._saving_on_failure(), self._showing("recalibrating", count) as bar, suppress(_Stopped):
+                offsets = recalibration.recalibrate(
+                    self.learner.result, self._undistorted_batches(count, bar), count, config
+                )
+                self.learner.cluster.copy_from_leader([offsets])
+                return offsets
+        return None
+
+    def _undistorted_batches(self, count: int, bar: console.Bar | None) -> Iterator[Batch]:
+        """All processes agree on each batch, since synchronised batch norm would wait for one that left."""
+        cluster, size = self.learner.cluster, self.undistorted.batch_size
+        for index in range(count):
+            self._agree()
+            if self.stopped_by:
+                raise _Stopped
+            # No loader process makes these, so they can take much longer than the steps suggest.
+            if index >= recalibration.FEWEST_BATCHES and self.schedule.must_wrap_up(self.progress):
+                return
+            with cluster.together():
+                batch = self.undistorted[size * (index * cluster.size + cluster.rank)]
+            yield batch
+            if bar is not None:
+                bar.advance()
+
+    def _showing(self, name: str, total: int) -> AbstractContextManager[console.Bar | None]:
+        return console.progress(name, total) if self.learner.cluster.leads else nullcontext()
 
     def _evaluate(self, val: Split, offsets: Tensor | None) -> Evaluation | None:
         """Each process scores its own images. None if any of them was asked to stop meanwhile."""
@@ -178,9 +198,9 @@ class Loop:
         # The leader's batch-norm statistics are the ones that get saved.
         cluster.copy_from_leader(learner.result.buffers())
         shard, part = range(cluster.rank, len(val), cluster.size), None
-        showing = console.progress("validating", len(shard)) if cluster.leads else nullcontext()
+        showing = self._showing("validating", len(shard))
         shifted = nullcontext() if offsets is None else biases.shifted(learner.result, offsets)
-        with self._saving_on_failure(), shifted, showing as bar, suppress(_Stopped):
+        with self._saving_on_failure(), cluster.together(), shifted, showing as bar, suppress(_Stopped):
 
             def advance() -> None:
                 if self.stop.pending():

@@ -1,7 +1,7 @@
 """When a run validates and ends, and its learning rate on the way."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from segcli.config import TrainConfig
 from segcli.training import recalibration
@@ -38,9 +38,17 @@ class Schedule:
 
     def _reserve(self, progress: Progress, step_seconds: float) -> float:
         """The time to keep for one more step, the recalibration, the last validation and the last saves."""
-        validation = progress.validation_seconds or 1.5 * self.validation_cost * step_seconds + 1
         steps = 1 + FORWARD_SHARE * recalibration.batch_count(self.config, progress.step)
-        return steps * step_seconds + 1.25 * validation + EXIT_SECONDS
+        return steps * step_seconds + 1.25 * self._validation_seconds(progress) + EXIT_SECONDS
+
+    def _validation_seconds(self, progress: Progress) -> float:
+        step_seconds = (progress.seconds - progress.setup_seconds) / progress.step
+        return progress.validation_seconds or 1.5 * self.validation_cost * step_seconds + 1
+
+    def must_wrap_up(self, progress: Progress) -> bool:
+        """Whether the time that is left suffices only to validate and to save."""
+        budget = self.config.seconds or math.inf
+        return progress.seconds + self._validation_seconds(progress) + EXIT_SECONDS >= budget
 
     def rate(self, progress: Progress) -> float:
         """The share of `train.lr` for the next step."""
@@ -59,6 +67,8 @@ class Schedule:
             return False
         if share >= 1:
             return True
+        if self.share(replace(progress, seconds=progress.seconds + self._validation_seconds(progress))) >= 1:
+            return False  # this one would end the run, without its recalibration
         if self.config.val_every is not None:
             return progress.step % self.config.val_every == 0
         gap = max(TRAINING_PER_VALIDATION * self.validation_cost, 10)

@@ -19,7 +19,7 @@ from segcli.config import compose
 from segcli.data import IGNORE, open_dataset
 from segcli.models import build
 from segcli.models.loss import Criterion
-from segcli.training import loop
+from segcli.training import loop, recalibration
 from segcli.training.cluster import join
 from segcli.training.launch import STORE_VARIABLE
 from segcli.training.learner import Learner
@@ -107,6 +107,12 @@ def train_by_own_clock(arguments, seconds_per_step, folder):
         mock.patch.object(loop, "monotonic", lambda: started + seconds_per_step * len(steps)),
     ):
         run_hooked(arguments, ())
+
+
+def train_and_recalibrate(arguments, hooks):
+    """However short the run."""
+    with mock.patch.object(recalibration, "STEPS_PER_BATCH", 1):
+        run_hooked(arguments, hooks)
 
 
 def train_on_own_copy(arguments, root):

@@ -76,3 +76,11 @@ def test_the_recipe_keeps_what_the_user_set():
         (360, 480), 400, "train.crop=64", "train.batch_size=3", "train.weight_decay=0", "train.epochs=2"
     )
     assert (train.crop, train.batch_size, train.weight_decay, train.max_steps) == ([64, 64], 3, 0, None)
+
+
+def test_a_validation_that_would_use_up_the_time_waits_for_the_end():
+    """Only one that begins at the end of the schedule comes with the recalibration."""
+    schedule = Schedule(TrainConfig(time="10m", val_every=100), 60, 30)
+    early, late = (Progress("", step=1000, seconds=spent, validation_seconds=30) for spent in (500, 540))
+    assert schedule.share(late) < 1
+    assert schedule.validation_due(early) and not schedule.validation_due(late)
