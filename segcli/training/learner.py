@@ -63,7 +63,7 @@ class Learner:
         self.dtype = choose_precision(train.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         pretrained = bool(config.model.pretrained)
-        # Fused optimisers skip an overflowed step on the device; the others wait for it to find out.
+        # Fused optimisers skip an overflowed step on the device; torch's others wait for it to find out.
         self.optimizers = make_optimizers(
             self.network, train, pretrained, fused=device.type in ("cpu", "cuda")
         )

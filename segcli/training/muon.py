@@ -30,11 +30,16 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
+    # The loss scaler then hands over `grad_scale` and `found_inf`, and need not wait for the GPU.
+    _step_supports_amp_scaling = True
+
     def __init__(self, groups: Iterable[dict[str, Any]], momentum: float) -> None:
         super().__init__(groups, {"lr": 0.0, "momentum": momentum, "weight_decay": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        taken = 1.0 if overflowed is None else (overflowed == 0).float()
         for group in self.param_groups:
             rate, momentum = group["lr"], group["momentum"]
             for weight in group["params"]:
@@ -43,8 +48,12 @@ class Muon(torch.optim.Optimizer):
                 state = self.state[weight]
                 if not state:
                     state["momentum_buffer"] = torch.zeros_like(weight)
-                average = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
-                update = orthogonalised(weight.grad.lerp(average, momentum).flatten(1))
+                gradient = (
+                    weight.grad if scale is None else (weight.grad / scale).nan_to_num_(0, 0, 0) * taken
+                )
+                average = state["momentum_buffer"].lerp_(gradient, (1 - momentum) * taken)
+                update = orthogonalised(gradient.lerp(average, momentum).flatten(1))
                 size = UPDATE_SIZE * max(update.shape) ** 0.5
-                weight.mul_(1 - rate * group["weight_decay"])
+                weight.mul_(1 - rate * group["weight_decay"] * taken)
+                update = update if overflowed is None else update * taken
                 weight.add_(update.reshape(weight.shape), alpha=-rate * size)

@@ -52,3 +52,23 @@ def test_muon_takes_the_narrow_new_filters_and_adamw_the_rest(pretrained, for_mu
     narrow = {*(model.get_submodule(name).block.convs[0].weight for name in for_muon)}
     assert muon == narrow | {model.decoder[0].block.convs[1].weight}
     assert adamw == set(model.parameters()) - muon
+
+
+def test_under_a_loss_scaler_muon_skips_an_overflow_without_reading_it_back(monkeypatch):
+    torch.manual_seed(0)
+    plain = torch.randn(4, 9, requires_grad=True)
+    scaled = plain.detach().clone().requires_grad_()
+    first, second = (Muon([{"params": [w], "lr": 0.1, "weight_decay": 0.3}], 0.9) for w in (plain, scaled))
+    scaler = torch.amp.GradScaler("cpu")
+    for overflow in (True, False, True, False):
+        plain.grad = torch.randn(4, 9)
+        scaled.grad = scaler.scale(plain.grad)
+        if overflow:
+            scaled.grad[0, :2] = torch.tensor([torch.inf, torch.nan])
+        else:
+            first.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "item", lambda _: pytest.fail("this waits for a GPU"))
+            scaler.step(second)
+        scaler.update()
+        torch.testing.assert_close(scaled, plain)
