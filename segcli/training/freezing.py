@@ -13,7 +13,7 @@ def freeze(model: SegNet, config: Config) -> None:
     if unknown := [name for name in names if name not in parts]:
         raise UserError(
             f"train.freeze names {unknown[0]}, which is no part of this encoder. "
-            f"Choose from {', '.join(parts)}."
+            f"Choose from {', '.join(parts)}, or train all of it with train.freeze=[]."
         )
     for name in names:
         parts[name].requires_grad_(False)

@@ -13,7 +13,17 @@ from segcli.errors import UserError
 from segcli.training.run_folder import CONFIG
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
-_WORKED_OUT_KEYS = ("crop", "batch_size", "lr", "weight_decay", "deep_supervision", "fit_biases", "freeze")
+_MODEL_KEYS = ("model.name", "model.encoder", "model.pretrained", "model.encoder_addition")
+# The `train` settings that the recipe works out, and the settings that each follows from.
+_WORKED_OUT = {
+    "crop": ("data.root", "data.scale"),
+    "batch_size": ("data.root", "data.scale", "train.crop"),
+    "lr": ("model.name", "train.optimizer"),
+    "weight_decay": ("train.optimizer",),
+    "deep_supervision": ("model.name",),
+    "fit_biases": ("loss.class_weights",),
+    "freeze": (*_MODEL_KEYS, "data.root", "device", *(f"train.{key}" for key in LENGTH_KEYS)),
+}
 _TRAIN_KEYS = (*LENGTH_KEYS, "patience", "workers", "val_every", "save_every", "save_seconds", "tensorboard")
 # What may differ between a run and its continuation. The data's content is compared separately.
 CHANGEABLE = {"device", "backend", "data.root", "data.cache_mb", "train.precision"} | {
@@ -41,13 +51,15 @@ class Request:
         layers = given_layers(self.overrides, self.file, self.data_dir)
         source = given_value(layers, "train.init")
         if not isinstance(source, str):
-            return Start(compose(self._settings(), file=self.file, data_dir=self.data_dir))
+            config = compose(self._settings(), file=self.file, data_dir=self.data_dir)
+            return Start(config, notes=self._note_leftovers(config))
         init = checkpoint.load(source)
         base, notes = Config(model=init.config.model), []
         if given_value(layers, "data.root") is None and init.config.data.root is not None:
             base.data = init.config.data
             notes.append(f"Without --data, the data and its settings are those of {source}.")
-        return Start(self._laid_over(base), init=init, notes=notes)
+        config = self._laid_over(base)
+        return Start(config, init=init, notes=[*notes, *self._note_leftovers(config)])
 
     def resumed_run(self, run: Path) -> Start:
         if (run / LAST).exists():
@@ -75,6 +87,26 @@ class Request:
                 return [*(f"train.{key}=null" for key in LENGTH_KEYS if key not in given), *self.overrides]
         return list(self.overrides)
 
+    def _note_leftovers(self, config: Config) -> list[str]:
+        """A run's own config holds what the recipe chose for it, which may not suit other settings."""
+        filed, typed = given_layers((), self.file, None), given_layers(self.overrides, None, None)
+        if any(given_value(filed, f"train.{key}") is None for key in _WORKED_OUT if key != "crop"):
+            return []  # no run wrote this file
+        now, changed = flatten(config), _changes(compose(file=self.file), config)
+        left = [
+            f"train.{key}"
+            for key, causes in _WORKED_OUT.items()
+            if now[f"train.{key}"] not in (None, [])
+            and given_value(typed, f"train.{key}") is None
+            and any(cause in changed for cause in causes)
+        ]
+        if not left:
+            return []
+        return [
+            f"{self.file} sets {' '.join(f'{key}={as_typed(now[key])}' for key in left)}, for settings that "
+            f"this run changes. To let the recipe choose anew, add {' '.join(f'{key}=null' for key in left)}."
+        ]
+
     def _laid_over(self, config: Config) -> Config:
         return amend(config, self._settings(), file=self.file, data_dir=self.data_dir)
 
@@ -83,7 +115,7 @@ class Request:
         config = self._laid_over(saved)
         train = config.train
         no_length = all(getattr(train, key) is None for key in LENGTH_KEYS)
-        keys = (*_WORKED_OUT_KEYS, *(LENGTH_KEYS if no_length else ()))
+        keys = (*_WORKED_OUT, *(LENGTH_KEYS if no_length else ()))
         kept = {key: getattr(saved.train, key) for key in keys if getattr(train, key) is None}
         if isinstance(train.crop, int):
             kept["crop"] = [train.crop, train.crop]

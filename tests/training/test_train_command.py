@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 
 from segcli import checkpoint
+from segcli.training.request import Request
 from tests.conftest import TINY
 
 
@@ -57,6 +59,20 @@ def test_a_run_folder_holds_what_is_promised(tiny_run):
 def test_the_saved_config_repeats_the_run(cli, tiny_run, tmp_path):
     assert cli("train", "--config", tiny_run / "config.yaml", "--out", tmp_path / "again").code == 0
     torch.testing.assert_close(weights(tmp_path / "again"), weights(tiny_run), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "left"),
+    [
+        ("seed=3", []),
+        ("loss.class_weights=median", ["train.fit_biases"]),
+        ("train.optimizer=sgd train.lr=0.1", ["train.weight_decay"]),
+        ("train.optimizer=sgd train.weight_decay=null", ["train.lr"]),
+    ],
+)
+def test_what_a_saved_config_worked_out_for_other_settings_is_named(tiny_run, settings, left):
+    notes = Request(settings.split(), tiny_run / "config.yaml").new_run().notes
+    assert re.findall(r"(\S+)=null", "".join(notes)) == left
 
 
 def test_an_earlier_run_is_never_overwritten(cli, train, tmp_path, monkeypatch, tiny_data):
