@@ -16,7 +16,7 @@ from segcli.data import IGNORE
 from segcli.models.base import SegNet
 
 LOGITS_KEPT = 1 << 22  # over all batches
-FEWEST_CROPS = 4  # for a class that is in fewer, an offset would fit their accidents
+FEWEST_CROPS, FEWEST_PIXELS = 4, 50  # with less of a class, its offset would fit accidents
 MOVES = ((-1.2, -0.8, -0.4, 0.4, 0.8, 1.2), (-0.4, -0.2, 0.2, 0.4))  # tried for each class, in two rounds
 
 
@@ -41,7 +41,7 @@ def fit(samples: Sequence[Sample]) -> Tensor:
     logits, labels = torch.cat([s.logits for s in samples]), torch.cat([s.labels for s in samples])
     classes = logits.shape[1]
     offsets, truth = torch.zeros(classes), torch.bincount(labels, minlength=classes)
-    known = (sum(s.crops for s in samples) >= FEWEST_CROPS) & (truth > 0)
+    known = (sum(s.crops for s in samples) >= FEWEST_CROPS) & (truth >= FEWEST_PIXELS)
 
     def tally(predicted: Tensor, right: Tensor) -> Tensor:
         """Each class's hits and guesses."""
