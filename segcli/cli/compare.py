@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from segcli import console
+
+WIDEST_SETTING = 36  # up to here the run's path is folded instead, since a folded number misleads
 
 
 def compare(
@@ -30,16 +33,18 @@ def compare(
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("#", "mIoU", "accuracy", "step"):
         table.add_column(heading, justify="right", no_wrap=True)
-    for heading in ("settings that differ", "run"):
-        table.add_column(heading, overflow="fold")
-    for place, entry in enumerate(entries, 1):
+    differences = [[f"{key}={as_typed(value)}" for key, value in entry.settings.items()] for entry in entries]
+    heading = "settings that differ"
+    longest = max(map(len, chain([heading], *differences)))
+    table.add_column(heading, overflow="fold", width=min(longest, WIDEST_SETTING))
+    table.add_column("run", overflow="fold")
+    for place, (entry, settings) in enumerate(zip(entries, differences, strict=True), 1):
         scores = [entry.scores.get(name) for name in ("mean_iou", "pixel_accuracy")]
-        settings = " ".join(f"{key}={as_typed(value)}" for key, value in entry.settings.items())
         cells = [
             place,
             *("n/a" if s is None else f"{100 * s:.1f}" for s in scores),
             entry.step,
-            settings,
+            " ".join(settings),
             entry.run,
         ]
         table.add_row(*(Text(console.printable(str(cell))) for cell in cells))
