@@ -112,6 +112,7 @@ def _replaceable(path: Path, signature: bytes) -> bool:
 
 
 def _print_scores(outcome: "Outcome") -> None:
+    from segcli.data.notes import counted
     from segcli.evaluation.scores import percent
 
     evaluation = outcome.evaluation
@@ -122,8 +123,7 @@ def _print_scores(outcome: "Outcome") -> None:
     for row in evaluation.class_rows():
         scores = (percent(row[field]) for field in ("iou", "accuracy", "precision", "dice"))
         table.add_row(Text(console.printable(row["name"])), *scores, f"{row['pixels']:,}")
-    images = len(evaluation.images)
-    console.result(f"Split {outcome.split_name}, {images} image{'' if images == 1 else 's'}, in percent\n")
+    console.result(f"Split {outcome.split_name}, {counted(len(evaluation.images), 'image')}, in percent\n")
     console.stdout.print(table)
 
     interval = evaluation.mean_iou_interval()

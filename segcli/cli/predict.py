@@ -63,6 +63,7 @@ def predict(
     ] = None,
 ) -> None:
     """Write a mask for each image."""
+    from segcli.data.notes import counted
     from segcli.prediction import Options, open_model
     from segcli.prediction.job import predict_files
     from segcli.prediction.outputs import Destination
@@ -79,6 +80,6 @@ def predict(
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
     written, failed = predict_files(segmenter, inputs, destination)
     if written:
-        console.result(f"Wrote {written} mask{'' if written == 1 else 's'} to {out}")
+        console.result(f"Wrote {counted(written, 'mask')} to {out}")
     if failed:
         raise UserError(f"{failed} of the {written + failed} inputs failed; each is named above.")

@@ -8,6 +8,8 @@ from segcli.config.data import DataConfig
 from segcli.config.model import ModelConfig
 
 _DURATION = re.compile(r"(?:(\d*\.?\d+)d)?(?:(\d*\.?\d+)h)?(?:(\d*\.?\d+)m(?:in)?)?(?:(\d*\.?\d+)s)?")
+# Each loss, and the settings that it alone uses.
+LOSS_KEYS = {"nll": ("size_average", "num_gradients"), "focal": ("alpha", "gamma", "normalization")}
 
 
 @dataclass
@@ -21,7 +23,7 @@ class LossConfig:
     num_gradients: int = -1  # nll
 
     def __post_init__(self) -> None:
-        one_of("loss.name", self.name, ("nll", "focal"))
+        one_of("loss.name", self.name, LOSS_KEYS)
         if isinstance(self.class_weights, str):
             known = self.class_weights in ("none", "sqrt", "median")
             require(known, "loss.class_weights", self.class_weights, "use none, sqrt, median or [1,2,...]")
@@ -34,12 +36,11 @@ class LossConfig:
         one_of("loss.normalization", self.normalization, ("valid", "full", "batch_size", "none"))
         fits = self.num_gradients == -1 or self.num_gradients > 0
         require(fits, "loss.num_gradients", self.num_gradients, "use -1 for all pixels, or 1 or more")
-        other, keys = ("focal", ("alpha", "gamma", "normalization"))
-        if self.name == "focal":
-            other, keys = ("nll", ("size_average", "num_gradients"))  # type: ignore[assignment]
-        for key in keys:
-            value = getattr(self, key)
-            require(value == getattr(LossConfig, key), f"loss.{key}", value, f"only loss={other} uses it")
+        for other, keys in LOSS_KEYS.items():
+            for key in keys:
+                value = getattr(self, key)
+                fits = other == self.name or value == getattr(LossConfig, key)
+                require(fits, f"loss.{key}", value, f"only loss={other} uses it")
 
 
 @dataclass
@@ -75,7 +76,7 @@ class TrainConfig:
     crop: int | list[int] | None = None
     accumulate: int = 1  # batches per step
 
-    optimizer: str = "muon"
+    optimizer: str = "muon"  # with AdamW for what Muon does not suit; or adamw or sgd alone
     lr: float | None = None
     encoder_lr: float = 0.3  # share of the rate for a pretrained encoder
     freeze: list[str] | None = None  # parts of the encoder that do not learn

@@ -253,4 +253,7 @@ def _warn_of_absent_classes(
     for where, absent in (("any mask", ~anywhere), ("the training split", anywhere & ~trained)):
         if absent.any():
             listed = some((name for name, flag in zip(names, absent, strict=True) if flag), 20)
-            notes.warnings.append(f"No pixels in {where}, so the model cannot learn: {listed}.")
+            them = "it" if absent.sum() == 1 else "them"
+            notes.warnings.append(
+                f"No pixels in {where} belong to {listed}, so the model cannot learn {them}."
+            )

@@ -54,7 +54,8 @@ class Monitor:
         )
         if not self._estimated and (len(self._marks) >= STEPS_BEFORE_ESTIMATE or seconds > 10):
             self._estimated = True
-            self.folder.say(f"About {console.duration(left)} to go. --time sets another length.")
+            hint = "" if self.schedule.config.time else " --time sets another length."
+            self.folder.say(f"About {console.duration(left)} to go.{hint}")
 
     def validated(self, progress: Progress, evaluation: Evaluation | None) -> None:
         self._marks.clear()
