@@ -25,7 +25,11 @@ class Peer(SegNet):
     def __init__(self, architecture: str, spec: DataSpec) -> None:
         super().__init__(Normalize(spec.mean, spec.std, spec.pixel_max, lrn=False), len(spec.classes))
         self.network = smp.create_model(
-            architecture, "tu-resnet18.a1_in1k", in_channels=spec.channels, classes=len(spec.classes)
+            architecture,
+            "tu-resnet18.a1_in1k",
+            encoder_weights=True,
+            in_channels=spec.channels,
+            classes=len(spec.classes),
         )
         self.geometry = Geometry(1, 0, MULTIPLE, REACH)
 
