@@ -39,7 +39,10 @@ class Schedule:
     def _reserve(self, progress: Progress, step_seconds: float) -> float:
         """The time to keep for one more step, the recalibration, the last validation and the last saves."""
         steps = 1 + FORWARD_SHARE * recalibration.batch_count(self.config, progress.step)
-        return steps * step_seconds + 1.25 * self._validation_seconds(progress) + EXIT_SECONDS
+        return steps * step_seconds + self._closing_seconds(progress)
+
+    def _closing_seconds(self, progress: Progress) -> float:
+        return 1.25 * self._validation_seconds(progress) + EXIT_SECONDS
 
     def _validation_seconds(self, progress: Progress) -> float:
         step_seconds = (progress.seconds - progress.setup_seconds) / progress.step
@@ -48,7 +51,7 @@ class Schedule:
     def must_wrap_up(self, progress: Progress) -> bool:
         """Whether the time that is left suffices only to validate and to save."""
         budget = self.config.seconds or math.inf
-        return progress.seconds + self._validation_seconds(progress) + EXIT_SECONDS >= budget
+        return progress.seconds + self._closing_seconds(progress) >= budget
 
     def rate(self, progress: Progress) -> float:
         """The share of `train.lr` for the next step."""
