@@ -21,6 +21,11 @@ class Progress:
     processes: int = 1
 
     @property
+    def step_seconds(self) -> float:
+        """The mean so far, validations included."""
+        return (self.seconds - self.setup_seconds) / self.step
+
+    @property
     def validated_step(self) -> int:
         return self.history[-1]["step"] if self.history else 0
 

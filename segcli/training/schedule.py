@@ -33,20 +33,19 @@ class Schedule:
         if budget is None or progress.step == 0:
             return min(by_steps, 1.0)
         spent = progress.seconds - progress.setup_seconds
-        room = budget - progress.setup_seconds - self._reserve(progress, spent / progress.step)
+        room = budget - progress.setup_seconds - self._reserve(progress)
         return min(max(by_steps, spent / room if room > 0 else 1.0), 1.0)
 
-    def _reserve(self, progress: Progress, step_seconds: float) -> float:
+    def _reserve(self, progress: Progress) -> float:
         """The time to keep for one more step, the recalibration, the last validation and the last saves."""
         steps = 1 + FORWARD_SHARE * recalibration.batch_count(self.config, progress.step)
-        return steps * step_seconds + self._closing_seconds(progress)
+        return steps * progress.step_seconds + self._closing_seconds(progress)
 
     def _closing_seconds(self, progress: Progress) -> float:
         return 1.25 * self._validation_seconds(progress) + EXIT_SECONDS
 
     def _validation_seconds(self, progress: Progress) -> float:
-        step_seconds = (progress.seconds - progress.setup_seconds) / progress.step
-        return progress.validation_seconds or 1.5 * self.validation_cost * step_seconds + 1
+        return progress.validation_seconds or 1.5 * self.validation_cost * progress.step_seconds + 1
 
     def must_wrap_up(self, progress: Progress) -> bool:
         """Whether the time that is left suffices only to validate and to save."""
