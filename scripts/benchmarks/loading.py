@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.reliability.soak import write_data
+from scripts.generated_data import write_data
 from segcli.config import compose
 from segcli.training.cluster import Cluster
 from segcli.training.preparation import prepare
@@ -16,7 +16,7 @@ STEPS, IMAGES = 15, 367
 
 def rows() -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory(prefix="segcli-loading-") as scratch:
-        write_data(Path(scratch), IMAGES)
+        write_data(Path(scratch), IMAGES, val_images=1)
         for model in ("resnet18", "mini"):
             config = compose(
                 [f"model={model}", "model.pretrained=false", "device=cpu"], data_dir=Path(scratch)

@@ -15,14 +15,10 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
 import psutil
-from PIL import Image
 
-from segcli.data import shapes
+from scripts.generated_data import write_data
 
-HEIGHT, WIDTH = 360, 480
-DRAWINGS = 40
 VAL_IMAGES = 101  # few enough for many validations, with their saves and reports, to fall into the run
 FEWEST_VALIDATIONS = 3  # as many as the parts that are compared
 ALLOWED_GROWTH = 0.02
@@ -33,19 +29,6 @@ class Sample(NamedTuple):
     minute: float
     mib: float
     files: int
-
-
-def write_data(root: Path, train_images: int) -> None:
-    """Every image differs: each is one of a few drawings, shifted by its own offset."""
-    drawings = [shapes.draw(index, WIDTH) for index in range(DRAWINGS)]
-    for index in range(train_images + VAL_IMAGES):
-        split = "train" if index < train_images else "val"
-        shift, drawing = divmod(index, DRAWINGS)
-        image, mask = (np.roll(array, (37 * shift, shift), (0, 1))[:HEIGHT] for array in drawings[drawing])
-        for folder, array, suffix in (("images", image, "jpg"), ("masks", mask, "png")):
-            path = root / folder / split / f"{index:05}.{suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(array.astype(np.uint8)).save(path, compress_level=1)
 
 
 def watch(trainer: psutil.Popen) -> list[Sample]:
@@ -95,7 +78,7 @@ def main() -> int:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="segcli-soak-") as scratch:
         data, run = Path(scratch, "data"), Path(scratch, "run")
-        write_data(data, options.images)
+        write_data(data, options.images, VAL_IMAGES)
         command = [sys.executable, "-P", "-m", "segcli", "train", f"--data={data}", f"--out={run}"]
         settings = ["model.pretrained=false", "train.val_every=200", f"train.time={options.minutes}m"]
         with psutil.Popen([*command, *settings, *options.settings], stdout=subprocess.DEVNULL) as trainer:
