@@ -20,6 +20,6 @@ def load(path: str | PathLike[str], **options: Any) -> "Predictor":
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("models", "nn", "ops"):
+    if name in ("backends", "models", "nn", "ops"):
         return importlib.import_module(f"segcli.{name}")
     raise AttributeError(f"module 'segcli' has no attribute {name!r}")

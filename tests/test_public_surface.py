@@ -31,6 +31,7 @@ def python_lines():
     for module in ("ops", "nn", "models"):
         for name in getattr(segcli, module).__all__:
             yield from signature_lines(f"{module}.{name}", getattr(getattr(segcli, module), name))
+    yield from signature_lines("backends.use", segcli.backends.use)
     yield from signature_lines("load", Predictor.load)
     for name in ("predict", "probabilities"):
         yield from signature_lines(f"load().{name}", getattr(Predictor, name))
