@@ -88,6 +88,9 @@ def wait_until(condition: Callable[[], object], what: str, interval: float = 0.0
 
 def _run(function: Callable[..., object], arguments: Any, environment: dict[str, str], output: Path) -> None:
     os.setsid()
+    # nohup and background jobs hand these down ignored, and the child would sit them out.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.clear()
     os.environ.update(environment)
     if threads := environment.get("OMP_NUM_THREADS"):
