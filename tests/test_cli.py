@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from segcli import checkpoint, console
-from segcli.training.sweep import combinations
+from segcli.training.planning.sweep import combinations
 from tests.conftest import TINY
 
 COMMANDS = ["train", "eval", "export", "predict", "check", "compare", "info"]

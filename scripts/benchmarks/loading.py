@@ -7,9 +7,9 @@ from pathlib import Path
 
 from scripts.generated_data import write_data
 from segcli.config import compose
-from segcli.training.cluster import Cluster
+from segcli.training.processes.cluster import Cluster
 from segcli.training.preparation import prepare
-from segcli.training.request import Start
+from segcli.training.planning.request import Start
 
 STEPS, IMAGES = 15, 367
 

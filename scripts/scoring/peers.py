@@ -12,9 +12,9 @@ from segcli.data import IGNORE, Dataset, DataSpec
 from segcli.models.base import Normalize, SegNet
 from segcli.models.geometry import Geometry
 from segcli.models.pyramid import REACH
-from segcli.training import recipe
-from segcli.training.batches import Batches
-from segcli.training.class_weights import class_weights
+from segcli.training.planning import recipe
+from segcli.training.sampling.batches import Batches
+from segcli.training.planning.class_weights import class_weights
 
 MULTIPLE = 32
 

@@ -24,7 +24,7 @@ def compare(
 ) -> None:
     """Rank runs by their best validation mIoU, beside the settings in which they differ."""
     from segcli.config.values import as_typed
-    from segcli.training.sweep import rank
+    from segcli.training.planning.sweep import rank
 
     entries = rank(runs)
     if as_json:

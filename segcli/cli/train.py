@@ -16,12 +16,12 @@ from segcli.cli.common import command
 from segcli.cli.compare import compare
 from segcli.errors import JobError, UserError
 from segcli.files import expand_home
-from segcli.training import launch
-from segcli.training.stopping import Interrupted, exit_status
+from segcli.training.processes import launch
+from segcli.training.processes.stopping import Interrupted, exit_status
 
 if TYPE_CHECKING:
     from segcli.training.job import Outcome
-    from segcli.training.request import Request
+    from segcli.training.planning.request import Request
 
 
 def train(
@@ -72,7 +72,7 @@ def train(
         flags = _flags(data=data, out=out, config=config)
         raise typer.Exit(launch.launch(["train", *flags, *["--resume"] * resume, *settings], devices))
 
-    from segcli.training.request import Request
+    from segcli.training.planning.request import Request
 
     request = Request(settings, config, data, out and expand_home(out), resume)
     try:
@@ -115,7 +115,7 @@ def _flags(**paths: Path | None) -> list[str]:
 def _train_once(request: "Request", started: float) -> int:
     """Returns the signal that stopped the run, or 0."""
     from segcli.training import job
-    from segcli.training.cluster import join
+    from segcli.training.processes.cluster import join
 
     with join() as cluster:
         outcome = job.train(request, started, cluster)
@@ -125,7 +125,9 @@ def _train_once(request: "Request", started: float) -> int:
 
 
 def _sweep(request: "Request") -> int:
-    from segcli.training import job, run_folder, sweep
+    from segcli.training import job
+    from segcli.training.recording import run_folder
+    from segcli.training.planning import sweep
 
     requests = {
         name: replace(request, overrides=s) for name, s in sweep.combinations(request.overrides).items()

@@ -1,1 +1,1 @@
-"""Training. `job.train` runs one training; `sweep` and `launch` run several processes or settings."""
+"""Training. `job.train` runs one training; `preparation` builds it, and `loop` steps it."""

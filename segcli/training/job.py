@@ -11,17 +11,18 @@ from time import monotonic
 from segcli import backends, console
 from segcli.config import Config
 from segcli.errors import JobError, UserError
-from segcli.training import faults, launch, run_folder
-from segcli.training.cluster import Cluster
-from segcli.training.loader import stream
+from segcli.training.processes import faults, launch
+from segcli.training.recording import run_folder
+from segcli.training.processes.cluster import Cluster
+from segcli.training.sampling.loader import stream
 from segcli.training.loop import Loop
-from segcli.training.monitor import Monitor
+from segcli.training.recording.monitor import Monitor
 from segcli.training.preparation import Setup, describe_counts, prepare
-from segcli.training.progress import Progress
-from segcli.training.records import Records
-from segcli.training.request import Request, Start
-from segcli.training.run_folder import RunFolder
-from segcli.training.stopping import stop_requests
+from segcli.training.recording.progress import Progress
+from segcli.training.recording.records import Records
+from segcli.training.planning.request import Request, Start
+from segcli.training.recording.run_folder import RunFolder
+from segcli.training.processes.stopping import stop_requests
 
 MOST_WORKERS = 8
 
@@ -44,7 +45,7 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
         held.enter_context(backends.use(start.config.backend))
         setup = prepare(start, cluster)
         del start  # its tensors have been copied
-        config, progress, val = setup.blank.config, setup.progress, setup.dataset.splits.get("val")
+        config, progress, val = setup.template.config, setup.progress, setup.dataset.splits.get("val")
         folder = found or cluster.from_leader(lambda: _new_folder(request.out, config, held))
 
         with cluster.together():
@@ -57,7 +58,7 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
             setup.learner,
             batches,
             setup.undistorted,
-            setup.blank.spec,
+            setup.template.spec,
             val,
             setup.schedule,
             progress,
@@ -114,11 +115,11 @@ def _workers(config: Config, on_gpu: bool) -> int:
 
 
 def _open_records(setup: Setup, folder: RunFolder) -> Records:
-    records = Records(folder, setup.blank, setup.learner, setup.dataset.splits.get("val"))
+    records = Records(folder, setup.template, setup.learner, setup.dataset.splits.get("val"))
     if setup.resumed:
         # At once, so that changed settings hold even if the run is killed before its next save.
         records.save(setup.progress)
-    folder.write_config(setup.blank.config)
+    folder.write_config(setup.template.config)
     _introduce(setup, folder)
     if setup.progress.history:
         records.publish(setup.progress)
@@ -141,7 +142,7 @@ def _logging_failure(records: Records | None) -> Iterator[None]:
 
 
 def _introduce(setup: Setup, folder: RunFolder) -> None:
-    config, dataset, learner, schedule = setup.blank.config, setup.dataset, setup.learner, setup.schedule
+    config, dataset, learner, schedule = setup.template.config, setup.dataset, setup.learner, setup.schedule
     progress, counts = setup.progress, describe_counts(setup.progress.images)
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
     length = " or ".join(

@@ -15,14 +15,15 @@ from segcli import console, ops
 from segcli.data import DataSpec, Split
 from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
-from segcli.training import biases, faults, recalibration
-from segcli.training.batches import Batch, Batches
-from segcli.training.learner import Learner
-from segcli.training.monitor import Monitor
-from segcli.training.progress import Progress
-from segcli.training.records import SCORES, Records
-from segcli.training.schedule import Schedule
-from segcli.training.stopping import StopRequest
+from segcli.training.learning import biases, recalibration
+from segcli.training.processes import faults
+from segcli.training.sampling.batches import Batch, Batches
+from segcli.training.learning.learner import Learner
+from segcli.training.recording.monitor import Monitor
+from segcli.training.recording.progress import Progress
+from segcli.training.recording.records import SCORES, Records
+from segcli.training.planning.schedule import Schedule
+from segcli.training.processes.stopping import StopRequest
 
 # Reading a loss waits for the GPU, so there it is done only now and then.
 STEPS_PER_LOSS_READ = 20

@@ -14,24 +14,26 @@ from segcli.data import Dataset, open_dataset
 from segcli.errors import UserError, first_line
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
-from segcli.training import faults, recalibration, recipe
-from segcli.training.batches import Batches
-from segcli.training.class_weights import class_weights
-from segcli.training.cluster import Cluster
-from segcli.training.fine_tuning import take_weights
+from segcli.training.processes import faults
+from segcli.training.learning import recalibration
+from segcli.training.planning import recipe
+from segcli.training.sampling.batches import Batches
+from segcli.training.planning.class_weights import class_weights
+from segcli.training.processes.cluster import Cluster
+from segcli.training.planning.fine_tuning import take_weights
 from segcli.training.freezing import freeze
-from segcli.training.learner import Learner
-from segcli.training.progress import Progress
-from segcli.training.records import tensorboard_writer_type
-from segcli.training.request import Start
-from segcli.training.schedule import FORWARD_SHARE, Schedule
+from segcli.training.learning.learner import Learner
+from segcli.training.recording.progress import Progress
+from segcli.training.recording.records import tensorboard_writer_type
+from segcli.training.planning.request import Start
+from segcli.training.planning.schedule import FORWARD_SHARE, Schedule
 
 
 @dataclass(frozen=True)
 class Setup:
     """A run that has passed every check."""
 
-    blank: Checkpoint  # all but the weights
+    template: Checkpoint  # all but the weights
     dataset: Dataset
     learner: Learner
     batches: Batches
@@ -46,7 +48,7 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
     config, saved, notes = start.config, start.saved, list(start.notes)
     with cluster.together():
         device = cluster.pick_device(config.device)
-        _require_means(config, device, cluster)
+        _check_requirements(config, device, cluster)
         with _silenced(not cluster.leads):
             dataset = _open(config, saved)
         spec, split = dataset.spec, dataset.splits["train"]
@@ -81,8 +83,8 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
             f"Changing processes from {progress.processes} to {cluster.size}, and so the whole batch."
         )
         progress.processes = cluster.size
-    blank = Checkpoint(config, spec, {}, weights)
-    return Setup(blank, dataset, learner, batches, undistorted, schedule, progress, notes, saved is not None)
+    template = Checkpoint(config, spec, {}, weights)
+    return Setup(template, dataset, learner, batches, undistorted, schedule, progress, notes, saved is not None)
 
 
 @contextmanager
@@ -94,7 +96,7 @@ def _silenced(quiet: bool) -> Iterator[None]:
         console.stderr.quiet = before
 
 
-def _require_means(config: Config, device: torch.device, cluster: Cluster) -> None:
+def _check_requirements(config: Config, device: torch.device, cluster: Cluster) -> None:
     if config.train.tensorboard and cluster.leads:
         tensorboard_writer_type()
     if config.train.sync_batch_norm and cluster.size > 1 and device.type != "cuda":

@@ -11,7 +11,7 @@ from unittest import mock
 from scripts.reliability.processes import Child
 from segcli import checkpoint, cli
 
-STEP = "segcli.training.learner.Learner.step"
+STEP = "segcli.training.learning.learner.Learner.step"
 VALIDATED_IMAGE = "segcli.evaluation.counting.confusion_matrix"
 DATA_SCAN = "segcli.training.preparation.open_dataset"
 RENAME = "pathlib.Path.replace"

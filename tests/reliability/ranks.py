@@ -19,11 +19,12 @@ from segcli.config import compose
 from segcli.data import IGNORE, open_dataset
 from segcli.models import build
 from segcli.models.loss import Criterion
-from segcli.training import loop, recalibration
-from segcli.training.cluster import join
-from segcli.training.launch import STORE_VARIABLE
-from segcli.training.learner import Learner
-from segcli.training.records import Records
+from segcli.training import loop
+from segcli.training.learning import recalibration
+from segcli.training.processes.cluster import join
+from segcli.training.processes.launch import STORE_VARIABLE
+from segcli.training.learning.learner import Learner
+from segcli.training.recording.records import Records
 from tests.reliability.helpers import DATA_SCAN, STEP, run_hooked
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}

@@ -20,9 +20,9 @@ from segcli.data import open_dataset
 from segcli.errors import UserError
 from segcli.evaluation import evaluate
 from segcli.models.loss import Criterion
-from segcli.training import launch
-from segcli.training.cluster import Cluster, fresh_prefix
-from segcli.training.stopping import StopRequest
+from segcli.training.processes import launch
+from segcli.training.processes.cluster import Cluster, fresh_prefix
+from segcli.training.processes.stopping import StopRequest
 from tests.reliability import ranks
 from tests.reliability.helpers import STEP, VALIDATED_IMAGE, fail, last, metrics, signal_self, start
 from tests.reliability.ranks import LOOPBACK, run_pair, train_pair
@@ -123,7 +123,7 @@ def test_a_mistake_that_all_meet_is_printed_once(command, run, setting, status, 
 
 
 def test_a_file_that_one_process_misses_is_named_and_costs_no_step(command, run):
-    hook = ("segcli.training.batches.Batches.__getitem__", 4, fail, UserError("Cannot read x.png."))
+    hook = ("segcli.training.sampling.batches.Batches.__getitem__", 4, fail, UserError("Cannot read x.png."))
     statuses, outputs = train_pair(*command, "--out", run, hooks=([], [hook]))
     assert statuses == [2, 2] and "Process 1: Cannot read x.png." in outputs[0] and last(run).step == 3
 

@@ -16,7 +16,7 @@ from scripts.reliability.kill_check import differences
 from scripts.reliability.processes import Child, wait_until
 from segcli.errors import JobError
 from segcli.files import atomic_write
-from segcli.training.learner import Learner
+from segcli.training.learning.learner import Learner
 from tests.reliability.helpers import DATA_SCAN, STEP, before_call, fail, last, run_hooked, start
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and namespaces")

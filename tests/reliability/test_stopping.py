@@ -9,7 +9,8 @@ import pytest
 from scripts.reliability.kill_check import differences
 from scripts.reliability.processes import wait_until
 from segcli import console
-from segcli.training import loop, stopping
+from segcli.training import loop
+from segcli.training.processes import stopping
 from tests.reliability.helpers import (
     DATA_SCAN,
     STEP,
@@ -112,7 +113,7 @@ def test_saves_happen_by_the_clock(cli, command, run, monkeypatch):
 
 
 def test_a_loader_outlives_a_signal_that_comes_as_it_starts(cli, command, run):
-    with before_call("segcli.training.loader._start_worker", 1, signal_self, signal.SIGTERM):
+    with before_call("segcli.training.sampling.loader._start_worker", 1, signal_self, signal.SIGTERM):
         finished = cli(*command, "--out", run, "train.workers=1")
     assert finished.code == 0, finished.err
 

@@ -6,7 +6,7 @@ import torch
 
 from segcli.config import AugmentConfig
 from segcli.data import IGNORE, DataSpec
-from segcli.training.augment import Augmenter, pixel_of_class
+from segcli.training.sampling.augment import Augmenter, pixel_of_class
 
 OFF = AugmentConfig(crop=False, scale=False, hflip=False, vflip=False, rotate=False, color=False)
 SPEC = DataSpec(("a", "b"), ((0, 0, 0), (1, 1, 1)), 1, (100.0,), (50.0,))

@@ -4,7 +4,7 @@ import pytest
 from segcli.config import LossConfig, compose
 from segcli.data import open_dataset
 from segcli.errors import UserError
-from segcli.training.class_weights import class_weights, median_frequency
+from segcli.training.planning.class_weights import class_weights, median_frequency
 
 
 def test_frequency_counts_only_the_images_that_contain_the_class():

@@ -4,7 +4,7 @@ import torch
 from segcli import checkpoint, models
 from segcli.config import compose
 from segcli.training.freezing import freeze
-from segcli.training.recipe import choose_frozen
+from segcli.training.planning.recipe import choose_frozen
 from tests.conftest import TINY
 
 ENDS = ["conv1", "bn1", "layer1", "layer4"]

@@ -3,9 +3,9 @@ import torch
 
 from segcli import models
 from segcli.config import compose
-from segcli.training.muon import Muon, orthogonalised
-from segcli.training.optimizers import make_optimizers
-from segcli.training.supervision import Supervised
+from segcli.training.learning.muon import Muon, orthogonalised
+from segcli.training.learning.optimizers import make_optimizers
+from segcli.training.learning.supervision import Supervised
 
 
 @pytest.mark.parametrize("shape", [(8, 72), (72, 8), (1, 9)])

@@ -4,8 +4,8 @@ from torch import nn
 
 from segcli import checkpoint
 from segcli.data import IGNORE
-from segcli.training import biases
-from segcli.training.recalibration import fresh_statistics
+from segcli.training.learning import biases
+from segcli.training.learning.recalibration import fresh_statistics
 from tests.conftest import TINY
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from segcli.config import TrainConfig, compose
-from segcli.training import recipe
-from segcli.training.progress import Progress
-from segcli.training.schedule import Schedule
+from segcli.training.planning import recipe
+from segcli.training.recording.progress import Progress
+from segcli.training.planning.schedule import Schedule
 
 
 def rates(**settings):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from segcli import checkpoint
-from segcli.training.request import Request
+from segcli.training.planning.request import Request
 from tests.conftest import TINY
 
 

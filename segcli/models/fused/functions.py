@@ -58,7 +58,7 @@ class Statistics(NamedTuple):
     from_batch: bool
 
 
-class Normalize(torch.autograd.Function):
+class BatchNormalize(torch.autograd.Function):
     """Batch norm and ReLU, which `activation` already describes, then pooling given a tie `tolerance`.
 
     Gives the result's `Parts`. Without `compute`, the full-size one is only the `raw` of a `Deferred`.
@@ -106,7 +106,7 @@ class _Compute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.clone(), None  # Normalize overwrites it
+        return gradient.clone(), None  # BatchNormalize overwrites it
 
 
 def computed(x: Tensor | Deferred) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from segcli.backends import conv as kernels
 from segcli.backends.conv import Activation, Parts
-from segcli.models.fused import recipes
-from segcli.models.fused.functions import Convolve, Normalize, Statistics
+from segcli.models.fused import recompute
+from segcli.models.fused.functions import Convolve, BatchNormalize, Statistics
 from segcli.models.fused.maps import Deferred, Source, channels_last
 
 
@@ -57,7 +57,7 @@ def run_layer(
         def again(x: Tensor, weight: Tensor) -> Tensor | None:
             return kernels.convolve(shape, Parts(x), activation, weight, padding)[0].full
 
-        recipes.remember(raw, again, full, conv.weight)
+        recompute.remember(raw, again, full, conv.weight)
     return _normalize(raw, moments, norm, relu, wanted)
 
 
@@ -77,7 +77,7 @@ def _run_folded(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: boo
 
 
 def _convolve(source: Source, conv: nn.Conv2d, moments: bool) -> tuple[Tensor, Tensor | None]:
-    with recipes.saving_recipes():
+    with recompute.instead_of_saving():
         return Convolve.apply(*source.parts[:2], conv.weight, conv.bias, source, conv.padding[0], moments)
 
 
@@ -88,16 +88,16 @@ def _normalize(
         statistics = _running_statistics(norm) if moments is None else _batch_statistics(norm, moments, raw)
         activation = _activation(norm, statistics, relu)
     _, compute, tolerance = wanted
-    with recipes.saving_recipes():
-        full, pooled, argmax = Normalize.apply(
+    with recompute.instead_of_saving():
+        full, pooled, argmax = BatchNormalize.apply(
             raw, norm.weight, norm.bias, activation, statistics, compute, tolerance
         )
     if pooled is not None:
-        recipes.remember(pooled, lambda x: kernels.activate(x, activation, tolerance=tolerance).pooled, raw)
+        recompute.remember(pooled, lambda x: kernels.activate(x, activation, tolerance=tolerance).pooled, raw)
     if compute:
-        recipes.remember(full, lambda x: kernels.activate(x, activation, full=True).full, raw)
+        recompute.remember(full, lambda x: kernels.activate(x, activation, full=True).full, raw)
     else:
-        recipes.alias(full, raw)
+        recompute.alias(full, raw)
     return Result(
         Deferred(full) if compute else Deferred(full, activation),
         pooled,

@@ -14,10 +14,10 @@ from segcli.errors import UserError
 from segcli.evaluation import Evaluation, evaluate
 from segcli.files import write_failure
 from segcli.report import pick_examples, write_report
-from segcli.training import faults
-from segcli.training.learner import Learner
-from segcli.training.progress import Progress
-from segcli.training.run_folder import REPORT, RunFolder
+from segcli.training.processes import faults
+from segcli.training.learning.learner import Learner
+from segcli.training.recording.progress import Progress
+from segcli.training.recording.run_folder import REPORT, RunFolder
 
 SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou")
 
@@ -31,8 +31,8 @@ def tensorboard_writer_type() -> Any:
 
 
 class Records:
-    def __init__(self, folder: RunFolder, blank: Checkpoint, learner: Learner, val: Split | None) -> None:
-        self.folder, self.blank, self.learner, self.val = folder, blank, learner, val
+    def __init__(self, folder: RunFolder, template: Checkpoint, learner: Learner, val: Split | None) -> None:
+        self.folder, self.template, self.learner, self.val = folder, template, learner, val
         self.best_shown: dict[str, Any] = {}  # the report's tables and pictures
         self.saved_step: int | None = None
 
@@ -53,10 +53,10 @@ class Records:
         self.folder.write_metrics(progress.history)
         if self.val is not None and progress.history and (is_best or not self.best_shown):
             self._show_best(self.val, progress, evaluation if is_best else None)
-        settings = asdict(self.blank.config)
+        settings = asdict(self.template.config)
         write_report(
             self.folder.path / REPORT,
-            spec=self.blank.spec,
+            spec=self.template.spec,
             settings=settings,
             history=progress.history,
             title=self.folder.path.resolve().name,
@@ -64,7 +64,7 @@ class Records:
         )
 
     def log_scalars(self, line: dict[str, Any]) -> None:
-        if not self.blank.config.train.tensorboard:
+        if not self.template.config.train.tensorboard:
             return
         folder, step = self.folder.path / "tensorboard", line["step"]
         try:
@@ -80,11 +80,11 @@ class Records:
         line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}
         scores = {name: line[name] for name in SCORES if name in line}
         return replace(
-            self.blank, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
+            self.template, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
         )
 
     def _show_best(self, val: Split, progress: Progress, evaluation: Evaluation | None) -> None:
-        model, device, spec = self.learner.result, self.learner.device, self.blank.spec
+        model, device, spec = self.learner.result, self.learner.device, self.template.spec
         if progress.best_step != progress.step:
             try:
                 model = checkpoint.load(self.folder.path / BEST).model.to(device)

@@ -1,7 +1,7 @@
 """Recomputing in place of saving.
 
-A map that is cheap to make again gets a recipe. Inside `saving_recipes`, autograd keeps the recipe and lets
-the map go, so the maps themselves stay ordinary tensors.
+A map that is cheap to make again gets a function that does so. Inside `instead_of_saving`, autograd keeps that
+maker and lets the map go, so the maps themselves stay ordinary tensors.
 """
 
 from collections.abc import Callable
@@ -12,39 +12,39 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-Recipe = Callable[[], Tensor]
+Maker = Callable[[], Tensor]
 
-# Each map's recipe, and the map's version at the time.
-_recipes = WeakTensorKeyDictionary()
+# Each map's maker, and the map's version at the time.
+_makers = WeakTensorKeyDictionary()
 
 
 def remember(x: Tensor, make: Callable[..., Any], *ingredients: Tensor) -> None:
     """Note that `x` is `make(*ingredients)`. It is made again at most once, however many need it."""
     if not (torch.is_grad_enabled() and x.requires_grad) or _caller_saves():
         return
-    sources = [recipe_for(ingredient) for ingredient in ingredients]
+    sources = [_maker_of(ingredient) for ingredient in ingredients]
     made: list[Tensor] = []
 
-    def recipe() -> Tensor:
+    def maker() -> Tensor:
         if not made:
             made.append(make(*(source() for source in sources)))
             sources.clear()
         return made[0]
 
-    _recipes[x] = recipe, x._version
+    _makers[x] = maker, x._version
 
 
 def alias(x: Tensor, original: Tensor) -> None:
-    """Note that `x` shares `original`'s memory, and with it any recipe."""
-    if original in _recipes:
-        _recipes[x] = _recipes[original]
+    """Note that `x` shares `original`'s memory, and with it any maker."""
+    if original in _makers:
+        _makers[x] = _makers[original]
 
 
-def recipe_for(x: Tensor) -> Recipe:
-    """The recipe of `x` if it still holds, or else one that simply keeps `x`."""
-    recipe, version = _recipes.get(x, (None, None))
+def _maker_of(x: Tensor) -> Maker:
+    """The maker of `x` if it still holds, or else one that simply keeps `x`."""
+    maker, version = _makers.get(x, (None, None))
     if version == x._version:
-        return recipe
+        return maker
     kept, version = x.detach(), x._version
 
     def keep() -> Tensor:
@@ -59,10 +59,10 @@ def recipe_for(x: Tensor) -> Recipe:
     return keep
 
 
-def saving_recipes() -> AbstractContextManager[Any]:
+def instead_of_saving() -> AbstractContextManager[Any]:
     if _caller_saves():
         return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(recipe_for, lambda recipe: recipe())
+    return torch.autograd.graph.saved_tensors_hooks(_maker_of, lambda maker: maker())
 
 
 def _caller_saves() -> bool:

@@ -13,7 +13,7 @@ from segcli.config import Config
 from segcli.data import DataSpec, Split
 from segcli.models.geometry import Geometry
 from segcli.models.loss import align_target
-from segcli.training.augment import Augmenter, Size, pixel_of_class
+from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 
 Batch = tuple[Tensor, Tensor]
 _ORDER, _SAMPLE = 0, 1  # keep the two random streams apart

@@ -10,7 +10,7 @@ from segcli.config import Config, amend, compose, flatten
 from segcli.config.layers import given_layers, given_value
 from segcli.config.values import as_typed
 from segcli.errors import UserError
-from segcli.training.run_folder import CONFIG
+from segcli.training.recording.run_folder import CONFIG
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
 _MODEL_KEYS = ("model.name", "model.encoder", "model.pretrained", "model.encoder_addition")

@@ -15,10 +15,10 @@ from segcli.checkpoint import Checkpoint, load_weights, subset
 from segcli.config import Config
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
-from segcli.training.batches import Batch
-from segcli.training.cluster import Cluster
-from segcli.training.optimizers import make_optimizers
-from segcli.training.supervision import Supervised
+from segcli.training.sampling.batches import Batch
+from segcli.training.processes.cluster import Cluster
+from segcli.training.learning.optimizers import make_optimizers
+from segcli.training.learning.supervision import Supervised
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:

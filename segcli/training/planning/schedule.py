@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from segcli.config import TrainConfig
-from segcli.training import recalibration
-from segcli.training.progress import Progress
+from segcli.training.learning import recalibration
+from segcli.training.recording.progress import Progress
 
 MOST_VALIDATIONS = 20
 TRAINING_PER_VALIDATION = 20  # at least this many times as much work between validations as in one

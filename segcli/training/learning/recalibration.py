@@ -1,4 +1,4 @@
-"""The last touches, once the weights have settled: batch norm's statistics and the classifier's biases.
+"""The final calibration, once the weights have settled: batch norm's statistics and the classifier's biases.
 
 The running statistics come from the last few batches, which are recoloured, rescaled and biased towards
 rare classes. The images that the model will be used on are none of these.
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from segcli.config import Config, TrainConfig
 from segcli.models.base import SegNet
 from segcli.prediction import evaluating
-from segcli.training import biases
-from segcli.training.batches import Batch
+from segcli.training.learning import biases
+from segcli.training.sampling.batches import Batch
 
 STEPS_PER_BATCH = 20  # keeps the cost near 2% of a run
 FEWEST_BATCHES, MOST_BATCHES = 8, 48

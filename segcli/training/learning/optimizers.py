@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from segcli.config import TrainConfig
 from segcli.models.block import ConvBlock
-from segcli.training.muon import Muon
-from segcli.training.supervision import Supervised
+from segcli.training.learning.muon import Muon
+from segcli.training.learning.supervision import Supervised
 
 # Muon's cost grows with the cube of the width, and beyond this would rival the step's own.
 WIDEST_FOR_MUON = 256

@@ -8,12 +8,13 @@ import pytest
 
 from scripts.reliability.kill_check import differences
 from segcli.errors import JobError
-from segcli.training import biases, loop, recalibration
+from segcli.training.learning import biases, recalibration
+from segcli.training import loop
 from tests.reliability import ranks
 from tests.reliability.helpers import VALIDATED_IMAGE, before_call, fail, last, signal_self, stopping_after
 
-BATCH = "segcli.training.batches.Batches.__getitem__"
-SAMPLED = "segcli.training.biases.sample"
+BATCH = "segcli.training.sampling.batches.Batches.__getitem__"
+SAMPLED = "segcli.training.learning.biases.sample"
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from segcli import console, devices
 from segcli.errors import JobError, UserError, first_line
-from segcli.training import faults
-from segcli.training.launch import STORE_VARIABLE, process_count
+from segcli.training.processes import faults
+from segcli.training.processes.launch import STORE_VARIABLE, process_count
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segcli import console
-from segcli.training.stopping import StopRequest, exit_status, stop_requests
+from segcli.training.processes.stopping import StopRequest, exit_status, stop_requests
 
 STORE_VARIABLE = "SEGCLI_RENDEZVOUS_FILE"
 GRACE_SECONDS = 20.0  # for the others to notice that one process has failed

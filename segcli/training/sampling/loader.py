@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from segcli.errors import JobError, first_line
-from segcli.training.batches import Batch, Batches
+from segcli.training.sampling.batches import Batch, Batches
 
 SPARE_SLOTS = 2  # finished batches that can wait while every worker is busy
 _CURE = "Use fewer train.workers; 0 loads in the training process."

@@ -1,0 +1,1 @@
+"""What changes the weights: objectives, optimisers and the final calibration."""

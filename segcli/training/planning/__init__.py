@@ -1,0 +1,1 @@
+"""What a run is to do: its settings, their automatic values, and its schedule."""

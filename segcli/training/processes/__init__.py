@@ -1,0 +1,1 @@
+"""Starting, joining and stopping the processes of a run."""
