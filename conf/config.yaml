@@ -1,4 +1,4 @@
-# Only the chosen groups contribute. Every default lives in the schema, segcli/config/.
+# Only the chosen groups contribute. A model's defaults are in its own file, and all others in segcli/config/.
 defaults:
   - model: null
   - loss: null

@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segcli import __version__
+from segcli import __version__, models
 from segcli.data import DataSpec
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
 
 FORMAT = 1
 INPUT, OUTPUT = "image", "logits"
 
 
-def describe(name: str, spec: DataSpec, geometry: Geometry) -> dict[str, str]:
+def describe(name: str, spec: DataSpec, model: SegNet) -> dict[str, str]:
     """An exported file's metadata. The short keys are for programs that know nothing of segcli."""
     values = {
         "classes": spec.classes,
@@ -29,7 +30,8 @@ def describe(name: str, spec: DataSpec, geometry: Geometry) -> dict[str, str]:
         "segcli.format": FORMAT,
         # The guesses may quote the names of the user's files, and exported files get passed on.
         "segcli.spec": replace(spec, guesses=()).to_json(),
-        "segcli.geometry": asdict(geometry),
+        "segcli.geometry": asdict(model.geometry),
+        "segcli.width": model.cost.width,
     }
     plain = {"segcli.version": __version__, "segcli.model": name}
     return plain | {key: json.dumps(value) for key, value in values.items()}
@@ -64,6 +66,8 @@ class OnnxModel(nn.Module):
             total_stride=round(geometry.total_stride / spec.scale),
             reach=geometry.reach if spec.scale == 1 else math.ceil((geometry.reach + 2) / spec.scale),
         )
+        # Files from before this entry only name their model, so its default widths stand in.
+        self.width = int(metadata.get("segcli.width") or models.build(self.name, 2, pretrained=False).cost.width)
         height, width = session.get_inputs()[0].shape[2:]
         self.size = (height, width) if isinstance(height, int) else None
 

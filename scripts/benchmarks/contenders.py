@@ -69,8 +69,7 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor
     ours = build_model(case)
     image = torch.rand(case.batch, 3, case.height, case.width) * 255
     target = torch.randint(CLASSES, (case.batch, case.height, case.width))
-    if case.model == "resnet18":
-        target = target[:, ::2, ::2].contiguous()  # its output stride is 2
+    target = target[:, :: ours.geometry.stride, :: ours.geometry.stride].contiguous()
     model: nn.Module = ours
     loss: Callable[..., Any] = ops.cross_entropy
     if contender == OURS and conv.library() is None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segcli.models.pyramid import PyramidSegNet
+from segcli.models.zoo.resnet18 import PyramidSegNet
 
 
 def _layers(block: Any) -> nn.Sequential:

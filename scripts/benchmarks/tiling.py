@@ -24,7 +24,7 @@ from PIL import Image
 
 from segcli import checkpoint, cli
 from segcli.config import compose
-from segcli.config.model import MODEL_DEFAULTS
+from segcli.config.cards import cards
 from segcli.data import DataSpec, shapes
 from segcli.data.display import default_color
 from segcli.prediction.inputs import images_in
@@ -84,7 +84,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         folder, model = Path(temporary), Path(arguments.model)
-        if arguments.model in MODEL_DEFAULTS:
+        if arguments.model in cards():
             model = untrained(arguments.model, folder / "model.safetensors")
         if arguments.images is None:
             shapes.write_folder(folder / "shapes", 50, 128)

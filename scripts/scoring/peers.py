@@ -9,9 +9,9 @@ from torch import Tensor
 
 from segcli.config import Config
 from segcli.data import IGNORE, Dataset, DataSpec
-from segcli.models.base import Normalize, SegNet
+from segcli.models.base import Cost, Normalize, SegNet
 from segcli.models.geometry import Geometry
-from segcli.models.pyramid import REACH
+from segcli.models.zoo.resnet18 import REACH
 from segcli.training.planning import recipe
 from segcli.training.sampling.batches import Batches
 from segcli.training.planning.class_weights import class_weights
@@ -32,6 +32,7 @@ class Peer(SegNet):
             classes=len(spec.classes),
         )
         self.geometry = Geometry(1, 0, MULTIPLE, REACH)
+        self.cost = Cost(width=16, fusable=False)
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
@@ -53,8 +54,8 @@ def train_peer(architecture: str, config: Config, dataset: Dataset) -> tuple[Pee
     started, step = monotonic(), 0
     while (share := (monotonic() - started) / budget) < 1:
         optimizer.param_groups[0]["lr"] = 2e-3 * (1 - share) ** 0.9
-        image, target = batches[step * batches.batch_size]
-        F.cross_entropy(model(image), target, weight, ignore_index=IGNORE).backward()
+        batch = batches[step * batches.batch_size]
+        F.cross_entropy(model(batch.image), batch.target, weight, ignore_index=IGNORE).backward()
         optimizer.step()
         optimizer.zero_grad()
         step += 1

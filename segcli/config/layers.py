@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from segcli.config.cards import DEFAULT_MODEL_WITH_DATA, choices
 from segcli.config.checks import one_of
 from segcli.config.schema import Config
 from segcli.config.values import as_typed, construct, keys_of, parse_yaml, unknown_key
@@ -46,11 +46,6 @@ def flatten(config: Config) -> dict[str, Any]:
     nested = asdict(config)
     parts = {key: key.partition(".") for key in keys_of(Config)}
     return {key: nested[head][name] if name else nested[head] for key, (head, _, name) in parts.items()}
-
-
-def choices(group: str) -> list[str]:
-    files = (resources.files("segcli.conf") / group).iterdir()
-    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
 
 
 def given_layers(overrides: Sequence[str], file: Path | None, data_dir: Path | None) -> list[Layer]:
@@ -92,7 +87,7 @@ def _resolve(layers: list[Layer], file: Path | None) -> Config:
     data, model = merged.setdefault("data", {}), merged.setdefault("model", {})
     if isinstance(data, dict) and isinstance(model, dict) and isinstance(data.get("root"), str):
         data["root"] = str(expand_home(data["root"]).resolve())
-        model.setdefault("name", "resnet18")
+        model.setdefault("name", DEFAULT_MODEL_WITH_DATA)
     try:
         return construct(Config, merged)
     except UserError as error:
@@ -141,6 +136,8 @@ def _compose_groups(chosen: Mapping[str, str]) -> Layer:
     with hydra.initialize_config_module("segcli.conf", version_base="1.3"):
         composed = hydra.compose("config", [f"{group}={choice}" for group, choice in chosen.items()])
     layer: Any = OmegaConf.to_container(composed, resolve=False)
+    # A card is no setting. Its defaults only fill what every layer leaves open.
+    layer.get("model", {}).pop("card", None)
     return layer
 
 

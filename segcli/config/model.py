@@ -1,29 +1,18 @@
 """The `model.*` settings, which are also the options of `segcli.models.build`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from segcli.config.cards import DEFAULT_MODEL, Card, cards
 from segcli.config.checks import one_of, require, within
 
-# What each model uses for the settings that are left at None.
-MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mini": {"widths": [16, 32, 64, 96]},
-    "basic": {"widths": [64, 64, 64, 64], "lrn": True},
-    "vgg16": {"widths": [64, 128, 256, 512, 512], "encoder": "vgg16_bn.tv_in1k"},
-    "resnet18": {
-        "widths": [32, 48, 64, 96, 128],
-        "encoder": "resnet18.a1_in1k",
-        "pretrained": True,
-        "encoder_addition": True,
-        "output_stride": 2,
-    },
-}
+WIDEST = 4096
 _COMMON_DEFAULTS = {"lrn": False, "pretrained": False, "encoder_addition": False, "output_stride": 1}
 
 
 @dataclass
 class ModelConfig:
-    name: str = "mini"
+    name: str = DEFAULT_MODEL
     widths: list[int] | None = None  # channels of each stage, finest first
     encoder: str | None = None  # a timm model name
     pretrained: bool | None = None
@@ -38,18 +27,22 @@ class ModelConfig:
     pool_padding: int | str = "auto"
 
     def __post_init__(self) -> None:
-        one_of("model.name", self.name, MODEL_DEFAULTS)
+        one_of("model.name", self.name, cards())
         if self.weights is not None and self.pretrained is None:
             self.pretrained = True
-        for key, value in (_COMMON_DEFAULTS | MODEL_DEFAULTS[self.name]).items():
+        for key, value in (_COMMON_DEFAULTS | self.card.defaults).items():
             if getattr(self, key) is None:
                 setattr(self, key, value)
         self._check_pooling()
         self._check_stages()
-        if "encoder" not in MODEL_DEFAULTS[self.name]:
-            cure = f"{self.name} has no pretrained encoder; use model=resnet18 or model=vgg16"
+        if "encoder" not in self.card.defaults:
+            cure = f"{self.name} has no pretrained encoder; {_only(lambda card: 'encoder' in card.defaults)} have one"
             for key in ("encoder", "weights", "pretrained"):
                 require(not getattr(self, key), f"model.{key}", getattr(self, key), cure)
+
+    @property
+    def card(self) -> Card:
+        return cards()[self.name]
 
     @property
     def pooling(self) -> tuple[int, int, int]:
@@ -79,8 +72,8 @@ class ModelConfig:
             type(self.pool_padding) is int and 0 <= self.pool_padding <= half
         )
         require(fits, "model.pool_padding", self.pool_padding, f"use auto or a whole number from 0 to {half}")
-        if self.name == "resnet18" and self.pooling != (2, 2, 0):
-            rule = "resnet18 follows its encoder, so it pools 2×2 with stride 2 and no padding"
+        if "any_pooling" not in self.card.offers and self.pooling != (2, 2, 0):
+            rule = f"{self.name} follows its encoder, so it pools 2×2 with stride 2 and no padding"
             require(False, "model.pool_window, stride and padding", self.pooling, rule)
 
     def _check_stages(self) -> None:
@@ -88,8 +81,10 @@ class ModelConfig:
         self.widths = list(self.widths)
         positive = all(type(width) is int and width > 0 for width in self.widths)
         require(positive and bool(self.widths), "model.widths", self.widths, "give a channel count per stage")
-        if self.name in ("vgg16", "resnet18"):
-            require(len(self.widths) == 5, "model.widths", self.widths, f"{self.name} has five stages")
+        require(max(self.widths) <= WIDEST, "model.widths", self.widths, f"use at most {WIDEST} channels")
+        if "any_depth" not in self.card.offers:
+            stages = len(self.card.defaults["widths"])
+            require(len(self.widths) == stages, "model.widths", self.widths, f"{self.name} has {stages} stages")
         one_of("model.padding", self.padding, ("same", "valid"))
         one_of("model.output_stride", self.output_stride, (1, 2, 4))
         _, stride, _ = self.pooling
@@ -97,6 +92,12 @@ class ModelConfig:
         rule = f"it must be a power of the pooling stride ({stride}) that leaves at least one decoder stage"
         require(reachable, "model.output_stride", self.output_stride, rule)
         if self.padding == "valid":
-            require(self.name in ("mini", "basic"), "model.padding", "valid", "only mini and basic offer it")
+            rule = f"{_only(lambda card: 'valid_padding' in card.offers)} offer it"
+            require("valid_padding" in self.card.offers, "model.padding", "valid", rule)
             rule = "it needs pooling whose stride equals its window, without padding"
             require(self.windows_tile, "model.padding", "valid", rule)
+
+
+def _only(qualifies: Callable[[Card], bool]) -> str:
+    *others, last = (name for name, card in cards().items() if qualifies(card))
+    return f"only {', '.join(others)} and {last}"

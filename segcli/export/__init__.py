@@ -35,7 +35,7 @@ def export(
     if size is not None and format == "safetensors":
         raise UserError("Weights have no image size. Leave out --size, or use --format onnx or pt2.")
     model = checkpoint.model
-    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.spec, model.geometry)
+    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.spec, model)
     with atomic_write(path) as temporary:
         console.note(f"Exporting {checkpoint.path} as {format}")
         module = importlib.import_module(f"{__name__}.{_MODULES[format]}")

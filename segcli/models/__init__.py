@@ -1,13 +1,12 @@
 """The networks. `build` is the public way to make one."""
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
 from segcli.config.model import ModelConfig
 from segcli.models.base import Normalize, SegNet
-from segcli.models.pretrained import load_vgg
-from segcli.models.pyramid import PyramidSegNet
-from segcli.models.symmetric import DESIGNS, SymmetricSegNet
+from segcli.models.fused import accelerate
 
 __all__ = ["build"]
 
@@ -22,7 +21,7 @@ def build(
     pixel_max: float = 255.0,
     **options: Any,
 ) -> SegNet:
-    """Make the model `mini`, `basic`, `vgg16` or `resnet18`.
+    """Make the model that `model=NAME` trains.
 
     `options` are the `model.*` settings. The model standardises its input by the per-channel `mean` and
     `std` (by default it leaves it as it is); `pixel_max` is the value of white, which LRN needs.
@@ -37,9 +36,4 @@ def build(
     if not len(mean) == len(std) == in_channels:
         raise ValueError(f"mean and std need one value for each of the {in_channels} channels.")
     normalize = Normalize(mean, std, pixel_max, bool(config.lrn))
-    if name not in DESIGNS:
-        return PyramidSegNet(config, normalize, num_classes)
-    model = SymmetricSegNet(config, normalize, num_classes)
-    if config.pretrained:
-        load_vgg(model.encoder, config, in_channels)
-    return model
+    return accelerate(pkgutil.resolve_name(config.card.network)(config, normalize, num_classes))

@@ -1,11 +1,13 @@
-"""What all models share: input normalisation and a known geometry."""
+"""What every model declares, so that training, prediction and export need not know which one it is."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from segcli import ops
+from segcli.models.block import Classifier
 from segcli.models.geometry import Geometry
 
 
@@ -32,10 +34,36 @@ class Normalize(nn.Module):
         return (image - self.mean) / self.std
 
 
-class SegNet(nn.Module):
-    """Maps N×C×H×W pixel values to logits, which lie in the image as `geometry` says."""
+class Cost(NamedTuple):
+    """What the memory of a forward pass follows from."""
 
-    geometry: Geometry
+    width: int  # values per input pixel in the largest feature map
+    fusable: bool  # whether the fused CPU convolutions, which keep fewer maps, can run all of it
+
+
+class CoarseOutput(NamedTuple):
+    """A decoder stage before the last, which deep supervision can train directly."""
+
+    channels: int
+    stride: int  # in outputs of the model
+
+
+class Outputs(NamedTuple):
+    logits: Tensor
+    coarse: list[Tensor]  # one for each `CoarseOutput`, in training mode only
+
+
+class SegNet(nn.Module):
+    """Maps N×C×H×W pixel values to logits.
+
+    A model is made from `(config, normalize, num_classes)`, sets the attributes below, and defines `outputs`.
+    """
+
+    encoder: nn.Module  # `train.freeze` names its children
+    classifier: Classifier  # the last layer, whose biases the final calibration moves
+    coarse_outputs: list[CoarseOutput]  # coarsest first
+    geometry: Geometry  # where the logits lie in the image, and how far they reach
+    cost: Cost
 
     def __init__(self, normalize: Normalize, num_classes: int) -> None:
         super().__init__()
@@ -43,6 +71,22 @@ class SegNet(nn.Module):
         self.in_channels = normalize.mean.shape[1]
         self.num_classes = num_classes
 
-    def pretrained_parameters(self) -> list[nn.Parameter]:
-        """The parameters that come from the encoder's published weights, when those are used."""
-        return list(self.get_submodule("encoder").parameters())
+    def forward(self, image: Tensor) -> Tensor:
+        return self.outputs(image).logits
+
+    def outputs(self, image: Tensor) -> Outputs:
+        raise NotImplementedError
+
+    def freeze(self, parts: Sequence[str]) -> None:
+        """Keep these children of the encoder as they are, which saves their backward pass."""
+        for name in parts:
+            self.encoder.get_submodule(name).requires_grad_(False)
+
+    def pretrained_parameters(self) -> dict[nn.Parameter, float]:
+        """The parameters that published weights fill, each with its share of the encoder's learning rate."""
+        return dict.fromkeys(self.encoder.parameters(), 1.0)
+
+    def class_tensors(self) -> set[str]:
+        """The keys of the state whose first axis runs over the classes."""
+        layers = ((name, layer) for name, layer in self.named_modules() if isinstance(layer, Classifier))
+        return {f"{name}.{key}" for name, layer in layers for key in layer.state_dict()}

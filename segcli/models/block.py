@@ -1,25 +1,16 @@
-"""The convolution blocks that every model is made of.
-
-Each has a plain torch form, which defines it, and a fused form for float32 on a CPU.
-"""
+"""The convolution blocks that every model is made of, in plain torch. `fused` speeds them up on a CPU."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segcli.models import fused
-from segcli.models.fused.modules import Conv2d, accelerate
 from segcli.models.pooling import Pooling, Switches
 
-__all__ = ["Classifier", "ConvBlock", "DecoderBlock", "EncoderBlock", "accelerate"]
-
-# In use, values this close to a window's maximum count as tied. Otherwise rounding would decide the argmax
-# in flat regions, and each runtime would give other masks there. Batch norm keeps the maps near unit size.
+# Outside training, values this close to a window's maximum count as tied. Otherwise rounding would decide
+# the argmax in flat regions, and each runtime would give other masks. Batch norm keeps maps near unit size.
 TIE_TOLERANCE = 1e-3
-_COMPUTED = fused.Wanted(compute=True)
 
 
 class ConvBlock(nn.Module):
@@ -29,7 +20,7 @@ class ConvBlock(nn.Module):
         self, channels: Sequence[int], kernel: int, *, padded: bool = True, relu: bool = True
     ) -> None:
         super().__init__()
-        self.relu = relu
+        self.relu, self.out_channels = relu, channels[-1]
         self.convs = nn.ModuleList(
             nn.Conv2d(before, after, kernel, padding=kernel // 2 if padded else 0, bias=False)
             for before, after in pairwise(channels)
@@ -39,28 +30,11 @@ class ConvBlock(nn.Module):
             nn.init.kaiming_normal_(weight, nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
-        if fused.handles(x, *self.convs, *self.norms):
-            return fused.computed(self.run_fused(fused.Source.of(x), _COMPUTED).map())
         for conv, norm in zip(self.convs, self.norms, strict=True):
             x = norm(conv(x))
             if self.relu:
                 x = F.relu(x, inplace=True)
         return x
-
-    def fuses_with(self, x: Tensor, pooling: Pooling, *, unpooled: bool = False) -> bool:
-        handled = fused.handles(x, *self.convs, *self.norms, unpooled=unpooled)
-        return handled and pooling.fusable and not fused.observed(self)
-
-    def run_fused(self, source: fused.Source, wanted: fused.Wanted) -> fused.Result:
-        layers: list[tuple[Any, Any]] = list(zip(self.convs, self.norms, strict=True))
-        # The maps next to the image are the largest and the cheapest, so the backward pass makes them again.
-        # That gains nothing for a map that the decoder takes, since its turn comes first.
-        repeat = source.shape[1] <= fused.FEW_CHANNELS
-        for layer in layers[:-1]:
-            source = fused.Source.of(
-                fused.run_layer(source, *layer, self.relu, fused.Wanted(), repeat=repeat).map()
-            )
-        return fused.run_layer(source, *layers[-1], self.relu, wanted, repeat=repeat and not wanted.full)
 
 
 class EncoderBlock(nn.Module):
@@ -70,16 +44,12 @@ class EncoderBlock(nn.Module):
         super().__init__()
         self.block, self.pooling, self.keep_features = block, pooling, keep_features
 
+    @property
+    def tolerance(self) -> float:
+        return 0.0 if self.training else TIE_TOLERANCE
+
     def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
-        tolerance = 0.0 if self.training else TIE_TOLERANCE
-        if not self.block.fuses_with(x, self.pooling):
-            return self.pooling.down(self.block(x), self.keep_features, tolerance)
-        wanted = fused.Wanted(self.keep_features, tolerance=tolerance)
-        result = self.block.run_fused(fused.Source.of(x), wanted)
-        assert result.pooled is not None
-        return result.pooled, Switches(
-            result.argmax, result.size, result.full if self.keep_features else None
-        )
+        return self.pooling.down(self.block(x), self.keep_features, self.tolerance)
 
 
 class DecoderBlock(nn.Module):
@@ -88,22 +58,15 @@ class DecoderBlock(nn.Module):
     def __init__(self, block: ConvBlock, pooling: Pooling) -> None:
         super().__init__()
         self.block, self.pooling = block, pooling
+        self.out_channels = block.out_channels
 
     def forward(self, y: Tensor, switches: Switches, head: "Classifier | None" = None) -> Tensor:
-        """Applying the classifier here, as `head`, saves storing the block's own output."""
-        if self.block.fuses_with(y, self.pooling, unpooled=True) and switches.argmax is not None:
-            source = fused.Source.unpooling(y, switches.argmax, switches.size, switches.features)
-            if head is not None and fused.handles(y, head, unpooled=True):
-                return fused.convolve(
-                    fused.Source.of(self.block.run_fused(source, fused.Wanted()).map()), head
-                )
-            x = fused.computed(self.block.run_fused(source, _COMPUTED).map())
-        else:
-            x = self.block(self.pooling.up(y, switches))
+        """The last stage is given the classifier as its `head`, and returns the logits."""
+        x = self.block(self.pooling.up(y, switches))
         return x if head is None else head(x)
 
 
-class Classifier(Conv2d):
+class Classifier(nn.Conv2d):
     """The last convolution, which gives a logit per class."""
 
     def __init__(self, channels: int, num_classes: int, kernel: int = 1) -> None:

@@ -1,6 +1,6 @@
 """The configured loss, as a sum and a divisor, so that batches and processes can be joined exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -21,6 +21,19 @@ def align_target(target: Tensor, geometry: Geometry) -> Tensor:
     return F.pad(target, padding, value=IGNORE) if any(padding) else target
 
 
+def _nll(config: LossConfig, generator: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any) -> Tensor:
+    if generator is not None:
+        shared |= {"num_gradients": config.num_gradients, "generator": generator}
+    return ops.cross_entropy(logits, target, size_average=False, **shared)
+
+
+def _focal(config: LossConfig, _: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any) -> Tensor:
+    return ops.focal_loss(logits, target, alpha=config.alpha, gamma=config.gamma, normalization="none", **shared)
+
+
+_PIXEL_SUMS: dict[str, Callable[..., Tensor]] = {"nll": _nll, "focal": _focal}
+
+
 class Criterion(nn.Module):
     weight: Tensor | None
 
@@ -34,16 +47,8 @@ class Criterion(nn.Module):
         self, logits: Tensor, target: Tensor, stride: int = 1, generator: torch.Generator | None = None
     ) -> Tensor:
         """The loss summed over pixels. `generator` draws the pixels for `loss.num_gradients`."""
-        config = self.config
-        shared: dict[str, Any] = {"weight": self.weight, "ignore_index": IGNORE}
-        shared["resample_target"] = Fraction(1, stride)
-        if config.name == "focal":
-            return ops.focal_loss(
-                logits, target, alpha=config.alpha, gamma=config.gamma, normalization="none", **shared
-            )
-        if generator is not None:
-            shared |= {"num_gradients": config.num_gradients, "generator": generator}
-        return ops.cross_entropy(logits, target, size_average=False, **shared)
+        shared = {"weight": self.weight, "ignore_index": IGNORE, "resample_target": Fraction(1, stride)}
+        return _PIXEL_SUMS[self.config.name](self.config, generator, logits, target, **shared)
 
     def divisor(self, target: Tensor, geometry: Geometry) -> int:
         """This batch's part of what the sum is divided by; 0 where the sum stands as it is."""

@@ -1,35 +1,38 @@
 """A pooling layer and the upsampling that undoes it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from segcli import ops
-from segcli.models.fused import Deferred, computed
 
 
 def trim(x: Tensor, border: int) -> Tensor:
     return x[..., border:-border, border:-border] if border else x
 
 
-class Switches(NamedTuple):
+@dataclass(frozen=True)
+class Switches:
     """What a decoder stage needs from its encoder stage. It lives for one forward call."""
 
     argmax: Tensor | None  # None after average pooling
     size: tuple[int, int]  # before pooling
-    features: Tensor | Deferred | None  # the map before pooling, for encoder addition
+    kept: Tensor | None
+
+    def features(self) -> Tensor | None:
+        """The map before pooling, if it was kept for encoder addition."""
+        return self.kept
 
     def trimmed(self, cells: int, stride: int) -> "Switches":
         """Drop `cells` pooled cells on each side, which unpadded convolutions have used up."""
         if not cells:
             return self
-        border = cells * stride
+        border, features = cells * stride, self.features()
         return Switches(
             None if self.argmax is None else trim(self.argmax, cells),
             (self.size[0] - 2 * border, self.size[1] - 2 * border),
-            None if self.features is None else trim(computed(self.features), border),
+            None if features is None else trim(features, border),
         )
 
 
@@ -69,4 +72,5 @@ class Pooling:
             x = F.interpolate(y, scale_factor=self.stride, mode="bilinear")[..., :height, :width]
         else:
             x = F.interpolate(y, size=(height, width), mode="bilinear")
-        return x if switches.features is None else x + computed(switches.features)
+        features = switches.features()
+        return x if features is None else x + features

@@ -56,24 +56,3 @@ def _load_file(create: Callable[..., nn.Module], untrained: nn.Module, file: Pat
         if loaded.dim() == 4 and torch.equal(loaded, drawn):
             raise UserError(f"{wrong}: it lacks {key}. Set model.encoder to the model that the file is for.")
     return encoder
-
-
-@torch.no_grad()
-def load_vgg(encoder: nn.Module, config: ModelConfig, in_channels: int) -> None:
-    """Copy a batch-normalised VGG's convolutions into `encoder`, in order."""
-    source = create_encoder(config, in_channels)
-    convs, norms = (
-        [m for m in source.modules() if isinstance(m, kind)] for kind in (nn.Conv2d, nn.BatchNorm2d)
-    )
-    our_convs = [module for module in encoder.modules() if isinstance(module, nn.Conv2d)]
-    our_norms = [module for module in encoder.modules() if isinstance(module, nn.BatchNorm2d)]
-    if [conv.weight.shape for conv in convs] != [conv.weight.shape for conv in our_convs] or not norms:
-        raise UserError(
-            f"The weights of {config.encoder} do not fit model=vgg16 with model.widths={config.widths}. "
-            "Leave model.encoder and model.widths at their defaults, or set model.pretrained=false."
-        )
-    for conv, norm, our_conv, our_norm in zip(convs, norms, our_convs, our_norms, strict=True):
-        our_conv.weight.copy_(conv.weight)
-        # Our convolutions have no bias; batch norm absorbs it exactly.
-        state = norm.state_dict()
-        our_norm.load_state_dict(state | {"running_mean": state["running_mean"] - conv.bias})

@@ -1,73 +1,60 @@
 """SegNet as in the paper (arXiv 1511.00561): an encoder, and its mirror image as the decoder."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from segcli.config.model import ModelConfig
-from segcli.models.base import Normalize, SegNet
+from segcli.models.base import CoarseOutput, Cost, Normalize, Outputs, SegNet
 from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.geometry import Geometry
-from segcli.models.initialisation import CLASSIFIER_GAIN, scale_filters, start_as_blur, start_as_mixing
 from segcli.models.pooling import Pooling
 
 
-@dataclass(frozen=True)
-class Design:
-    kernel: int
+class SymmetricSegNet(SegNet):
+    kernel: int = 3
     depths: tuple[int, ...]  # convolutions per stage; the last entry serves any further stages
     decoder_relu: bool = True
     mirrored_classifier: bool = False  # the mirror of the first convolution gives the logits
-    quick_start: bool = False  # in place of the paper's He initialisation
+    encoder: nn.ModuleList
 
-
-DESIGNS = {
-    "mini": Design(kernel=3, depths=(1, 2), quick_start=True),
-    "basic": Design(kernel=7, depths=(1,), decoder_relu=False),
-    "vgg16": Design(kernel=3, depths=(2, 2, 3), mirrored_classifier=True),
-}
-
-
-class SymmetricSegNet(SegNet):
     def __init__(self, config: ModelConfig, normalize: Normalize, num_classes: int) -> None:
         super().__init__(normalize, num_classes)
         assert config.widths is not None and config.output_stride is not None
-        design, padded = DESIGNS[config.name], config.padding == "same"
+        padded = config.padding == "same"
         self.pooling = pooling = Pooling(config.pool, *config.pooling)
         self.encoder, self.decoder = nn.ModuleList(), nn.ModuleList()
         self.lost: list[int] = []  # cells lost on each side by each stage and its mirror together
+        self.coarse_outputs = []
         border = reach = 0
 
         for level, width in enumerate(config.widths):
-            depth = design.depths[min(level, len(design.depths) - 1)]
+            depth = self.depths[min(level, len(self.depths) - 1)]
             down = [config.widths[level - 1] if level else self.in_channels, *[width] * depth]
             up = down[::-1]
             if level == 0:
-                up = up[:-1] if design.mirrored_classifier else [*up[:-1], width]
+                up = up[:-1] if self.mirrored_classifier else [*up[:-1], width]
             scale = pooling.stride**level
             decoded = scale >= config.output_stride
-            block = ConvBlock(down, design.kernel, padded=padded)
+            block = ConvBlock(down, self.kernel, padded=padded)
             keep_features = decoded and bool(config.encoder_addition)
             self.encoder.append(EncoderBlock(block, pooling, keep_features=keep_features))
             if decoded:
                 if not self.decoder:
                     features = up[-1]
-                block = ConvBlock(up, design.kernel, padded=padded, relu=design.decoder_relu)
+                else:
+                    self.coarse_outputs.insert(0, CoarseOutput(up[-1], scale // config.output_stride))
+                block = ConvBlock(up, self.kernel, padded=padded, relu=self.decoder_relu)
                 self.decoder.insert(0, DecoderBlock(block, pooling))
-            radius = depth * (design.kernel // 2) * (2 if decoded else 1)
+            radius = depth * (self.kernel // 2) * (2 if decoded else 1)
             self.lost.insert(0, 0 if padded else radius)
             border += self.lost[0] * scale
             reach += (radius + pooling.window - 1 + (pooling.stride if pooling.kind == "avg" else 0)) * scale
 
         self.classifier = Classifier(
-            features, num_classes, design.kernel if design.mirrored_classifier else 1
+            features, num_classes, self.kernel if self.mirrored_classifier else 1
         )
-        if design.quick_start:
-            start_as_mixing(self.encoder[1:])  # the first stage stays random, to find edges
-            start_as_blur(self.decoder)
-            scale_filters(self.classifier, CLASSIFIER_GAIN)
+        self.cost = Cost(config.widths[0], pooling.fusable)
         levels = len(config.widths)
         self.geometry = Geometry(
             config.output_stride, border, pooling.stride**levels, reach + 2 * config.output_stride
@@ -76,7 +63,7 @@ class SymmetricSegNet(SegNet):
         overhang = max(pooling.window - 2 * pooling.padding - pooling.stride, 0)
         self.slack = overhang * sum(pooling.stride**level for level in range(levels))
 
-    def forward(self, image: Tensor) -> Tensor:
+    def outputs(self, image: Tensor) -> Outputs:
         x = self.normalize(image)
         height, width = x.shape[2:]
         border = self.geometry.border
@@ -93,12 +80,14 @@ class SymmetricSegNet(SegNet):
             x, switches = stage(x)
             stack.append(switches)
 
-        trimmed = 0
+        trimmed, coarse = 0, []
         for stage, lost in zip(self.decoder, self.lost, strict=False):
             head = self.classifier if stage is self.decoder[-1] else None
             x = stage(x, stack.pop().trimmed(trimmed, self.pooling.stride), head)
             trimmed = trimmed * self.pooling.stride + lost
+            if self.training and head is None:
+                coarse.append(x)
 
-        if self.pooling.tiles:
-            return x
-        return x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+        if not self.pooling.tiles:
+            x = x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+        return Outputs(x, coarse)

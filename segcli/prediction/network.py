@@ -1,6 +1,5 @@
 """What prediction needs to know of a model, whichever runtime runs it."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ from torch import Tensor, nn
 from segcli import backends
 from segcli.backends import conv
 from segcli.models.base import SegNet
-from segcli.models.block import EncoderBlock
 from segcli.models.dense import FullSize
 
-# Working memory, from measurements of the four models: so many maps of the network's width are alive at
+# Working memory, from measurements of the models: so many maps of the network's width are alive at
 # once, and narrow networks still need a floor for their deeper stages.
 FUSED_MAPS, PLAIN_MAPS, FEWEST_FLOATS = 3, 9, 112
 
@@ -35,12 +33,9 @@ class Network:
     @classmethod
     def from_model(cls, model: SegNet, device: torch.device) -> "Network":
         """Wrap a model that is on `device` already."""
-        # Later stages double their channels but quarter their pixels, so the first is the largest.
-        first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-        width = first.out_channels // math.prod(first.stride)
-        stages = (layer for layer in model.modules() if isinstance(layer, EncoderBlock))
-        fusable = device.type == "cpu" and all(stage.pooling.fusable for stage in stages)
-        return cls(FullSize(model), model.geometry.total_stride, model.geometry.reach, device, width, fusable)
+        geometry, (width, fusable) = model.geometry, model.cost
+        fusable = fusable and device.type == "cpu"
+        return cls(FullSize(model), geometry.total_stride, geometry.reach, device, width, fusable)
 
     def working_floats(self) -> int:
         """About how many values per input pixel one pass holds at its peak, without the logits."""

@@ -1,7 +1,6 @@
 """Prediction from Python."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,6 @@ from segcli.prediction.network import Network
 from segcli.prediction.segmenter import Options, Segmenter
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
-# An ONNX file names its model but not its widths.
-NARROW_MODELS, NARROW_WIDTH = ("mini", "resnet18"), 16
 
 
 class Predictor:
@@ -87,7 +84,6 @@ def from_onnx(model: onnx_file.OnnxModel, device: str, options: Options) -> Segm
                 f"{model.path} takes one image size, so it cannot tile or scale. Export it without --size."
             )
         options = Options(0, options.flip)
-    network = Network(model, model.geometry.total_stride, model.geometry.reach, torch.device("cpu"))
-    if model.name in NARROW_MODELS:
-        network = replace(network, width=NARROW_WIDTH)
+    geometry = model.geometry
+    network = Network(model, geometry.total_stride, geometry.reach, torch.device("cpu"), model.width)
     return Segmenter(network, model.spec, options)

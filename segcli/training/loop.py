@@ -75,7 +75,7 @@ class Loop:
             batches = [next(self.batches) for _ in range(self.schedule.config.accumulate)]
         self._unread_losses.append(self.learner.step(batches, self._rate(), progress.step))
         progress.step += 1
-        progress.samples += len(batches[0][0]) * len(batches) * self.learner.cluster.size
+        progress.samples += len(batches[0].image) * len(batches) * self.learner.cluster.size
         if self.learner.device.type == "cpu" or len(self._unread_losses) >= STEPS_PER_LOSS_READ:
             self._read_losses()
         self._agree()

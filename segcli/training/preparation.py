@@ -12,6 +12,7 @@ from segcli.checkpoint import Checkpoint
 from segcli.config import Config
 from segcli.data import Dataset, open_dataset
 from segcli.errors import UserError, first_line
+from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
 from segcli.training.processes import faults
@@ -21,7 +22,6 @@ from segcli.training.sampling.batches import Batches
 from segcli.training.planning.class_weights import class_weights
 from segcli.training.processes.cluster import Cluster
 from segcli.training.planning.fine_tuning import take_weights
-from segcli.training.freezing import freeze
 from segcli.training.learning.learner import Learner
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import tensorboard_writer_type
@@ -67,7 +67,7 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         _require_batch_statistics(config, batches, model.geometry)
         schedule = _schedule(config, dataset, batches, cluster.size)
         config = recipe.choose_frozen(config, schedule.steps, spec.channels, device.type == "cpu")
-        freeze(model, config)
+        _freeze(model, config.train.freeze or [])
     fingerprints = cluster.gather(dataset.fingerprint)
     learner = Learner(model, Criterion(config.loss, weights), config, device, cluster)
     progress = Progress(dataset.fingerprint, images=_counts(dataset), processes=cluster.size)
@@ -101,6 +101,16 @@ def _check_requirements(config: Config, device: torch.device, cluster: Cluster) 
         tensorboard_writer_type()
     if config.train.sync_batch_norm and cluster.size > 1 and device.type != "cuda":
         raise UserError("train.sync_batch_norm=true needs CUDA GPUs. Leave it out on a CPU.")
+
+
+def _freeze(model: SegNet, names: list[str]) -> None:
+    parts = dict(model.encoder.named_children())
+    if unknown := [name for name in names if name not in parts]:
+        raise UserError(
+            f"train.freeze names {unknown[0]}, which is no part of this encoder. "
+            f"Choose from {', '.join(parts)}, or train all of it with train.freeze=[]."
+        )
+    model.freeze(names)
 
 
 def _counts(dataset: Dataset) -> dict[str, int]:

@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from segcli import backends, models, ops
 from segcli.backends import conv
-from segcli.models import symmetric
-from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock, accelerate
+from segcli.models.fused import accelerate, rules
+from segcli.models.fused.blocks import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.pooling import Pooling
+from segcli.models.zoo.mini import Mini
 from tests.conv.oracles import assert_close, assert_matches_float64, input_without_ties, randomize_norms
 
 
@@ -186,7 +187,7 @@ def alive(monkeypatch):
 
 
 def test_only_one_map_a_layer_is_kept_and_none_next_to_the_image(alive, monkeypatch):
-    monkeypatch.setitem(symmetric.DESIGNS, "mini", symmetric.Design(kernel=3, depths=(2,)))
+    monkeypatch.setattr(Mini, "depths", (2,))
     model = models.build("mini", 2, widths=[5, 6])
     loss = model(torch.rand(1, 3, 16, 16)).sum()
     assert alive() == [(3, 16), (6, 8), (6, 8), (6, 8), (5, 8), (5, 16), (5, 16)]
@@ -295,3 +296,11 @@ def test_global_backward_hooks_see_every_layer():
 def test_one_value_per_channel_cannot_be_normalised():
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         ConvBlock([3, 4], 3)(torch.randn(1, 3, 1, 1))
+
+
+@pytest.mark.parametrize("name", rules.PRIVATE_NAMES[:3])
+def test_a_torch_without_a_private_name_gets_the_plain_path(monkeypatch, convolutions, capsys, name):
+    monkeypatch.delattr(f"torch.{name}")
+    with torch.no_grad():
+        assert models.build("mini", 2, widths=[4]).eval()(torch.rand(1, 3, 8, 8)).shape == (1, 2, 8, 8)
+    assert not convolutions and name in capsys.readouterr().err

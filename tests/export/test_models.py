@@ -57,7 +57,7 @@ def exported(tmp_path_factory):
             if case == "pyramid":  # ResNet-18's stem and first stage
                 patch.setattr(timm, "create_model", functools.partial(timm.create_model, out_indices=(0, 1)))
             loaded = save_checkpoint(tmp_path_factory.mktemp(case), *overrides.split(), **data)
-            metadata = onnx_file.describe(case, loaded.spec, loaded.model.geometry)
+            metadata = onnx_file.describe(case, loaded.spec, loaded.model)
         path = loaded.path.with_name(f"model.{format}")
         FORMATS[format].write(loaded, path, metadata, FIXED_SIZES.get(case))
         return loaded, path

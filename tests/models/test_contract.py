@@ -112,7 +112,7 @@ def test_an_encoder_that_rounds_sizes_down_gets_a_padded_input():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("vgg16", {"padding": "valid"}, "only mini and basic"),
+        ("vgg16", {"padding": "valid"}, "only basic and mini"),
         ("mini", {"output_stride": 3}, "not one of 1, 2, 4"),
         ("mini", {"output_stride": 2, "pool_window": 3}, "power of the pooling stride"),
         ("mini", {"pool_padding": 2}, "from 0 to 1"),

@@ -25,6 +25,7 @@ from segcli.training.processes.cluster import join
 from segcli.training.processes.launch import STORE_VARIABLE
 from segcli.training.learning.learner import Learner
 from segcli.training.recording.records import Records
+from segcli.training.sampling.batches import Batch
 from tests.reliability.helpers import DATA_SCAN, STEP, run_hooked
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
@@ -54,7 +55,7 @@ def four_batches():
     for ignored in (0, 0.3, 0.9, 1):
         target = torch.randint(3, (2, 16, 16), generator=generator)
         target[torch.rand(target.shape, generator=generator) < ignored] = IGNORE
-        batches.append((torch.randn(2, 3, 16, 16, generator=generator), target))
+        batches.append(Batch(torch.randn(2, 3, 16, 16, generator=generator), target))
     return batches
 
 

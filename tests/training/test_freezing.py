@@ -3,7 +3,6 @@ import torch
 
 from segcli import checkpoint, models
 from segcli.config import compose
-from segcli.training.freezing import freeze
 from segcli.training.planning.recipe import choose_frozen
 from tests.conftest import TINY
 
@@ -32,11 +31,8 @@ def test_only_short_cpu_runs_of_the_default_encoder_freeze_unasked(settings, ste
 
 @pytest.mark.parametrize("addition", [True, False])
 def test_every_part_that_is_not_frozen_still_gets_a_gradient(addition):
-    config = compose(
-        ["model=resnet18", f"model.encoder_addition={addition}", f"train.freeze=[{','.join(ENDS)}]"]
-    )
     model = models.build("resnet18", 2, encoder="test_resnet", pretrained=False, encoder_addition=addition)
-    freeze(model, config)
+    model.freeze(ENDS)
     deepest = []
     model.encoder.layer4.register_forward_hook(lambda _, __, output: deepest.append(output))
     model(torch.randn(2, 3, 64, 64)).square().sum().backward()

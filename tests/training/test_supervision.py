@@ -7,6 +7,7 @@ from segcli.errors import UserError
 from segcli.models.loss import Criterion, align_target
 from segcli.training.processes.cluster import Cluster
 from segcli.training.learning.learner import Learner
+from segcli.training.sampling.batches import Batch
 
 MODELS = {
     "mini": {"widths": [4, 4, 4]},
@@ -20,7 +21,7 @@ def gradients(options, weight):
     torch.manual_seed(0)
     config = compose([f"train.deep_supervision={weight}", "train.weight_decay=0"])
     model = models.build(**{"name": "mini", "num_classes": 3, "pretrained": False} | options)
-    batch = torch.randn(2, 3, 45, 70), align_target(torch.randint(3, (2, 45, 70)), model.geometry)
+    batch = Batch(torch.randn(2, 3, 45, 70), align_target(torch.randint(3, (2, 45, 70)), model.geometry))
     learner = Learner(model, Criterion(config.loss), config, torch.device("cpu"), Cluster())
     return learner.backward([batch], 0), model.classifier.weight.grad, next(model.decoder.parameters()).grad
 

@@ -1,19 +1,44 @@
-"""The CPU fast path of the convolution blocks: the same functions, on the kernels of `backends.conv`."""
+"""The CPU fast path: the same functions as the plain modules, on the kernels of `backends.conv`."""
 
-from segcli.models.fused.functions import computed
-from segcli.models.fused.layers import Result, Wanted, convolve, run_layer
-from segcli.models.fused.maps import FEW_CHANNELS, Deferred, Source
-from segcli.models.fused.rules import handles, observed
+import sys
+from typing import TypeVar
 
-__all__ = [
-    "FEW_CHANNELS",
-    "Deferred",
-    "Result",
-    "Source",
-    "Wanted",
-    "computed",
-    "convolve",
-    "handles",
-    "observed",
-    "run_layer",
-]
+from torch import nn
+
+from segcli import console
+from segcli.models import block
+from segcli.models.fused import blocks, modules, rules
+
+__all__ = ["accelerate"]
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def accelerate(model: M) -> M:
+    """Give each layer its fused form, in place. Those add no state, so checkpoints stay the same."""
+    if missing := rules.missing_torch_name():
+        console.warn(f"This torch lacks {missing}, so convolutions run on plain torch, which is slower.")
+        return model
+    forms: dict[type, type] = {
+        block.ConvBlock: blocks.ConvBlock,
+        block.EncoderBlock: blocks.EncoderBlock,
+        block.DecoderBlock: blocks.DecoderBlock,
+        block.Classifier: blocks.Classifier,
+        nn.Conv2d: modules.Conv2d,
+        nn.BatchNorm2d: modules.BatchNorm2d,
+    }
+    if "timm" in sys.modules:  # It takes seconds to import, and some models do without it.
+        from segcli.models.fused import residual
+
+        forms[residual.resnet.BasicBlock] = residual.BasicBlock
+    _replace(model, forms)
+    return model
+
+
+def _replace(module: nn.Module, forms: dict[type, type]) -> None:
+    # On its own, a 1×1 convolution gains nothing from the kernels.
+    if type(module) is not nn.Conv2d or module.kernel_size != (1, 1):
+        module.__class__ = forms.get(type(module), type(module))
+    if not isinstance(module, block.ConvBlock):  # which runs its layers itself
+        for child in module.children():
+            _replace(child, forms)

@@ -20,19 +20,3 @@ class BatchNorm2d(nn.BatchNorm2d):
         if not handles(input, self):
             return super().forward(input)
         return normalize(input, self, False, Wanted(compute=True)).map().raw
-
-
-def accelerate(encoder: nn.Module) -> nn.Module:
-    """Put an outside encoder's convolutions and its batch norms on the fast path, in place."""
-    from timm.models import resnet  # the other models do without timm
-
-    from segcli.models.fused import residual
-
-    for module in encoder.modules():
-        if type(module) is nn.Conv2d and module.kernel_size != (1, 1):
-            module.__class__ = Conv2d
-        elif type(module) is nn.BatchNorm2d:
-            module.__class__ = BatchNorm2d
-        elif type(module) is resnet.BasicBlock:
-            module.__class__ = residual.BasicBlock
-    return encoder

@@ -1,5 +1,7 @@
 """Decides whether the kernels can stand in for torch. Only types and shapes count, never timings."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -12,6 +14,26 @@ from segcli.backends import conv as kernels
 # in 1×1 convolutions that are wide on both sides, whose products no transform can cut.
 _MANY_WEIGHTS, _FEW_PIXELS, _WIDE = 1 << 16, 64, 256
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Everything private to torch that this package uses.
+PRIVATE_NAMES = (
+    "_C._are_functorch_transforms_active",
+    "_C._len_torch_dispatch_stack",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "autograd.forward_ad._current_level",
+    "Tensor._version",
+    *(f"nn.modules.module._global{hooks}" for hooks in _HOOKS),
+)
+
+
+def missing_torch_name() -> str | None:
+    """A private name that this release of torch has dropped, if there is one."""
+    for owner, names in ((torch, PRIVATE_NAMES), (nn.Module(), (*_HOOKS, "_parameters"))):
+        for name in names:
+            try:
+                attrgetter(name)(owner)
+            except AttributeError:
+                return name
+    return None
 
 
 def handles(x: Tensor, *modules: nn.Module, unpooled: bool = False) -> bool:

@@ -73,14 +73,14 @@ def fit(samples: Sequence[Sample]) -> Tensor:
 
 @torch.no_grad()
 def shift(model: SegNet, offsets: Tensor) -> None:
-    bias = model.get_parameter("classifier.bias")
+    bias = model.classifier.get_parameter("bias")
     bias.add_(offsets.to(bias))
 
 
 @contextmanager
 def shifted(model: SegNet, offsets: Tensor) -> Iterator[None]:
     """For a validation, which may be stopped and then done again from the weights as they were."""
-    bias = model.get_parameter("classifier.bias").detach()
+    bias = model.classifier.get_parameter("bias").detach()
     kept = bias.clone()
     shift(model, offsets)
     try:

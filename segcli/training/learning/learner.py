@@ -17,6 +17,7 @@ from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.training.sampling.batches import Batch
 from segcli.training.processes.cluster import Cluster
+from segcli.training.learning.objectives import objectives_for
 from segcli.training.learning.optimizers import make_optimizers
 from segcli.training.learning.supervision import Supervised
 
@@ -47,6 +48,7 @@ class Learner:
         # Only the leader has fetched pretrained weights, and the average must start from them too.
         cluster.copy_from_leader(self.network.state_dict().values())
         self.criterion = criterion.to(device)
+        self.objectives = objectives_for(model, self.criterion, train)
         self.network.to(device).train()
         if device.type == "cuda":
             self.network.to(memory_format=torch.channels_last)
@@ -89,33 +91,20 @@ class Learner:
     def backward(self, batches: Sequence[Batch], number: int) -> Tensor:
         geometry, size = self.model.geometry, self.cluster.size
         # One divisor for all batches and processes, since each may ignore a different number of pixels.
-        (count,) = self.cluster.sum(sum(self.criterion.divisor(target, geometry) for _, target in batches))
+        (count,) = self.cluster.sum(sum(self.criterion.divisor(batch.target, geometry) for batch in batches))
         generator = self._seed_step(number)
         total = torch.zeros((), device=self.device)
         for position, batch in enumerate(batches, 1):
-            image, target = (tensor.to(self.device, non_blocking=True) for tensor in batch)
+            batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
             with self.parallel.no_sync() if self.parallel and position < len(batches) else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    loss, objective = self._losses(image, target, generator)
+                    outputs = (self.parallel or self.network)(batch)
+                    loss, *others = (term(outputs, batch, generator) for term in self.objectives)
+                    del outputs  # The backward pass can then free each map as it is done with it.
                 # DistributedDataParallel averages the gradients; their sum is what we want.
-                self.scaler.scale(objective * (size / max(count, 1))).backward()
+                self.scaler.scale(sum(others, loss) * (size / max(count, 1))).backward()
             total += loss.detach() / max(count, 1)
         return total
-
-    def _losses(
-        self, image: Tensor, target: Tensor, generator: torch.Generator | None
-    ) -> tuple[Tensor, Tensor]:
-        """The model's own loss, which is the one reported, and that plus the coarse stages' losses."""
-        stride = self.model.geometry.stride
-        logits, *coarse = (self.parallel or self.network)(image)
-        objective = loss = self.criterion.pixel_sum(logits, target, stride, generator)
-        for side, factor in zip(coarse, self.network.strides, strict=True):
-            labels = target[:, :: stride * factor, :: stride * factor]
-            # An encoder that pads its input gives cells beyond the image.
-            side = side[..., : labels.shape[1], : labels.shape[2]]
-            weight = (self.config.train.deep_supervision or 0) * factor**2
-            objective = objective + weight * self.criterion.pixel_sum(side, labels, 1, generator)
-        return loss, objective
 
     def _seed_step(self, number: int) -> torch.Generator | None:
         """Chance depends on the step's number alone, so a checkpoint needs no random state.

@@ -19,13 +19,13 @@ def make_optimizers(
     network: Supervised, config: TrainConfig, pretrained: bool, fused: bool
 ) -> list[Optimizer]:
     """Each parameter group has a `share`, by which the rate is to be multiplied."""
-    slow = set(network.model.pretrained_parameters()) if pretrained else set()
+    slow = network.model.pretrained_parameters() if pretrained else {}
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
 
     def grouped(parameters: list[nn.Parameter]) -> list[dict[str, Any]]:
         groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
         for parameter in parameters:
-            share = config.encoder_lr if parameter in slow else 1.0
+            share = config.encoder_lr * slow[parameter] if parameter in slow else 1.0
             # Decaying biases and batch-norm scales only costs accuracy.
             decay = config.weight_decay if parameter.dim() > 1 else 0.0
             groups.setdefault((share, decay), []).append(parameter)
@@ -40,7 +40,7 @@ def make_optimizers(
             for parameter in trained:
                 sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return [sgd]
-    filters = _narrow_filters(network) - slow if config.optimizer == "muon" else set()
+    filters = _narrow_filters(network) - set(slow) if config.optimizer == "muon" else set()
     for_muon = [parameter for parameter in trained if parameter in filters]
     others = [parameter for parameter in trained if parameter not in filters]
     adamw = torch.optim.AdamW(grouped(others), betas=(config.momentum, 0.999), fused=fused)

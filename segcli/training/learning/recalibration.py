@@ -36,10 +36,10 @@ def recalibrate(model: SegNet, batches: Iterable[Batch], count: int, config: Tra
     """Measures the statistics afresh on `count` batches, and returns the offsets for the biases."""
     device, samples = next(model.parameters()).device, []
     with fresh_statistics(model) if _wants_statistics(config) else evaluating(model):
-        for image, target in batches:
-            logits = model(image.to(device))
+        for batch in batches:
+            logits = model(batch.image.to(device))
             if config.fit_biases:
-                samples.append(biases.sample(logits, target, model.geometry.stride, count))
+                samples.append(biases.sample(logits, batch.target, model.geometry.stride, count))
     return biases.fit(samples) if samples else torch.zeros(model.num_classes)
 
 

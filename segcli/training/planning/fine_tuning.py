@@ -16,11 +16,11 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
             f"{source.path} takes {source.spec.channels}-channel images, but this data has {spec.channels}. "
             f"Set data.channels={source.spec.channels}, or train without --init."
         )
-    ours = model.state_dict()
+    ours, by_class = model.state_dict(), model.class_tensors()
     shared = [name for name in spec.classes if name in source.spec.classes]
     for key in sorted(ours.keys() | source.weights.keys()):
         own, theirs = ours.get(key), source.weights.get(key)
-        per_class = int(key.startswith("classifier."))
+        per_class = int(key in by_class)
         if own is None or theirs is None or own.shape[per_class:] != theirs.shape[per_class:]:
             raise UserError(
                 f"The weights of {source.path} ({source.config.model.name}) do not fit this model at {key}. "

@@ -1,4 +1,4 @@
-"""Works out the settings that the user left open, from the sizes that the data scan found."""
+"""Works out the settings that the user left open, from the model's card and the sizes of the images."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segcli.config import Config
-from segcli.config.model import MODEL_DEFAULTS
 from segcli.data import DataSpec, Split
 
 PIXELS_PER_BATCH = 300_000
@@ -18,9 +17,7 @@ BATCH_LIMITS = (4, 8)
 PASSES = 20
 STEP_LIMITS = (600, 50_000)
 BUILT_IN_STEPS = 400  # the shapes are for a first try, which should take a minute
-# Only the narrow decoder of `resnet18` starts from nothing, and it can be pushed harder.
-PYRAMID_RATE_FACTOR, PYRAMID_DEEP_SUPERVISION = 2, 0.4
-SHORT_RUN_STEPS, SHORT_RUN_SECONDS = 3000, 1800
+SHORT_RUN_SECONDS = 1800
 # The rate and the weight decay.
 OPTIMIZER_DEFAULTS = {"muon": (5e-3, 0.01), "adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}
 
@@ -54,9 +51,8 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
         max_steps = int(np.clip(PASSES * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
         max_steps = BUILT_IN_STEPS if config.data.root is None else max_steps
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
-    deep_supervision = 0.0
-    if config.model.name == "resnet18":
-        lr, deep_supervision = PYRAMID_RATE_FACTOR * lr, PYRAMID_DEEP_SUPERVISION
+    recipe = config.model.card.recipe
+    lr, deep_supervision = recipe.lr_factor * lr, recipe.deep_supervision
     train = replace(
         train,
         crop=list(crop) if config.augment.crop else None,
@@ -72,16 +68,14 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
 
 
 def choose_frozen(config: Config, steps: int | None, channels: int, on_cpu: bool) -> Config:
-    """In a short run on a CPU, more steps gain more than tuning the ends of the default encoder does."""
+    """On a CPU, more steps can gain more than tuning all of a pretrained encoder does."""
     train, model = config.train, config.model
     if train.freeze is not None:
         return config
-    short = (steps or math.inf) <= SHORT_RUN_STEPS or (train.seconds or math.inf) <= SHORT_RUN_SECONDS
-    usual = (
-        model.pretrained and model.encoder_addition and model.encoder == MODEL_DEFAULTS["resnet18"]["encoder"]
-    )
-    # The first layers have yet to learn what other bands mean.
-    first = ["conv1", "bn1", "layer1"] if channels in (1, 3) else []
-    return replace(
-        config, train=replace(train, freeze=[*first, "layer4"] if short and usual and on_cpu else [])
-    )
+    recipe, defaults = model.card.recipe, model.card.defaults
+    short = (steps or math.inf) <= recipe.short_run_steps or (train.seconds or math.inf) <= SHORT_RUN_SECONDS
+    parts = recipe.frozen_in_short_runs if short else recipe.frozen_in_long_runs
+    applies = on_cpu and model.pretrained
+    applies = applies and all(getattr(model, key) == defaults[key] for key in recipe.freezing_needs_default)
+    tuned = [] if channels in (1, 3) else recipe.tuned_for_other_bands
+    return replace(config, train=replace(train, freeze=[p for p in parts if applies and p not in tuned]))

@@ -4,6 +4,9 @@ Sample number n depends only on the seed and on n. So the position in the stream
 checkpoint has to hold, and the number of loader processes cannot change a result.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,8 +18,15 @@ from segcli.models.geometry import Geometry
 from segcli.models.loss import align_target
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 
-Batch = tuple[Tensor, Tensor]
 _ORDER, _SAMPLE = 0, 1  # keep the two random streams apart
+
+
+class Batch(NamedTuple):
+    image: Tensor  # N×C×H×W pixel values
+    target: Tensor  # N×H×W class indices
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch._make(None if tensor is None else change(tensor) for tensor in self)
 
 
 class Batches(Dataset[Batch]):
@@ -41,7 +51,7 @@ class Batches(Dataset[Batch]):
         masks = torch.empty(self.batch_size, *size, dtype=torch.int64)
         for slot in range(self.batch_size):
             self._fill(images[slot], masks[slot], first + slot)
-        return images, align_target(masks, self.geometry)
+        return Batch(images, align_target(masks, self.geometry))
 
     def _fill(self, image_slot: Tensor, mask_slot: Tensor, number: int) -> None:
         random = np.random.default_rng([self.seed, _SAMPLE, number])

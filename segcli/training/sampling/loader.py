@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from segcli.errors import JobError, first_line
 from segcli.training.sampling.batches import Batch, Batches
@@ -33,7 +34,7 @@ def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) ->
     starts = itertools.count(first, every)
     if not workers:
         made = (batches[start] for start in starts)
-        yield map(_pinned, made) if pin else made
+        yield (batch.map(Tensor.pin_memory) for batch in made) if pin else made
         return
     slots = _shared_slots(batches[first], workers + SPARE_SLOTS)
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
@@ -46,8 +47,7 @@ def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) ->
             def take() -> Batch:
                 try:
                     slot = orders.popleft().result()
-                    image, target = slots[slot]
-                    batch = _pinned((image, target)) if pin else (image.clone(), target.clone())
+                    batch = slots[slot].map(Tensor.pin_memory if pin else Tensor.clone)
                     orders.append(pool.submit(_fill, slot, next(starts)))
                 except BrokenExecutor:
                     raise JobError(f"A loader process died, most often for lack of memory. {_CURE}") from None
@@ -72,13 +72,9 @@ def _stop_signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _pinned(batch: Batch) -> Batch:
-    return batch[0].pin_memory(), batch[1].pin_memory()
-
-
 def _shared_slots(like: Batch, count: int) -> list[Batch]:
     try:
-        return [(like[0].clone().share_memory_(), like[1].clone().share_memory_()) for _ in range(count)]
+        return [like.map(lambda tensor: tensor.clone().share_memory_()) for _ in range(count)]
     except RuntimeError as error:
         raise JobError(
             f"The loader cannot get shared memory ({first_line(error)}). Enlarge /dev/shm. {_CURE}"
@@ -105,5 +101,6 @@ def _end_with_trainer() -> None:
 def _fill(slot: int, start: int) -> int:
     batches, slots = _work
     for shared, made in zip(slots[slot], batches[start], strict=True):
-        shared.copy_(made)
+        if made is not None:
+            shared.copy_(made)
     return slot

@@ -1,5 +1,7 @@
 """A narrow SegNet decoder on a timm feature-pyramid encoder."""
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -8,8 +10,8 @@ from torch import Tensor, nn
 
 from segcli.config.model import ModelConfig
 from segcli.errors import UserError
-from segcli.models.base import Normalize, SegNet
-from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock, accelerate
+from segcli.models.base import CoarseOutput, Cost, Normalize, Outputs, SegNet
+from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.geometry import Geometry
 from segcli.models.initialisation import CLASSIFIER_GAIN, scale_filters, set_gains, start_as_blur
 from segcli.models.pooling import Pooling
@@ -42,7 +44,7 @@ class PyramidSegNet(SegNet):
             )
         self.maps = [index_of[stride] for stride in used]
         self.multiple = 1 if _rounds_up(encoder, self.in_channels, strides[1:]) else used[-1]
-        self.encoder = accelerate(encoder)
+        self.encoder = encoder
 
         def narrowing(stride: int) -> ConvBlock:
             return ConvBlock([channels[index_of[stride]], widths[stride]], 1 if index_of[stride] else 3)
@@ -58,6 +60,11 @@ class PyramidSegNet(SegNet):
         self.laterals.requires_grad_(addition)
         self.classifier = Classifier(widths[used[0]], num_classes)
         self.geometry = Geometry(config.output_stride, 0, used[-1], REACH)
+        self.coarse_outputs = [CoarseOutput(widths[stride], stride // used[0]) for stride in used[-2:0:-1]]
+        # Later stages double their channels but quarter their pixels, so the first map is the largest.
+        first = next(layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d))
+        self.cost = Cost(first.out_channels // math.prod(first.stride), pooling.fusable)
+        self.adds_maps = addition
         self._favour_the_deep_path()
 
     def _favour_the_deep_path(self) -> None:
@@ -70,7 +77,15 @@ class PyramidSegNet(SegNet):
         set_gains(self.decoder[-1], 2)
         scale_filters(self.classifier, CLASSIFIER_GAIN)
 
-    def forward(self, image: Tensor) -> Tensor:
+    def freeze(self, parts: Sequence[str]) -> None:
+        super().freeze(parts)
+        *earlier, last = dict(self.encoder.named_children())
+        follows_a_map = earlier and earlier[-1] in getattr(self.encoder, "return_layers", ())
+        if last in parts and self.adds_maps and follows_a_map:
+            # The layers before it still learn through the map that the decoder adds.
+            self.encoder.get_submodule(last).register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+
+    def outputs(self, image: Tensor) -> Outputs:
         x = self.normalize(image)
         height, width = x.shape[2:]
         if self.multiple > 1:
@@ -78,14 +93,16 @@ class PyramidSegNet(SegNet):
         pyramid = [x, *self.encoder(x)]
         maps = [pyramid[index] for index in self.maps]
 
-        x = self.bottom(maps.pop())
+        x, coarse = self.bottom(maps.pop()), []
         for lateral, narrow, stage in zip(self.laterals, self.narrow, self.decoder, strict=True):
             _, switches = lateral(maps.pop())
             x = stage(narrow(x), switches, None if maps else self.classifier)
+            if self.training and maps:
+                coarse.append(x)
 
-        if self.multiple == 1:
-            return x
-        return x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+        if self.multiple > 1:
+            x = x[..., : self.geometry.outputs(height), : self.geometry.outputs(width)]
+        return Outputs(x, coarse)
 
 
 def _rounds_up(encoder: nn.Module, in_channels: int, strides: list[int]) -> bool:

@@ -1,0 +1,1 @@
+"""One module for each model. Its card in `conf/model` names its class."""

@@ -1,0 +1,55 @@
+"""The terms that training adds up and minimises.
+
+Each is a sum over pixels, which keeps accumulated and distributed gradients exact.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Generator, Tensor
+
+from segcli.config import TrainConfig
+from segcli.models.base import Outputs, SegNet
+from segcli.models.loss import Criterion
+from segcli.training.sampling.batches import Batch
+
+
+class Objective(Protocol):
+    def __call__(self, outputs: Outputs, batch: Batch, generator: Generator | None) -> Tensor:
+        """`generator` draws the pixels for `loss.num_gradients`."""
+
+
+@dataclass(frozen=True)
+class LabelLoss:
+    criterion: Criterion
+    stride: int
+
+    def __call__(self, outputs: Outputs, batch: Batch, generator: Generator | None) -> Tensor:
+        return self.criterion.pixel_sum(outputs.logits, batch.target, self.stride, generator)
+
+
+@dataclass(frozen=True)
+class CoarseLoss:
+    """The same loss on one coarse stage, each of whose cells has the label of its first pixel."""
+
+    criterion: Criterion
+    stage: int
+    stride: int
+    weight: float
+
+    def __call__(self, outputs: Outputs, batch: Batch, generator: Generator | None) -> Tensor:
+        labels = batch.target[:, :: self.stride, :: self.stride]
+        # An encoder that pads its input gives cells beyond the image.
+        logits = outputs.coarse[self.stage][..., : labels.shape[1], : labels.shape[2]]
+        return self.weight * self.criterion.pixel_sum(logits, labels, 1, generator)
+
+
+def objectives_for(model: SegNet, criterion: Criterion, config: TrainConfig) -> list[Objective]:
+    """The first is the loss that a run reports."""
+    stride = model.geometry.stride
+    objectives: list[Objective] = [LabelLoss(criterion, stride)]
+    if weight := config.deep_supervision:
+        for stage, output in enumerate(model.coarse_outputs):
+            # All terms share one divisor, so a cell counts for the outputs that it covers.
+            objectives.append(CoarseLoss(criterion, stage, stride * output.stride, weight * output.stride**2))
+    return objectives
