@@ -17,6 +17,12 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def cache_folder(kind: str) -> Path:
+    from platformdirs import user_cache_path
+
+    return expand_home(os.environ.get("SEGCLI_CACHE_DIR") or user_cache_path("segcli")) / kind
+
+
 def write_failure(path: Path, error: OSError) -> UserError | JobError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return JobError(f"Cannot write {path}: {error.strerror}. Free some space, and try again.")

@@ -67,7 +67,9 @@ class OnnxModel(nn.Module):
             reach=geometry.reach if spec.scale == 1 else math.ceil((geometry.reach + 2) / spec.scale),
         )
         # Files from before this entry only name their model, so its default widths stand in.
-        self.width = int(metadata.get("segcli.width") or models.build(self.name, 2, pretrained=False).cost.width)
+        self.width = int(
+            metadata.get("segcli.width") or models.build(self.name, 2, pretrained=False).cost.width
+        )
         height, width = session.get_inputs()[0].shape[2:]
         self.size = (height, width) if isinstance(height, int) else None
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from scripts.generated_data import write_data
 from segcli.config import compose
-from segcli.training.processes.cluster import Cluster
-from segcli.training.preparation import prepare
 from segcli.training.planning.request import Start
+from segcli.training.preparation import prepare
+from segcli.training.processes.cluster import Cluster
 
 STEPS, IMAGES = 15, 367
 

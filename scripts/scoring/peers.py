@@ -13,8 +13,8 @@ from segcli.models.base import Cost, Normalize, SegNet
 from segcli.models.geometry import Geometry
 from segcli.models.zoo.resnet18 import REACH
 from segcli.training.planning import recipe
-from segcli.training.sampling.batches import Batches
 from segcli.training.planning.class_weights import class_weights
+from segcli.training.sampling.batches import Batches
 
 MULTIPLE = 32
 

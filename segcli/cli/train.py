@@ -14,6 +14,7 @@ import typer
 from segcli import console
 from segcli.cli.common import command
 from segcli.cli.compare import compare
+from segcli.config.cards import DEFAULT_MODEL, DEFAULT_MODEL_WITH_DATA, cards
 from segcli.errors import JobError, UserError
 from segcli.files import expand_home
 from segcli.training.processes import launch
@@ -28,7 +29,10 @@ def train(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="Settings, such as model=basic loss=focal train.lr=1e-3."
+            metavar="[KEY=VALUE]...",
+            help="Settings, such as model=basic loss=focal train.lr=1e-3. The models: "
+            + "; ".join(f"{name} ({card.summary})" for name, card in cards().items())
+            + f". The default is {DEFAULT_MODEL_WITH_DATA} with --data, and {DEFAULT_MODEL} without.",
         ),
     ] = None,
     data: Annotated[
@@ -102,10 +106,11 @@ def refuse_settings_as_flags(words: Sequence[str]) -> None:
 
 def _check_early(settings: Sequence[str], file: Path | None, data: Path | None) -> None:
     """A mistake need not wait for torch to load. With --init, the model's settings have to."""
+    from segcli import hub
     from segcli.config.layers import compose, given_layers, given_value
 
     if given_value(given_layers(settings, file, data), "train.init") is None:
-        compose(settings, file=file, data_dir=data)
+        hub.check_early(compose(settings, file=file, data_dir=data).model)
 
 
 def _flags(**paths: Path | None) -> list[str]:
@@ -126,8 +131,8 @@ def _train_once(request: "Request", started: float) -> int:
 
 def _sweep(request: "Request") -> int:
     from segcli.training import job
-    from segcli.training.recording import run_folder
     from segcli.training.planning import sweep
+    from segcli.training.recording import run_folder
 
     requests = {
         name: replace(request, overrides=s) for name, s in sweep.combinations(request.overrides).items()

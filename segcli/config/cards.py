@@ -29,7 +29,7 @@ class Card:
     network: str  # the class, a `SegNet`
     summary: str  # for `train --help`
     defaults: dict[str, Any]  # for the `model.*` settings that are left at None
-    offers: list[str] = field(default_factory=list)  # any_depth, any_pooling, valid_padding
+    offers: list[str] = field(default_factory=list)  # any_depth, any_pooling, patch, valid_padding
     recipe: Recipe = Recipe()
 
 
@@ -44,6 +44,8 @@ def cards() -> dict[str, Card]:
     """Every model by its name. Read without Hydra, since opening a checkpoint needs them too."""
     found = {}
     for name in choices("model"):
-        card = yaml.safe_load((resources.files("segcli.conf") / "model" / f"{name}.yaml").read_bytes())["card"]
+        card = yaml.safe_load((resources.files("segcli.conf") / "model" / f"{name}.yaml").read_bytes())[
+            "card"
+        ]
         found[name] = Card(**card | {"recipe": Recipe(**card.get("recipe", {}))})
     return found

@@ -7,6 +7,7 @@ from segcli.config.cards import DEFAULT_MODEL, Card, cards
 from segcli.config.checks import one_of, require, within
 
 WIDEST = 4096
+PATCHES = (8, 16)
 _COMMON_DEFAULTS = {"lrn": False, "pretrained": False, "encoder_addition": False, "output_stride": 1}
 
 
@@ -21,6 +22,7 @@ class ModelConfig:
     lrn: bool | None = None
     padding: str = "same"
     output_stride: int | None = None
+    patch: int | None = None  # pixels that one token of a transformer covers each way
     pool: str = "max"
     pool_window: int = 2
     pool_stride: int | None = None  # None: the window
@@ -35,8 +37,12 @@ class ModelConfig:
                 setattr(self, key, value)
         self._check_pooling()
         self._check_stages()
+        if self.patch is not None:
+            require("patch" in self.card.offers, "model.patch", self.patch, f"{self.name} has no patches")
+            one_of("model.patch", self.patch, PATCHES)
         if "encoder" not in self.card.defaults:
-            cure = f"{self.name} has no pretrained encoder; {_only(lambda card: 'encoder' in card.defaults)} have one"
+            others = _only(lambda card: "encoder" in card.defaults)
+            cure = f"{self.name} has no pretrained encoder; {others} have one"
             for key in ("encoder", "weights", "pretrained"):
                 require(not getattr(self, key), f"model.{key}", getattr(self, key), cure)
 
@@ -84,7 +90,9 @@ class ModelConfig:
         require(max(self.widths) <= WIDEST, "model.widths", self.widths, f"use at most {WIDEST} channels")
         if "any_depth" not in self.card.offers:
             stages = len(self.card.defaults["widths"])
-            require(len(self.widths) == stages, "model.widths", self.widths, f"{self.name} has {stages} stages")
+            require(
+                len(self.widths) == stages, "model.widths", self.widths, f"{self.name} has {stages} stages"
+            )
         one_of("model.padding", self.padding, ("same", "valid"))
         one_of("model.output_stride", self.output_stride, (1, 2, 4))
         _, stride, _ = self.pooling

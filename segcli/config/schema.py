@@ -10,6 +10,7 @@ from segcli.config.model import ModelConfig
 _DURATION = re.compile(r"(?:(\d*\.?\d+)d)?(?:(\d*\.?\d+)h)?(?:(\d*\.?\d+)m(?:in)?)?(?:(\d*\.?\d+)s)?")
 # Each loss, and the settings that it alone uses.
 LOSS_KEYS = {"nll": ("size_average", "num_gradients"), "focal": ("alpha", "gamma", "normalization")}
+LARGEST_BATCH = 65536
 
 
 @dataclass
@@ -101,8 +102,9 @@ class TrainConfig:
     tensorboard: bool = False
 
     def __post_init__(self) -> None:
-        for key in ("epochs", "max_steps", "patience", "batch_size", "accumulate", "val_every", "save_every"):
+        for key in ("epochs", "max_steps", "patience", "accumulate", "val_every", "save_every"):
             within(f"train.{key}", getattr(self, key), 1)
+        within("train.batch_size", self.batch_size, 1, LARGEST_BATCH)
         positive("train.time", self.seconds)
         if self.crop is not None:
             sides = self.crop if isinstance(self.crop, list) else [self.crop] * 2

@@ -1,6 +1,6 @@
 """What every model declares, so that training, prediction and export need not know which one it is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,7 +44,7 @@ class Cost(NamedTuple):
 class CoarseOutput(NamedTuple):
     """A decoder stage before the last, which deep supervision can train directly."""
 
-    channels: int
+    channels: int | None  # None for a stage that gives logits of its own, for the centres of its cells
     stride: int  # in outputs of the model
 
 
@@ -64,6 +64,10 @@ class SegNet(nn.Module):
     coarse_outputs: list[CoarseOutput]  # coarsest first
     geometry: Geometry  # where the logits lie in the image, and how far they reach
     cost: Cost
+    # Set by a model that needs only `encoder(encoder_input(image))` of its encoder: one map, at this stride.
+    # While that encoder is frozen, training computes the map once, and serves it from `feature_cache`.
+    feature_stride: int | None = None
+    feature_cache: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, normalize: Normalize, num_classes: int) -> None:
         super().__init__()
@@ -74,8 +78,15 @@ class SegNet(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image).logits
 
-    def outputs(self, image: Tensor) -> Outputs:
+    def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
+        """`features` stand in for the encoder's, in a model that has a `feature_stride`."""
         raise NotImplementedError
+
+    def encoder_input(self, image: Tensor) -> Tensor:
+        return self.normalize(image)
+
+    def prefer_bfloat16(self) -> None:
+        """Run the parts that gain from it in bfloat16 on a CPU. The fused convolutions do not."""
 
     def freeze(self, parts: Sequence[str]) -> None:
         """Keep these children of the encoder as they are, which saves their backward pass."""

@@ -21,14 +21,20 @@ def align_target(target: Tensor, geometry: Geometry) -> Tensor:
     return F.pad(target, padding, value=IGNORE) if any(padding) else target
 
 
-def _nll(config: LossConfig, generator: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any) -> Tensor:
+def _nll(
+    config: LossConfig, generator: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any
+) -> Tensor:
     if generator is not None:
         shared |= {"num_gradients": config.num_gradients, "generator": generator}
     return ops.cross_entropy(logits, target, size_average=False, **shared)
 
 
-def _focal(config: LossConfig, _: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any) -> Tensor:
-    return ops.focal_loss(logits, target, alpha=config.alpha, gamma=config.gamma, normalization="none", **shared)
+def _focal(
+    config: LossConfig, _: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any
+) -> Tensor:
+    return ops.focal_loss(
+        logits, target, alpha=config.alpha, gamma=config.gamma, normalization="none", **shared
+    )
 
 
 _PIXEL_SUMS: dict[str, Callable[..., Tensor]] = {"nll": _nll, "focal": _focal}

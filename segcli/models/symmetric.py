@@ -51,9 +51,7 @@ class SymmetricSegNet(SegNet):
             border += self.lost[0] * scale
             reach += (radius + pooling.window - 1 + (pooling.stride if pooling.kind == "avg" else 0)) * scale
 
-        self.classifier = Classifier(
-            features, num_classes, self.kernel if self.mirrored_classifier else 1
-        )
+        self.classifier = Classifier(features, num_classes, self.kernel if self.mirrored_classifier else 1)
         self.cost = Cost(config.widths[0], pooling.fusable)
         levels = len(config.widths)
         self.geometry = Geometry(
@@ -63,7 +61,7 @@ class SymmetricSegNet(SegNet):
         overhang = max(pooling.window - 2 * pooling.padding - pooling.stride, 0)
         self.slack = overhang * sum(pooling.stride**level for level in range(levels))
 
-    def outputs(self, image: Tensor) -> Outputs:
+    def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
         x = self.normalize(image)
         height, width = x.shape[2:]
         border = self.geometry.border

@@ -11,18 +11,19 @@ from time import monotonic
 from segcli import backends, console
 from segcli.config import Config
 from segcli.errors import JobError, UserError
-from segcli.training.processes import faults, launch
-from segcli.training.recording import run_folder
-from segcli.training.processes.cluster import Cluster
-from segcli.training.sampling.loader import stream
+from segcli.training.features import encoding
 from segcli.training.loop import Loop
-from segcli.training.recording.monitor import Monitor
+from segcli.training.planning.request import Request, Start
 from segcli.training.preparation import Setup, describe_counts, prepare
+from segcli.training.processes import faults, launch
+from segcli.training.processes.cluster import Cluster
+from segcli.training.processes.stopping import stop_requests
+from segcli.training.recording import run_folder
+from segcli.training.recording.monitor import Monitor
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import Records
-from segcli.training.planning.request import Request, Start
 from segcli.training.recording.run_folder import RunFolder
-from segcli.training.processes.stopping import stop_requests
+from segcli.training.sampling.loader import stream
 
 MOST_WORKERS = 8
 
@@ -45,11 +46,22 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
         held.enter_context(backends.use(start.config.backend))
         setup = prepare(start, cluster)
         del start  # its tensors have been copied
-        config, progress, val = setup.template.config, setup.progress, setup.dataset.splits.get("val")
+        config, progress = setup.template.config, setup.progress
         folder = found or cluster.from_leader(lambda: _new_folder(request.out, config, held))
 
         with cluster.together():
             records = _open_records(setup, folder) if cluster.leads else None
+        lines: list[str] = []
+        if encoding.applies(setup.learner.model):
+            with _logging_failure(records):
+                setup, lines = encoding.with_cached_features(setup, monotonic() - started)
+        with cluster.together():
+            if records is not None:
+                for number, line in enumerate(lines):
+                    folder.say(f"{'' if number else 'cache':<8}{line}")
+                records.val = setup.val
+                if progress.history:
+                    records.publish(progress)
             size = setup.batches.batch_size
             first, on_gpu = progress.samples + cluster.rank * size, setup.learner.device.type == "cuda"
             workers = _workers(config, on_gpu)
@@ -59,7 +71,7 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
             batches,
             setup.undistorted,
             setup.template.spec,
-            val,
+            setup.val,
             setup.schedule,
             progress,
             records,
@@ -115,14 +127,12 @@ def _workers(config: Config, on_gpu: bool) -> int:
 
 
 def _open_records(setup: Setup, folder: RunFolder) -> Records:
-    records = Records(folder, setup.template, setup.learner, setup.dataset.splits.get("val"))
+    records = Records(folder, setup.template, setup.learner, setup.val)
     if setup.resumed:
         # At once, so that changed settings hold even if the run is killed before its next save.
         records.save(setup.progress)
     folder.write_config(setup.template.config)
     _introduce(setup, folder)
-    if setup.progress.history:
-        records.publish(setup.progress)
     return records
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from time import monotonic
@@ -16,14 +16,14 @@ from segcli.data import DataSpec, Split
 from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
 from segcli.training.learning import biases, recalibration
-from segcli.training.processes import faults
-from segcli.training.sampling.batches import Batch, Batches
 from segcli.training.learning.learner import Learner
+from segcli.training.planning.schedule import Schedule
+from segcli.training.processes import faults
+from segcli.training.processes.stopping import StopRequest
 from segcli.training.recording.monitor import Monitor
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import SCORES, Records
-from segcli.training.planning.schedule import Schedule
-from segcli.training.processes.stopping import StopRequest
+from segcli.training.sampling.batches import Batch, Batches
 
 # Reading a loss waits for the GPU, so there it is done only now and then.
 STEPS_PER_LOSS_READ = 20
@@ -166,7 +166,8 @@ class Loop:
         """Returns the offsets for the classifier's biases, which are the leader's, unless it is stopped."""
         config = self.schedule.config
         if count := recalibration.batch_count(config, self.progress.step):
-            with self._saving_on_failure(), self._showing("recalibrating", count) as bar, suppress(_Stopped):
+            showing = self.learner.cluster.showing("recalibrating", count)
+            with self._saving_on_failure(), showing as bar, suppress(_Stopped):
                 offsets = recalibration.recalibrate(
                     self.learner.result, self._undistorted_batches(count, bar), count, config
                 )
@@ -190,16 +191,13 @@ class Loop:
             if bar is not None:
                 bar.advance()
 
-    def _showing(self, name: str, total: int) -> AbstractContextManager[console.Bar | None]:
-        return console.progress(name, total) if self.learner.cluster.leads else nullcontext()
-
     def _evaluate(self, val: Split, offsets: Tensor | None) -> Evaluation | None:
         """Each process scores its own images. None if any of them was asked to stop meanwhile."""
         learner, cluster = self.learner, self.learner.cluster
         # The leader's batch-norm statistics are the ones that get saved.
         cluster.copy_from_leader(learner.result.buffers())
         shard, part = range(cluster.rank, len(val), cluster.size), None
-        showing = self._showing("validating", len(shard))
+        showing = cluster.showing("validating", len(shard))
         shifted = nullcontext() if offsets is None else biases.shifted(learner.result, offsets)
         with self._saving_on_failure(), cluster.together(), shifted, showing as bar, suppress(_Stopped):
 

@@ -1,6 +1,7 @@
 """From a config to everything that the loop needs: data, model, optimiser and schedule. Writes nothing."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,23 +11,23 @@ import torch
 from segcli import checkpoint, console
 from segcli.checkpoint import Checkpoint
 from segcli.config import Config
-from segcli.data import Dataset, open_dataset
+from segcli.data import Dataset, Split, open_dataset
 from segcli.errors import UserError, first_line
 from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
-from segcli.training.processes import faults
 from segcli.training.learning import recalibration
-from segcli.training.planning import recipe
-from segcli.training.sampling.batches import Batches
-from segcli.training.planning.class_weights import class_weights
-from segcli.training.processes.cluster import Cluster
-from segcli.training.planning.fine_tuning import take_weights
 from segcli.training.learning.learner import Learner
-from segcli.training.recording.progress import Progress
-from segcli.training.recording.records import tensorboard_writer_type
+from segcli.training.planning import recipe
+from segcli.training.planning.class_weights import class_weights
+from segcli.training.planning.fine_tuning import take_weights
 from segcli.training.planning.request import Start
 from segcli.training.planning.schedule import FORWARD_SHARE, Schedule
+from segcli.training.processes import faults
+from segcli.training.processes.cluster import Cluster
+from segcli.training.recording.progress import Progress
+from segcli.training.recording.records import tensorboard_writer_type
+from segcli.training.sampling.batches import Batches
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Setup:
     learner: Learner
     batches: Batches
     undistorted: Batches
+    val: Split | None
     schedule: Schedule
     progress: Progress
     notes: list[str]
@@ -51,7 +53,7 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         _check_requirements(config, device, cluster)
         with _silenced(not cluster.leads):
             dataset = _open(config, saved)
-        spec, split = dataset.spec, dataset.splits["train"]
+        spec, split, val = dataset.spec, dataset.splits["train"], dataset.splits.get("val")
         sizes = recipe.scaled_sizes(split, spec)
         config = recipe.complete(config, sizes, cluster.size)
         weights = class_weights(config.loss, split)
@@ -65,7 +67,8 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         batches = Batches(split, spec, config, crop, model.geometry)
         undistorted = Batches(split, spec, recalibration.undistorted(config), crop, model.geometry)
         _require_batch_statistics(config, batches, model.geometry)
-        schedule = _schedule(config, dataset, batches, cluster.size)
+        _require_memory(config, batches, model, device)
+        schedule = plan_schedule(config, batches, val, cluster.size)
         config = recipe.choose_frozen(config, schedule.steps, spec.channels, device.type == "cpu")
         _freeze(model, config.train.freeze or [])
     fingerprints = cluster.gather(dataset.fingerprint)
@@ -84,7 +87,9 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         )
         progress.processes = cluster.size
     template = Checkpoint(config, spec, {}, weights)
-    return Setup(template, dataset, learner, batches, undistorted, schedule, progress, notes, saved is not None)
+    return Setup(
+        template, dataset, learner, batches, undistorted, val, schedule, progress, notes, saved is not None
+    )
 
 
 @contextmanager
@@ -147,12 +152,27 @@ def _require_batch_statistics(config: Config, batches: Batches, geometry: Geomet
         )
 
 
-def _schedule(config: Config, dataset: Dataset, batches: Batches, processes: int) -> Schedule:
-    val = dataset.splits.get("val")
+def _require_memory(config: Config, batches: Batches, model: SegNet, device: torch.device) -> None:
+    """Refuses a batch that cannot fit, which the system would answer by killing the run without a word."""
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return
+    height, width = batches.augmenter.size
+    # A lower bound: the image, its labels, one feature map, and the logits with their gradient.
+    floats = model.in_channels + 2 + model.cost.width + 2 * model.num_classes / model.geometry.stride**2
+    needed = 4 * floats * batches.batch_size * height * width
+    if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise UserError(
+            f"A batch of {batches.batch_size} crops of {height}×{width} pixels takes over "
+            f"{needed / 1e9:,.0f} GB in {config.model.name}, and this machine has {present / 1e9:.0f} GB. "
+            "Lower train.batch_size, train.crop or model.widths."
+        )
+
+
+def plan_schedule(config: Config, batches: Batches, val: Split | None, processes: int) -> Schedule:
     samples_per_step = batches.batch_size * config.train.accumulate * processes
-    val_pixels = 0 if val is None else int(recipe.scaled_sizes(val, dataset.spec).prod(1).sum())
+    val_pixels = 0 if val is None else int(recipe.scaled_sizes(val, val.spec).prod(1).sum())
     validation_cost = FORWARD_SHARE * val_pixels / (samples_per_step * math.prod(batches.augmenter.crop))
-    return Schedule(config.train, len(dataset.splits["train"]) / samples_per_step, validation_cost)
+    return Schedule(config.train, len(batches.split) / samples_per_step, validation_cost)
 
 
 def _restore(saved: Checkpoint, learner: Learner, schedule: Schedule) -> Progress:

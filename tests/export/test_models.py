@@ -37,12 +37,16 @@ CASES = {
         "model=basic model.widths=[4] model.pool=avg model.pool_window=4 model.pool_stride=3",
         {"scale": 0.3},
     ),
+    "dinov2": (
+        "model=dinov2 model.encoder=test_vit model.widths=[4,4,4,4] model.patch=8 model.output_stride=4",
+        {"channels": 1},
+    ),
     "resnet18": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
     "vgg16": ("model=vgg16 model.widths=[4,4,4,4,4] model.output_stride=4 model.lrn=true", {"channels": 7}),
 }
 FIXED_SIZES = {"resnet18": (45, 67), "vgg16": (37, 75)}
 OPEN_CASES = [case for case in CASES if case not in FIXED_SIZES]
-SHAPES = [(1, 1, 1), (2, 2, 3), (1, 7, 1), (3, 45, 23), (1, 64, 96)]
+SHAPES = [(1, 1, 1), (2, 2, 3), (1, 7, 1), (3, 45, 23), (1, 64, 96), (1, 330, 20)]
 FORMATS = {"onnx": onnx_format, "pt2": pt2_format, "safetensors": weights_format}
 
 
@@ -65,7 +69,9 @@ def exported(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize(("case", "format"), [*((case, "onnx") for case in CASES), ("valid", "pt2")])
+@pytest.mark.parametrize(
+    ("case", "format"), [*((case, "onnx") for case in CASES), ("valid", "pt2"), ("dinov2", "pt2")]
+)
 def test_runs_at_odd_and_tiny_sizes(exported, case, format):
     loaded, path = exported(case, format)
     runner = FORMATS[format].Runner(path)

@@ -1,17 +1,21 @@
 """What every model does, whatever its options."""
 
+import ast
+from pathlib import Path
+
 import pytest
 import torch
 
+import segcli
 from segcli import backends, models
+from segcli.config.cards import cards
 from segcli.errors import UserError
 from segcli.models.dense import FullSize
 
+TINY_ENCODERS = {"resnet18": {"encoder": "test_resnet"}, "dinov2": {"encoder": "test_vit"}}
 NARROW = {
-    "mini": {"widths": [4, 6, 8, 8]},
-    "basic": {"widths": [4, 4, 4, 4]},
-    "vgg16": {"widths": [4, 4, 8, 8, 8]},
-    "resnet18": {"widths": [4, 4, 8, 8, 8], "encoder": "test_resnet"},
+    name: {"widths": [4, 4, 8, 8, 8][: len(card.defaults["widths"])], **TINY_ENCODERS.get(name, {})}
+    for name, card in cards().items()
 }
 EVERY_MODEL = [
     {},
@@ -38,7 +42,9 @@ VALID = [
 CASES = [
     *((name, options) for name in NARROW for options in EVERY_MODEL),
     *(("mini", options) for options in OTHER_WINDOWS),
-    *((name, options) for name in ("mini", "basic") for options in VALID),
+    *((name, options) for name in NARROW if "valid_padding" in cards()[name].offers for options in VALID),
+    ("dinov2", {"patch": 8}),
+    ("dinov2", {"patch": 8, "output_stride": 4}),
 ]
 
 
@@ -62,6 +68,46 @@ def test_takes_any_size_and_reaches_every_parameter(name, options):
     with torch.no_grad():
         for size in [(1, 1), (2, 7), (33, 16)]:
             assert FullSize(model.eval())(torch.randn(1, 2, *size)).shape == (1, 5, *size)
+
+
+@pytest.mark.parametrize("name", cards())
+@pytest.mark.parametrize("output_stride", [1, 2])
+def test_does_what_it_declares(name, output_stride):
+    model, image = narrow(name, classes=5, output_stride=output_stride), torch.rand(2, 3, 64, 96) * 255
+    logits, coarse = model.outputs(image)
+    assert len(coarse) == len(model.coarse_outputs) > 0
+    for found, (channels, stride) in zip(coarse, model.coarse_outputs, strict=True):
+        assert found.shape[1:] == (channels or 5, logits.shape[2] // stride, logits.shape[3] // stride)
+    assert model.geometry.stride == output_stride and model.cost.width > 0
+
+    by_class = {key for key, tensor in model.state_dict().items() if tensor.shape[:1] == (5,)}
+    assert model.class_tensors() == by_class
+    assert set(model.pretrained_parameters()) == set(model.encoder.parameters())
+    with torch.no_grad():
+        before = model.eval()(image)
+        model.classifier.bias[3] += 1
+        torch.testing.assert_close(
+            (model(image) - before).mean((0, 2, 3)), torch.eye(5)[3], atol=1e-4, rtol=0
+        )
+    model.freeze(list(dict(model.encoder.named_children())))
+    assert not any(parameter.requires_grad for parameter in model.encoder.parameters())
+
+
+@pytest.mark.parametrize("name", cards())
+def test_its_card_names_real_parts_and_the_help_names_it(cli, name):
+    recipe = cards()[name].recipe
+    named = {*recipe.frozen_in_short_runs, *recipe.frozen_in_long_runs, *recipe.tuned_for_other_bands}
+    assert named <= set(dict(narrow(name).encoder.named_children()))
+    assert name in cli("train", "--help").out
+
+
+def test_no_code_outside_the_zoo_knows_a_model_by_its_name():
+    root = Path(segcli.__file__).parent
+    for file in set(root.rglob("*.py")) - {root / "config/cards.py", *root.glob("models/zoo/*.py")}:
+        constants = [
+            node.value for node in ast.walk(ast.parse(file.read_bytes())) if type(node) is ast.Constant
+        ]
+        assert not set(cards()) & set(constants), file
 
 
 @pytest.mark.parametrize(("name", "millions"), [("basic", 1.4), ("vgg16", 29.4)])
@@ -117,6 +163,8 @@ def test_an_encoder_that_rounds_sizes_down_gets_a_padded_input():
         ("mini", {"output_stride": 2, "pool_window": 3}, "power of the pooling stride"),
         ("mini", {"pool_padding": 2}, "from 0 to 1"),
         ("resnet18", {"pool_window": 3}, "pools 2×2"),
+        ("dinov2", {"encoder": "test_resnet"}, "not a plain vision transformer"),
+        ("dinov2", {"patch": 14}, "not one of 8, 16"),
         ("resnet18", {"encoder": "resnet1"}, "Did you mean resnet1"),
         ("resnet18", {"encoder": "hf-hub:someone/resnet18"}, "not a timm model"),
     ],

@@ -1,9 +1,12 @@
+import socket
+
+import huggingface_hub
 import pytest
 import timm
 import torch
 from safetensors.torch import save_file
 
-from segcli import models
+from segcli import hub, models
 from segcli.errors import UserError
 
 
@@ -36,6 +39,7 @@ def test_vgg16_computes_what_the_published_encoder_does(monkeypatch):
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.normal_(module.bias, 0, 0.1)
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: source)
+    monkeypatch.setattr(hub, "require_reachable", lambda _: None)
     model = models.build("vgg16", 2, pretrained=True).eval()
     x = image = torch.randn(1, 3, 32, 32)
     with torch.no_grad():
@@ -53,3 +57,40 @@ def test_a_wrong_weights_file_is_named(tmp_path):
     save_file({"other": torch.zeros(1)}, tmp_path / "other.safetensors")
     with pytest.raises(UserError, match=r"other\.safetensors does not hold weights"):
         models.build("resnet18", 2, encoder="test_resnet", weights=str(tmp_path / "other.safetensors"))
+
+
+@pytest.fixture
+def empty_hub_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.mark.parametrize("settings", ["model=resnet18", "model=dinov2", "model=vgg16 model.pretrained=true"])
+def test_missing_weights_are_reported_before_the_data_is_read(cli, empty_hub_cache, tmp_path, settings):
+    refused = cli("train", "--data", tmp_path / "not-read", *settings.split())
+    assert (
+        refused.code == 2 and "HF_HUB_OFFLINE is set" in refused.err and "model.weights=FILE" in refused.err
+    )
+
+
+def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(
+            huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}"
+        )
+        monkeypatch.setattr(hub, "PATIENCE_SECONDS", 0.2)
+        with pytest.raises(UserError, match="does not answer"):
+            hub.require_reachable("timm/anything")
+
+
+@pytest.mark.parametrize(
+    ("name", "encoder"), [("resnet18", "test_resnet.r160_in1k"), ("dinov2", "test_vit.r160_in1k")]
+)
+def test_downloaded_weights_need_no_network(empty_hub_cache, tmp_path, name, encoder):
+    repository = tmp_path / "hub" / f"models--timm--{encoder}"
+    for folder in ("refs", "snapshots/abc"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text("abc")
+    source, _ = published(encoder, repository / "snapshots/abc")
+    loaded = models.build(name, 2, encoder=encoder).encoder
+    assert any(torch.equal(list(loaded.parameters())[-1], parameter) for parameter in source.parameters())

@@ -4,18 +4,13 @@ import pytest
 
 from segcli.data import shapes
 from tests.conftest import TINY
-from tests.reliability.helpers import SHORT, stopping_after
+from tests.reliability.helpers import SHORT, stopping_after, with_splits
 
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """Sixteen images to train on, and five to validate on, which two processes cannot share evenly."""
-    root = shapes.write_folder(tmp_path_factory.mktemp("data"), 21, 48)
-    for file in sorted(root.glob("*/*.png")):
-        folder = file.parent / ("train" if int(file.stem) < 16 else "val")
-        folder.mkdir(exist_ok=True)
-        file.rename(folder / file.name)
-    return root
+    return with_splits(shapes.write_folder(tmp_path_factory.mktemp("data"), 21, 48), training=16)
 
 
 @pytest.fixture(scope="session")

@@ -69,3 +69,12 @@ def last(run):
 
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def with_splits(root, training):
+    """Moves a generated set's first images into train/, and the others into val/."""
+    for file in sorted(root.glob("*/*.png")):
+        folder = file.parent / ("train" if int(file.stem) < training else "val")
+        folder.mkdir(exist_ok=True)
+        file.rename(folder / file.name)
+    return root

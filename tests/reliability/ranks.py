@@ -21,9 +21,9 @@ from segcli.models import build
 from segcli.models.loss import Criterion
 from segcli.training import loop
 from segcli.training.learning import recalibration
+from segcli.training.learning.learner import Learner
 from segcli.training.processes.cluster import join
 from segcli.training.processes.launch import STORE_VARIABLE
-from segcli.training.learning.learner import Learner
 from segcli.training.recording.records import Records
 from segcli.training.sampling.batches import Batch
 from tests.reliability.helpers import DATA_SCAN, STEP, run_hooked

@@ -8,8 +8,8 @@ import pytest
 
 from scripts.reliability.kill_check import differences
 from segcli.errors import JobError
-from segcli.training.learning import biases, recalibration
 from segcli.training import loop
+from segcli.training.learning import biases, recalibration
 from tests.reliability import ranks
 from tests.reliability.helpers import VALIDATED_IMAGE, before_call, fail, last, signal_self, stopping_after
 

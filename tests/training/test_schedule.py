@@ -5,8 +5,8 @@ import pytest
 
 from segcli.config import TrainConfig, compose
 from segcli.training.planning import recipe
-from segcli.training.recording.progress import Progress
 from segcli.training.planning.schedule import Schedule
+from segcli.training.recording.progress import Progress
 
 
 def rates(**settings):
@@ -34,7 +34,7 @@ def test_a_time_budget_holds_setup_and_validations_too(step_seconds, validation_
     progress = Progress("", seconds=9, setup_seconds=9)
     while not schedule.finished(progress):
         if schedule.validation_due(progress):
-            progress.record({"step": progress.step}, schedule.share(progress))
+            progress.record({"step": progress.step, "seconds": progress.seconds}, schedule.share(progress))
             progress.seconds += validation_seconds
             progress.validation_seconds = validation_seconds
         else:
@@ -84,3 +84,16 @@ def test_a_validation_that_would_use_up_the_time_waits_for_the_end():
     early, late = (Progress("", step=1000, seconds=spent, validation_seconds=30) for spent in (500, 540))
     assert schedule.share(late) < 1
     assert schedule.validation_due(early) and not schedule.validation_due(late)
+
+
+def test_under_a_clock_slow_saves_make_validations_rarer():
+    schedule = Schedule(TrainConfig(time="10m"), 60, 1)
+    history = [{"step": 100, "seconds": 30}]
+    quick, slow = (Progress("", step=400, seconds=100, validation_seconds=s, history=history) for s in (1, 5))
+    assert schedule.validation_due(quick) and not schedule.validation_due(slow)
+
+
+def test_small_images_get_finer_patches():
+    config = compose(["model=dinov2"])
+    patches = [recipe.complete(config, np.array([size]), 1).model.patch for size in ((96, 96), (360, 480))]
+    assert patches == [8, 16]

@@ -5,8 +5,8 @@ from segcli import models
 from segcli.config import compose
 from segcli.errors import UserError
 from segcli.models.loss import Criterion, align_target
-from segcli.training.processes.cluster import Cluster
 from segcli.training.learning.learner import Learner
+from segcli.training.processes.cluster import Cluster
 from segcli.training.sampling.batches import Batch
 
 MODELS = {

@@ -90,6 +90,7 @@ def test_a_mistake_is_one_short_message_and_leaves_no_folder(train, tmp_path):
     assert (
         train("train.lrr=1", code=2).err == "error: There is no setting train.lrr. Did you mean train.lr?\n"
     )
+    assert "Lower train.batch_size" in train("train.batch_size=60000", "train.crop=16000", code=2).err
     assert "4 classes" in train("loss.class_weights=[1,2]", code=2).err
     assert not (tmp_path / "run").exists()
 

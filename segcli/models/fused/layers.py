@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from segcli.backends import conv as kernels
 from segcli.backends.conv import Activation, Parts
 from segcli.models.fused import recompute
-from segcli.models.fused.functions import Convolve, BatchNormalize, Statistics
+from segcli.models.fused.functions import BatchNormalize, Convolve, Statistics
 from segcli.models.fused.maps import Deferred, Source, channels_last
 
 

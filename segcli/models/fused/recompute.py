@@ -1,7 +1,7 @@
 """Recomputing in place of saving.
 
-A map that is cheap to make again gets a function that does so. Inside `instead_of_saving`, autograd keeps that
-maker and lets the map go, so the maps themselves stay ordinary tensors.
+A map that is cheap to make again gets a function that does so. Inside `instead_of_saving`, autograd keeps
+that maker and lets the map go, so the maps themselves stay ordinary tensors.
 """
 
 from collections.abc import Callable

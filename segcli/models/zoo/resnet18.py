@@ -85,7 +85,7 @@ class PyramidSegNet(SegNet):
             # The layers before it still learn through the map that the decoder adds.
             self.encoder.get_submodule(last).register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
 
-    def outputs(self, image: Tensor) -> Outputs:
+    def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
         x = self.normalize(image)
         height, width = x.shape[2:]
         if self.multiple > 1:

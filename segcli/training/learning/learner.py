@@ -15,11 +15,11 @@ from segcli.checkpoint import Checkpoint, load_weights, subset
 from segcli.config import Config
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
-from segcli.training.sampling.batches import Batch
-from segcli.training.processes.cluster import Cluster
 from segcli.training.learning.objectives import objectives_for
 from segcli.training.learning.optimizers import make_optimizers
 from segcli.training.learning.supervision import Supervised
+from segcli.training.processes.cluster import Cluster
+from segcli.training.sampling.batches import Batch
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
@@ -28,6 +28,12 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions, torch emulates bfloat16 more slowly than it computes in float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
 
 
 def _distribute(model: nn.Module, group: Any) -> DistributedDataParallel:
@@ -52,6 +58,8 @@ class Learner:
         self.network.to(device).train()
         if device.type == "cuda":
             self.network.to(memory_format=torch.channels_last)
+        if device.type == "cpu" and train.precision == "auto" and cpu_has_bfloat16():
+            model.prefer_bfloat16()
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
         group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:

@@ -30,15 +30,17 @@ class LabelLoss:
 
 @dataclass(frozen=True)
 class CoarseLoss:
-    """The same loss on one coarse stage, each of whose cells has the label of its first pixel."""
+    """The same loss on one coarse stage, each of whose cells has the label of the pixel at `offset`."""
 
     criterion: Criterion
     stage: int
     stride: int
+    offset: int
     weight: float
 
     def __call__(self, outputs: Outputs, batch: Batch, generator: Generator | None) -> Tensor:
-        labels = batch.target[:, :: self.stride, :: self.stride]
+        top, left = (min(self.offset, side - 1) for side in batch.target.shape[1:])
+        labels = batch.target[:, top :: self.stride, left :: self.stride]
         # An encoder that pads its input gives cells beyond the image.
         logits = outputs.coarse[self.stage][..., : labels.shape[1], : labels.shape[2]]
         return self.weight * self.criterion.pixel_sum(logits, labels, 1, generator)
@@ -50,6 +52,8 @@ def objectives_for(model: SegNet, criterion: Criterion, config: TrainConfig) -> 
     objectives: list[Objective] = [LabelLoss(criterion, stride)]
     if weight := config.deep_supervision:
         for stage, output in enumerate(model.coarse_outputs):
+            cell = stride * output.stride
+            offset = cell // 2 if output.channels is None else 0
             # All terms share one divisor, so a cell counts for the outputs that it covers.
-            objectives.append(CoarseLoss(criterion, stage, stride * output.stride, weight * output.stride**2))
+            objectives.append(CoarseLoss(criterion, stage, cell, offset, weight * output.stride**2))
     return objectives

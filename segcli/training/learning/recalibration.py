@@ -37,7 +37,8 @@ def recalibrate(model: SegNet, batches: Iterable[Batch], count: int, config: Tra
     device, samples = next(model.parameters()).device, []
     with fresh_statistics(model) if _wants_statistics(config) else evaluating(model):
         for batch in batches:
-            logits = model(batch.image.to(device))
+            image, _, features = batch.map(lambda tensor: tensor.to(device))
+            logits = model.outputs(image, features).logits
             if config.fit_biases:
                 samples.append(biases.sample(logits, batch.target, model.geometry.stride, count))
     return biases.fit(samples) if samples else torch.zeros(model.num_classes)

@@ -19,10 +19,11 @@ class Supervised(nn.Module):
         super().__init__()
         self.model = model
         self.heads = nn.ModuleList(
-            accelerate(Classifier(output.channels, model.num_classes)) for output in model.coarse_outputs if deep
+            nn.Identity() if channels is None else accelerate(Classifier(channels, model.num_classes))
+            for channels, _ in (model.coarse_outputs if deep else [])
         )
 
     def forward(self, batch: Batch) -> Outputs:
         """The model's logits, and each head's."""
-        logits, coarse = self.model.outputs(batch.image)
+        logits, coarse = self.model.outputs(batch.image, batch.features)
         return Outputs(logits, [head(stage) for head, stage in zip(self.heads, coarse, strict=False)])

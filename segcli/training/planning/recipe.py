@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segcli.config import Config
+from segcli.config.model import PATCHES
 from segcli.data import DataSpec, Split
 
 PIXELS_PER_BATCH = 300_000
@@ -18,6 +19,7 @@ PASSES = 20
 STEP_LIMITS = (600, 50_000)
 BUILT_IN_STEPS = 400  # the shapes are for a first try, which should take a minute
 SHORT_RUN_SECONDS = 1800
+SMALL_IMAGE_SIDE = 256  # Up to this, a transformer gets finer patches.
 # The rate and the weight decay.
 OPTIMIZER_DEFAULTS = {"muon": (5e-3, 0.01), "adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}
 
@@ -64,7 +66,11 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config
         fit_biases=config.loss.class_weights == "sqrt" if train.fit_biases is None else train.fit_biases,
         weight_decay=weight_decay if train.weight_decay is None else train.weight_decay,
     )
-    return replace(config, train=train)
+    model = config.model
+    if "patch" in model.card.offers and model.patch is None:
+        small = np.median(sizes.prod(1)) <= SMALL_IMAGE_SIDE**2
+        model = replace(model, patch=min(PATCHES) if small else max(PATCHES))
+    return replace(config, model=model, train=train)
 
 
 def choose_frozen(config: Config, steps: int | None, channels: int, on_cpu: bool) -> Config:

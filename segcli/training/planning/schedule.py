@@ -75,6 +75,10 @@ class Schedule:
             return progress.step % self.config.val_every == 0
         gap = max(TRAINING_PER_VALIDATION * self.validation_cost, 10)
         spaced = since >= gap and share - progress.validated_share >= 1 / MOST_VALIDATIONS
+        if self.config.seconds is not None and progress.history and progress.validation_seconds:
+            # Under a clock, what the saves really took counts too.
+            trained = progress.seconds - progress.history[-1]["seconds"]
+            spaced = spaced and trained >= TRAINING_PER_VALIDATION * progress.validation_seconds
         return spaced and share < LATEST_VALIDATION
 
     def out_of_patience(self, progress: Progress) -> bool:

@@ -5,7 +5,7 @@ import secrets
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,6 +47,10 @@ class Cluster:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         return device
+
+    def showing(self, label: str, total: float) -> AbstractContextManager[console.Bar | None]:
+        """A progress bar, in the leader only."""
+        return console.progress(label, total) if self.leads else nullcontext()
 
     def gradient_group(self, device: torch.device) -> Any:
         return dist.new_group(backend="nccl") if device.type == "cuda" and dist.is_nccl_available() else None

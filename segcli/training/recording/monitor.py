@@ -7,9 +7,9 @@ from statistics import fmean
 
 from segcli import console
 from segcli.evaluation import Evaluation
+from segcli.training.planning.schedule import Schedule
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.run_folder import RunFolder
-from segcli.training.planning.schedule import Schedule
 
 RECENT_STEPS = 40
 STEPS_BEFORE_ESTIMATE = 8

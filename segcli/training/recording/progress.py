@@ -19,6 +19,9 @@ class Progress:
     history: list[dict[str, Any]] = field(default_factory=list)
     images: dict[str, int] = field(default_factory=dict)  # per split
     processes: int = 1
+    # With cached features: how many views are trained on, and how many images are validated on.
+    views: int = 0
+    val_images: int = 0
 
     @property
     def step_seconds(self) -> float:

@@ -14,8 +14,8 @@ from segcli.errors import UserError
 from segcli.evaluation import Evaluation, evaluate
 from segcli.files import write_failure
 from segcli.report import pick_examples, write_report
-from segcli.training.processes import faults
 from segcli.training.learning.learner import Learner
+from segcli.training.processes import faults
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.run_folder import REPORT, RunFolder
 

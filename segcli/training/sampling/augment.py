@@ -64,7 +64,7 @@ class Augmenter:
         corner = []
         for axis in (0, 1):
             scored = max(round(self.crop[axis] / zoom), 1)
-            start = self._start(mask.shape[axis], scored, None if focus is None else focus[axis], random)
+            start = self.start(mask.shape[axis], scored, None if focus is None else focus[axis], random)
             corner.append(start - (source[axis] - scored) // 2)
         image, mask = cut(image, mask, (corner[0], corner[1]), (source[0], source[1]))
 
@@ -91,7 +91,8 @@ class Augmenter:
         gain = torch.tensor(brightness * balance, dtype=torch.float32).view(-1, 1, 1)
         image.mul_(gain * float(contrast)).add_(gain * self.mean * float(1 - contrast))
 
-    def _start(self, length: int, window: int, focus: int | None, random: np.random.Generator) -> int:
+    def start(self, length: int, window: int, focus: int | None, random: np.random.Generator) -> int:
+        """Where a window begins on one axis. It is negative where the window is the longer."""
         room = length - window
         if not self.config.crop:
             return room // 2

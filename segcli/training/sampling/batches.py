@@ -24,9 +24,19 @@ _ORDER, _SAMPLE = 0, 1  # keep the two random streams apart
 class Batch(NamedTuple):
     image: Tensor  # N×C×H×W pixel values
     target: Tensor  # N×H×W class indices
+    features: Tensor | None = None  # the frozen encoder's, where they are cached
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch._make(None if tensor is None else change(tensor) for tensor in self)
+
+
+def class_chances(split: Split) -> np.ndarray:
+    """How often each class is the one that a crop is placed on."""
+    pixels = split.class_pixels.sum(0)
+    rarity = np.divide(1, np.sqrt(pixels), out=np.zeros(len(pixels)), where=pixels > 0)
+    # Capped, so that a class that is in a few images only is not shown until they are learnt by heart.
+    rarity *= np.minimum((split.class_pixels > 0).mean(0) * 10, 1)
+    return rarity / (rarity.sum() or 1)
 
 
 class Batches(Dataset[Batch]):
@@ -37,36 +47,36 @@ class Batches(Dataset[Batch]):
         self.split, self.geometry, self.seed = split, geometry, config.seed
         self.batch_size, self.channels = config.train.batch_size, spec.channels
         self.augmenter = Augmenter(config.augment, spec, crop, geometry.border)
-        self.rare_share = config.augment.rare_classes
-        pixels = split.class_pixels.sum(0)
-        # Capped, so that a class that is in a few images only is not shown until they are learnt by heart.
-        rarity = np.divide(1, np.sqrt(pixels), out=np.zeros(len(pixels)), where=pixels > 0)
-        rarity *= np.minimum((split.class_pixels > 0).mean(0) * 10, 1)
-        self.class_chances = rarity / rarity.sum()
+        self.class_chances = class_chances(split)
+        self.rare_share = config.augment.rare_classes if self.class_chances.any() else 0.0
         self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
 
     def __getitem__(self, first: int) -> Batch:
+        batch = self._empty()
+        for slot in range(self.batch_size):
+            random = np.random.default_rng([self.seed, _SAMPLE, first + slot])
+            label = None
+            if random.random() < self.rare_share:
+                label = int(random.choice(len(self.class_chances), p=self.class_chances))
+                index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
+            else:
+                index = self._shuffled(first + slot)
+            for tensor, part in zip(batch, self._crop(index, label, random), strict=True):
+                if tensor is not None and part is not None:
+                    tensor[slot] = part
+            self.augmenter.recolor_(batch.image[slot], random)
+        return batch._replace(target=align_target(batch.target, self.geometry))
+
+    def _empty(self) -> Batch:
         size = self.augmenter.size
         images = torch.empty(self.batch_size, self.channels, *size, memory_format=torch.channels_last)
-        masks = torch.empty(self.batch_size, *size, dtype=torch.int64)
-        for slot in range(self.batch_size):
-            self._fill(images[slot], masks[slot], first + slot)
-        return Batch(images, align_target(masks, self.geometry))
+        return Batch(images, torch.empty(self.batch_size, *size, dtype=torch.int64))
 
-    def _fill(self, image_slot: Tensor, mask_slot: Tensor, number: int) -> None:
-        random = np.random.default_rng([self.seed, _SAMPLE, number])
-        label = None
-        if random.random() < self.rare_share:
-            label = int(random.choice(len(self.class_chances), p=self.class_chances))
-            index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
-        else:
-            index = self._shuffled(number)
+    def _crop(self, index: int, label: int | None, random: np.random.Generator) -> Batch:
+        """One sample, without the batch axis. Given a `label`, it holds a pixel of that class."""
         image, mask = self.split.load_scaled(index)
         focus = None if label is None else pixel_of_class(mask, label, random)
-        image, mask = self.augmenter.geometry(image, mask, random, focus)
-        image_slot.copy_(image)
-        mask_slot.copy_(mask)
-        self.augmenter.recolor_(image_slot, random)
+        return Batch(*self.augmenter.geometry(image, mask, random, focus))
 
     def _shuffled(self, number: int) -> int:
         epoch, position = divmod(number, len(self.split))

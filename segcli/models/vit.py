@@ -1,0 +1,105 @@
+"""A timm vision transformer as an encoder for images of any size."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STAGES = ("stage1", "stage2", "stage3", "stage4")
+# In tokens. Attention costs the square of their number, and DINOv2 was trained on at most 37×37.
+WINDOW, WINDOW_MARGIN = 40, 2
+
+
+class Embedding(nn.Module):
+    """From pixels to a map of tokens, and from windows of that map to sequences."""
+
+    def __init__(self, vit: Any, patch: int) -> None:
+        super().__init__()
+        source = vit.patch_embed.proj
+        # Resizing each patch to the size that the filters know is linear, so it folds into them.
+        identity = torch.eye(patch)[None, None]
+        resize = F.interpolate(identity, (source.kernel_size[0], patch), mode="bicubic", antialias=True)[0, 0]
+        self.weight = nn.Parameter(resize.T @ source.weight.detach() @ resize)
+        self.bias, self.patch = source.bias, patch
+        positions = vit.pos_embed.detach()
+        self.class_token = nn.Parameter(vit.cls_token.detach() + positions[:, :1])
+        self.positions = nn.Parameter(
+            positions[:, 1:].mT.unflatten(2, vit.patch_embed.grid_size).contiguous()
+        )
+
+    def forward(self, image: Tensor) -> Tensor:
+        """N×rows×columns×D tokens. The convolution drops whatever padding is not needed."""
+        padded = F.pad(image, (0, self.patch - 1, 0, self.patch - 1), mode="replicate")
+        return F.conv2d(padded, self.weight, self.bias, stride=self.patch).permute(0, 2, 3, 1)
+
+    def sequences(self, windows: Tensor) -> Tensor:
+        positions = F.interpolate(self.positions, size=windows.shape[1:3], mode="bicubic")
+        tokens = (windows + positions.permute(0, 2, 3, 1)).flatten(1, 2)
+        return torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], 1)
+
+
+def windows_along(length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The fewest equal, overlapping windows on one axis, without a branch, so that any size exports.
+
+    Gives each window's positions, and for each position the window that serves it and its place in there.
+    """
+    margins = 2 * WINDOW_MARGIN
+    inner: Any = torch.sym_max(length - margins, 1)
+    count = (inner + WINDOW - margins - 1) // (WINDOW - margins)
+    step = (inner + count - 1) // count
+    side: Any = torch.sym_min(step + margins, length)
+    starts = (torch.arange(count, device=device) * step).clamp(max=length - side)
+    positions = torch.arange(length, device=device)
+    inside = (positions - WINDOW_MARGIN).clamp(min=0)
+    serving = torch.div(inside, step, rounding_mode="trunc").clamp(max=count - 1)
+    return starts[:, None] + torch.arange(side, device=device), serving, positions - starts[serving]
+
+
+class VitEncoder(nn.Module):
+    """Maps standardised RGB to the normalised tokens after the last three stages, side by side."""
+
+    norm_weight: Tensor
+    norm_bias: Tensor
+
+    def __init__(self, vit: Any, patch: int) -> None:
+        super().__init__()
+        self.embedding = Embedding(vit, patch)
+        cuts = [len(vit.blocks) * stage // len(STAGES) for stage in range(len(STAGES) + 1)]
+        for index, name in enumerate(STAGES):
+            self.add_module(name, nn.Sequential(*vit.blocks[cuts[index] : cuts[index + 1]]))
+        # Buffers, since the decoder's first layer can learn whatever a change in these would give.
+        self.register_buffer("norm_weight", vit.norm.weight.detach())
+        self.register_buffer("norm_bias", vit.norm.bias.detach())
+        self.norm_epsilon, self.out_channels = vit.norm.eps, vit.embed_dim * (len(STAGES) - 1)
+        self.cpu_bfloat16 = False
+
+    def forward(self, image: Tensor) -> Tensor:
+        if not self.cpu_bfloat16:
+            return self._features(image)
+        with torch.autocast("cpu", torch.bfloat16):
+            return self._features(image).float()
+
+    def _features(self, image: Tensor) -> Tensor:
+        # The sum over the blocks stays in float32 under mixed precision.
+        grid = self.embedding(image).to(self.norm_weight.dtype)
+        batch, height, width, _ = grid.shape
+        rows, row_window, row = windows_along(height, image.device)
+        columns, column_window, column = windows_along(width, image.device)
+        x = self.embedding.sequences(grid[:, rows[:, None, :, None], columns[None, :, None, :]].flatten(0, 2))
+
+        window = row_window[:, None] * columns.shape[0] + column_window
+        windows = (
+            torch.arange(batch, device=x.device)[:, None, None] * (rows.shape[0] * columns.shape[0]) + window
+        )
+        tokens = windows * x.shape[1] + 1 + row[:, None] * columns.shape[1] + column
+        maps = []
+        for name in STAGES:
+            x = self.get_submodule(name)(x)
+            if name != STAGES[0]:
+                normalised = F.layer_norm(
+                    x, x.shape[-1:], self.norm_weight, self.norm_bias, self.norm_epsilon
+                )
+                maps.append(normalised.flatten(0, 1)[tokens])
+        # Traced convolutions assume that a channels-last input has no axis of length one.
+        return torch.cat(maps, 3).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,135 @@
+"""A SegNet decoder on DINOv2's features (arXiv 2304.07193), with a small detail path."""
+
+import os
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segcli.config.model import PATCHES, ModelConfig
+from segcli.models.base import CoarseOutput, Cost, Normalize, Outputs, SegNet
+from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
+from segcli.models.geometry import Geometry
+from segcli.models.initialisation import scale_filters, set_gains, start_as_blur
+from segcli.models.pooling import Pooling
+from segcli.models.pretrained import create_transformer
+from segcli.models.vit import STAGES, VitEncoder
+
+X = lambda k, d=0: type(d)(os.environ.get("X" + k, d))
+FULL_SIZE_WIDTH = STEM_WIDTH = 16
+FEATURE_WIDTH, FEATURE_DROPOUT = X("FW", 128), X("DROP", 0.1)
+# Attention spans a whole window, but what lies further away than this changes few pixels.
+REACH = 96
+# A transformer forgets what it knows at the rates that suit a convolutional encoder.
+TUNING_SHARE, SHARE_PER_STAGE = X("TUNE", 0.03), 0.6
+
+
+class Dinov2(SegNet):
+    """The features say what is there. The detail path's argmaxes and maps say exactly where."""
+
+    encoder: VitEncoder
+    encoder_mean: Tensor
+    encoder_std: Tensor
+
+    def __init__(self, config: ModelConfig, normalize: Normalize, num_classes: int) -> None:
+        super().__init__(normalize, num_classes)
+        assert config.widths is not None and config.output_stride is not None
+        self.feature_stride = patch = config.patch or max(PATCHES)
+        vit = create_transformer(config)
+        self.encoder = VitEncoder(vit, patch)
+        for name in ("mean", "std"):
+            self.register_buffer(f"encoder_{name}", torch.tensor(vit.pretrained_cfg[name]).view(1, 3, 1, 1))
+
+        first = config.output_stride
+        by_stride = {1: FULL_SIZE_WIDTH, **dict(zip((2, 4, 8), config.widths, strict=False))}
+        widths = [width for stride, width in by_stride.items() if first <= stride < patch]
+        pooling, addition = Pooling(config.pool), bool(config.encoder_addition)
+        self.stem = nn.Sequential(
+            nn.Conv2d(self.in_channels, STEM_WIDTH, 2 * first + 1, first, first, bias=False),
+            nn.BatchNorm2d(STEM_WIDTH),
+            nn.ReLU(inplace=True),
+        )
+        self.detail = nn.ModuleList(
+            EncoderBlock(ConvBlock(step, 3), pooling, keep_features=addition)
+            for step in pairwise([STEM_WIDTH, *widths])
+        )
+        if X("RES"):
+            import timm
+
+            r = timm.create_model("resnet18.a1_in1k", pretrained=False)
+            from huggingface_hub import try_to_load_from_cache
+            from safetensors.torch import load_file
+
+            r.load_state_dict(load_file(try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors")))
+            self.stem = nn.Sequential(r.conv1, r.bn1, r.act1).requires_grad_(False)
+            self.layer1 = nn.Sequential(r.maxpool, r.layer1).requires_grad_(False)
+            self.detail = nn.ModuleList(
+                EncoderBlock(ConvBlock(step, k), pooling, keep_features=True)
+                for step, k in (([64, widths[0]], 1), ([64, widths[1]], 1), (widths[1:], 3))
+            )
+        self.dropout = nn.Dropout2d(FEATURE_DROPOUT)
+        self.reduce = ConvBlock([self.encoder.out_channels, FEATURE_WIDTH], 1)
+        self.bottom = ConvBlock([FEATURE_WIDTH + widths[-1], config.widths[-1]], 3)
+        levels = [config.widths[-1], *reversed(widths)]
+        self.narrow = nn.ModuleList(ConvBlock(step, 1, relu=False) for step in pairwise(levels))
+        self.decoder = nn.ModuleList(DecoderBlock(ConvBlock([width] * 2, 3), pooling) for width in levels[1:])
+        self.coarse_classifiers = nn.ModuleList(Classifier(width, num_classes) for width in levels[:-1])
+        self.classifier = Classifier(levels[-1], num_classes)
+        if X("SUB"):
+            self.sub = ConvBlock([FEATURE_WIDTH, 4 * widths[-1]], 1, relu=False)
+
+        self.coarse_outputs = [CoarseOutput(None, 2**level) for level in range(len(widths), 0, -1)]
+        self.geometry = Geometry(first, 0, patch, REACH)
+        self.cost = Cost(self.encoder.out_channels * 8 // patch**2, fusable=False)
+        for part in (self.reduce, self.bottom, self.detail, self.narrow, self.decoder):
+            scale_filters(part, 0.5)  # Before batch norm, smaller weights only learn faster.
+        set_gains(self.detail, X("DG", 0.5))
+        set_gains(self.narrow, 2)
+        start_as_blur(self.decoder)
+
+    def encoder_input(self, image: Tensor) -> Tensor:
+        """The first three bands, or grey three times, standardised as the encoder's own images were."""
+        bands = [band % self.in_channels for band in range(3)]
+        if self.normalize.to_8_bit != 1:
+            # Deeper images have no agreed white, so the data's own statistics bring them to that range.
+            return self.normalize(image)[:, bands]
+        return (image[:, bands].to(self.encoder_mean.dtype) / 255 - self.encoder_mean) / self.encoder_std
+
+    def prefer_bfloat16(self) -> None:
+        self.encoder.cpu_bfloat16 = True
+
+    def pretrained_parameters(self) -> dict[nn.Parameter, float]:
+        parts = [self.encoder.get_submodule(name) for name in reversed(("embedding", *STAGES))]
+        return {
+            parameter: TUNING_SHARE * SHARE_PER_STAGE**depth
+            for depth, part in enumerate(parts)
+            for parameter in part.parameters()
+        }
+
+    def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
+        x, stack = self.stem(self.normalize(image)), []
+        first = x
+        for i, stage in enumerate(self.detail):
+            if X("RES") and i == 1:
+                x = self.layer1(first)
+            x, switches = stage(x)
+            stack.append(switches)
+        if features is None:
+            features = (self.feature_cache or self.encoder)(self.encoder_input(image))
+        reduced = self.reduce(self.dropout(features))
+        x = self.bottom(torch.cat([reduced, x], 1))
+
+        coarse = [self.coarse_classifiers[0](x)]
+        heads = [*self.coarse_classifiers[1:], self.classifier]
+        for narrow, stage, head in zip(self.narrow, self.decoder, heads, strict=True):
+            switches = stack.pop()
+            x = stage(narrow(x), switches)
+            height, width = switches.size
+            if X("SUB") and len(coarse) == 1:
+                x = x + F.pixel_shuffle(self.sub(reduced), 2)[..., :height, :width]
+            # Each stage only corrects the coarser logits, which few labels suffice to learn.
+            coarser = F.interpolate(coarse[-1], scale_factor=2, mode="bilinear")
+            coarse.append(head(x) + coarser.narrow(2, 0, height).narrow(3, 0, width))
+        logits = coarse.pop()
+        return Outputs(logits, coarse if self.training else [])

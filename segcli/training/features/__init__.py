@@ -1,0 +1,1 @@
+"""Training on the features of a frozen encoder, which are computed once."""

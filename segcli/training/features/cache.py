@@ -1,0 +1,115 @@
+"""An encoder's features on disk, found by the content of its weights and of its input.
+
+A file holds rows × columns × channels in float16, then a CRC-32 of its own name and those values.
+"""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segcli.errors import JobError, UserError
+from segcli.files import atomic_write, cache_folder, write_failure
+from segcli.models.vit import VitEncoder
+
+CAP_BYTES = 8 * 10**9
+_FORMAT = 1  # Raise this when the same weights and input would give other features.
+_CHECKSUM_BYTES = 4
+
+
+class FeatureCache:
+    def __init__(self, encoder: VitEncoder, stride: int) -> None:
+        self.encoder, self.stride, self.folder = encoder, stride, cache_folder("features")
+        self.computed = self.reused = 0
+        digest = sha256(repr((_FORMAT, stride, encoder.cpu_bfloat16, encoder)).encode())
+        for tensor in encoder.state_dict().values():
+            digest.update(tensor.contiguous().numpy().data)
+        self._identity = digest.digest()
+        self._stored = sum(status.st_size for _, status in self._files())
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Stands in for the encoder."""
+        return torch.stack([self._load(image)[1] for image in images]).permute(0, 3, 1, 2).float()
+
+    def size_of(self, height: int, width: int) -> int:
+        """The bytes that an image's features take."""
+        return -(-height // self.stride) * -(-width // self.stride) * self.encoder.out_channels * 2
+
+    def store(self, image: Tensor) -> Path:
+        """The checked file with the features of the encoder's C×H×W input."""
+        return self._load(image)[0]
+
+    def rows(self, file: Path, first: int, count: int, columns: int) -> Tensor | None:
+        """Part of a file that `store` has checked. None if it has been removed or cut short since."""
+        row = columns * self.encoder.out_channels
+        with suppress(OSError):
+            values = np.fromfile(file, np.float16, count * row, offset=2 * first * row)
+            if len(values) == count * row:
+                return torch.from_numpy(values).view(count, columns, -1)
+        return None
+
+    def _load(self, image: Tensor) -> tuple[Path, Tensor]:
+        image = image.contiguous()
+        digest = sha256(self._identity + repr(tuple(image.shape)).encode())
+        digest.update(image.numpy().data)
+        file = self.folder / f"{digest.hexdigest()[:32]}.f16"
+        shape = [*(-(-side // self.stride) for side in image.shape[1:]), self.encoder.out_channels]
+        with suppress(OSError):
+            content = bytearray(file.read_bytes())
+            values = memoryview(content)[:-_CHECKSUM_BYTES]
+            if len(values) == self.size_of(*image.shape[1:]) and content.endswith(_checksum(file, values)):
+                self.reused += 1
+                with suppress(OSError):
+                    os.utime(file)  # The files that were used longest ago go first.
+                return file, torch.frombuffer(values, dtype=torch.float16).view(shape)
+        with torch.no_grad():
+            features = self.encoder(image[None])[0].permute(1, 2, 0).half().contiguous()
+        self.computed += 1
+        self._write(file, features.numpy().data.cast("B"))
+        return file, features
+
+    def _write(self, file: Path, values: memoryview) -> None:
+        self._make_room(len(values) + _CHECKSUM_BYTES)
+        with self.writing(), atomic_write(file) as temporary:
+            temporary.write_bytes(b"".join([values, _checksum(file, values)]))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Adds the cure to a failure to write into the cache's folder."""
+        try:
+            yield
+        except (UserError, JobError, OSError) as error:
+            failure = write_failure(self.folder, error) if isinstance(error, OSError) else error
+            raise type(failure)(
+                f"{failure} Cached features take up to {CAP_BYTES / 1e9:g} GB, "
+                "and SEGCLI_CACHE_DIR names another folder for them."
+            ) from error
+
+    def _make_room(self, size: int) -> None:
+        if self._stored + size > CAP_BYTES:
+            files = sorted(self._files(), key=lambda entry: entry[1].st_mtime_ns)
+            self._stored = sum(status.st_size for _, status in files)
+            for file, status in files:
+                # A little more than is needed, so that the folder is not listed for each new file.
+                if self._stored + size <= 0.95 * CAP_BYTES:
+                    break
+                file.unlink(missing_ok=True)
+                self._stored -= status.st_size
+        self._stored += size
+
+    def _files(self) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        for file in self.folder.glob("*.f16"):
+            with suppress(OSError):  # Another run may have just removed it.
+                found.append((file, file.stat()))
+        return found
+
+
+def _checksum(file: Path, values: memoryview) -> bytes:
+    return zlib.crc32(values, zlib.crc32(file.name.encode())).to_bytes(_CHECKSUM_BYTES)

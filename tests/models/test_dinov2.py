@@ -1,0 +1,118 @@
+import re
+from functools import partial
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+from segcli import models
+from segcli.errors import UserError
+from segcli.models import vit
+from segcli.models.vit import VitEncoder, windows_along
+
+
+def tiny(channels=3, **options):
+    torch.manual_seed(0)
+    return models.build("dinov2", 3, channels, encoder="test_vit", **{"pretrained": False} | options).eval()
+
+
+def random_vit(**options):
+    torch.manual_seed(1)
+    source = timm.create_model("test_vit", num_classes=0, **options).eval()
+    for parameter in source.parameters():
+        parameter.data.add_(0.05 * torch.randn_like(parameter))
+    return source
+
+
+@torch.no_grad()
+def test_the_features_are_timms_own():
+    source, image = random_vit(), torch.randn(2, 3, 160, 160)
+    expected = source.forward_intermediates(image, [2, 3, 5], norm=True, intermediates_only=True)
+    torch.testing.assert_close(VitEncoder(source, 16)(image), torch.cat(expected, 1), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_finer_patches_equal_enlarging_each_patch():
+    source, image = random_vit(), torch.randn(1, 3, 8, 8)
+    enlarged = F.interpolate(image, (16, 16), mode="bicubic", antialias=True)
+    torch.testing.assert_close(
+        VitEncoder(source, 8)(image), VitEncoder(source, 16)(enlarged), atol=1e-4, rtol=0
+    )
+
+
+def test_windows_serve_every_position_from_inside_their_margin():
+    for length in range(1, 200):
+        windows, serving, place = windows_along(length, torch.device("cpu"))
+        positions, side = torch.arange(length), windows.shape[1]
+        assert torch.equal(windows[serving, place], positions)
+        assert side <= vit.WINDOW and (len(windows) == 1) == (length <= vit.WINDOW)
+        to_edge = torch.minimum(positions, length - 1 - positions).clamp(max=vit.WINDOW_MARGIN)
+        assert (torch.minimum(place, side - 1 - place) >= to_edge).all()
+
+
+@torch.no_grad()
+def test_a_large_image_gets_the_features_of_its_windows(monkeypatch):
+    monkeypatch.setattr(vit, "WINDOW", 8)
+    encoder, image = VitEncoder(random_vit(), 16), torch.randn(2, 3, 12 * 16, 16 * 16)
+    corner = encoder(image[1:, :, -8 * 16 :, -8 * 16 :])
+    torch.testing.assert_close(encoder(image)[1:, :, -6:, -6:], corner[..., 2:, 2:], atol=1e-4, rtol=0)
+
+
+def test_the_encoder_gets_its_own_mean_and_deviation_whatever_the_datas():
+    image = torch.rand(1, 5, 4, 4) * 255
+    expected = image[:, :3] / 127.5 - 1  # test_vit was trained at 0.5 ± 0.5
+    torch.testing.assert_close(tiny(mean=[10] * 3, std=[3] * 3).encoder_input(image[:, :3]), expected)
+    torch.testing.assert_close(tiny(5).encoder_input(image), expected)
+    torch.testing.assert_close(tiny(1).encoder_input(image[:, :1]), expected[:, [0, 0, 0]])
+
+
+def test_deep_images_reach_the_encoder_by_their_own_statistics():
+    model = tiny(1, mean=[900], std=[50], pixel_max=4095)
+    assert model.encoder_input(torch.full((1, 1, 1, 1), 1000.0)).flatten().tolist() == [2, 2, 2]
+
+
+@torch.no_grad()
+def test_bands_that_the_encoder_lacks_still_count():
+    model, image = tiny(5), torch.rand(1, 5, 32, 32) * 255
+    assert not torch.allclose(model(image), model(image * torch.tensor([1, 1, 1, 1, 0]).view(5, 1, 1)))
+
+
+@torch.no_grad()
+def test_bfloat16_changes_the_features_only_slightly():
+    model, image = tiny(), torch.randn(1, 3, 48, 48)
+    exact = model.encoder(image)
+    model.prefer_bfloat16()
+    assert 0 < (model.encoder(image) - exact).abs().mean() < 0.02
+
+
+def in_transformers_names(source):
+    weights = {}
+    for key, tensor in source.state_dict().items():
+        key = re.sub(r"ls(\d)\.gamma", r"layer_scale\1.lambda1", key).replace("blocks", "encoder.layer")
+        key = key.replace("attn.proj", "attention.output.dense").replace(
+            "pos_embed", "embeddings.position_embeddings"
+        )
+        key = key.replace("patch_embed.proj", "embeddings.patch_embeddings.projection")
+        key = re.sub("^norm", "layernorm", key.replace("cls_token", "embeddings.cls_token"))
+        if "attn.qkv" in key:
+            for name, part in zip(("query", "key", "value"), tensor.chunk(3), strict=True):
+                weights[key.replace("attn.qkv", f"attention.attention.{name}")] = part.clone()
+        else:
+            weights[key] = tensor
+    return weights
+
+
+def test_weights_load_as_dinov2_is_published(tmp_path, monkeypatch):
+    source, file = random_vit(init_values=0.1), tmp_path / "model.safetensors"
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, init_values=0.1))
+    weights = in_transformers_names(source)
+    save_file(weights, file)
+    loaded = tiny(pretrained=True, weights=str(file)).encoder
+    torch.testing.assert_close(loaded.state_dict(), VitEncoder(source, 16).state_dict())
+
+    del weights["encoder.layer.2.mlp.fc1.bias"]
+    save_file(weights, file)
+    with pytest.raises(UserError, match=r"model\.safetensors does not hold weights.*lacks.*blocks\.2\.mlp"):
+        tiny(pretrained=True, weights=str(file))

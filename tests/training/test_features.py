@@ -1,0 +1,252 @@
+"""Training on cached features, with a tiny random transformer."""
+
+import itertools
+import os
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+import segcli
+from scripts.reliability.kill_check import differences
+from segcli import checkpoint, models
+from segcli.config import AugmentConfig, compose
+from segcli.data import shapes
+from segcli.models.vit import VitEncoder
+from segcli.training.features import cache as cache_module
+from segcli.training.features import encoding
+from segcli.training.features.cache import FeatureCache
+from segcli.training.features.views import Views
+from segcli.training.planning.request import Start
+from segcli.training.preparation import prepare
+from segcli.training.processes.cluster import Cluster
+from tests.prediction.helpers import random_image, spec_of, split_of
+from tests.reliability.helpers import last, metrics, stopping_after, with_splits
+from tests.reliability.ranks import train_pair
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEGCLI_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache/features"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return with_splits(shapes.write_folder(tmp_path_factory.mktemp("data"), 20, 48), training=16)
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    torch.manual_seed(0)
+    file = tmp_path_factory.mktemp("vit") / "model.safetensors"
+    save_file(timm.create_model("test_vit").state_dict(), file)
+    model = "model=dinov2", "model.encoder=test_vit", f"model.weights={file}", "model.widths=[8,8,8,8]"
+    return *model, "train.batch_size=4", "train.crop=32", "train.precision=float32", "device=cpu"
+
+
+@pytest.fixture
+def train(cli, settings, data, tmp_path):
+    def run(*arguments, name="run", code=0):
+        finished = cli("train", "--data", data, "--out", tmp_path / name, *settings, *arguments)
+        assert finished.code == code, finished.err
+        return finished
+
+    return run
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Grows by one for each image that an encoder is run on."""
+    images, forward = [], VitEncoder.forward
+    monkeypatch.setattr(VitEncoder, "forward", lambda self, x: images.extend(x) or forward(self, x))
+    return images
+
+
+def new_cache(seed=0):
+    torch.manual_seed(seed)
+    return FeatureCache(models.build("dinov2", 2, encoder="test_vit", pretrained=False).encoder.eval(), 16)
+
+
+def test_features_are_found_by_their_image_and_their_encoder(encoded):
+    image = torch.randn(1, 3, 40, 50)
+    first = new_cache()(image)
+    assert torch.equal(new_cache()(image.clone()), first) and len(encoded) == 1
+    torch.testing.assert_close(first, new_cache().encoder(image), atol=5e-3, rtol=0)
+    assert not torch.equal(new_cache(seed=1)(image), first)
+    image[0, 0, 0, 0] += 1
+    assert not torch.equal(new_cache()(image), first)
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "empty", "another image's"])
+def test_a_damaged_file_is_computed_again(damage):
+    cache, (image, other) = new_cache(), torch.randn(2, 3, 32, 32)
+    expected, file = cache(image[None]), cache.store(image)
+    whole = file.read_bytes()
+    damaged = {
+        "flipped bit": bytes([whole[0] ^ 1]) + whole[1:],
+        "cut short": whole[:-100],
+        "empty": b"",
+        "another image's": cache.store(other).read_bytes(),
+    }
+    file.write_bytes(damaged[damage])
+    assert torch.equal(cache(image[None]), expected) and file.read_bytes() == whole
+
+
+def test_the_cache_keeps_to_its_cap_by_dropping_the_oldest(cache_folder, monkeypatch):
+    cache, images = new_cache(), torch.randn(6, 3, 32, 32)
+    monkeypatch.setattr(cache_module, "CAP_BYTES", 3.5 * cache.size_of(32, 32))
+    files = []
+    for age, image in enumerate(images):
+        files.append(cache.store(image))
+        os.utime(files[-1], (age, age))
+        cache.store(images[0])  # stays in use
+    assert set(cache_folder.iterdir()) == {files[0], *files[-2:]}
+
+
+def test_a_cache_that_cannot_be_written_names_the_cure(train, cache_folder, monkeypatch, tmp_path):
+    cache_folder.parent.mkdir()
+    cache_folder.touch()
+    assert "SEGCLI_CACHE_DIR" in train("train.max_steps=1", code=2).err
+    monkeypatch.setenv("SEGCLI_CACHE_DIR", str(tmp_path / "other"))
+    train("train.max_steps=1")
+
+
+def views_of(sizes, rare=(), **augment):
+    """Each image is 100 times its mask. Those in `rare` hold class 2 as well."""
+    pairs = []
+    for index, size in enumerate(sizes):
+        mask = (random_image(size[0] // 8, size[1] // 8, index)[0] % 2).repeat_interleave(8, 0)
+        mask = mask.repeat_interleave(8, 1).long()
+        mask[:8, :8] = 2 if index in rare else 0
+        pairs.append(((100 * mask).to(torch.uint8).expand(3, -1, -1), mask))
+    return Views(split_of(spec_of(), pairs), AugmentConfig(**augment), (64, 64)), pairs
+
+
+def test_the_first_round_shows_each_image_as_it_is_and_the_second_its_mirror_image():
+    views, pairs = views_of([(40, 48)] * 3, scale=False)
+    assert sorted(map(views.image_of, range(3))) == [0, 1, 2]
+    for number in range(3):
+        image, mask = pairs[views.image_of(number)]
+        assert torch.equal(views.make(number)[0], image) and torch.equal(views.make(number)[1], mask)
+        assert torch.equal(views.make(number + 3)[1], mask.flip(-1))
+
+
+def test_later_views_differ_and_keep_image_and_mask_together():
+    views, _ = views_of([(48, 56)], vflip=True, rotate=True)
+    made = [views.make(number) for number in range(8)]
+    assert len({mask.numpy().tobytes() for _, mask in made}) == 8
+    for image, mask in made:
+        assert ((image[0].float() - 100 * mask).abs() > 90)[mask >= 0].float().mean() < 0.02
+
+
+def test_a_large_image_gets_several_views_after_every_image_has_one():
+    views, _ = views_of([(128, 192), (32, 32)])
+    assert [views.image_of(number) for number in range(2, 7)] == [0] * 5 and len(views.round) == 7
+    assert views.make(6)[1].shape == (64, 64)
+    images, pixels = views.coverage(2)
+    assert images == 2 and pixels == pytest.approx((64 * 64 + 32 * 32) / (128 * 192 + 32 * 32))
+
+
+def test_images_with_a_rare_class_come_early():
+    rare = range(0, 200, 10)
+    views = [views_of([(16, 16)] * 200, rare, rare_classes=share)[0] for share in (0, 0.9)]
+    plain, early = (sum(each.image_of(number) in rare for number in range(30)) for each in views)
+    assert early >= 2 * plain + 3
+
+
+@pytest.mark.parametrize("crop", ["32", "[20,70]"])
+def test_each_crop_comes_with_the_features_of_its_own_pixels(
+    settings, data, monkeypatch, cache_folder, crop
+):
+    def patch_means(encoder, image):
+        means = torch.nn.functional.avg_pool2d(image[:, :1], 8, ceil_mode=True)
+        return means.expand(-1, encoder.out_channels, -1, -1)
+
+    monkeypatch.setattr(VitEncoder, "forward", patch_means)
+    config = compose(
+        [*settings, f"train.crop={crop}", "augment.color=false", "augment.scale=false"], data_dir=data
+    )
+    setup, _ = encoding.with_cached_features(prepare(Start(config), Cluster()), 0)
+    model, batch = setup.learner.model, setup.batches[0]
+    expected = patch_means(model.encoder, model.encoder_input(batch.image))
+    assert batch.features.shape == expected.shape
+    torch.testing.assert_close(batch.features[..., :2, :4], expected[..., :2, :4], atol=2e-3, rtol=0)
+    shutil.rmtree(cache_folder)  # as another run may, to make room
+    assert torch.equal(setup.batches[0].features, batch.features)
+
+
+def test_it_learns_from_features_that_are_computed_once(
+    cli, train, encoded, tmp_path, data, cache_folder
+):
+    told = train("train.max_steps=40", "train.val_every=10").err
+    assert "16 views of 16 of the 16 training images" in told and len(encoded) == 16 + 4
+    losses = [line["train_loss"] for line in metrics(tmp_path / "run")]
+    assert losses[-1] < 0.8 * losses[0]
+    assert (
+        "16 views were cached already"
+        in train("train.max_steps=40", "seed=1", "loss=focal", name="again").err
+    )
+    assert len(encoded) == 16 + 4
+
+    # The checkpoint alone gives what the cache did.
+    shutil.rmtree(cache_folder)
+    saved = checkpoint.load(tmp_path / "run")
+    scores = cli("eval", tmp_path / "run", "--json").json()
+    assert scores["mean_iou"] == pytest.approx(saved.scores["mean_iou"], abs=0.01)
+    image = np.zeros((700, 90, 3), np.uint8)
+    assert segcli.load(tmp_path / "run", tile=256).predict(image).shape == (700, 90)
+    assert not cache_folder.exists()
+
+
+def test_short_of_time_it_uses_part_of_the_data_and_says_so(train, monkeypatch, tmp_path):
+    ticks = itertools.count()
+    monkeypatch.setattr(encoding, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
+    told = train("train.max_steps=30", "--time", "40m").err
+    assert "6 views of 6 of the 16 training images, about 38% of the training pixels" in told
+    assert "validation on 2 of its 4 images" in told
+    monkeypatch.setattr(encoding, "monotonic", lambda: 0)
+    told = train("--resume", "train.max_steps=32", "--time", "40m").err
+    assert "6 views of 6" in told and "validation on 2 of" in told
+
+
+def test_it_resumes_to_the_same_bits_without_its_cache(cli, train, tmp_path, cache_folder):
+    length = "train.max_steps=8", "train.val_every=4", "train.average=0.9"
+    train(*length, name="whole")
+    with stopping_after(5):
+        train(*length, code=1)
+    shutil.rmtree(cache_folder)
+    assert cli("train", "--out", tmp_path / "run", "--resume", "train.workers=1").code == 0
+    assert differences(tmp_path / "run", tmp_path / "whole") == []
+
+
+def test_two_processes_share_the_features_out(settings, data, tmp_path):
+    command = "train", "--data", data, "--out", tmp_path / "run", *settings, "train.max_steps=6"
+    statuses, outputs = train_pair(*command)
+    assert statuses == [0, 0], outputs
+    assert "16 views of 16" in outputs[0] and outputs[1] == "" and last(tmp_path / "run").step == 6
+
+
+def test_a_long_run_tunes_the_last_stages_and_init_takes_it_over(cli, train, tmp_path, cache_folder):
+    train("train.max_steps=1", name="frozen")
+    shutil.rmtree(cache_folder)
+    with stopping_after(3):
+        train("train.max_steps=50000", "train.warmup=0", code=1)
+    before, after = checkpoint.load(tmp_path / "frozen").weights, last(tmp_path / "run").weights
+    moved = {
+        key.split(".")[1]
+        for key in before
+        if key.startswith("encoder.") and not before[key].equal(after[key])
+    }
+    assert moved == {"stage3", "stage4"} and not cache_folder.exists()
+
+    renamed = "data.classes=[background,circle,other,more]"
+    finished = cli(
+        "train", "--init", tmp_path / "run", "--out", tmp_path / "next", "train.max_steps=1", renamed
+    )
+    assert finished.code == 0, finished.err
+    key = "encoder.stage4.0.mlp.fc1.weight"
+    assert last(tmp_path / "next").weights[key].equal(after[key])
