@@ -20,20 +20,40 @@ T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+MAX_REPEATED_CHARACTERS = 100_000
+
+
+class _MultiplyingAliases(yaml.MarkedYAMLError):
+    """Aliases of aliases let a few lines stand for billions of values."""
 
 
 class _TextLoader(yaml.BaseLoader):
     """Keeps every scalar as text, except a plain null, and refuses a key that is given twice."""
+
+    _repeated = 0
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        # An alias is built anew, so that it is counted at the size that later code will walk through.
+        if node in self.constructed_objects:
+            del self.constructed_objects[node]
+            self._repeated += 1 + len(node.value)
+            if self._repeated > MAX_REPEATED_CHARACTERS:
+                raise _MultiplyingAliases(
+                    problem=f"its aliases (*name) repeat over {MAX_REPEATED_CHARACTERS:,} characters. "
+                    "Write out the values that you need",
+                    problem_mark=node.start_mark,
+                )
+        return super().construct_object(node, deep)
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in _NULLS else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -87,6 +107,8 @@ def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root
             continue
         try:
             arguments[name] = _convert(value, kind)
+        except _MultiplyingAliases as error:
+            raise UserError(f"{key} is not possible: {error.problem}.") from None
         except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
             shown = as_typed(value)
             several = "," in shown and shown[0] not in "[{"
@@ -102,6 +124,8 @@ def _convert(value: Any, kind: Any) -> Any:
         for member in sorted(members, key=lambda member: member is str):
             try:
                 return _convert(value, member)
+            except _MultiplyingAliases:
+                raise
             except (ValueError, yaml.YAMLError):
                 continue
     elif kind is Any:
