@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -21,6 +22,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _NULLS = ("", "~", "null", "Null", "NULL")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 MAX_REPEATED_CHARACTERS = 100_000
+MOST_SPELLED_OUT = 100
 
 
 class _MultiplyingAliases(yaml.MarkedYAMLError):
@@ -111,10 +113,28 @@ def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root
             raise UserError(f"{key} is not possible: {error.problem}.") from None
         except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
             shown = as_typed(value)
-            several = "," in shown and shown[0] not in "[{"
-            sweep = " To try several values, give them on the command line with -m." if several else ""
+            sweep = _how_to_sweep(key, shown)
             raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.{sweep}") from None
     return schema(**arguments)
+
+
+def _how_to_sweep(key: str, text: str) -> str:
+    """Advice for a value that stands for several: `a,b`, or Hydra's `range(3)` and `choice(a,b)`."""
+    if text.startswith(("range(", "choice(")):
+        return f" To try several values, list them on the command line: -m {key}={_spelled_out(text)}"
+    if "," in text and text[0] not in "[{":
+        return " To try several values, give them on the command line with -m."
+    return ""
+
+
+def _spelled_out(call: str) -> str:
+    """The values of a short range of whole numbers, or else a pattern to follow."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if bounds := re.fullmatch(r"range\((.*)\)", call):
+            numbers = range(*map(int, bounds[1].split(",")))
+            if 0 < len(numbers) <= MOST_SPELLED_OUT:
+                return ",".join(map(str, numbers))
+    return "A,B,C"
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -2,6 +2,7 @@ import pytest
 
 from segcli.config import compose
 from segcli.errors import UserError
+from segcli.training.sweep import combinations
 
 
 def multiplying(levels):
@@ -37,3 +38,19 @@ def test_aliases_that_multiply_are_refused_in_a_file(content, tmp_path):
 def test_a_few_aliases_read_as_the_values_written_out(tmp_path):
     (tmp_path / "mine.yaml").write_text("model.widths: &sides [&side 32, *side]\ntrain.crop: *sides\n")
     assert compose(file=tmp_path / "mine.yaml") == compose(["model.widths=[32,32]", "train.crop=[32,32]"])
+
+
+@pytest.mark.parametrize(("call", "seeds"), [("range(3)", [0, 1, 2]), ("range(1, 6, 2)", [1, 3, 5])])
+def test_a_range_is_spelled_out_as_a_sweep(call, seeds):
+    with pytest.raises(UserError, match="-m seed=") as caught:
+        compose([f"seed={call}"])
+    runs = combinations([str(caught.value).rpartition("-m ")[2]])
+    assert [compose(settings).seed for settings in runs.values()] == seeds
+
+
+@pytest.mark.parametrize(
+    "call", ["range(1000000000000)", "range(0,1,0.25)", "range(0,1,0)", "range()", "range(1", "choice(1,2)"]
+)
+def test_other_sweeps_of_hydra_get_the_form_to_follow(call):
+    with pytest.raises(UserError, match=r"-m seed=A,B,C$"):
+        compose([f"seed={call}"])
