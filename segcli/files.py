@@ -1,7 +1,8 @@
-"""Writing files so that a crash leaves either the old one or the new one."""
+"""Paths as users type them, and writing files so that a crash leaves either the old one or the new one."""
 
 import errno
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,11 +11,26 @@ from pathlib import Path
 from segcli.errors import JobError, UserError
 
 PARTIAL_PREFIX = ".partial-"
+# `C:\data` and `c:/data`, or the `C:data` that a shell leaves of the first. `A:x,B:y` is a list.
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:([\\/]|$)|[A-Z]:[^,]*$")
+
+
+def on_missing_drive(path: Path) -> bool:
+    """Whether `path` starts with a drive letter on a system that has none, and no file has that name."""
+    return bool(_WINDOWS_PATH.match(str(path))) and not path.drive and not os.path.lexists(path.parts[0])
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
-    """Expand `~` as a shell does. Path's own method raises on a name such as `~old`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    """Expand `~` as a shell does, and refuse a drive letter on a system that has none."""
+    # Path's own method raises on a name such as `~old`.
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111
+    if on_missing_drive(expanded):
+        letter = str(expanded)[0]
+        raise UserError(
+            f"{expanded} starts with the Windows drive {letter}:, but this system has no drive letters. "
+            f"Give the full path as it is here, with forward slashes: under WSL, /mnt/{letter.lower()}/..."
+        )
+    return expanded
 
 
 def write_failure(path: Path, error: OSError) -> UserError | JobError:

@@ -63,6 +63,44 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, words):
     assert finished.code == 2 and "~no-such-user" in finished.err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has drives")
+@pytest.mark.parametrize("path", [r"C:\Users\ann", "c:/Users/ann", "C:Usersann"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train --data PATH",
+        "train --out PATH train.max_steps=1",
+        "train --config PATH",
+        "train --config mine.yaml",
+        "train --init PATH",
+        "check --data PATH",
+        "eval RUN --data PATH",
+        "export RUN --out PATH",
+        "predict PATH DATA --out masks",
+        "predict RUN PATH --out masks",
+        "predict RUN DATA --out PATH",
+    ],
+)
+def test_a_drive_letter_is_refused(cli, tiny_run, tiny_data, tmp_path, monkeypatch, line, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text(f"data.root: {path}")
+    words = {"PATH": path, "RUN": tiny_run, "DATA": tiny_data / "images"}
+    finished = cli(*(words.get(word, word) for word in line.split()))
+    assert finished.code == 2 and f"{path} starts with the Windows drive" in finished.err
+    assert [file.name for file in tmp_path.iterdir()] == ["mine.yaml"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no colons in names")
+def test_a_name_like_a_drive_works_as_a_full_path_and_once_it_exists(
+    cli, tiny_run, tiny_data, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    image = min((tiny_data / "images").rglob("*.png"))
+    for out in tmp_path / "C:/masks", "C:/more", "a:1":
+        assert cli("predict", tiny_run, image, "--out", out).code == 0
+        assert (tmp_path / out / image.name).is_file()
+
+
 def test_compare_opens_folders_of_runs_and_warns_only_of_other_data(cli, tiny_run, tmp_path):
     saved = checkpoint.load(tiny_run)
     checkpoint.save(saved, tmp_path / "first" / checkpoint.BEST)

@@ -60,7 +60,12 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def parse_yaml(source: str | bytes) -> Any:
-    return yaml.load(source, _TextLoader)
+    try:
+        return yaml.load(source, _TextLoader)
+    except yaml.scanner.ScannerError as error:
+        if "escape" in str(error.problem):
+            error.problem = f"{error.problem}. Put text with backslashes, such as a path, in single quotes"
+        raise
 
 
 def as_typed(value: Any) -> str:

@@ -54,3 +54,12 @@ def test_a_range_is_spelled_out_as_a_sweep(call, seeds):
 def test_other_sweeps_of_hydra_get_the_form_to_follow(call):
     with pytest.raises(UserError, match=r"-m seed=A,B,C$"):
         compose([f"seed={call}"])
+
+
+def test_a_windows_path_needs_single_quotes(tmp_path):
+    file, line = tmp_path / "mine.yaml", r'train.init: "C:\Users\ann\run"'
+    file.write_text(line)
+    with pytest.raises(UserError, match=r"mine\.yaml, line 1.*single quotes"):
+        compose(file=file)
+    file.write_text(line.replace('"', "'"))
+    assert compose(file=file).train.init == r"C:\Users\ann\run"
