@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from segcli import console
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError
 from segcli.files import expand_home
 
 _HOW, _EXTRAS = "How to predict", "Extra files, each in its own sub-folder"
@@ -65,8 +65,8 @@ def predict(
     """Write a mask for each image."""
     from segcli.data.notes import counted
     from segcli.prediction import Options, open_model
+    from segcli.prediction.destination import Destination
     from segcli.prediction.job import predict_files
-    from segcli.prediction.outputs import Destination
 
     wanted = {
         "overlays": overlays,
@@ -78,8 +78,9 @@ def predict(
     segmenter = open_model(expand_home(model), device, Options(tile, flip, parse_scales(scales)))
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
-    written, failed = predict_files(segmenter, inputs, destination)
-    if written:
-        console.result(f"Wrote {counted(written, 'mask')} to {out}")
-    if failed:
-        raise UserError(f"{failed} of the {written + failed} inputs failed; each is named above.")
+    outcome = predict_files(segmenter, inputs, destination)
+    if outcome.masks:
+        console.result(f"Wrote {counted(outcome.masks, 'mask')} to {out}")
+    if failed := outcome.bad_inputs + outcome.out_of_memory:
+        failure = JobError if outcome.out_of_memory else UserError
+        raise failure(f"{failed} of the {outcome.masks + failed} inputs failed; each is named above.")

@@ -9,7 +9,6 @@ import tifffile
 from numpy.typing import NDArray
 
 from segcli.errors import UserError
-from segcli.files import atomic_write
 
 # Pixel scale, tie points, transformation and rational polynomial coefficients each place an image.
 PLACING_TAGS = (33550, 33922, 34264, 50844)
@@ -41,16 +40,15 @@ def read_georeference(path: Path, upright: bool) -> list[Tag]:
 def write_geotiff(path: Path, mask: NDArray[Any], colors: Sequence[Sequence[int]], tags: list[Tag]) -> None:
     colormap = np.zeros((3, np.iinfo(mask.dtype).max + 1), dtype=np.uint16)
     colormap[:, : len(colors)] = np.array(colors).T * 257
-    with atomic_write(path) as temporary:
-        tifffile.imwrite(
-            temporary,
-            mask,
-            photometric="palette",
-            colormap=colormap,
-            compression="zlib",
-            metadata=None,
-            extratags=tags,
-        )
+    tifffile.imwrite(
+        path,
+        mask,
+        photometric="palette",
+        colormap=colormap,
+        compression="zlib",
+        metadata=None,
+        extratags=tags,
+    )
 
 
 def _value(tag: tifffile.TiffTag) -> Any:

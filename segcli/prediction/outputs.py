@@ -1,11 +1,8 @@
 """The files that prediction writes for one image."""
 
-import hashlib
-import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,39 +15,14 @@ from torch import Tensor
 from segcli import console
 from segcli.data import DataSpec, overlay
 from segcli.files import atomic_write, write_failure
+from segcli.prediction.destination import Destination
+from segcli.prediction.destination import is_predicted_mask as is_predicted_mask
 from segcli.prediction.geotiff import read_georeference, write_geotiff
 from segcli.prediction.inputs import read_input
 from segcli.prediction.regions import Region, split_evenly
 from segcli.prediction.segmenter import Segmenter
 
-# The extra files, by the sub-folder that each goes in.
-EXTRA_SUFFIXES = {"overlays": ".png", "confidence": ".png", "probabilities": ".npy", "geotiff": ".tif"}
-SOFTWARE = "segcli"
 PIXELS_AT_ONCE = 1 << 21
-
-
-@dataclass(frozen=True)
-class Destination:
-    """The output folder, and which of the extra files are wanted."""
-
-    folder: Path
-    extras: frozenset[str] = frozenset()
-    areas: bool = False
-
-    @property
-    def areas_path(self) -> Path:
-        return self.folder / "areas" / "areas.csv"
-
-    def paths(self, name: str) -> dict[str, Path]:
-        extras = {kind: self.folder / kind / (name + EXTRA_SUFFIXES[kind]) for kind in self.extras}
-        return {"mask": self.folder / f"{name}.png", **extras}
-
-    def holds(self, path: Path) -> bool:
-        """Whether `path` is the result of an earlier prediction into this folder."""
-        parent, folder = path.parent.resolve(), self.folder.resolve()
-        if parent.parent == folder and parent.name in EXTRA_SUFFIXES:
-            return is_predicted_mask(folder / f"{path.stem}.png")
-        return parent == folder and is_predicted_mask(path)
 
 
 def require_writable(folder: Path) -> None:
@@ -62,42 +34,53 @@ def require_writable(folder: Path) -> None:
         raise write_failure(folder, error) from error
 
 
-def is_predicted_mask(path: Path) -> bool:
-    return _png_text(path).get("Software") == SOFTWARE
-
-
-def is_mask_of(source: Path, mask: Path) -> bool:
-    """Whether `mask` was predicted from the file at `source`, rather than from one with the same stem."""
-    return _png_text(mask).get("Source") == _source_key(source, mask)
-
-
-def _source_key(source: Path, mask: Path) -> str:
-    # Relative, so that a project can move as a whole; hashed, since masks get passed on.
-    route = os.path.relpath(source.parent.resolve() / source.name, mask.parent.resolve())
-    return hashlib.sha256(os.fsencode(route)).hexdigest()[:16]
-
-
-def _png_text(path: Path) -> dict[Any, Any]:
-    try:
-        # Opened directly, since only the header is read and Pillow's size limit is beside the point.
-        with PngImagePlugin.PngImageFile(path) as picture:
-            return picture.info
-    except (OSError, SyntaxError, ValueError):
-        return {}
-
-
-def write_outputs(segmenter: Segmenter, source: Path, paths: dict[str, Path]) -> Tensor:
-    """Predict one image, write each file in `paths`, and return the mask."""
-    spec = segmenter.spec
+def write_outputs(
+    segmenter: Segmenter, source: Path, destination: Destination, name: str
+) -> tuple[Tensor, list[Path]]:
+    """Predict one image. Returns its mask and its files, none of which is replaced until all are written."""
+    spec, paths = segmenter.spec, destination.paths(name)
     image = read_input(source, spec)
     tags = read_georeference(source, spec.exif) if "geotiff" in paths else []
+    if "geotiff" in paths and not tags:
+        console.warn(f"{source} has no GeoTIFF tags, so its mask is written as a PNG only.")
+        del paths["geotiff"]
+
+    with ExitStack() as stack:
+        drafts: dict[str, Path] = {}
+
+        def draft(kind: str) -> Path:
+            drafts[kind] = stack.enter_context(atomic_write(paths[kind]))
+            return drafts[kind]
+
+        array_path = draft("probabilities") if "probabilities" in paths else None
+        mask, confidence = _predict(segmenter, image, "confidence" in paths, array_path)
+        indices = mask.numpy() if mask.dtype == torch.uint8 else mask.numpy().astype(np.uint16)
+        if tags:
+            write_geotiff(draft("geotiff"), indices, spec.colors, tags)
+        text = destination.signature(source, name, drafts)
+        if confidence is not None:
+            _save_png(draft("confidence"), Image.fromarray(confidence.numpy()), text, compress_level=1)
+        if "overlays" in paths:
+            _save_png(draft("overlays"), _overlay_picture(image, mask, spec), text, compress_level=1)
+        _save_png(draft("mask"), _mask_picture(indices, spec.colors), text)
+        # The old extras go, then the mask arrives, then the new extras. A stop in between may leave
+        # a file missing, but none beside a mask that it does not belong to.
+        for kind in paths.keys() - {"mask"}:
+            paths[kind].unlink(missing_ok=True)
+    return mask, list(paths.values())
+
+
+def _predict(
+    segmenter: Segmenter, image: Tensor, with_confidence: bool, array_path: Path | None
+) -> tuple[Tensor, Tensor | None]:
+    """The mask and its confidence. The probabilities go straight to `array_path`."""
     mask = segmenter.empty_mask(image)
-    confidence = torch.empty(mask.shape, dtype=torch.uint8) if "confidence" in paths else None
+    confidence = torch.empty(mask.shape, dtype=torch.uint8) if with_confidence else None
     with ExitStack() as stack:
         stream = None
-        if "probabilities" in paths:
-            file = stack.enter_context(stack.enter_context(atomic_write(paths["probabilities"])).open("wb"))
-            stream = _ArrayFile(file, (len(spec.classes), mask.shape[0], mask.shape[1]))
+        if array_path is not None:
+            shape = (len(segmenter.spec.classes), mask.shape[0], mask.shape[1])
+            stream = _ArrayFile(stack.enter_context(array_path.open("wb")), shape)
         for block in segmenter.blocks(image):
             mask[block.region] = block.labels()
             if confidence is None and stream is None:
@@ -107,20 +90,7 @@ def write_outputs(segmenter: Segmenter, source: Path, paths: dict[str, Path]) ->
                 confidence[block.region] = probabilities.amax(0).mul_(255).round_()
             if stream is not None:
                 stream.write(block.region, probabilities.cpu())
-
-    indices = mask.numpy() if mask.dtype == torch.uint8 else mask.numpy().astype(np.uint16)
-    key = _source_key(source, paths["mask"])
-    _save_png(paths["mask"], _mask_picture(indices, spec.colors), key)
-    if confidence is not None:
-        _save_png(paths["confidence"], Image.fromarray(confidence.numpy()), key, compress_level=1)
-    if "overlays" in paths:
-        _save_png(paths["overlays"], _overlay_picture(image, mask, spec), key, compress_level=1)
-    if "geotiff" in paths:
-        if tags:
-            write_geotiff(paths["geotiff"], indices, spec.colors, tags)
-        else:
-            console.warn(f"{source} has no GeoTIFF tags, so its mask is written as a PNG only.")
-    return mask
+    return mask, confidence
 
 
 class _ArrayFile:
@@ -157,9 +127,8 @@ def _overlay_picture(image: Tensor, mask: Tensor, spec: DataSpec) -> Image.Image
     return picture
 
 
-def _save_png(path: Path, picture: Image.Image, source_key: str, **options: int) -> None:
-    text = PngImagePlugin.PngInfo()
-    text.add_text("Software", SOFTWARE)
-    text.add_text("Source", source_key)
-    with atomic_write(path) as temporary:
-        picture.save(temporary, "png", pnginfo=text, **options)
+def _save_png(path: Path, picture: Image.Image, text: Mapping[str, str], **options: int) -> None:
+    chunks = PngImagePlugin.PngInfo()
+    for key, value in text.items():
+        chunks.add_text(key, value)
+    picture.save(path, "png", pnginfo=chunks, **options)

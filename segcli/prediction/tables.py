@@ -19,6 +19,16 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | f
         writer.writerows(map(_cell, row) for row in rows)
 
 
+def has_header(path: Path, header: Sequence[str]) -> bool:
+    """Whether the file starts as `write_csv` starts it."""
+    expected = ",".join(f'"{name}"' for name in header).encode()
+    try:
+        with path.open("rb") as file:
+            return file.readline(len(expected) + 2).rstrip() == expected
+    except OSError:
+        return False
+
+
 def _cell(value: str | float) -> str | float:
     if isinstance(value, str):
         text = printable(value)

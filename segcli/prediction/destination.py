@@ -1,0 +1,182 @@
+"""The output folder: where each result goes, which files in it are results, and whose turn it is."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import PngImagePlugin
+
+from segcli import console
+from segcli.errors import UserError
+from segcli.files import remove_partials
+from segcli.prediction.tables import has_header
+
+# The extra files, by the sub-folder that each goes in.
+EXTRA_SUFFIXES = {"overlays": ".png", "confidence": ".png", "probabilities": ".npy", "geotiff": ".tif"}
+# These hold no signature of their own, so their mask holds a fingerprint of each.
+UNSIGNED = ("probabilities", "geotiff")
+AREAS_HEADER = ("image", "mask", "class", "pixels", "share")
+SOFTWARE = "segcli"
+FINGERPRINT_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The output folder, and which of the extra files are wanted."""
+
+    folder: Path
+    extras: frozenset[str] = frozenset()
+    areas: bool = False
+
+    @property
+    def areas_path(self) -> Path:
+        return self.folder / "areas" / "areas.csv"
+
+    def path(self, kind: str, name: str) -> Path:
+        if kind == "mask":
+            return self.folder / f"{name}.png"
+        return self.folder / kind / (name + EXTRA_SUFFIXES[kind])
+
+    def paths(self, name: str) -> dict[str, Path]:
+        return {kind: self.path(kind, name) for kind in ("mask", *self.extras)}
+
+    def holds(self, path: Path) -> bool:
+        """Whether a search for inputs should pass over `path`, as part of an earlier prediction."""
+        parent, folder = path.parent.resolve(), self.folder.resolve()
+        if parent.parent == folder and parent.name in EXTRA_SUFFIXES:
+            return is_predicted_mask(folder / f"{path.stem}.png")
+        return parent == folder and is_predicted_mask(path)
+
+    def is_result(self, kind: str, name: str) -> bool:
+        """Whether this file is there, and segcli wrote it."""
+        path = self.path(kind, name)
+        if kind not in UNSIGNED:
+            return is_predicted_mask(path)
+        text, fingerprint = _png_text(self.path("mask", name)), _fingerprint(path)
+        if fingerprint is None or text.get("Software") != SOFTWARE:
+            return False
+        # Masks of earlier releases list no fingerprints, and stand for whatever has their name.
+        return "Extras" not in text or fingerprint in text["Extras"].split()
+
+    def results_besides(self, written: set[Path]) -> dict[str, list[Path]]:
+        """The other files here that segcli wrote, by kind."""
+        found = {}
+        for kind in ("mask", *EXTRA_SUFFIXES):
+            pattern = self.path(kind, "[!.]*")
+            others = sorted(set(pattern.parent.glob(pattern.name)) - written)
+            found[kind] = [path for path in others if self.is_result(kind, path.stem)]
+        if self.areas_path not in written and has_header(self.areas_path, AREAS_HEADER):
+            found["areas"] = [self.areas_path]
+        return {kind: paths for kind, paths in found.items() if paths}
+
+    def signature(self, source: Path, name: str, fresh: Mapping[str, Path]) -> dict[str, str]:
+        """The PNG text that marks an image's results. `fresh` has its new extra files, by kind."""
+        kept = {kind: self.path(kind, name) for kind in UNSIGNED if self.is_result(kind, name)}
+        fingerprints = (_fingerprint(path) for path in {**kept, **fresh}.values())
+        return {
+            "Software": SOFTWARE,
+            "Source": _source_key(source, self.folder),
+            "Extras": " ".join(filter(None, fingerprints)),
+        }
+
+    def refuse_to_overwrite(self, sources: Sequence[Path], names: Sequence[str]) -> None:
+        """Only an image's own earlier results may be replaced: never an input, and never other files."""
+        inputs = {_identity(source): source for source in sources}
+        for source, name in zip(sources, names, strict=True):
+            for kind, path in self.paths(name).items():
+                if (identity := _identity(path)) is None:
+                    continue
+                if identity in inputs:
+                    raise UserError(
+                        f"{path} would overwrite the input {inputs[identity]}. Choose another --out."
+                    )
+                if not self.is_result(kind, name):
+                    raise _not_a_result(path)
+            mask = self.path("mask", name)
+            if _identity(mask) and _png_text(mask).get("Source") != _source_key(source, self.folder):
+                raise UserError(
+                    f"{mask} was predicted from another file than {source}. Choose another --out, or delete "
+                    "the earlier results. Images that share a stem get their own names within one call."
+                )
+        if self.areas and _identity(self.areas_path) and not has_header(self.areas_path, AREAS_HEADER):
+            raise _not_a_result(self.areas_path)
+
+    def remove_partials(self, names: Sequence[str]) -> None:
+        paths = (self.path(kind, name) for kind in ("mask", *EXTRA_SUFFIXES) for name in names)
+        remove_partials([*paths, self.areas_path])
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Wait until no other process predicts into `folder`. The turn ends however the process does."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                # The folder itself is locked, since programs take each file in it for a mask.
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    console.note(
+                        f"Waiting for another process that is predicting into {folder}. "
+                        "To run both at once, give each its own --out."
+                    )
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+            except OSError as error:
+                console.warn(
+                    f"Cannot lock {folder} ({error.strerror}), so run one prediction at a time there."
+                )
+        yield
+
+
+def is_predicted_mask(path: Path) -> bool:
+    return _png_text(path).get("Software") == SOFTWARE
+
+
+def _not_a_result(path: Path) -> UserError:
+    return UserError(f"{path} exists and is not an earlier prediction. Move it, or choose another --out.")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same for every link to a file and every spelling of its path; None if it is not there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _source_key(source: Path, folder: Path) -> str:
+    # Relative, so that a project can move as a whole; hashed, since masks get passed on.
+    route = str(source.parent.resolve() / source.name)
+    with suppress(ValueError):  # Windows has no relative path from one drive to another.
+        route = os.path.relpath(route, folder.resolve())
+    return hashlib.sha256(os.fsencode(route)).hexdigest()[:16]
+
+
+def _fingerprint(path: Path) -> str | None:
+    """A hash of the file's length and both its ends, since the whole may be gigabytes."""
+    try:
+        with path.open("rb") as file:
+            start, length = file.read(FINGERPRINT_BYTES), file.seek(0, os.SEEK_END)
+            file.seek(max(0, length - FINGERPRINT_BYTES))
+            return hashlib.sha256(b"%d" % length + start + file.read()).hexdigest()[:16]
+    except OSError:
+        return None
+
+
+def _png_text(path: Path) -> dict[Any, Any]:
+    try:
+        # Opened directly, since only the header is read and Pillow's size limit is beside the point.
+        with PngImagePlugin.PngImageFile(path) as picture:
+            return picture.info
+    except (OSError, SyntaxError, ValueError):
+        return {}
