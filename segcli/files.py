@@ -1,20 +1,37 @@
-"""Writing files so that a crash leaves either the old one or the new one."""
+"""Paths as users type them, and writing files so that a crash leaves either the old one or the new one."""
 
 import errno
 import os
+import re
 import secrets
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from segcli.errors import JobError, UserError
 
 PARTIAL_PREFIX = ".partial-"
+# `C:\data` and `c:/data`, or the `C:data` that a shell leaves of the first. `A:x,B:y` is a list.
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:([\\/]|$)|[A-Z]:[^,]*$")
+
+
+def on_missing_drive(path: Path) -> bool:
+    """Whether `path` starts with a drive letter on a system that has none, and no file has that name."""
+    return bool(_WINDOWS_PATH.match(str(path))) and not path.drive and not os.path.lexists(path.parts[0])
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
-    """Expand `~` as a shell does. Path's own method raises on a name such as `~old`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    """Expand `~` as a shell does, and refuse a drive letter on a system that has none."""
+    # Path's own method raises on a name such as `~old`.
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111
+    if on_missing_drive(expanded):
+        letter = str(expanded)[0]
+        raise UserError(
+            f"{expanded} starts with the Windows drive {letter}:, but this system has no drive letters. "
+            f"Give the full path as it is here, with forward slashes: under WSL, /mnt/{letter.lower()}/..."
+        )
+    return expanded
 
 
 def cache_folder(kind: str) -> Path:
@@ -43,7 +60,7 @@ def sync_folder(folder: Path) -> None:
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     # The suffix stays last, since libraries choose the format by it.
-    temporary = path.parent / f"{PARTIAL_PREFIX}{secrets.token_hex(6)}{path.suffix}"
+    temporary = Path(f"{_partial_stem(path)}-{secrets.token_hex(6)}{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()
@@ -56,3 +73,18 @@ def atomic_write(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
+
+
+def remove_partials(paths: Iterable[Path]) -> None:
+    """Delete what a killed process left of its attempts to write `paths`."""
+    stems = set(map(_partial_stem, paths))
+    for folder in {stem.parent for stem in stems}:
+        for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
+            if partial.with_name(partial.name.rpartition("-")[0]) in stems:
+                with suppress(OSError):
+                    partial.unlink()
+
+
+def _partial_stem(path: Path) -> Path:
+    # A checksum, since the name itself may leave no room for more.
+    return path.parent / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(path.name)):08x}"

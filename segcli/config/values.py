@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -20,25 +21,51 @@ T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+MAX_REPEATED_CHARACTERS = 100_000
+MOST_SPELLED_OUT = 100
+
+
+class _MultiplyingAliases(yaml.MarkedYAMLError):
+    """Aliases of aliases let a few lines stand for billions of values."""
 
 
 class _TextLoader(yaml.BaseLoader):
     """Keeps every scalar as text, except a plain null, and refuses a key that is given twice."""
+
+    _repeated = 0
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        # An alias is built anew, so that it is counted at the size that later code will walk through.
+        if node in self.constructed_objects:
+            del self.constructed_objects[node]
+            self._repeated += 1 + len(node.value)
+            if self._repeated > MAX_REPEATED_CHARACTERS:
+                raise _MultiplyingAliases(
+                    problem=f"its aliases (*name) repeat over {MAX_REPEATED_CHARACTERS:,} characters. "
+                    "Write out the values that you need",
+                    problem_mark=node.start_mark,
+                )
+        return super().construct_object(node, deep)
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in _NULLS else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 def parse_yaml(source: str | bytes) -> Any:
-    return yaml.load(source, _TextLoader)
+    try:
+        return yaml.load(source, _TextLoader)
+    except yaml.scanner.ScannerError as error:
+        if "escape" in str(error.problem):
+            error.problem = f"{error.problem}. Put text with backslashes, such as a path, in single quotes"
+        raise
 
 
 def as_typed(value: Any) -> str:
@@ -87,12 +114,32 @@ def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root
             continue
         try:
             arguments[name] = _convert(value, kind)
+        except _MultiplyingAliases as error:
+            raise UserError(f"{key} is not possible: {error.problem}.") from None
         except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
             shown = as_typed(value)
-            several = "," in shown and shown[0] not in "[{"
-            sweep = " To try several values, give them on the command line with -m." if several else ""
+            sweep = _how_to_sweep(key, shown)
             raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.{sweep}") from None
     return schema(**arguments)
+
+
+def _how_to_sweep(key: str, text: str) -> str:
+    """Advice for a value that stands for several: `a,b`, or Hydra's `range(3)` and `choice(a,b)`."""
+    if text.startswith(("range(", "choice(")):
+        return f" To try several values, list them on the command line: -m {key}={_spelled_out(text)}"
+    if "," in text and text[0] not in "[{":
+        return " To try several values, give them on the command line with -m."
+    return ""
+
+
+def _spelled_out(call: str) -> str:
+    """The values of a short range of whole numbers, or else a pattern to follow."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if bounds := re.fullmatch(r"range\((.*)\)", call):
+            numbers = range(*map(int, bounds[1].split(",")))
+            if 0 < len(numbers) <= MOST_SPELLED_OUT:
+                return ",".join(map(str, numbers))
+    return "A,B,C"
 
 
 def _convert(value: Any, kind: Any) -> Any:
@@ -102,6 +149,8 @@ def _convert(value: Any, kind: Any) -> Any:
         for member in sorted(members, key=lambda member: member is str):
             try:
                 return _convert(value, member)
+            except _MultiplyingAliases:
+                raise
             except (ValueError, yaml.YAMLError):
                 continue
     elif kind is Any:
