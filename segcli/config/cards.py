@@ -31,6 +31,7 @@ class Card:
     defaults: dict[str, Any]  # for the `model.*` settings that are left at None
     offers: list[str] = field(default_factory=list)  # any_depth, any_pooling, patch, valid_padding
     recipe: Recipe = Recipe()
+    advice: str | None = None  # one line, for a run that got this model without asking for it
 
 
 def choices(group: str) -> list[str]:

@@ -13,7 +13,7 @@ from segcli.config.checks import one_of
 from segcli.config.schema import Config
 from segcli.config.values import as_typed, construct, keys_of, parse_yaml, unknown_key
 from segcli.errors import UserError
-from segcli.files import expand_home
+from segcli.files import expand_home, on_missing_drive
 
 GROUPS = ("model", "loss", "data", "experiment")
 MAX_FILE_BYTES = 1 << 22
@@ -86,7 +86,9 @@ def _resolve(layers: list[Layer], file: Path | None) -> Config:
                 section.update(value)
     data, model = merged.setdefault("data", {}), merged.setdefault("model", {})
     if isinstance(data, dict) and isinstance(model, dict) and isinstance(data.get("root"), str):
-        data["root"] = str(expand_home(data["root"]).resolve())
+        # A run from Windows still opens here. Its data folder is refused only when it is read.
+        if not on_missing_drive(Path(data["root"])):
+            data["root"] = str(expand_home(data["root"]).resolve())
         model.setdefault("name", DEFAULT_MODEL_WITH_DATA)
     try:
         return construct(Config, merged)

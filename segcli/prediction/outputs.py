@@ -16,7 +16,6 @@ from segcli import console
 from segcli.data import DataSpec, overlay
 from segcli.files import atomic_write, write_failure
 from segcli.prediction.destination import Destination
-from segcli.prediction.destination import is_predicted_mask as is_predicted_mask
 from segcli.prediction.geotiff import read_georeference, write_geotiff
 from segcli.prediction.inputs import read_input
 from segcli.prediction.regions import Region, split_evenly

@@ -52,7 +52,8 @@ class Request:
         source = given_value(layers, "train.init")
         if not isinstance(source, str):
             config = compose(self._settings(), file=self.file, data_dir=self.data_dir)
-            return Start(config, notes=self._note_leftovers(config))
+            advice = None if given_value(layers, "model.name") else config.model.card.advice
+            return Start(config, notes=[*filter(None, [advice]), *self._note_leftovers(config)])
         init = checkpoint.load(source)
         base, notes = Config(model=init.config.model), []
         if given_value(layers, "data.root") is None and init.config.data.root is not None:

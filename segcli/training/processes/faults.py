@@ -1,41 +1,31 @@
 """Plain messages for the ways in which a long run breaks."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from segcli.errors import JobError, first_line
+from segcli.memory import ran_out
 
 _OUT_OF_MEMORY = (
     "Memory ran out. Halve train.batch_size and double train.accumulate, lower data.cache_mb or "
     "train.workers, or start a run with a smaller train.crop."
 )
 _LOST_CONTACT = "Lost contact with another training process, whose own output gives the cause. Use --resume."
-_BY_WORDS = {
-    ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc"): _OUT_OF_MEMORY,
-    ("gloo", "nccl", "connection closed by peer", "connection reset by peer"): _LOST_CONTACT,
-}
+# torch gives that no type of its own.
+_LOST_CONTACT_WORDS = ("gloo", "nccl", "connection closed by peer", "connection reset by peer")
 
 
 @contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise JobError(_OUT_OF_MEMORY) from error
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise JobError(_OUT_OF_MEMORY) from error
-        raise
     except JobError:
         raise
-    except RuntimeError as error:
-        # torch gives these no types of their own.
-        for words, message in _BY_WORDS.items():
-            if any(word in str(error).lower() for word in words):
-                raise JobError(f"{message} ({first_line(error)})") from error
+    except (MemoryError, OSError, RuntimeError) as error:
+        if ran_out(error):
+            raise JobError(_OUT_OF_MEMORY) from error
+        if isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_CONTACT_WORDS):
+            raise JobError(f"{_LOST_CONTACT} ({first_line(error)})") from error
         raise
 
 

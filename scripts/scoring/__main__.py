@@ -1,0 +1,39 @@
+"""Measures the runs in scripts/scoring/runs.yaml, one after another, and rewrites docs/accuracy.md's table."""
+
+import argparse
+from pathlib import Path
+
+from scripts.scoring.results import read_results, read_runs, record
+from scripts.scoring.table import PAGE, table, with_table
+
+
+def main() -> None:
+    sets, rows = read_runs()
+    parser = argparse.ArgumentParser(prog="scripts/accuracy", description=__doc__)
+    parser.add_argument(
+        "rows", nargs="*", metavar="WORDS", help='such as "CamVid dinov2 10m" or leaves; default: all that lack a result'
+    )
+    parser.add_argument("--data", type=Path, help="holds the sets' folders; without it, only the table is written")
+    parser.add_argument("--out", type=Path, default=Path("runs/accuracy"), help="for the run folders")
+    options = parser.parse_args()
+    chosen = []
+    for words in options.rows:
+        if not (matches := [row for row in rows if set(words.split()) <= set(row.name.split())]):
+            parser.error(f"No row has the words '{words}'. The rows: {'; '.join(row.name for row in rows)}")
+        chosen += matches
+    if chosen and options.data is None:
+        parser.error("Measuring needs --data.")
+    done = set() if chosen else {(result.row, result.seed) for result in read_results()}
+    if options.data is not None:
+        from scripts.scoring.measure import measure
+
+        for row in chosen or rows:
+            for seed in row.seeds:
+                if (row.name, seed) not in done:
+                    record(measure(row, seed, sets[row.data], options.data, options.out))
+    results = read_results()
+    PAGE.write_text(with_table(PAGE.read_text(encoding="utf-8"), rows, results), encoding="utf-8")
+    print(table(rows, results), end="")
+
+
+main()

@@ -1,0 +1,61 @@
+"""The list of runs, and the file that keeps what each one scored."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import yaml
+
+RUNS, RESULTS = Path(__file__).with_name("runs.yaml"), Path(__file__).with_name("results.jsonl")
+
+
+@dataclass(frozen=True)
+class DataSet:
+    folder: str
+    settings: list[str] = field(default_factory=list)
+    every: int = 1  # Above 1, only every such training image is kept, and no validation split.
+
+
+@dataclass(frozen=True)
+class Row:
+    data: str
+    model: str
+    time: str
+    seeds: list[int] = field(default_factory=lambda: [0])
+    settings: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return " ".join([self.data, self.model, self.time, *self.settings])
+
+
+@dataclass(frozen=True)
+class Result:
+    row: str
+    seed: int
+    cpu: str
+    torch: str
+    steps: int
+    peak_gb: float | None
+    split: str
+    scores: dict[str, float]
+
+
+def read_runs() -> tuple[dict[str, DataSet], list[Row]]:
+    listed = yaml.safe_load(RUNS.read_bytes())
+    return {name: DataSet(**each) for name, each in listed["sets"].items()}, [Row(**r) for r in listed["runs"]]
+
+
+def read_results(file: Path = RESULTS) -> list[Result]:
+    return [Result(**json.loads(line)) for line in file.read_bytes().splitlines()]
+
+
+def record(result: Result, file: Path = RESULTS) -> None:
+    """Replaces that run's earlier result, and its row's results from another machine."""
+    kept = [
+        old
+        for old in read_results(file)
+        if old.row != result.row or (old.seed != result.seed and old.cpu == result.cpu)
+    ]
+    results = sorted([*kept, result], key=lambda each: (each.row, each.seed))
+    file.write_text("".join(f"{json.dumps(asdict(each))}\n" for each in results), encoding="utf-8")

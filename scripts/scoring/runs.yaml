@@ -1,0 +1,25 @@
+# What `scripts/accuracy` measures. Each `folder` lies in the one that --data names.
+sets:
+  CamVid: {folder: camvid, settings: [data=camvid]}
+  CamVid-10: {folder: camvid, every: 37, settings: [data=camvid, data.val_share=0]}
+  leaves: {folder: leaves}
+  pores: {folder: pores}
+  membrane: {folder: membrane}
+runs:
+  - {data: CamVid, model: dinov2, time: 10m, seeds: [0, 1, 2]}
+  - {data: CamVid, model: resnet18, time: 10m}
+  - {data: CamVid, model: mini, time: 10m, settings: [loss=nll, train.optimizer=adamw, train.fit_biases=false]}
+  - {data: CamVid, model: mini, time: 10m, settings: [loss=focal, train.optimizer=adamw, train.fit_biases=false]}
+  - {data: CamVid, model: dinov2, time: 1h}
+  - {data: CamVid, model: resnet18, time: 1h}
+  - {data: CamVid, model: basic, time: 1h}
+  - {data: CamVid-10, model: dinov2, time: 3m, seeds: [0, 1, 2]}
+  - {data: CamVid-10, model: resnet18, time: 3m}
+  - {data: leaves, model: dinov2, time: 4m}
+  - {data: leaves, model: resnet18, time: 4m}
+  - {data: pores, model: dinov2, time: 4m}
+  - {data: pores, model: resnet18, time: 4m}
+  - {data: membrane, model: dinov2, time: 4m}
+  - {data: membrane, model: resnet18, time: 4m}
+  - {data: membrane, model: unet, time: 4m}
+  - {data: membrane, model: fpn, time: 4m}
