@@ -101,6 +101,13 @@ def test_a_name_like_a_drive_works_as_a_full_path_and_once_it_exists(
         assert (tmp_path / out / image.name).is_file()
 
 
+def test_a_run_trained_on_windows_opens(tiny_run, tmp_path):
+    saved = checkpoint.load(tiny_run)
+    saved.config.data.root = r"C:\data\photos"
+    checkpoint.save(saved, tmp_path / checkpoint.BEST)
+    assert checkpoint.load(tmp_path).config.data.root == r"C:\data\photos"
+
+
 def test_compare_opens_folders_of_runs_and_warns_only_of_other_data(cli, tiny_run, tmp_path):
     saved = checkpoint.load(tiny_run)
     checkpoint.save(saved, tmp_path / "first" / checkpoint.BEST)

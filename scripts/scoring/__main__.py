@@ -11,9 +11,14 @@ def main() -> None:
     sets, rows = read_runs()
     parser = argparse.ArgumentParser(prog="scripts/accuracy", description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", metavar="WORDS", help='such as "CamVid dinov2 10m" or leaves; default: all that lack a result'
+        "rows",
+        nargs="*",
+        metavar="WORDS",
+        help='such as "CamVid dinov2 10m" or leaves; default: all that lack a result',
     )
-    parser.add_argument("--data", type=Path, help="holds the sets' folders; without it, only the table is written")
+    parser.add_argument(
+        "--data", type=Path, help="holds the sets' folders; without it, only the table is written"
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"), help="for the run folders")
     options = parser.parse_args()
     chosen = []

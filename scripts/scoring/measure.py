@@ -15,6 +15,7 @@ from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import open_dataset
 from segcli.evaluation import evaluate
+from segcli.training.learning.learner import cpu_has_bfloat16
 
 PEERS = ("unet", "fpn")
 
@@ -37,9 +38,12 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
         steps = checkpoint.load(run / checkpoint.LAST).step
     model = peer if row.model in PEERS else checkpoint.load(run).model
     split = "test" if "test" in dataset.splits else "val"
-    found = evaluate(model, dataset.splits[split], dataset.spec, None, device=torch.device("cpu"), boundary=True)
+    found = evaluate(
+        model, dataset.splits[split], dataset.spec, None, device=torch.device("cpu"), boundary=True
+    )
     scores = {name: round(getattr(found, name), 4) for name in SCORES}
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
+    cpu = f"{name} with {vectors}{' and bfloat16' * cpu_has_bfloat16()}, {torch.get_num_threads()} threads"
     return Result(row.name, seed, cpu, torch.__version__.partition("+")[0], steps, peak_gb, split, scores)
 
 

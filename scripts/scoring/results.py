@@ -43,7 +43,9 @@ class Result:
 
 def read_runs() -> tuple[dict[str, DataSet], list[Row]]:
     listed = yaml.safe_load(RUNS.read_bytes())
-    return {name: DataSet(**each) for name, each in listed["sets"].items()}, [Row(**r) for r in listed["runs"]]
+    return {name: DataSet(**each) for name, each in listed["sets"].items()}, [
+        Row(**r) for r in listed["runs"]
+    ]
 
 
 def read_results(file: Path = RESULTS) -> list[Result]:

@@ -2,7 +2,7 @@ import pytest
 
 from segcli.config import compose
 from segcli.errors import UserError
-from segcli.training.sweep import combinations
+from segcli.training.planning.sweep import combinations
 
 
 def multiplying(levels):

@@ -159,9 +159,7 @@ def test_images_with_a_rare_class_come_early():
 
 
 @pytest.mark.parametrize("crop", ["32", "[20,70]"])
-def test_each_crop_comes_with_the_features_of_its_own_pixels(
-    settings, data, monkeypatch, cache_folder, crop
-):
+def test_each_crop_comes_with_the_features_of_its_own_pixels(settings, data, monkeypatch, cache_folder, crop):
     def patch_means(encoder, image):
         means = torch.nn.functional.avg_pool2d(image[:, :1], 8, ceil_mode=True)
         return means.expand(-1, encoder.out_channels, -1, -1)
@@ -179,9 +177,7 @@ def test_each_crop_comes_with_the_features_of_its_own_pixels(
     assert torch.equal(setup.batches[0].features, batch.features)
 
 
-def test_it_learns_from_features_that_are_computed_once(
-    cli, train, encoded, tmp_path, data, cache_folder
-):
+def test_it_learns_from_features_that_are_computed_once(cli, train, encoded, tmp_path, data, cache_folder):
     told = train("train.max_steps=40", "train.val_every=10").err
     assert "16 views of 16 of the 16 training images" in told and len(encoded) == 16 + 4
     losses = [line["train_loss"] for line in metrics(tmp_path / "run")]

@@ -24,7 +24,9 @@ def explained() -> Iterator[None]:
     except (MemoryError, OSError, RuntimeError) as error:
         if ran_out(error):
             raise JobError(_OUT_OF_MEMORY) from error
-        if isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _LOST_CONTACT_WORDS):
+        if isinstance(error, RuntimeError) and any(
+            word in str(error).lower() for word in _LOST_CONTACT_WORDS
+        ):
             raise JobError(f"{_LOST_CONTACT} ({first_line(error)})") from error
         raise
 
