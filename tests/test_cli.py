@@ -74,6 +74,7 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, words):
         "train --config mine.yaml",
         "train --init PATH",
         "check --data PATH",
+        "check --data DATA --preview PATH",
         "eval RUN --data PATH",
         "export RUN --out PATH",
         "predict PATH DATA --out masks",

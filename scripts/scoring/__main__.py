@@ -1,4 +1,4 @@
-"""Measures the runs in scripts/scoring/runs.yaml, one after another, and rewrites docs/accuracy.md's table."""
+"""Measures the runs in scripts/scoring/runs.yaml, one after another, and rewrites the docs' table."""
 
 import argparse
 from pathlib import Path

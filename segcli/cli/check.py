@@ -13,6 +13,7 @@ from rich.text import Text
 
 from segcli import console
 from segcli.cli.common import command
+from segcli.files import expand_home
 
 if TYPE_CHECKING:
     from segcli.data import Dataset
@@ -40,7 +41,7 @@ def check(
     from segcli.data.preview import check_preview_path, write_preview
 
     if preview is not None:
-        check_preview_path(preview)
+        check_preview_path(preview := expand_home(preview))
     dataset, notes = inspect(compose(overrides or [], data_dir=data).data)
     if dataset is not None and as_json:
         print(json.dumps({**_to_json(dataset), "problems": notes.problems}, indent=2))

@@ -15,8 +15,8 @@ from segcli.data import IGNORE, DataSpec, Split, read_mask
 from segcli.data.decoding import Decoding, decode
 from segcli.data.spec import LabelRules, color_label
 from segcli.errors import UserError
-from segcli.prediction.inputs import FOLDER_SEPARATOR, images_in
 from segcli.prediction.destination import is_predicted_mask
+from segcli.prediction.inputs import FOLDER_SEPARATOR, images_in
 
 
 def _as_indices(path: Path, spec: DataSpec) -> np.ndarray:

@@ -30,7 +30,7 @@ def _nll(
 
 
 def _focal(
-    config: LossConfig, _: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any
+    config: LossConfig, generator: torch.Generator | None, logits: Tensor, target: Tensor, **shared: Any
 ) -> Tensor:
     return ops.focal_loss(
         logits, target, alpha=config.alpha, gamma=config.gamma, normalization="none", **shared

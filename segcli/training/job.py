@@ -12,6 +12,7 @@ from segcli import backends, console
 from segcli.config import Config
 from segcli.errors import JobError, UserError
 from segcli.training.features import encoding
+from segcli.training.learning import biases
 from segcli.training.loop import Loop
 from segcli.training.planning.request import Request, Start
 from segcli.training.preparation import Setup, describe_counts, prepare
@@ -70,6 +71,7 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
             setup.learner,
             batches,
             setup.undistorted,
+            biases.margins(setup.dataset.splits["train"], config.model.card.recipe.rare_class_margin),
             setup.template.spec,
             setup.val,
             setup.schedule,

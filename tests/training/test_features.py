@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from segcli.training.features import cache as cache_module
 from segcli.training.features import encoding
 from segcli.training.features.cache import FeatureCache
 from segcli.training.features.views import Views
+from segcli.training.learning import biases, recalibration
 from segcli.training.planning.request import Start
 from segcli.training.preparation import prepare
 from segcli.training.processes.cluster import Cluster
@@ -196,6 +198,23 @@ def test_it_learns_from_features_that_are_computed_once(cli, train, encoded, tmp
     image = np.zeros((700, 90, 3), np.uint8)
     assert segcli.load(tmp_path / "run", tile=256).predict(image).shape == (700, 90)
     assert not cache_folder.exists()
+
+
+def test_margins_favour_classes_with_few_examples():
+    pixels = np.array([[80_000, 5000, 0, 1, 0], [80_000, 0, 0, 0, 2500], [0, 0, 0, 0, 2500]])
+    split = SimpleNamespace(class_pixels=pixels * 32, spec=SimpleNamespace(scale=0.5))
+    assert biases.margins(split, 400).tolist() == pytest.approx([0.25, 2, 0, 4, 2**0.5])
+
+
+@pytest.mark.parametrize("fit_biases", [True, False])
+def test_the_margins_end_up_in_the_biases(train, tmp_path, monkeypatch, fit_biases):
+    monkeypatch.setattr(recalibration, "batch_count", lambda *_: 1)
+    found = []
+    for margin in 0.0, 2.0:
+        monkeypatch.setattr(biases, "margins", lambda *_, margin=margin: torch.tensor(margin))
+        train("train.max_steps=2", f"train.fit_biases={fit_biases}", name=str(margin))
+        found.append(checkpoint.load(tmp_path / str(margin)).model.classifier.bias)
+    torch.testing.assert_close(found[1], found[0] + 2 * fit_biases)
 
 
 def test_short_of_time_it_uses_part_of_the_data_and_says_so(train, monkeypatch, tmp_path):

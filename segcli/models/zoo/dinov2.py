@@ -1,6 +1,5 @@
 """A SegNet decoder on DINOv2's features (arXiv 2304.07193), with a small detail path."""
 
-import os
 from itertools import pairwise
 
 import torch
@@ -16,13 +15,12 @@ from segcli.models.pooling import Pooling
 from segcli.models.pretrained import create_transformer
 from segcli.models.vit import STAGES, VitEncoder
 
-X = lambda k, d=0: type(d)(os.environ.get("X" + k, d))
 FULL_SIZE_WIDTH = STEM_WIDTH = 16
-FEATURE_WIDTH, FEATURE_DROPOUT = X("FW", 128), X("DROP", 0.1)
+FEATURE_WIDTH, FEATURE_DROPOUT = 128, 0.4
 # Attention spans a whole window, but what lies further away than this changes few pixels.
 REACH = 96
 # A transformer forgets what it knows at the rates that suit a convolutional encoder.
-TUNING_SHARE, SHARE_PER_STAGE = X("TUNE", 0.03), 0.6
+TUNING_SHARE, SHARE_PER_STAGE = 0.03, 0.6
 
 
 class Dinov2(SegNet):
@@ -54,20 +52,6 @@ class Dinov2(SegNet):
             EncoderBlock(ConvBlock(step, 3), pooling, keep_features=addition)
             for step in pairwise([STEM_WIDTH, *widths])
         )
-        if X("RES"):
-            import timm
-
-            r = timm.create_model("resnet18.a1_in1k", pretrained=False)
-            from huggingface_hub import try_to_load_from_cache
-            from safetensors.torch import load_file
-
-            r.load_state_dict(load_file(try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors")))
-            self.stem = nn.Sequential(r.conv1, r.bn1, r.act1).requires_grad_(False)
-            self.layer1 = nn.Sequential(r.maxpool, r.layer1).requires_grad_(False)
-            self.detail = nn.ModuleList(
-                EncoderBlock(ConvBlock(step, k), pooling, keep_features=True)
-                for step, k in (([64, widths[0]], 1), ([64, widths[1]], 1), (widths[1:], 3))
-            )
         self.dropout = nn.Dropout2d(FEATURE_DROPOUT)
         self.reduce = ConvBlock([self.encoder.out_channels, FEATURE_WIDTH], 1)
         self.bottom = ConvBlock([FEATURE_WIDTH + widths[-1], config.widths[-1]], 3)
@@ -76,15 +60,13 @@ class Dinov2(SegNet):
         self.decoder = nn.ModuleList(DecoderBlock(ConvBlock([width] * 2, 3), pooling) for width in levels[1:])
         self.coarse_classifiers = nn.ModuleList(Classifier(width, num_classes) for width in levels[:-1])
         self.classifier = Classifier(levels[-1], num_classes)
-        if X("SUB"):
-            self.sub = ConvBlock([FEATURE_WIDTH, 4 * widths[-1]], 1, relu=False)
 
         self.coarse_outputs = [CoarseOutput(None, 2**level) for level in range(len(widths), 0, -1)]
         self.geometry = Geometry(first, 0, patch, REACH)
         self.cost = Cost(self.encoder.out_channels * 8 // patch**2, fusable=False)
         for part in (self.reduce, self.bottom, self.detail, self.narrow, self.decoder):
             scale_filters(part, 0.5)  # Before batch norm, smaller weights only learn faster.
-        set_gains(self.detail, X("DG", 0.5))
+        set_gains(self.detail, 0.5)
         set_gains(self.narrow, 2)
         start_as_blur(self.decoder)
 
@@ -109,16 +91,12 @@ class Dinov2(SegNet):
 
     def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
         x, stack = self.stem(self.normalize(image)), []
-        first = x
-        for i, stage in enumerate(self.detail):
-            if X("RES") and i == 1:
-                x = self.layer1(first)
+        for stage in self.detail:
             x, switches = stage(x)
             stack.append(switches)
         if features is None:
             features = (self.feature_cache or self.encoder)(self.encoder_input(image))
-        reduced = self.reduce(self.dropout(features))
-        x = self.bottom(torch.cat([reduced, x], 1))
+        x = self.bottom(torch.cat([self.reduce(self.dropout(features)), x], 1))
 
         coarse = [self.coarse_classifiers[0](x)]
         heads = [*self.coarse_classifiers[1:], self.classifier]
@@ -126,8 +104,6 @@ class Dinov2(SegNet):
             switches = stack.pop()
             x = stage(narrow(x), switches)
             height, width = switches.size
-            if X("SUB") and len(coarse) == 1:
-                x = x + F.pixel_shuffle(self.sub(reduced), 2)[..., :height, :width]
             # Each stage only corrects the coarser logits, which few labels suffice to learn.
             coarser = F.interpolate(coarse[-1], scale_factor=2, mode="bilinear")
             coarse.append(head(x) + coarser.narrow(2, 0, height).narrow(3, 0, width))

@@ -1,6 +1,5 @@
 """Batches of crops that come with their features."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,7 +54,4 @@ class FeatureBatches(Batches):
         for axis in (1, 2):
             if missing := self.cells[axis - 1] - features.shape[axis]:
                 features = reflect(features, axis, 0, missing)
-        batch = Batch(*cut(image, mask, (top * stride, left * stride), self.augmenter.crop), features)
-        if os.environ.get("XFLIP") and random.random() < 0.5:
-            batch = batch.map(lambda t: t.flip(-1))
-        return batch
+        return Batch(*cut(image, mask, (top * stride, left * stride), self.augmenter.crop), features)

@@ -1,7 +1,6 @@
 """Computes the features before the first step, for as many images as the run can afford."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -88,8 +87,6 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
 
 
 def _most_views(setup: Setup, views: Views, cache: FeatureCache) -> int:
-    if os.environ.get("XVIEWS"):
-        return int(os.environ["XVIEWS"])
     sizes = views.sizes.repeat(views.per_round, axis=0)
     room = CACHE_SHARES[0] * feature_cache.CAP_BYTES / np.mean([cache.size_of(*size) for size in sizes])
     most = min(MOST_ROUNDS * len(sizes), room)
