@@ -6,7 +6,6 @@ from typing import Any
 
 from segcli.config.checks import one_of, require, within
 
-LAYOUTS = ("cityscapes", "voc", "lists", "folders", "coco", "labelme", "cvat", "yolo")
 MAX_PIXELS = 250_000_000
 
 
@@ -17,7 +16,7 @@ class DataConfig:
     root: str | None = None
     """The data folder. None is the built-in generated set."""
     layout: str = "auto"
-    """How images and labels are arranged: auto, or one of LAYOUTS."""
+    """How images and labels are arranged: auto, or the name of a format."""
     images: str | None = None
     """The image folder, relative to the root. Wildcards select several."""
     masks: str | None = None
@@ -67,7 +66,6 @@ class DataConfig:
     """Seeds the validation split alone, so that runs with different seeds share it."""
 
     def __post_init__(self) -> None:
-        one_of("data.layout", self.layout, ("auto", *LAYOUTS))
         one_of("data.unpaired", self.unpaired, ("skip", "background"))
         one_of("data.palette", self.palette, ("auto", "index", "color"))
         for key, pattern in (("image_pattern", self.image_pattern), ("mask_pattern", self.mask_pattern)):

@@ -1,4 +1,4 @@
-"""Reads labelled folders in three steps: `layouts` finds the pairs, `labels` decides what
+"""Reads labelled folders in three steps: `formats` and `pairing` find the pairs, `labels` decides what
 their values mean, and `decoding` turns files into pixels."""
 
 from segcli.data.dataset import open_dataset

@@ -13,16 +13,16 @@ from segcli.config.data import DataConfig
 from segcli.data import shapes, statistics
 from segcli.data.decoding import Decoding, Picture
 from segcli.data.images import bands_of, conform_bands, decoding_for
-from segcli.data.labels.agreement import rules_for
-from segcli.data.labels.census import Census, MaskFacts
-from segcli.data.labels.classes import settle_classes
-from segcli.data.labels.discovery import chosen_table, find_table
+from segcli.data.labels.checkpoint_rules import rules_for
+from segcli.data.labels.class_list import settle_classes
+from segcli.data.labels.mask_census import Census, MaskFacts
+from segcli.data.labels.table_search import chosen_table, find_table
 from segcli.data.labels.tables import ClassTable, Row
-from segcli.data.layouts import find_pairs
-from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.tree import Tree
 from segcli.data.masks import LabelSource, RawMask, to_classes
 from segcli.data.notes import Notes, counted, some
+from segcli.data.pairing.finding import Finding
+from segcli.data.pairing.search import find_pairs
+from segcli.data.pairing.tree import Tree
 from segcli.data.partition import Candidates, partition
 from segcli.data.scan import Facts, ImageFacts, decode_image, image_facts, mask_facts, read_labels, scan
 from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules

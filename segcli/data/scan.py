@@ -10,9 +10,9 @@ import numpy as np
 
 from segcli.console import progress
 from segcli.data.decoding import Decoding, Picture, decode
+from segcli.data.formats.labelme import embedded_image
 from segcli.data.images import bands_of
-from segcli.data.labels.census import MaskFacts
-from segcli.data.layouts.labelme import embedded_image
+from segcli.data.labels.mask_census import MaskFacts
 from segcli.data.limits import MAX_CLASSES
 from segcli.data.masks import LabelSource, RawMask, runs
 from segcli.data.scan_cache import ScanCache

@@ -283,12 +283,12 @@ def test_masks_never_pair_across_unrelated_folders(tmp_path):
     assert_paired(read(tmp_path), numbers)
 
 
-def test_no_pairs_shows_what_was_tried_and_settings_settle_it(tmp_path):
+def test_no_pairs_shows_what_is_there_and_settings_settle_it(tmp_path):
     numbers = build(
         tmp_path, [(f"{site}/A/left-{{}}.jpg", f"{site}/B/truck{{}}x.png") for site in ("north", "south")]
     )
     message = refusal(tmp_path)
-    assert all(words in message for words in ("Tried", "COCO", "north/A/left-1.jpg", "data.masks"))
+    assert all(words in message for words in ("north/A/left-1.jpg", "data.masks"))
     assert_paired(
         read(tmp_path, images="*/A", masks="*/B", image_pattern="left-*", mask_pattern="truck*x.png"), numbers
     )

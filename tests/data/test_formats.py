@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from segcli.data import textfiles
-from segcli.data.labels.known import voc_color
+from segcli.data.labels.public_tables import voc_color
 from tests.data.helpers import (
     H,
     W,

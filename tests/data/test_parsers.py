@@ -15,15 +15,15 @@ from pycocotools import mask as coco_mask
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
-from segcli.data.labels.choices import Choices
-from segcli.data.labels.discovery import read_table
-from segcli.data.labels.nested_tables import parse_nested_table
+from segcli.data.formats.coco import CocoLabels
+from segcli.data.formats.labelme import LabelMeLabels
+from segcli.data.formats.lists import paths_in
+from segcli.data.formats.yolo import YoloLabels
+from segcli.data.labels.json_tables import parse_json_table
+from segcli.data.labels.remap_settings import RemapSettings
+from segcli.data.labels.table_search import read_table
 from segcli.data.labels.tables import Row
 from segcli.data.labels.text_tables import parse_text_table
-from segcli.data.layouts.coco import CocoLabels
-from segcli.data.layouts.labelme import LabelMeLabels
-from segcli.data.layouts.lists import paths_in
-from segcli.data.layouts.yolo import YoloLabels
 from segcli.data.textfiles import decode_text, json_depth, lines_of
 from segcli.errors import UserError
 from tests.data.helpers import save
@@ -146,14 +146,14 @@ def test_any_table_that_csv_writes_reads_back(entries, delimiter, order, encodin
     documents,
 )
 def test_tables_and_settings_fail_only_with_a_message(text, document):
-    for parse in (lambda: parse_text_table(lines_of(text), "x"), lambda: parse_nested_table(document, "x")):
+    for parse in (lambda: parse_text_table(lines_of(text), "x"), lambda: parse_json_table(document, "x")):
         with contextlib.suppress(UserError):
             assert all(row.name for row in parse().rows)
     for setting in (text, document):
         with contextlib.suppress(UserError):
             assert all(
                 source and target
-                for source, target in Choices.of(DataConfig(ignore=setting, remap=setting)).rules
+                for source, target in RemapSettings.of(DataConfig(ignore=setting, remap=setting)).rules
             )
 
 

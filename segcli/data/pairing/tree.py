@@ -10,7 +10,7 @@ from pathlib import Path
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import IMAGE_SUFFIXES
-from segcli.data.layouts.words import VISUALISATION_WORDS, folded, is_mask_folder, split_of, words_of
+from segcli.data.pairing.words import VISUALISATION_WORDS, folded, is_mask_folder, split_of, words_of
 from segcli.errors import UserError
 from segcli.files import expand_home
 

@@ -3,12 +3,11 @@
 import re
 
 from segcli.config.data import DataConfig
-from segcli.data.labels import known
-from segcli.data.layouts import folders
-from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.tree import Tree
+from segcli.data.formats import folders
+from segcli.data.labels import public_tables
+from segcli.data.pairing.finding import Finding
+from segcli.data.pairing.tree import Tree
 
-TRIED = "JPEGImages/ with SegmentationClass/"
 _MASKS = re.compile(r"(^|/)SegmentationClass(Aug|PNG)?/", re.IGNORECASE)
 _OTHERS = re.compile(r"(^|/)Segmentation\w+/", re.IGNORECASE)
 
@@ -33,5 +32,5 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     if all(re.fullmatch(r"20\d\d_\d{6}", tree.files[file][1]) for file in masks) or any(
         re.search(r"VOC20\d\d/", tree.path(file)) for file in masks
     ):
-        finding.table = known.PASCAL_VOC
+        finding.table = public_tables.PASCAL_VOC
     return finding

@@ -4,9 +4,16 @@ from dataclasses import dataclass
 
 from segcli.config.data import DataConfig
 from segcli.data.display import default_color
-from segcli.data.labels.census import Census
-from segcli.data.labels.choices import IGNORED, Choices, as_label, chosen_colors, is_name, value_range
-from segcli.data.labels.meanings import Meanings, name_shapes, name_values, report_unknown
+from segcli.data.labels.label_names import LabelNames, name_shapes, name_values, report_unknown
+from segcli.data.labels.mask_census import Census
+from segcli.data.labels.remap_settings import (
+    IGNORED,
+    RemapSettings,
+    as_label,
+    chosen_colors,
+    is_name,
+    value_range,
+)
 from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.limits import MAX_CLASSES
 from segcli.data.masks import UNCOVERED
@@ -26,26 +33,23 @@ class Classes:
 
 
 def settle_classes(census: Census, table: ClassTable | None, config: DataConfig, notes: Notes) -> Classes:
-    choices = Choices.of(config)
+    remap = RemapSettings.of(config)
     drawn = has_shapes(census)
-    if drawn:
-        meanings = name_shapes(census, table, notes)
-    else:
-        meanings = name_values(census, table, config, choices, notes)
+    naming = name_shapes(census, table, notes) if drawn else name_values(census, table, config, remap, notes)
     if drawn:  # A name that the table lacks is known once a rule says what to do with it.
-        for name in sorted(meanings.unknown.keys() & choices.renames(any_text=True).keys()):
-            meanings.rows[name] = Row(str(name))
-            del meanings.unknown[name]
-    if meanings.unknown and choices.rest is None:
-        report_unknown(census, meanings, notes)
-    names, rules = _merge(meanings, choices, drawn, census, notes)
+        for name in sorted(naming.unknown.keys() & remap.renames(any_text=True).keys()):
+            naming.rows[name] = Row(str(name))
+            del naming.unknown[name]
+    if naming.unknown and remap.rest is None:
+        report_unknown(census, naming, notes)
+    names, rules = _merge(naming, remap, drawn, census, notes)
     if len(names) < 2:
         notes.problems.append(
             f"The masks, such as {census.files[0]}, hold {counted(len(names), 'class')} "
             f"({some(names) or 'all is ignored'}), but training needs two. If one is ignored by mistake, "
             "set data.ignore=none; if these are not the masks, set data.masks."
         )
-    elif len(names) > MAX_CLASSES or (len(names) > _MANY_VALUES and not meanings.named):
+    elif len(names) > MAX_CLASSES or (len(names) > _MANY_VALUES and not naming.named):
         problem = (
             f"The masks, such as {census.files[0]}, hold {len(names):,} different labels. If these number "
             "objects, set data.remap=foreground; if they are classes, name them with data.classes."
@@ -54,21 +58,21 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
             raise UserError(f"{problem} The limit is {MAX_CLASSES:,} classes.")
         notes.warnings.append(problem)
     colors = chosen_colors(config, len(names)) if not notes.problems else None
-    return Classes(tuple(names), colors or _colors(names, meanings, rules), rules)
+    return Classes(tuple(names), colors or _colors(names, naming, rules), rules)
 
 
 def has_shapes(census: Census) -> bool:
     return all(mask.named for mask in census.masks)
 
 
-def _renames(meanings: Meanings, choices: Choices, drawn: bool) -> dict[str, str]:
-    known = list(dict.fromkeys(row.name for row in meanings.rows.values()))
+def _renames(naming: LabelNames, remap: RemapSettings, drawn: bool) -> dict[str, str]:
+    known = list(dict.fromkeys(row.name for row in naming.rows.values()))
     renames = {}
-    for source, target in choices.renames(any_text=drawn).items():
+    for source, target in remap.renames(any_text=drawn).items():
         if source not in known:
             hint = f" Did you mean {nearest(source, known)}?" if known else ""
             raise UserError(f"data.ignore or data.remap names {source}, which is no class.{hint}")
-        numbered = None if drawn else meanings.rows.get(as_label(target))
+        numbered = None if drawn else naming.rows.get(as_label(target))
         renames[source] = numbered.name if numbered else target
     return renames
 
@@ -79,17 +83,17 @@ def _background(rows: dict[Label, Row]) -> str:
 
 
 def _merge(
-    meanings: Meanings, choices: Choices, drawn: bool, census: Census, notes: Notes
+    naming: LabelNames, remap: RemapSettings, drawn: bool, census: Census, notes: Notes
 ) -> tuple[list[str], LabelRules]:
     """Applies the rules that go by class name, and numbers the classes that remain."""
-    rows, renames = meanings.rows, _renames(meanings, choices, drawn)
-    background, rest = _background(rows), _rest_name(meanings, choices.rest, drawn)
+    rows, renames = naming.rows, _renames(naming, remap, drawn)
+    background, rest = _background(rows), _rest_name(naming, remap.rest, drawn)
     spared = {background, IGNORED, *renames.values()}
-    if choices.rules and not drawn:
-        spared |= {row.name for label, row in rows.items() if choices.translate(label) is not None}
+    if remap.rules and not drawn:
+        spared |= {row.name for label, row in rows.items() if remap.translate(label) is not None}
     finals, by_convention = {}, []
     for name in dict.fromkeys(row.name for row in rows.values()):
-        if name not in renames and name != IGNORED and choices.auto_ignore and is_ignored(name):
+        if name not in renames and name != IGNORED and remap.auto_ignore and is_ignored(name):
             finals[name] = IGNORED
             by_convention.append(name)
         else:
@@ -98,7 +102,7 @@ def _merge(
         notes.guesses.append(f"Ignored because of its name: {some(by_convention)} (data.ignore).")
 
     ordered = [name for name, final in finals.items() if name == final] + list(finals.values())
-    if rest and meanings.unknown:
+    if rest and naming.unknown:
         ordered.append(rest)
     names = [name for name in dict.fromkeys(ordered) if name != IGNORED]
     numbers = {name: index for index, name in enumerate(names)}
@@ -111,34 +115,34 @@ def _merge(
             *span,
             numbers.get(target, IGNORE) if is_name(as_label(target)) else table.get(as_label(target), IGNORE),
         )
-        for source, target in choices.rules
+        for source, target in remap.rules
         if (span := value_range(source))
     ]
     return names, LabelRules(
         table=table,
         ranges=tuple(ranges),
         rest=None if rest is None else numbers.get(rest, IGNORE),
-        palette=meanings.palette,
-        threshold=meanings.threshold,
-        named=meanings.named,
+        palette=naming.palette,
+        threshold=naming.threshold,
+        named=naming.named,
         aliases=aliases,
-        remap=choices.remap_text,
+        remap=remap.remap_text,
     )
 
 
-def _rest_name(meanings: Meanings, target: str | None, drawn: bool) -> str | None:
+def _rest_name(naming: LabelNames, target: str | None, drawn: bool) -> str | None:
     """The class that `*` leads to: a table of two classes names the foreground itself."""
-    names = list(dict.fromkeys(row.name for row in meanings.rows.values() if row.name != IGNORED))
-    if target in ("foreground", "1") and (len(names) == 2 or not meanings.named):
-        return names[1] if meanings.named else "foreground"
-    if target is not None and not drawn and as_label(target) in meanings.rows:
-        return meanings.rows[as_label(target)].name
+    names = list(dict.fromkeys(row.name for row in naming.rows.values() if row.name != IGNORED))
+    if target in ("foreground", "1") and (len(names) == 2 or not naming.named):
+        return names[1] if naming.named else "foreground"
+    if target is not None and not drawn and as_label(target) in naming.rows:
+        return naming.rows[as_label(target)].name
     return target
 
 
-def _colors(names: list[str], meanings: Meanings, rules: LabelRules) -> tuple[Color, ...]:
+def _colors(names: list[str], naming: LabelNames, rules: LabelRules) -> tuple[Color, ...]:
     given: dict[int, Color] = {}
-    for label, row in meanings.rows.items():
+    for label, row in naming.rows.items():
         color = row.color or (label_color(label) if isinstance(label, str) else None)
         if color and color not in given.values():
             given.setdefault(rules.table[label], color)

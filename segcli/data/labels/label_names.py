@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from segcli.config.data import DataConfig
-from segcli.data.labels import naming as namings
-from segcli.data.labels.census import Census
-from segcli.data.labels.choices import IGNORED, Choices, is_name
+from segcli.data.labels import table_fitting
+from segcli.data.labels.mask_census import Census
+from segcli.data.labels.remap_settings import IGNORED, RemapSettings, is_name
 from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored, plain
 from segcli.data.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.notes import Notes, counted, some
@@ -16,7 +16,7 @@ from segcli.errors import UserError
 
 
 @dataclass
-class Meanings:
+class LabelNames:
     """What each label is called, before the user's merging. The order is that of the classes."""
 
     rows: dict[Label, Row]
@@ -31,7 +31,7 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), plain(name)), name
 
 
-def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Meanings:
+def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> LabelNames:
     totals = census.totals("index")
     drawn = sorted(map(str, totals), key=_natural_order)
     listed = list(table.rows) if table else [Row(name) for name in drawn]
@@ -51,60 +51,63 @@ def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Meani
         )
     source = table.source if table else "the shapes' names, sorted"
     notes.guesses.append(f"The classes are the background and those of {source} (data.classes).")
-    return Meanings(rows, True, unknown=unknown, source=source)
+    return LabelNames(rows, True, unknown=unknown, source=source)
 
 
 def name_values(
-    census: Census, table: ClassTable | None, config: DataConfig, choices: Choices, notes: Notes
-) -> Meanings:
+    census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
+) -> LabelNames:
     modes = census.palette_modes(config)
     soft_mode = "color" if "color" in modes else "index"
-    threshold = _threshold(census, soft_mode, table, config, choices, notes)
+    threshold = _threshold(census, soft_mode, table, config, remap, notes)
     raw = {mode: census.totals(mode) for mode in modes}
     if threshold is not None:
         cut: Counter[Label] = Counter({0: 0, 255: 0})
         for label, count in raw[soft_mode].items():
             cut[255 if brightness(label) >= threshold else 0] += count
         raw = {soft_mode: cut}
-    same = _same_foreground(census, raw[next(iter(raw))], table, config, choices, notes)
-    totals = {mode: namings.translated(counts, choices) for mode, counts in raw.items()}
+    same = _same_foreground(census, raw[next(iter(raw))], table, config, remap, notes)
+    totals = {mode: table_fitting.translated(counts, remap) for mode, counts in raw.items()}
     for counts in totals.values() if same else ():
         counts[1] += counts.pop(255)
 
-    meanings = _by_table(table, totals, config, choices, notes) if table else None
-    if meanings is None:
-        meanings = _by_sorting(census, table, totals, choices, notes)
-    meanings.threshold = threshold
-    if not choices.rules and not census.has_palettes and (table is None or len(table.rows) <= 2):
-        _refuse_erased_foreground(census, meanings, totals[meanings.palette], notes)
+    naming = _by_table(table, totals, config, remap, notes) if table else None
+    if naming is None:
+        naming = _by_sorting(census, table, totals, remap, notes)
+    naming.threshold = threshold
+    if not remap.rules and not census.has_palettes and (table is None or len(table.rows) <= 2):
+        _refuse_erased_foreground(census, naming, totals[naming.palette], notes)
     if census.has_palettes:
-        how = "index" if meanings.palette == "index" else "colour"
+        how = "index" if naming.palette == "index" else "colour"
         notes.guesses.append(f"Palette masks are read by {how} (data.palette).")
     # So far the labels are those after the user's rules. Lead the files' own labels to them.
     targets = (
-        {label: choices.translate(label) for label in (*meanings.rows, *raw[meanings.palette])}
-        if choices.rules
+        {label: remap.translate(label) for label in (*naming.rows, *raw[naming.palette])}
+        if remap.rules
         else {}
     )
     moved = {label: target for label, target in targets.items() if target is not None} | (
         {255: 1} if same else {}
     )
     rows = {}
-    for label, row in meanings.rows.items():
+    for label, row in naming.rows.items():
         if label not in moved:
             rows[label] = row
         rows.update({source: row for source, target in moved.items() if target == label})
-    for source, target in sorted(moved.items(), key=lambda move: namings.label_order(move[0])):
+    for source, target in sorted(moved.items(), key=lambda move: table_fitting.label_order(move[0])):
         if is_name(target):
-            rows[source] = next(
-                (row for row in meanings.rows.values() if row.name == target), Row(str(target))
-            )
-    meanings.rows = rows
-    return meanings
+            rows[source] = next((row for row in naming.rows.values() if row.name == target), Row(str(target)))
+    naming.rows = rows
+    return naming
 
 
 def _threshold(
-    census: Census, palette: str, table: ClassTable | None, config: DataConfig, choices: Choices, notes: Notes
+    census: Census,
+    palette: str,
+    table: ClassTable | None,
+    config: DataConfig,
+    remap: RemapSettings,
+    notes: Notes,
 ) -> int | None:
     setting = str(config.threshold).lower()
     if setting != "auto":
@@ -118,7 +121,7 @@ def _threshold(
         )
         return cut
     lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
-    levels = len(census.totals(palette)) if lossy and not table and not choices.rules else 0
+    levels = len(census.totals(palette)) if lossy and not table and not remap.rules else 0
     if 2 < levels <= 8:
         notes.warnings.append(
             f"{lossy[0]}: a JPEG mask, so some of its {levels} values may come from compression. "
@@ -138,14 +141,14 @@ def _same_foreground(
     totals: Counter[Label],
     table: ClassTable | None,
     config: DataConfig,
-    choices: Choices,
+    remap: RemapSettings,
     notes: Notes,
 ) -> bool:
     """Whether some masks mark their foreground with 1 and the others with 255."""
     if (
         totals.keys() != {0, 1, 255}
-        or choices.rules
-        or not choices.auto_ignore
+        or remap.rules
+        or not remap.auto_ignore
         or (table and len(table.rows) > 2)
     ):
         return False
@@ -161,27 +164,31 @@ def _same_foreground(
 
 
 def _refuse_erased_foreground(
-    census: Census, meanings: Meanings, totals: Counter[Label], notes: Notes
+    census: Census, naming: LabelNames, totals: Counter[Label], notes: Notes
 ) -> None:
     """A few stray 1s must not turn masks of 0 and 255 into classes 0 and 1, with 255 ignored."""
-    if meanings.rows.get(255) != Row(IGNORED) or 255 in meanings.unknown or notes.problems:
+    if naming.rows.get(255) != Row(IGNORED) or 255 in naming.unknown or notes.problems:
         return
     others = [label for label in totals if label not in (0, 255)]
     pixels = sum(totals[label] for label in others)
     if others and pixels < min(totals[255] / 100, STRAY_SHARE * totals.total()):
         notes.problems.append(
             f"The masks hold 0 and 255, apart from {counted(pixels, 'pixel')} of {some(others)}, as in "
-            f"{census.file_with(others[0], meanings.palette)}. If 255 is the foreground, set "
+            f"{census.file_with(others[0], naming.palette)}. If 255 is the foreground, set "
             "data.threshold=128; if it is unlabelled, set data.ignore=255."
         )
 
 
 def _by_table(
-    table: ClassTable, totals: dict[str, Counter[Label]], config: DataConfig, choices: Choices, notes: Notes
-) -> Meanings | None:
-    palette, naming, share = namings.best_naming(table, totals, choices)
+    table: ClassTable,
+    totals: dict[str, Counter[Label]],
+    config: DataConfig,
+    remap: RemapSettings,
+    notes: Notes,
+) -> LabelNames | None:
+    palette, fit, share = table_fitting.best_fit(table, totals, remap)
     counts = totals[palette]
-    foreign = not namings.describes(naming, counts) and not all(isinstance(label, int) for label in counts)
+    foreign = not table_fitting.describes(fit, counts) and not all(isinstance(label, int) for label in counts)
     if share >= STRAY_SHARE and config.classes == "auto" and (foreign or table.tentative):
         if not table.tentative:
             notes.warnings.append(
@@ -189,10 +196,10 @@ def _by_table(
                 "Give the right table with data.classes."
             )
         return None
-    void, unknown = namings.strays_of(naming, counts, choices)
-    notes.guesses.append(f"The classes are those of {table.source}, {naming.how} (data.classes).")
-    rows = {**naming.rows, **_void_rows(void, notes)}
-    return Meanings(
+    void, unknown = table_fitting.strays_of(fit, counts, remap)
+    notes.guesses.append(f"The classes are those of {table.source}, {fit.how} (data.classes).")
+    rows = {**fit.rows, **_void_rows(void, notes)}
+    return LabelNames(
         rows, True, palette, unknown=Counter({label: counts[label] for label in unknown}), source=table.source
     )
 
@@ -201,28 +208,28 @@ def _by_sorting(
     census: Census,
     unfit: ClassTable | None,
     totals: dict[str, Counter[Label]],
-    choices: Choices,
+    remap: RemapSettings,
     notes: Notes,
-) -> Meanings:
+) -> LabelNames:
     """Without a table, each label is a class. A table that does not fit may still know the void colour."""
     palette, counts = next(iter(totals.items()))
     shown = census.palette_colors() if palette == "index" else {}
     indexed = any(index != color for index, color in shown.items())
     void: set[Label] = set()
-    if choices.auto_ignore:
-        void = namings.void_labels(set(counts), indexed)
+    if remap.auto_ignore:
+        void = table_fitting.void_labels(set(counts), indexed)
         void_rows = [row for row in unfit.rows if is_ignored(row.name)] if unfit else []
         void |= counts.keys() & {color_label(row.color) for row in void_rows if row.color}
     in_color = not all(isinstance(label, int) for label in counts)
-    blended = census.blended_colors(palette) & counts.keys() if in_color and choices.rest is None else set()
+    blended = census.blended_colors(palette) & counts.keys() if in_color and remap.rest is None else set()
     if blended:
         notes.warnings.append(
             f"Ignored as blends along edges: {counted(len(blended), 'colour')} that never fill an area, "
             f"as in {census.file_with(min(blended, key=str), palette)}. data.classes can list the real ones."
         )
-    labels = sorted(counts.keys() - void - blended, key=namings.label_order)
+    labels = sorted(counts.keys() - void - blended, key=table_fitting.label_order)
     names = [str(label) for label in labels]
-    if labels[:1] == [0] and (len(labels) <= 2 or choices.rest):
+    if labels[:1] == [0] and (len(labels) <= 2 or remap.rest):
         names[0] = "background"
         if len(labels) == 2:
             names[1] = "foreground"
@@ -232,31 +239,29 @@ def _by_sorting(
         label: Row(name, color=label_color(color) if has_hues else None)
         for label, name, color in zip(labels, names, colors, strict=True)
     }
-    if choices.rest is None:
+    if remap.rest is None:
         notes.guesses.append(
             f"There is no class table, so the {'colours' if in_color else 'values'} {some(labels, 12)} "
             "are the classes (data.classes)."
         )
-    return Meanings(rows | _void_rows(void, notes) | dict.fromkeys(blended, Row(IGNORED)), False, palette)
+    return LabelNames(rows | _void_rows(void, notes) | dict.fromkeys(blended, Row(IGNORED)), False, palette)
 
 
 def _void_rows(void: set[Label], notes: Notes) -> dict[Label, Row]:
     if void:
         notes.guesses.append(
-            f"Pixels labelled {some(sorted(void, key=namings.label_order))} are ignored (data.ignore)."
+            f"Pixels labelled {some(sorted(void, key=table_fitting.label_order))} are ignored (data.ignore)."
         )
     return dict.fromkeys(void, Row(IGNORED))
 
 
-def report_unknown(census: Census, meanings: Meanings, notes: Notes, cure: str | None = None) -> None:
-    share = sum(meanings.unknown.values()) / sum(sum(mask.counts) for mask in census.masks)
-    labels = [
-        label for label, _ in sorted(meanings.unknown.items(), key=lambda item: (-item[1], str(item[0])))
-    ]
+def report_unknown(census: Census, naming: LabelNames, notes: Notes, cure: str | None = None) -> None:
+    share = sum(naming.unknown.values()) / sum(sum(mask.counts) for mask in census.masks)
+    labels = [label for label, _ in sorted(naming.unknown.items(), key=lambda item: (-item[1], str(item[0])))]
     percent = f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
     found = (
-        f"{census.file_with(labels[0], meanings.palette)} holds the label {labels[0]}, which "
-        f"{meanings.source} lacks. Such labels ({some(labels, 8)}) cover {percent} of the pixels"
+        f"{census.file_with(labels[0], naming.palette)} holds the label {labels[0]}, which "
+        f"{naming.source} lacks. Such labels ({some(labels, 8)}) cover {percent} of the pixels"
     )
     if share < STRAY_SHARE:
         notes.warnings.append(f"{found}, and are ignored.")
@@ -265,4 +270,4 @@ def report_unknown(census: Census, meanings: Meanings, notes: Notes, cure: str |
         notes.problems.append(
             f"{found}. {cure}, merge them (data.remap) or ignore them (data.ignore={labels[0]})."
         )
-    meanings.rows.update(dict.fromkeys(labels, Row(IGNORED)))
+    naming.rows.update(dict.fromkeys(labels, Row(IGNORED)))

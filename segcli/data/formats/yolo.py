@@ -10,17 +10,16 @@ import numpy as np
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
-from segcli.data.labels.discovery import chosen_table, find_table
+from segcli.data.labels.table_search import chosen_table, find_table
 from segcli.data.labels.tables import ClassTable, Row, is_background
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.keys import UNRELATED, Entry, Matcher, by_folder, describe_folders
-from segcli.data.layouts.tree import Tree, selects
-from segcli.data.layouts.words import SPLIT_WORDS
 from segcli.data.masks import RawMask
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.keys import UNRELATED, Entry, Matcher, by_folder, describe_folders
+from segcli.data.pairing.tree import Tree, selects
+from segcli.data.pairing.words import SPLIT_WORDS
 from segcli.data.textfiles import head, lines_of, read_lines, read_yaml
 from segcli.errors import UserError
 
-TRIED = "YOLO polygons in labels/x.txt"
 _OBJECT = re.compile(r"\s*\d+(\.0*)?([\s,]+[-+.\deE]+){4,}\s*")
 
 

@@ -48,7 +48,7 @@ def _items(setting: Any, key: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Choices:
+class RemapSettings:
     rules: tuple[tuple[str, str], ...]
     """FROM and TO as written. What data.ignore lists comes first, with the target `ignore`."""
     rest: str | None
@@ -57,7 +57,7 @@ class Choices:
     remap_text: str
 
     @classmethod
-    def of(cls, config: DataConfig) -> "Choices":
+    def of(cls, config: DataConfig) -> "RemapSettings":
         ignored = _items(config.ignore, "ignore")
         listed = [item for item in ignored if item.lower() not in ("auto", "none", "null")]
         auto_ignore = bool(ignored) and not {"none", "null"} & {item.lower() for item in ignored}

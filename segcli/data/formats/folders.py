@@ -6,16 +6,14 @@ from dataclasses import replace
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import LOSSY_SUFFIXES
-from segcli.data.layouts.beside import match_beside
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.keys import UNRELATED, Entry, Match, Matcher, by_folder, describe_folders
-from segcli.data.layouts.tree import Tree, selects
-from segcli.data.layouts.words import MASK_WORDS, rank, words_of
 from segcli.data.masks import MaskFiles
 from segcli.data.notes import counted, some
+from segcli.data.pairing.beside import match_beside
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.keys import UNRELATED, Entry, Match, Matcher, by_folder, describe_folders
+from segcli.data.pairing.tree import Tree, selects
+from segcli.data.pairing.words import MASK_WORDS, rank, words_of
 from segcli.errors import UserError
-
-TRIED = "images/ with masks/ (or labels, annotations, gt), x.jpg with x_mask.png or x.png"
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:

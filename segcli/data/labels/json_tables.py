@@ -12,7 +12,7 @@ _VALUES = ("pixel_value", "value", "id", "index", "class_id", "label_id")
 _COLORS = ("color", "colour", "rgb", "color_rgb")
 
 
-def parse_nested_table(document: Any, source: str, held: bool = False) -> ClassTable:
+def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTable:
     """With `held`, the classes must lie under a key such as `names`: the file has other uses."""
     colors = None
     while isinstance(document, dict):

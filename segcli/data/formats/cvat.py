@@ -10,15 +10,14 @@ from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name, parse_color
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.layouts.words import split_of
 from segcli.data.limits import MAX_ANNOTATION_BYTES, MAX_NESTING
 from segcli.data.masks import RawMask
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import decode_text, head, read_bytes, too_deep
 from segcli.errors import UserError
 
-TRIED = "CVAT XML"
 Shape = tuple[str, dict[str, str]]
 
 

@@ -3,21 +3,20 @@
 import re
 
 from segcli.config.data import DataConfig
-from segcli.data.labels import known
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import split_of
+from segcli.data.labels import public_tables
 from segcli.data.masks import MaskFiles
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree
+from segcli.data.pairing.words import split_of
 
-TRIED = "x_leftImg8bit.png with x_gtFine_labelIds.png"
 _LABELLED = re.compile("_gt(Fine|Coarse)?_")
 _ENDINGS = {
-    "_gtFine_labelIds": known.CITYSCAPES_IDS,
-    "_gtFine_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
-    "_gtCoarse_labelIds": known.CITYSCAPES_IDS,
-    "_gtCoarse_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
-    "_gt_labelIds": known.CITYSCAPES_IDS,
-    "_gt_labelTrainIds": known.CITYSCAPES_TRAIN_IDS,
+    "_gtFine_labelIds": public_tables.CITYSCAPES_IDS,
+    "_gtFine_labelTrainIds": public_tables.CITYSCAPES_TRAIN_IDS,
+    "_gtCoarse_labelIds": public_tables.CITYSCAPES_IDS,
+    "_gtCoarse_labelTrainIds": public_tables.CITYSCAPES_TRAIN_IDS,
+    "_gt_labelIds": public_tables.CITYSCAPES_IDS,
+    "_gt_labelTrainIds": public_tables.CITYSCAPES_TRAIN_IDS,
 }
 
 

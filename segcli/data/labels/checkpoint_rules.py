@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import replace
 
 from segcli.config.data import DataConfig
-from segcli.data.labels import naming as namings
-from segcli.data.labels.census import Census
-from segcli.data.labels.choices import IGNORED, Choices, as_label, is_name
-from segcli.data.labels.classes import has_shapes
-from segcli.data.labels.meanings import Meanings, report_unknown
+from segcli.data.labels import table_fitting
+from segcli.data.labels.class_list import has_shapes
+from segcli.data.labels.label_names import LabelNames, report_unknown
+from segcli.data.labels.mask_census import Census
+from segcli.data.labels.remap_settings import IGNORED, RemapSettings, as_label, is_name
 from segcli.data.labels.tables import ClassTable, is_background, is_ignored, plain
 from segcli.data.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.notes import Notes
@@ -19,11 +19,9 @@ def rules_for(
     census: Census, table: ClassTable | None, config: DataConfig, spec: DataSpec, notes: Notes
 ) -> LabelRules:
     """The checkpoint's rules, with whatever these files need added. On its own data, just those rules."""
-    rules, choices = spec.labels, Choices.of(config)
-    if choices.remap_text == rules.remap:  # The rules have it built in.
-        choices = replace(
-            choices, rules=tuple(rule for rule in choices.rules if rule[1] == IGNORED), rest=None
-        )
+    rules, remap = spec.labels, RemapSettings.of(config)
+    if remap.remap_text == rules.remap:  # The rules have it built in.
+        remap = replace(remap, rules=tuple(rule for rule in remap.rules if rule[1] == IGNORED), rest=None)
     by_name = {
         plain(name): index
         for name, index in (*rules.aliases.items(), *zip(spec.classes, range(len(spec.classes)), strict=True))
@@ -31,15 +29,15 @@ def rules_for(
     if has_shapes(census):
         rules = replace(rules, threshold=None)
         totals = census.totals("index")
-        classes = {label: _shape_class(str(label), rules, choices, by_name) for label in totals}
+        classes = {label: _shape_class(str(label), rules, remap, by_name) for label in totals}
     else:
         rules = _for_these_files(census, config, rules)
         totals = census.totals(rules.palette)
-        classes = _value_classes(totals, table, replace(spec, labels=rules), choices, by_name, notes)
+        classes = _value_classes(totals, table, replace(spec, labels=rules), remap, by_name, notes)
     unknown = Counter({label: totals[label] for label, index in classes.items() if index is None})
     if unknown:
-        meanings = Meanings({}, True, rules.palette, unknown=unknown, source="the model's class table")
-        report_unknown(census, meanings, notes, cure="Use masks with the model's labels")
+        naming = LabelNames({}, True, rules.palette, unknown=unknown, source="the model's class table")
+        report_unknown(census, naming, notes, cure="Use masks with the model's labels")
     added = {
         label: IGNORE if index is None else index
         for label, index in classes.items()
@@ -50,12 +48,12 @@ def rules_for(
     return replace(rules, table={**rules.table, **added})
 
 
-def _shape_class(name: str, rules: LabelRules, choices: Choices, by_name: dict[str, int]) -> int | None:
-    target = choices.renames(any_text=True).get(name)
+def _shape_class(name: str, rules: LabelRules, remap: RemapSettings, by_name: dict[str, int]) -> int | None:
+    target = remap.renames(any_text=True).get(name)
     if target is None and name in rules.table:
         return rules.table[name]
     if target is None and plain(name) not in by_name and not is_ignored(name):
-        target = choices.rest
+        target = remap.rest
     name = target or name
     return by_name.get(plain(name), IGNORE if is_ignored(name) else rules.rest)
 
@@ -82,16 +80,16 @@ def _for_these_files(census: Census, config: DataConfig, rules: LabelRules) -> L
 
 
 def _own_names(
-    table: ClassTable | None, totals: Counter[Label], rules: LabelRules, choices: Choices
+    table: ClassTable | None, totals: Counter[Label], rules: LabelRules, remap: RemapSettings
 ) -> dict[Label, str]:
     """What the data's own table calls each label."""
     if table is None or not rules.named or rules.threshold is not None:
         return {}
-    _, naming, share = namings.best_naming(table, {rules.palette: totals}, choices)
+    _, fit, share = table_fitting.best_fit(table, {rules.palette: totals}, remap)
     # Matching names to sorted labels is a guess that fewer files can change.
-    if share >= STRAY_SHARE or naming.how == namings.BY_SORTING:
+    if share >= STRAY_SHARE or fit.how == table_fitting.BY_SORTING:
         return {}
-    return {label: row.name for label, row in naming.rows.items()}
+    return {label: row.name for label, row in fit.rows.items()}
 
 
 def _other_encoding(labels: set[Label], spec: DataSpec) -> dict[Label, int]:
@@ -111,25 +109,25 @@ def _value_classes(
     totals: Counter[Label],
     table: ClassTable | None,
     spec: DataSpec,
-    choices: Choices,
+    remap: RemapSettings,
     by_name: dict[str, int],
     notes: Notes,
 ) -> dict[Label, int | None]:
-    rules, renames = spec.labels, choices.renames(any_text=False)
-    own = _own_names(table, totals, rules, choices)
+    rules, renames = spec.labels, remap.renames(any_text=False)
+    own = _own_names(table, totals, rules, remap)
     recoded = _other_encoding(set(totals), spec) if rules.threshold is None else {}
-    void = namings.void_labels(set(totals), indexed=True) if choices.auto_ignore else set()
+    void = table_fitting.void_labels(set(totals), indexed=True) if remap.auto_ignore else set()
 
     def named(name: str) -> int | None:
         return by_name.get(plain(name), IGNORE if is_ignored(name) else None)
 
     classes: dict[Label, int | None] = {}
     for label in totals:
-        target = choices.translate(label)
+        target = remap.translate(label)
         if target is None:
             target = renames.get(own.get(label, ""))
-        if target is None and choices.rest is not None and label != 0 and label not in void:
-            target = as_label(choices.rest)
+        if target is None and remap.rest is not None and label != 0 and label not in void:
+            target = as_label(remap.rest)
         index = recoded.get(label) if recoded else rules.class_of(label)
         if target is not None:
             index = named(str(target)) if is_name(target) else rules.class_of(target)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import IMAGE_SUFFIXES
-from segcli.data.labels import known
-from segcli.data.labels.nested_tables import parse_nested_table
+from segcli.data.labels import public_tables
+from segcli.data.labels.json_tables import parse_json_table
 from segcli.data.labels.tables import ClassTable, NotATableError, Row, parse_integer, plain
 from segcli.data.labels.text_tables import parse_text_table
 from segcli.data.limits import MAX_TABLE_BYTES
@@ -35,13 +35,13 @@ _HOLDER_NAMES = re.compile(r"dataset|meta|config")
 def read_table(path: str, source: str | None = None, held: bool = False) -> ClassTable:
     suffix, source = Path(path).suffix.lower(), source or path
     if suffix == ".json":
-        table = parse_nested_table(read_json(path, MAX_TABLE_BYTES), source, held)
+        table = parse_json_table(read_json(path, MAX_TABLE_BYTES), source, held)
         is_supervisely = Path(path).stem == "obj_class_to_machine_color"
         if is_supervisely and all(row.color != (0, 0, 0) for row in table.rows):
             return ClassTable((Row("background", color=(0, 0, 0)), *table.rows), source)
         return table
     if suffix in _YAML:
-        return parse_nested_table(read_yaml(path), source, held)
+        return parse_json_table(read_yaml(path), source, held)
     table = parse_text_table(read_lines(path, MAX_TABLE_BYTES), source)
     if Path(path).name.lower().startswith("objectinfo") and table.rows[0].value == 1:
         return ClassTable((Row("unlabeled", 0), *table.rows), source)  # As ADE20K's benchmark does.
@@ -52,14 +52,14 @@ def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
     """The table that the user gave, if any."""
     choice = config.classes
     if isinstance(choice, list | tuple | dict):
-        return parse_nested_table(choice if isinstance(choice, dict) else list(choice), "data.classes")
+        return parse_json_table(choice if isinstance(choice, dict) else list(choice), "data.classes")
     if choice is None or str(choice).lower() in ("auto", "none"):
         return None
     for path in (expand_home(str(choice)), root / str(choice)):
         if os.path.isfile(path):  # noqa: PTH113 - Path raises on overlong names.
             return read_table(str(path))
     if "," in str(choice) and Path(str(choice)).suffix.lower() not in _SUFFIXES:
-        return parse_nested_table(str(choice).split(","), "data.classes")
+        return parse_json_table(str(choice).split(","), "data.classes")
     raise UserError(
         f"data.classes={choice} is no file, here or in {root}. Give a file, or a list such as [sky,road]."
     )
@@ -92,7 +92,7 @@ def find_table(root: Path, files: Files) -> ClassTable | None:
             (sure if is_sure else likely).append(table)
     if tables := sure or likely:
         return _merge(tables)
-    return known.by_folders({folder for folder, _, _ in files.values()})
+    return public_tables.by_folders({folder for folder, _, _ in files.values()})
 
 
 def _lists_images(text: str, stems: set[str]) -> bool:

@@ -9,15 +9,14 @@ from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.layouts.words import split_of
 from segcli.data.masks import RawMask
 from segcli.data.notes import counted, some
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import head, read_json
 from segcli.errors import UserError
 
-TRIED = "COCO JSON"
 Owners = dict[str, dict[str | None, str]]
 """For each image and split, the file that labels it."""
 _KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')

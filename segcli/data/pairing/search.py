@@ -1,32 +1,18 @@
-"""Step one: find the pairs.
-
-A format is a module with `find(tree, config) -> Finding` and a line `TRIED` for the error message,
-listed below and in `segcli.config.data.LAYOUTS`.
-"""
+"""Chooses the format that explains a data folder, and completes its pairs."""
 
 import re
 from collections import Counter, defaultdict
 
-from segcli.config.data import LAYOUTS, DataConfig
-from segcli.data.layouts import cityscapes, coco, cvat, folders, labelme, lists, voc, yolo
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.tree import Tree, parts_of, selects
-from segcli.data.layouts.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
+from segcli.config.checks import one_of
+from segcli.config.data import DataConfig
+from segcli.data.formats import FORMATS, lists
 from segcli.data.masks import MaskFiles
 from segcli.data.notes import Notes, counted, some
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, parts_of, selects
+from segcli.data.pairing.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
 from segcli.errors import UserError
 
-_FORMATS = {
-    "cityscapes": cityscapes,
-    "voc": voc,
-    "lists": lists,
-    "folders": folders,
-    "coco": coco,
-    "labelme": labelme,
-    "cvat": cvat,
-    "yolo": yolo,
-}
-_DRAWN = ("coco", "labelme", "cvat", "yolo")
 _BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
 _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
 
@@ -36,11 +22,12 @@ def find_pairs(tree: Tree, config: DataConfig) -> Finding:
     for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
         if pattern and not any(selects(pattern, file) for file in tree.files):
             raise UserError(f"data.{key}={pattern} selects no file in {tree.root}.\n{_contents(tree)}")
-    tried = LAYOUTS if config.layout == "auto" else (config.layout,)
+    one_of("data.layout", config.layout, ("auto", *FORMATS))
+    tried = tuple(FORMATS) if config.layout == "auto" else (config.layout,)
     best, failures = Finding(), Notes()
     for layout in tried:
         try:
-            finding = _FORMATS[layout].find(tree, config)
+            finding = FORMATS[layout].find(tree, config)
         except UserError as error:
             finding = Finding(notes=Notes(problems=[str(error)]))
         finding.layout = layout
@@ -54,13 +41,12 @@ def find_pairs(tree: Tree, config: DataConfig) -> Finding:
                 break
     if not best.pairs:
         failures.raise_problems(most=20)
-        attempts = "".join(f"\n  {layout}: {_FORMATS[layout].TRIED}" for layout in tried)
         raise UserError(
-            f"No image with labels was found in {tree.root}. Tried:{attempts}\n{_contents(tree)}\n"
+            f"No image with labels was found in {tree.root}.\n{_contents(tree)}\n"
             "Name the folders with data.images and data.masks, or the files with data.image_pattern and "
             "data.mask_pattern."
         )
-    if best.layout in _DRAWN:
+    if FORMATS[best.layout].drawn:
         best.notes.guesses.append(
             "Pixels outside every shape are background; where shapes overlap, the smaller wins."
         )

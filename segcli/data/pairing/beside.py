@@ -7,9 +7,9 @@ import numpy as np
 
 from segcli.data.decoding import LOSSY_SUFFIXES, Decoding, decode
 from segcli.data.images import bands_of
-from segcli.data.layouts.keys import Entry, Match
-from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import VISUALISATION_WORDS, folded
+from segcli.data.pairing.keys import Entry, Match
+from segcli.data.pairing.tree import Tree
+from segcli.data.pairing.words import VISUALISATION_WORDS, folded
 from segcli.errors import UserError
 
 _ENDING = re.compile(r"(.+?)([ _.-]+[^\W\d_]+)")

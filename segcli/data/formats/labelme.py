@@ -13,14 +13,13 @@ from segcli.data import painting
 from segcli.data.decoding import Decoding, decode
 from segcli.data.images import bands_of
 from segcli.data.labels.tables import clean_name
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.layouts.words import split_of
 from segcli.data.masks import RawMask
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import head, read_json
 from segcli.errors import UserError
 
-TRIED = "LabelMe JSON"
 _KEYS = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
 # As LabelMe's own converters draw them.
 _LINE_WIDTH = 10

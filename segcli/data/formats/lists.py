@@ -6,9 +6,11 @@ from collections import Counter, defaultdict
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import IMAGE_SUFFIXES
-from segcli.data.layouts.finding import Finding, Pair
-from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.layouts.words import (
+from segcli.data.masks import MaskFiles
+from segcli.data.notes import Notes, counted, some
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.words import (
     MASK_WORDS,
     SPLIT_WORDS,
     folded,
@@ -17,12 +19,9 @@ from segcli.data.layouts.words import (
     split_words,
     words_of,
 )
-from segcli.data.masks import MaskFiles
-from segcli.data.notes import Notes, counted, some
 from segcli.data.textfiles import head, lines_of, read_lines
 from segcli.errors import UserError
 
-TRIED = "text or CSV files with an image and its mask on each line"
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _ENDING = "(?:" + "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES)) + ")"
 _PATH = re.compile(rf"""[\s,;|"']*+(.+?{_ENDING})(?=[\s,;|"']|$)""", re.IGNORECASE)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from segcli.data.labels.choices import IGNORED, Choices, is_name
-from segcli.data.labels.known import VOC_INDICES
+from segcli.data.labels.public_tables import VOC_INDICES
+from segcli.data.labels.remap_settings import IGNORED, RemapSettings, is_name
 from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.masks import STRAY_SHARE
 from segcli.data.spec import Label, color_label, label_color
@@ -19,7 +19,7 @@ _WAYS = (BY_VALUE, BY_COLOR, BY_POSITION, BY_VOC_COLOR, BY_SORTING)
 
 
 @dataclass
-class Naming:
+class TableFit:
     rows: dict[Label, Row]
     """In the order of the classes."""
     how: str
@@ -31,11 +31,11 @@ def label_order(label: Label) -> tuple[int, int, int, int]:
     return (0, *color) if color else (label, 0, 0, 0) if isinstance(label, int) else (2**63, 0, 0, 0)
 
 
-def translated(totals: Counter[Label], choices: Choices) -> Counter[Label]:
+def translated(totals: Counter[Label], remap: RemapSettings) -> Counter[Label]:
     """The totals after the user's rules, without the labels that those rules settle."""
     result: Counter[Label] = Counter()
     for label, count in totals.items():
-        target = choices.translate(label) if choices.rules else None
+        target = remap.translate(label) if remap.rules else None
         if target is None or not is_name(target):
             result[label if target is None else target] += count
     return result
@@ -56,25 +56,25 @@ def void_labels(labels: set[Label], indexed: bool) -> set[Label]:
     return void
 
 
-def _namings(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[Naming]:
+def _fits(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[TableFit]:
     by_value = sorted(
         ((value, row) for value, row in zip(table.values(), table.rows, strict=True) if value is not None),
         key=lambda entry: entry[0],
     )
     if table.has_values:
-        yield Naming(dict(by_value), BY_VALUE)
+        yield TableFit(dict(by_value), BY_VALUE)
     if table.has_colors:
         rows: dict[Label, Row] = {}
         for row in table.rows:
             if row.color:
                 rows.setdefault(color_label(row.color), row)
-        yield Naming(rows, BY_COLOR)
+        yield TableFit(rows, BY_COLOR)
     if not table.has_values:
-        yield Naming(dict(by_value), BY_POSITION)
+        yield TableFit(dict(by_value), BY_POSITION)
     if not table.has_colors and not all(isinstance(label, int) for label in labels):
         palette = {index: color for color, index in VOC_INDICES.items()}
         in_palette = {color_label(palette[value]): row for value, row in by_value if value in palette}
-        yield Naming(in_palette, BY_VOC_COLOR)
+        yield TableFit(in_palette, BY_VOC_COLOR)
     ordered = sorted(labels, key=label_order)
     listed = [row for value, row in by_value if value >= 0]
     if len(listed) == 1 and len(ordered) == 2 and not is_background(listed[0].name):
@@ -88,43 +88,43 @@ def _namings(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[
     elif {0, 1} <= labels and not explicit:
         return
     if len(listed) == len(ordered):
-        yield Naming(dict(zip(ordered, listed, strict=True)), BY_SORTING)
+        yield TableFit(dict(zip(ordered, listed, strict=True)), BY_SORTING)
 
 
-def strays_of(naming: Naming, totals: Counter[Label], choices: Choices) -> tuple[set[Label], set[Label]]:
+def strays_of(fit: TableFit, totals: Counter[Label], remap: RemapSettings) -> tuple[set[Label], set[Label]]:
     """The labels that the table lacks: those that are void by convention, and the others."""
-    lacking = totals.keys() - naming.rows.keys()
-    void = void_labels(set(totals), naming.how != BY_COLOR) if choices.auto_ignore else set()
-    if choices.auto_ignore and naming.how in (BY_VALUE, BY_POSITION) and totals.keys() - {0, 255}:
-        void |= {255} if 254 not in totals and len(naming.rows) > 1 else set()
+    lacking = totals.keys() - fit.rows.keys()
+    void = void_labels(set(totals), fit.how != BY_COLOR) if remap.auto_ignore else set()
+    if remap.auto_ignore and fit.how in (BY_VALUE, BY_POSITION) and totals.keys() - {0, 255}:
+        void |= {255} if 254 not in totals and len(fit.rows) > 1 else set()
     return lacking & void, lacking - void
 
 
-def best_naming(
-    table: ClassTable, totals: dict[str, Counter[Label]], choices: Choices
-) -> tuple[str, Naming, float]:
-    """The palette mode and the naming that fit the masks best, and the share of pixels left unknown."""
+def best_fit(
+    table: ClassTable, totals: dict[str, Counter[Label]], remap: RemapSettings
+) -> tuple[str, TableFit, float]:
+    """The palette mode and the fit that fit the masks best, and the share of pixels left unknown."""
     candidates = []
-    explicit = any(target == IGNORED for _, target in choices.rules)
+    explicit = any(target == IGNORED for _, target in remap.rules)
     for palette, counts in totals.items():
         whole = max(sum(counts.values()), 1)
         common = {label for label, count in counts.items() if count >= STRAY_SHARE * whole / 10}
         for labels in (set(counts), common):
-            void = void_labels(labels, False) if choices.auto_ignore else set()
-            for naming in _namings(table, labels - void, explicit):
-                share = sum(counts[label] for label in strays_of(naming, counts, choices)[1]) / whole
+            void = void_labels(labels, False) if remap.auto_ignore else set()
+            for fit in _fits(table, labels - void, explicit):
+                share = sum(counts[label] for label in strays_of(fit, counts, remap)[1]) / whole
                 # A palette's indices are always small numbers, so they fit a list of colours by chance.
                 chance = (
-                    naming.how == BY_POSITION and table.has_colors and palette == "index" and len(totals) > 1
+                    fit.how == BY_POSITION and table.has_colors and palette == "index" and len(totals) > 1
                 )
                 misfit = max(share * (share >= STRAY_SHARE), 0.5 * chance)
-                # Tiny defects are under the stray share, but a naming that drops them leaves one class.
-                lone = len(counts.keys() & naming.rows.keys()) < 2
-                doubt = (misfit, lone, naming.how == BY_SORTING, share, _WAYS.index(naming.how))
-                candidates.append((doubt, (palette, naming, share)))
+                # Tiny defects are under the stray share, but a fit that drops them leaves one class.
+                lone = len(counts.keys() & fit.rows.keys()) < 2
+                doubt = (misfit, lone, fit.how == BY_SORTING, share, _WAYS.index(fit.how))
+                candidates.append((doubt, (palette, fit, share)))
     return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def describes(naming: Naming, totals: Counter[Label]) -> bool:
+def describes(fit: TableFit, totals: Counter[Label]) -> bool:
     """Whether any class of the table occurs in the masks at all."""
-    return any(label in totals and not is_ignored(row.name) for label, row in naming.rows.items())
+    return any(label in totals and not is_ignored(row.name) for label, row in fit.rows.items())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from segcli.data.layouts.words import (
+from segcli.data.pairing.words import (
     MARKER_WORDS,
     MASK_WORDS,
     SPLIT_WORDS,

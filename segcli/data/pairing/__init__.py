@@ -1,0 +1,1 @@
+"""Finds the files under a data folder, and pairs images with their labels."""
