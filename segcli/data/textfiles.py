@@ -5,24 +5,25 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import charset_normalizer
 import yaml
 
 from segcli.config.values import parse_yaml
-from segcli.data.limits import MAX_ANNOTATION_BYTES, MAX_NESTING, MAX_TABLE_BYTES
+from segcli.data.limits import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES
 from segcli.errors import UserError
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
-_JSON_STRING = re.compile(rb'"[^"]*"')
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_MOST_YAML_VALUES = 1_000_000
 
 
-def decode_text(content: bytes) -> str:
-    """Unicode in any of its forms, or else Windows-1252, in which Excel saves CSV."""
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+def read_text(path: str, limit: int = MAX_ANNOTATION_BYTES) -> str:
+    # No threshold: run lengths and base64 are text, however little they look like language.
+    match = charset_normalizer.from_bytes(
+        read_bytes(path, limit), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100
+    ).best()
+    if match is None:
+        raise UserError(f"{path}: not text in a known encoding. Save it as UTF-8.")
+    return str(match)
 
 
 def read_bytes(path: str, limit: int) -> bytes:
@@ -53,28 +54,14 @@ def lines_of(text: str) -> list[str]:
 
 
 def read_lines(path: str, limit: int = MAX_ANNOTATION_BYTES) -> list[str]:
-    return lines_of(decode_text(read_bytes(path, limit)))
-
-
-def too_deep(path: str) -> UserError:
-    return UserError(f"{path}: nested past the limit of {MAX_NESTING} levels. Export it again.")
-
-
-def json_depth(text: str) -> int:
-    unescaped = text.encode("utf-8", "replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    brackets = _JSON_STRING.sub(b"", unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b""))
-    codes = np.frombuffer(brackets.replace(b'"', b""), np.uint8)
-    steps = np.where((codes == ord("[")) | (codes == ord("{")), np.int8(1), np.int8(-1))
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+    return lines_of(read_text(path, limit))
 
 
 def read_json(path: str, limit: int = MAX_ANNOTATION_BYTES) -> Any:
-    text = decode_text(read_bytes(path, limit)).strip("\ufeff\x1a")
-    if json_depth(text) > MAX_NESTING:
-        raise too_deep(path)
+    text = read_text(path, limit).strip("\ufeff\x1a")
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid JSON ({error}). Mend it or export it again.") from None
 
 
@@ -82,14 +69,19 @@ def read_yaml(path: str) -> Any:
     """Every scalar stays text, so that the class names `no` and `010` survive."""
     text = "\n".join(read_lines(path, MAX_TABLE_BYTES))
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise too_deep(path)
+        if _unfolded_size(yaml.compose(text, yaml.BaseLoader), {}) > _MOST_YAML_VALUES:
+            raise UserError(f"{path}: its aliases unfold to over a million values. Write the values out.")
         return parse_yaml(text)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        cause = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
+        cause = getattr(error, "problem", None) or getattr(error, "reason", "nested too deeply")
         raise UserError(f"{path}{where}: not valid YAML ({cause}). Mend that line.") from None
+
+
+def _unfolded_size(node: Any, sizes: dict[int, int]) -> int:
+    """The number of values, counting an alias each time that it is used."""
+    if id(node) not in sizes:
+        parts = node.value if isinstance(node, yaml.CollectionNode) else node if type(node) is tuple else ()
+        sizes[id(node)] = 1 + sum(_unfolded_size(part, sizes) for part in parts)
+    return sizes[id(node)]

@@ -235,7 +235,7 @@ def test_damaged_coco_objects_are_named(tmp_path, shape, words):
 def test_limits_on_annotation_files(tmp_path):
     save(tmp_path / "a.png", photo())
     save(tmp_path / "coco.json", '{"images": ' + "[" * 100_000)
-    assert "nested past the limit" in refusal(tmp_path)
+    assert "coco.json: not valid JSON" in refusal(tmp_path)
     with (tmp_path / "coco.json").open("ab") as file:
         file.truncate(textfiles.MAX_ANNOTATION_BYTES + 1)
     assert "past the limit of 2,048 MiB" in refusal(tmp_path)

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import json
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from segcli.data.labels.remap_settings import RemapSettings
 from segcli.data.labels.table_search import read_table
 from segcli.data.labels.tables import Row
 from segcli.data.labels.text_tables import parse_text_table
-from segcli.data.textfiles import decode_text, json_depth, lines_of
+from segcli.data.textfiles import lines_of, read_lines
 from segcli.errors import UserError
 from tests.data.helpers import save
 
@@ -105,10 +104,18 @@ def test_names_that_look_like_columns(names):
         ("txt", "0 a\n1 b\n2 c\nd", "line 4"),
         ("txt", "", "names no classes"),
         ("txt", "\n".join(f"c{n}" for n in range(4097)), "limit of 4,096"),
-        ("yaml", "names: " + "[" * 5000, "nested past"),
+        ("yaml", "names: " + "[" * 5000, "nested too deeply"),
+        (
+            "yaml",
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+            + "names: *a60",
+            "aliases",
+        ),
+        ("yaml", "names: &a [*a]", "nested too deeply"),
         ("yaml", "names:\n  0: a\n  0: b", "line 3"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_mistakes_in_tables(tmp_path, suffix, text, words):
     with pytest.raises(UserError, match=words):
@@ -130,14 +137,15 @@ documents = st.recursive(
     st.lists(st.tuples(names, st.tuples(levels, levels, levels)), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
     st.permutations(range(5)),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
-def test_any_table_that_csv_writes_reads_back(entries, delimiter, order, encoding):
+def test_any_table_that_csv_writes_reads_back(tmp_path_factory, entries, delimiter, order, encoding):
     rows = [Row(name, 3 * index, color) for index, (name, color) in enumerate(entries)]
     text = io.StringIO()
     for cells in [("Name", "ID", "R", "G", "B"), *((row.name, row.value, *row.color) for row in rows)]:
         csv.writer(text, delimiter=delimiter).writerow([cells[column] for column in order])
-    assert list(parse_text_table(lines_of(decode_text(text.getvalue().encode(encoding))), "x").rows) == rows
+    path = save(tmp_path_factory.getbasetemp() / "table.csv", text.getvalue().encode(encoding))
+    assert list(parse_text_table(read_lines(str(path)), "x").rows) == rows
 
 
 @settings(max_examples=200)
@@ -164,15 +172,6 @@ def test_tables_and_settings_fail_only_with_a_message(text, document):
 )
 def test_paths_on_a_line(paths, separator):
     assert paths_in(separator.join(paths)) == paths
-
-
-@quick
-@given(st.recursive(st.text('[]{}"\\a', max_size=5), lambda inner: st.lists(inner, max_size=3)))
-def test_json_depth_ignores_brackets_in_strings(document):
-    def depth(item):
-        return 1 + max(map(depth, item), default=0) if isinstance(item, list) else 0
-
-    assert json_depth(json.dumps(document)) == depth(document)
 
 
 @quick

@@ -10,12 +10,11 @@ from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name, parse_color
-from segcli.data.limits import MAX_ANNOTATION_BYTES, MAX_NESTING
 from segcli.data.masks import RawMask
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, parts_of
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import decode_text, head, read_bytes, too_deep
+from segcli.data.textfiles import head, read_text
 from segcli.errors import UserError
 
 Shape = tuple[str, dict[str, str]]
@@ -61,19 +60,13 @@ def _draw(kind: str, fields: dict[str, str], size: tuple[int, int]) -> painting.
 
 
 def _parse(path: str) -> ElementTree.Element:
-    text = decode_text(read_bytes(path, MAX_ANNOTATION_BYTES)).lstrip()
+    text = read_text(path).lstrip()
     if "<!ENTITY" in text:
         raise UserError(f"{path}: defines XML entities, which CVAT never writes. Export it again.")
     try:
-        root = ElementTree.fromstring(text)
+        return ElementTree.fromstring(text)
     except ElementTree.ParseError as error:
         raise UserError(f"{path}: not valid XML ({error}). Export it again.") from None
-    level = [root]
-    for _ in range(MAX_NESTING):
-        level = [child for element in level for child in element]
-    if level:
-        raise too_deep(path)
-    return root
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
