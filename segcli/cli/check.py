@@ -13,9 +13,11 @@ from rich.text import Text
 
 from segcli import console
 from segcli.cli.common import command
+from segcli.errors import UserError
 
 if TYPE_CHECKING:
     from segcli.data import Dataset
+    from segcli.data.notes import Notes
 
 _MOST_ROWS = 40
 
@@ -33,17 +35,26 @@ def check(
         Path | None, typer.Option(metavar="FILE", help="Write a picture of images with their masks.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    list_files: Annotated[bool, typer.Option("--list", help="List which image is in which split.")] = False,
 ) -> None:
     """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
     from segcli.config import compose
     from segcli.data.dataset import inspect
+    from segcli.data.notes import Notes
     from segcli.data.preview import check_preview_path, write_preview
 
-    if preview is not None:
-        check_preview_path(preview)
-    dataset, notes = inspect(compose(overrides or [], data_dir=data).data)
-    if dataset is not None and as_json:
-        print(json.dumps({**_to_json(dataset), "problems": notes.problems}, indent=2))
+    try:
+        if preview is not None:
+            check_preview_path(preview)
+        dataset, notes = inspect(compose(overrides or [], data_dir=data).data)
+    except UserError as error:
+        dataset, notes = None, Notes(problems=[str(error)])
+    if as_json:
+        print(json.dumps(_to_json(dataset, notes, list_files), indent=2))
+    elif dataset is not None and list_files:
+        for name, split in dataset.splits.items():
+            for file in split.names:
+                print(f"{name}\t{console.printable(file)}")
     elif dataset is not None:
         _show(dataset)
     for warning in notes.warnings:
@@ -52,27 +63,30 @@ def check(
         write_preview(dataset, preview)
         console.note(f"Wrote {preview}")
     notes.raise_problems()
-    if not as_json:
+    if not as_json and not list_files:
         source = ["--data", str(data)] if data else []
         console.result(f"\nReady to train: {command('train', *source, *(overrides or []))}")
 
 
-def _to_json(dataset: Dataset) -> dict[str, Any]:
+def _to_json(dataset: Dataset | None, notes: Notes, list_files: bool) -> dict[str, Any]:
+    """The same fields whether or not the data could be read."""
     return {
-        "layout": dataset.layout,
-        "channels": dataset.spec.channels,
-        "classes": dataset.spec.classes,
-        "colors": dataset.spec.colors,
+        "layout": dataset.layout if dataset else None,
+        "channels": dataset.spec.channels if dataset else None,
+        "classes": dataset.spec.classes if dataset else [],
+        "colors": dataset.spec.colors if dataset else [],
         "splits": {
             name: {
                 "images": len(split),
                 "pixels": split.class_pixels.sum(0).tolist(),
                 "ignored": int(split.ignored.sum()),
+                **({"files": split.names} if list_files else {}),
             }
-            for name, split in dataset.splits.items()
+            for name, split in (dataset.splits if dataset else {}).items()
         },
-        "guesses": dataset.guesses,
-        "warnings": dataset.warnings,
+        "guesses": notes.guesses,
+        "warnings": notes.warnings,
+        "problems": notes.problems,
     }
 
 

@@ -27,11 +27,17 @@ class DataConfig:
     """Mask file names, with * for the part that the image shares: `*_road.png`."""
     unpaired: str = "skip"
     """What to do with an image that has no mask: skip, or use it as pure background."""
+    empty: str = "background"
+    """What to do with an image whose labels hold no object: use it as pure background, or skip it."""
+    exclude: Any = None
+    """Files and folders to leave out, with wildcards: `blurred,*_old.jpg`."""
     allow_outside: bool = False
     """Whether a path in an annotation file may lead outside the data folder."""
 
     classes: Any = "auto"
     """The class table: auto, none, a file, or a list of names in label order."""
+    class_from: str = "auto"
+    """What names an object's class: auto, a mask's folder, file name or values, or a shape's attribute."""
     colors: Any = None
     """Display colours, `#rrggbb` or [r, g, b] for each class."""
     ignore: Any = "auto"
@@ -42,6 +48,10 @@ class DataConfig:
     """How palette masks are read: auto, index or color."""
     threshold: Any = "auto"
     """The grey level at which two-class masks turn to foreground: auto, none or a number."""
+    line_width: int | None = None
+    """The width in pixels at which lines are drawn. None is 10 for LabelMe, and otherwise 3."""
+    run_order: str = "columns"
+    """Whether the run lengths in a CSV file go down the columns or along the rows."""
 
     channels: int | None = None
     """The number of channels that images are converted to. None takes it from the files."""
@@ -67,6 +77,9 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         one_of("data.unpaired", self.unpaired, ("skip", "background"))
+        one_of("data.empty", self.empty, ("background", "skip"))
+        one_of("data.run_order", self.run_order, ("columns", "rows"))
+        within("data.line_width", self.line_width, 1, 1000)
         one_of("data.palette", self.palette, ("auto", "index", "color"))
         for key, pattern in (("image_pattern", self.image_pattern), ("mask_pattern", self.mask_pattern)):
             require(pattern is None or "*" in pattern, f"data.{key}", pattern, "put a * for the shared part")

@@ -1,10 +1,10 @@
 """Opens a data set: finds its pairs, scans them, settles the classes and draws the splits."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
@@ -12,53 +12,27 @@ import numpy as np
 from segcli.config.data import DataConfig
 from segcli.data import shapes, statistics
 from segcli.data.decoding import Decoding, Picture
-from segcli.data.images import bands_of, conform_bands, decoding_for
+from segcli.data.images import check_depth, decoding_for
 from segcli.data.labels.checkpoint_rules import rules_for
 from segcli.data.labels.class_list import settle_classes
 from segcli.data.labels.mask_census import Census, MaskFacts
 from segcli.data.labels.table_search import chosen_table, find_table
 from segcli.data.labels.tables import ClassTable, Row
-from segcli.data.masks import LabelSource, RawMask, to_classes
+from segcli.data.masks import UNCOVERED, RawMask
 from segcli.data.notes import Notes, counted, some
+from segcli.data.painting import BOXES_REMARK
 from segcli.data.pairing.finding import Finding
 from segcli.data.pairing.search import find_pairs
 from segcli.data.pairing.tree import Tree
 from segcli.data.partition import Candidates, partition
-from segcli.data.scan import Facts, ImageFacts, decode_image, image_facts, mask_facts, read_labels, scan
-from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules
-from segcli.data.split import Dataset, Example, MemoryBudget, Split
+from segcli.data.scan import Scanned, image_facts, mask_facts, scan
+from segcli.data.scenes import cut_lone_scene
+from segcli.data.sources import DrawnPair, FilePair
+from segcli.data.spec import IGNORE, REVISION, DataSpec, Label, LabelRules
+from segcli.data.split import Dataset, MemoryBudget, Split
 from segcli.errors import UserError
 
-
-@dataclass(frozen=True)
-class FilePair:
-    image: str
-    labels: LabelSource
-
-    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
-        how = decoding_for(spec)
-        picture = decode_image(self.image, how)
-        mask = to_classes(read_labels(self.image, picture, self.labels, how), spec.labels)
-        return conform_bands(bands_of(picture), spec, self.image), mask
-
-
-@dataclass(frozen=True)
-class DrawnPair:
-    image: np.ndarray
-    mask: RawMask
-
-    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
-        return conform_bands(self.image, spec, "The built-in set"), to_classes(self.mask, spec.labels)
-
-
-@dataclass
-class Scanned:
-    name: str
-    label_file: str
-    split: str | None
-    example: Example
-    image: ImageFacts
-    mask: MaskFacts
+_DIGEST_LENGTH = 16
 
 
 def open_dataset(config: DataConfig, spec: DataSpec | None = None) -> Dataset:
@@ -71,22 +45,41 @@ def open_dataset(config: DataConfig, spec: DataSpec | None = None) -> Dataset:
 
 def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset | None, Notes]:
     """As much of the data set as can be read, and all that there is to say about it."""
+    if spec is not None:
+        spec = replace(spec, exif=spec.exif and config.exif, line_width=config.line_width or spec.line_width)
+        if spec.revision < REVISION:
+            # Older rules hold only for the very files that were trained on by them.
+            dataset, notes = _read(config, spec)
+            if dataset is not None and not _is_foreign(spec, dataset.fingerprint[:_DIGEST_LENGTH]):
+                return dataset, notes
+            spec = replace(spec, revision=REVISION)
+    return _read(config, spec)
+
+
+def _read(config: DataConfig, spec: DataSpec | None) -> tuple[Dataset | None, Notes]:
     notes = Notes()
-    if spec is not None and not config.exif:
-        spec = replace(spec, exif=False)
+    how = (
+        decoding_for(spec)
+        if spec
+        else Decoding(config.exif, pages=config.channels, line_width=config.line_width)
+    )
+    how = replace(how, max_pixels=config.max_pixels)
     try:
         if config.root is None:
-            layout, items = "generated", _generated()
+            finding, items = Finding(layout="generated"), _generated()
             content = _content_digest(items)
             tables = [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
         else:
-            tree = Tree(config)
-            finding = find_pairs(tree, config)
+            tree = Tree(config, how.revision)
+            finding = find_pairs(tree, config, strict=spec is None)
             notes.extend(finding.notes)
-            layout, items = finding.layout, _scan_files(tree, finding, config, spec, notes)
+            items = _without_empty(_scan_files(tree, finding, how, notes), config, notes)
             content = _content_digest(items)
-            tables = _tables(tree, finding, config, spec, _is_foreign(spec, content))
-        dataset = _assemble(layout, items, content, tables, config, spec, notes) if items else None
+            foreign = _is_foreign(spec, content)
+            tables = _tables(tree, finding, config, spec, foreign, notes)
+            if items and how.revision > 1 and config.val_share != 0 and not foreign:
+                items = cut_lone_scene(items, how, notes)
+        dataset = _assemble(finding, items, content, tables, config, spec, notes) if items else None
     except UserError as error:
         notes.problems.append(str(error))
         return None, notes
@@ -112,44 +105,69 @@ def _generated() -> list[Scanned]:
     return items
 
 
-def _scan_files(
-    tree: Tree, finding: Finding, config: DataConfig, spec: DataSpec | None, notes: Notes
-) -> list[Scanned]:
-    how = decoding_for(spec) if spec else Decoding(config.exif, pages=config.channels)
-    how = replace(how, max_pixels=config.max_pixels)
-    files = [(tree.path(pair.name), pair.labels) for pair in finding.pairs]
-    results: list[Facts | list[str]] = scan(tree.path(""), files, how)
-    items, remarks = [], defaultdict(list)
-    for pair, (image, labels), result in zip(finding.pairs, files, results, strict=True):
+def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> list[Scanned]:
+    files = [FilePair(tuple(map(tree.path, p.bands or (p.name,))), p.labels, p.page) for p in finding.pairs]
+    items, remarks, objects = [], defaultdict(list), Counter[str]()
+    for pair, source, result in zip(finding.pairs, files, scan(tree.path(""), files, how), strict=True):
         if isinstance(result, list):
             notes.problems += result
             continue
+        name, whole = pair.name, ""
+        if pair.page is not None:
+            stem, _, suffix = name.rpartition(".")
+            name, whole = f"{stem}#{pair.page + 1:04}.{suffix}", name
         items.append(
-            Scanned(pair.name, (*labels.files, image)[0], pair.split, FilePair(image, labels), *result)
+            Scanned(name, (*pair.labels.files, *source.images)[0], pair.split, source, *result, whole)
         )
-        for remark in result[1].remarks:
-            remarks[remark].append(pair.name)
+        for remark, count in result[1].remarks.items():
+            remarks[remark].append(name)
+            objects[remark] += count
+    if how.revision > 1 and 0 < objects[BOXES_REMARK] == sum(item.mask.objects for item in items):
+        raise UserError(
+            f"{items[0].label_file}: these labels hold boxes but no outlines. Label the objects with "
+            "polygons or a brush."
+        )
     for remark, names in remarks.items():
-        notes.warnings.append(f"{remark}, for {counted(len(names), 'image')} ({some(names, 3)}).")
+        which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])
+        notes.warnings.append(f"{remark}: {which}{counted(len(names), 'image')} ({some(names, 3)}).")
     return items
 
 
-def _own_table(tree: Tree, finding: Finding) -> ClassTable | None:
+def _without_empty(items: list[Scanned], config: DataConfig, notes: Notes) -> list[Scanned]:
+    """Tools also export the images that nobody has labelled yet."""
+    empty = {item.name: item for item in items if item.mask.labels in ([UNCOVERED], [0])}
+    which = f"{len(empty):,} of {counted(len(items), 'image')} ({some(empty, 3)})"
+    if config.empty == "skip" and empty:
+        if len(empty) == len(items):
+            raise UserError("No image holds an object, so data.empty=skip leaves none. Check data.masks.")
+        notes.guesses.append(f"Skipped, holding no object: {which} (data.empty).")
+        return [item for item in items if item.name not in empty]
+    drawn = [item for item in empty.values() if item.mask.named]
+    if 2 * len(drawn) > len(items) and config.unpaired == "skip":
+        notes.warnings.append(
+            f"No object is drawn in {which}, which count as pure background. "
+            "If they are not labelled yet, set data.empty=skip."
+        )
+    return items
+
+
+def _own_table(tree: Tree, finding: Finding, notes: Notes) -> ClassTable | None:
     if finding.table is None or finding.table.tentative:
-        return find_table(tree.root, tree.files) or finding.table
+        found = find_table(tree.root, tree.files, notes, by_content=finding.table is None)
+        return found or finding.table
     return finding.table
 
 
 def _tables(
-    tree: Tree, finding: Finding, config: DataConfig, spec: DataSpec | None, foreign: bool
+    tree: Tree, finding: Finding, config: DataConfig, spec: DataSpec | None, foreign: bool, notes: Notes
 ) -> list[ClassTable]:
     """The class table to train by, or those to hold against a checkpoint's."""
     if config.classes is None or str(config.classes).lower() == "none":
         return []
     if spec is None:
-        tables = [chosen_table(config, tree.root) or _own_table(tree, finding)]
+        tables = [chosen_table(config, tree.root) or _own_table(tree, finding, notes)]
     else:
-        tables = [_own_table(tree, finding) if foreign else None]
+        tables = [_own_table(tree, finding, notes) if foreign else None]
         # A checkpoint carries the table that it was given, so that file need not exist any more.
         with suppress(UserError):
             tables.insert(0, chosen_table(config, tree.root))
@@ -158,7 +176,7 @@ def _tables(
 
 def _content_digest(items: list[Scanned]) -> str:
     facts = [(i.name, i.split, i.image.digest, i.mask.digest, i.mask.labels, i.mask.colors) for i in items]
-    return sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    return sha256(json.dumps(facts).encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def _count_classes(masks: Sequence[MaskFacts], rules: LabelRules, classes: int) -> np.ndarray:
@@ -175,12 +193,13 @@ def _count_classes(masks: Sequence[MaskFacts], rules: LabelRules, classes: int) 
         rows += [row] * len(labels)
         places += [columns[label] for label in labels]
         amounts += mask.counts
-    np.add.at(counts, (rows, places), amounts)
+    np.add.at(counts, (np.array(rows, int), np.array(places, int)), np.array(amounts, np.int64))
+    counts[:, IGNORE] += [mask.without_data for mask in masks]
     return counts
 
 
 def _assemble(
-    layout: str,
+    finding: Finding,
     items: list[Scanned],
     content: str,
     tables: list[ClassTable],
@@ -188,21 +207,31 @@ def _assemble(
     spec: DataSpec | None,
     notes: Notes,
 ) -> Dataset:
+    layout, revision = finding.layout, spec.revision if spec else REVISION
     names, images = [item.name for item in items], [item.image for item in items]
     census = Census([item.label_file for item in items], [item.mask for item in items])
     channels = spec.channels if spec else statistics.choose_channels(images, config)
+    if spec is None and finding.band_names and config.channels is None:
+        channels = images[0].bands
     statistics.check_images(names, images, channels, notes)
     if spec is None:
         classes = settle_classes(census, next(iter(tables), None), config, notes)
         class_names, rules = classes.names, classes.rules
     else:
         class_names = spec.classes
+        for item in items if _is_foreign(spec, content) else ():
+            check_depth(item.image.dtype, spec, item.name)
         to_check: Sequence[ClassTable | None] = tables
         for table in to_check or [None]:
             rules = rules_for(census, table, config, spec, notes)
     counts = _count_classes(census.masks, rules, len(class_names))
     candidates = Candidates(
-        names, [image.digest for image in images], [item.split for item in items], counts[:, :-1]
+        names,
+        [image.digest for image in images],
+        [item.split for item in items],
+        counts[:, :-1],
+        [item.whole for item in items],
+        [image.thumbnail for image in images] if revision > 1 else [],
     )
     indices, own_val = partition(candidates, config, notes, training=not _is_foreign(spec, content))
     fingerprint = (
@@ -229,6 +258,10 @@ def _assemble(
             pages_are_bands=config.channels is not None,
             guesses=tuple(notes.guesses),
             fingerprint=fingerprint,
+            revision=REVISION,
+            line_width=config.line_width,
+            band_files=finding.band_names if channels == images[0].bands else (),
+            mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
         )
     notes.warnings[:] = dict.fromkeys(notes.warnings)
     spec = replace(spec, labels=rules, max_pixels=config.max_pixels)

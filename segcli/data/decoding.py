@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 
 from segcli.config.data import MAX_PIXELS
 from segcli.data.limits import MAX_BANDS
+from segcli.data.spec import REVISION
 from segcli.errors import UserError
 
 LOSSY_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
@@ -21,6 +23,7 @@ IMAGE_SUFFIXES = LOSSY_SUFFIXES | {
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "TIFF", "AVIF", "TGA")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_NUMPY_MAGIC = b"\x93NUMPY"
 _ORIENTATION_TAG = 274
 _NODATA_TAG = 42113
 _KEPT_MODES = frozenset({"1", "L", "LA", "P", "RGB", "RGBA", "I", "F"})
@@ -34,6 +37,10 @@ class Decoding:
     max_pixels: int = MAX_PIXELS
     pages: int | None = None
     """A TIFF of exactly this many pages is one image with that many bands."""
+    page: int | None = None
+    """The page to take from a stack."""
+    line_width: int | None = None
+    revision: int = REVISION
 
 
 @dataclass
@@ -44,11 +51,26 @@ class Picture:
     alpha: bool = False
     """Whether the last band is certainly transparency. In a TIFF it may well be infrared."""
     lossy: bool = False
-    turned: bool = False
+    orientation: int = 1
+    """The EXIF orientation that was applied."""
+    no_data: float | None = None
+    """The value that a GeoTIFF states for missing pixels."""
+    valid: np.ndarray | None = None
+    """H×W, false where a GeoTIFF's own mask says that there is no data."""
+
+
+def _allow_in_pillow(pixels: int) -> None:
+    """Pillow's limit is lower than ours, and also guards pictures that it did not decode."""
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, pixels)
+
+
+_allow_in_pillow(MAX_PIXELS)
 
 
 def decode(path: str | os.PathLike[str], how: Decoding, content: bytes | None = None) -> Picture:
     """Reads the file, or `content` in its place. Any fault is a UserError that names the file."""
+    _allow_in_pillow(how.max_pixels)
     try:
         with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
             head = file.read(26)
@@ -57,6 +79,8 @@ def decode(path: str | os.PathLike[str], how: Decoding, content: bytes | None = 
                 raise UserError("the file is empty. Replace or remove it.")
             if head[:4] in _TIFF_MAGIC:
                 return _decode_tiff(file, how)
+            if head.startswith(_NUMPY_MAGIC) and content is None:
+                return _decode_array(path, how)
             return _decode_with_pillow(file, how, head)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
@@ -83,7 +107,7 @@ def from_pillow(image: Image.Image, exif: bool) -> Picture:
         palette[: len(entries)] = entries
     pixels = np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
     alpha = image.mode in ("LA", "RGBA")
-    return Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation != 1)
+    return Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -113,12 +137,39 @@ def _check_size(height: int, width: int, how: Decoding) -> None:
 
 
 def _stack_error(pages: int, cure: str = "") -> UserError:
-    return UserError(f"a stack of {pages} pages, not one image. Save each page as a file{cure}.")
+    return UserError(
+        f"a stack of {pages} pages, not one image. Give it a mask with as many pages, save each page as a "
+        f"file{cure}."
+    )
+
+
+def _decode_array(path: str | os.PathLike[str], how: Decoding) -> Picture:
+    pixels = np.load(path, mmap_mode="r", allow_pickle=False)
+    if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "biuf" or not pixels.size:
+        raise UserError(f"holds {pixels.dtype} of shape {pixels.shape}. Save an H×W array of class values.")
+    if pixels.ndim == 3 and pixels.shape[0] < min(pixels.shape[1:]):
+        pixels = np.moveaxis(pixels, 0, -1)
+    _check_size(pixels.shape[0], pixels.shape[1], how)
+    return Picture(np.array(pixels))
+
+
+def count_pages(path: str) -> int:
+    """The pages of a TIFF stack. Any other file has one, also a damaged file, which the scan reports."""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            if "C" in tiff.series[0].axes:
+                return 1
+            frames: Any = [page.keyframe for page in tiff.pages]
+            return sum(not (frame.is_reduced or frame.is_mask) for frame in frames)
+    except Exception:
+        return 1
 
 
 def _decode_with_pillow(file: Any, how: Decoding, head: bytes) -> Picture:
-    if Image.MAX_IMAGE_PIXELS is not None and how.max_pixels > Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = how.max_pixels
+    # The size is checked below, with a message that names the cure.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     Image.init()
     try:
         image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -146,13 +197,14 @@ def _decode_tiff(file: Any, how: Decoding) -> Picture:
     import tifffile
 
     with tifffile.TiffFile(file) as tiff:
-        if not tiff.series:
+        if not tiff.pages:
             raise ValueError("no image in the file")
-        series = tiff.series[0]
-        page = series.keyframe
-        full_pages = sum(other.shape == series.shape for other in tiff.series)
-        if full_pages > 1:
-            raise _stack_error(full_pages)
+        series: Any = tiff.series[0] if how.page is None else tiff.pages[how.page].aspage()
+        page, valid = series.keyframe, None
+        if how.page is None:
+            alike = [other for other in tiff.series if other.shape == series.shape]
+            if (full_pages := sum(not other.keyframe.is_mask for other in alike)) > 1:
+                raise _stack_error(full_pages)
         shape, band_axis = _tiff_axes(series, how)
         height, width = (size for axis, size in enumerate(shape) if axis != band_axis)
         _check_size(height, width, how)
@@ -163,9 +215,16 @@ def _decode_tiff(file: Any, how: Decoding) -> Picture:
         if band_axis is not None:
             pixels = np.moveaxis(pixels, band_axis, -1)
         picture = _tiff_colors(pixels, page)
+        for other in tiff.series[1:] if how.page is None and how.revision > 1 else ():
+            if other.keyframe.is_mask and other.shape == (height, width):
+                valid = other.asarray(maxworkers=1) > 0
+        stated = page.tags.valueof(_NODATA_TAG)
         orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1)) if how.exif else 1
     picture.pixels = _upright(picture.pixels, orientation)
-    picture.turned = orientation > 1
+    picture.orientation = orientation
+    picture.valid = None if valid is None else _upright(valid, orientation)
+    if how.revision > 1 and stated:
+        picture.no_data = float(stated)
     return picture
 
 
@@ -184,7 +243,7 @@ def _tiff_axes(series: Any, how: Decoding) -> tuple[tuple[int, ...], int | None]
         band_axis = axes.index("S" if "S" in axes else "C")
     elif shape[0] == how.pages:
         band_axis = 0
-    elif series.kind == "shaped" and shape[2] <= 16 and shape[2] < min(shape[:2]):
+    elif getattr(series, "kind", "") == "shaped" and shape[2] <= 16 and shape[2] < min(shape[:2]):
         band_axis = 2  # An H×W×C array that was saved without naming its axes.
     else:
         raise _stack_error(pages, f", or set data.channels={pages} if the pages are bands")

@@ -20,19 +20,34 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def decoding_for(spec: DataSpec) -> Decoding:
-    return Decoding(spec.exif, spec.max_pixels, spec.channels if spec.pages_are_bands else None)
+    pages = spec.channels if spec.pages_are_bands else None
+    return Decoding(spec.exif, spec.max_pixels, pages, line_width=spec.line_width, revision=spec.revision)
 
 
-def bands_of(picture: Picture) -> np.ndarray:
-    """H×W×C, with the palette applied and transparency dropped."""
+def valid_pixels(picture: Picture) -> np.ndarray | None:
+    """H×W, false where no band holds data. None if every pixel does."""
+    pixels, valid = np.atleast_3d(picture.pixels), picture.valid
+    if pixels.dtype.kind == "f" or picture.no_data is not None:
+        held = np.isfinite(pixels)
+        if picture.no_data is not None:
+            held &= pixels != picture.no_data
+        valid = held.any(2) if valid is None else valid & held.any(2)
+    return None if valid is None or valid.all() else valid
+
+
+def bands_of(picture: Picture, channels: int | None = None) -> np.ndarray:
+    """H×W×C, with the palette applied. Transparency is dropped, unless `channels` counts it."""
     pixels = picture.pixels
     if picture.palette is not None:
         pixels = picture.palette[pixels]
     elif pixels.dtype == bool:
         pixels = pixels * np.uint8(255)
-    if pixels.ndim == 2:
-        return pixels[:, :, None]
-    return pixels[:, :, :-1] if picture.alpha else pixels
+    pixels = np.atleast_3d(pixels)
+    stated = picture.no_data is not None or picture.valid is not None
+    # 8-bit images keep their type, in which no value can lie far from the others.
+    if stated and pixels.dtype != np.uint8 and (valid := valid_pixels(picture)) is not None:
+        pixels = np.where(valid[:, :, None], pixels, np.float32("nan"))
+    return pixels[:, :, :-1] if picture.alpha and pixels.shape[2] != channels else pixels
 
 
 def convertible(bands: int, channels: int) -> bool:
@@ -54,6 +69,11 @@ def to_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object) -> np.ndarray:
     """H×W×C as the model takes it: uint8 or float32, with no NaN."""
+    if spec.band_files and pixels.shape[2] != spec.channels:
+        raise UserError(
+            f"{source}: has {pixels.shape[2]} channel(s), but the model takes {spec.channels}. "
+            f"Save the bands in one TIFF, in the order {', '.join(spec.band_files)}."
+        )
     if not convertible(pixels.shape[2], spec.channels):
         raise UserError(
             f"{source}: has {pixels.shape[2]} channel(s), but the model takes {spec.channels}. "
@@ -70,6 +90,23 @@ def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object) -> np.ndar
     return pixels if finite.all() else np.where(finite, pixels, np.array(spec.mean, np.float32))
 
 
+def check_depth(dtype: str, spec: DataSpec, source: object) -> None:
+    """How an 8-bit copy was made from a deeper image is unknown, so it cannot be scaled back."""
+    out_of_reach = max(spec.mean) > 255 or spec.pixel_max <= 1
+    if dtype == "uint8" and out_of_reach and not (spec.eight_bit or spec.mixed_depths):
+        raise UserError(
+            f"{source}: an 8-bit image, but the model was trained on values up to {spec.pixel_max:g}. "
+            "Use the image at its original depth, or train on 8-bit images."
+        )
+
+
+def _for_model(picture: Picture, spec: DataSpec, source: object) -> Tensor:
+    pixels = bands_of(picture, spec.channels)
+    conformed = conform_bands(pixels, spec, source)
+    check_depth(pixels.dtype.name, spec, source)
+    return to_tensor(conformed)
+
+
 def to_tensor(pixels: np.ndarray) -> Tensor:
     import torch
 
@@ -78,7 +115,7 @@ def to_tensor(pixels: np.ndarray) -> Tensor:
 
 def read_image(path: str | os.PathLike[str], spec: DataSpec) -> Tensor:
     """The file as a C×H×W tensor at its own size, read as the training images were."""
-    return to_tensor(conform_bands(bands_of(decode(path, decoding_for(spec))), spec, path))
+    return _for_model(decode(path, decoding_for(spec)), spec, path)
 
 
 def conform(image: Any, spec: DataSpec) -> Tensor:
@@ -98,7 +135,7 @@ def conform(image: Any, spec: DataSpec) -> Tensor:
             if first and (is_tensor or not last):
                 pixels = pixels.transpose(1, 2, 0)
         picture = Picture(pixels)
-    return to_tensor(conform_bands(bands_of(picture), spec, "The image"))
+    return _for_model(picture, spec, "The image")
 
 
 def scaled_size(height: int, width: int, scale: float) -> tuple[int, int]:

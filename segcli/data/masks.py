@@ -25,12 +25,22 @@ class RawMask:
     names: list[str] | None = None
     lossy: bool = False
     one_bit: bool = False
-    remarks: list[str] = field(default_factory=list)
-    """Warnings, worded so that the files they apply to can follow."""
+    remarks: dict[str, int] = field(default_factory=dict)
+    """Warnings, worded so that the files they apply to can follow, with the objects that each concerns."""
+    objects: int = 0
+    """The number of shapes that were drawn."""
+    bands: int = 0
+    """If the file has a band for each class, their number. That code stands for no band."""
+    no_data: int | None = None
+    """The value that the file itself calls no data."""
+    valid: np.ndarray | None = None
+    """H×W, false where the image or the mask holds no data. Such pixels are ignored."""
 
     def label(self, code: int, palette: str = "index") -> Label:
         if self.names is not None:
             return self.names[code]
+        if self.bands and code == self.bands:
+            return UNCOVERED
         if self.packed:
             return color_label((code >> 16, code >> 8 & 255, code & 255))
         if self.palette is not None and palette == "color":
@@ -61,9 +71,9 @@ class MaskFiles:
     def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
         if not self.files:
             return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
-        whole = raw_mask(decode(self.files[0], how), self.files[0])
+        whole = load_mask(self.files[0], how)
         for path in self.files[1:]:
-            part = raw_mask(decode(path, how), path)
+            part = load_mask(path, how)
             if part.codes.shape != whole.codes.shape:
                 raise UserError(f"{path} and {self.files[0]} label one image, but differ in size.")
             if part.packed != whole.packed or not np.array_equal(part.palette, whole.palette):  # type: ignore[arg-type]
@@ -71,6 +81,21 @@ class MaskFiles:
             whole.codes = np.maximum(whole.codes, part.codes)
             whole.lossy |= part.lossy
         return whole
+
+
+@dataclass(frozen=True)
+class NamedMask:
+    """A mask file, and a list of names for its values that holds for it alone."""
+
+    files: tuple[str, str]
+    names: tuple[str, ...]
+    signature: str = "named"
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
+        codes = load_mask(self.files[0], how).codes
+        if codes.min() < 0 or codes.max() >= len(self.names):
+            raise UserError(f"{self.files[0]}: holds values that {self.files[1]} lacks. Export it again.")
+        return RawMask(codes, names=list(self.names))
 
 
 def _pack(colors: np.ndarray) -> np.ndarray:
@@ -85,19 +110,44 @@ def _as_colors(mask: RawMask) -> RawMask:
     return RawMask(codes, packed=True, lossy=mask.lossy)
 
 
-def raw_mask(picture: Picture, path: object) -> RawMask:
+def load_mask(path: str | os.PathLike[str], how: Decoding) -> RawMask:
+    picture = decode(path, how)
+    mask = _from_picture(picture, path, how)
+    mask.valid = picture.valid
+    if picture.no_data is not None and picture.no_data >= 0 and picture.no_data.is_integer():
+        mask.no_data = int(picture.no_data)
+    return mask
+
+
+def _from_bands(pixels: np.ndarray) -> RawMask:
+    """One-hot bands. Where they overlap, the smaller wins, as among shapes."""
+    bands = pixels.shape[2]
+    codes, areas = np.full(pixels.shape[:2], bands, np.int16), np.count_nonzero(pixels, (0, 1))
+    for band in np.argsort(-areas, kind="stable"):
+        codes[pixels[..., band] != 0] = band
+    overlap = areas.sum() > np.count_nonzero(codes < bands)
+    remarks = {"The mask's bands overlap, and the smaller class wins": 0} if overlap else {}
+    return RawMask(codes, bands=bands, remarks=remarks)
+
+
+def _from_picture(picture: Picture, path: object, how: Decoding) -> RawMask:
     pixels = picture.pixels
     if pixels.ndim == 3:
         if pixels.shape[2] in (2, 4) and (picture.alpha or (pixels[..., -1] == 255).all()):
             pixels = _without_alpha(pixels)
+        could_be_bands = pixels.shape[2] > 1 and (pixels.shape[2] != 3 or pixels.dtype != np.uint8)
+        if could_be_bands and how.revision > 1 and not pixels.any():
+            return RawMask(np.zeros(pixels.shape[:2], np.uint8), names=[UNCOVERED])
         if all(np.array_equal(pixels[..., 0], pixels[..., band]) for band in range(1, pixels.shape[2])):
             pixels = pixels[..., 0]
         elif pixels.shape[2] == 3 and pixels.dtype == np.uint8:
             return RawMask(_pack(pixels), packed=True, lossy=picture.lossy)
+        elif ((pixels == 0) | (pixels == pixels.max())).all():
+            return _from_bands(pixels)
         else:
             raise UserError(
                 f"{path}: a mask with {pixels.shape[2]} different bands of {pixels.dtype}. "
-                "Save it as one band of class values, or as 8-bit RGB."
+                "Save it as one band of class values, as 8-bit RGB, or with a band of 0 and 1 for each class."
             )
     if pixels.dtype == bool:
         return RawMask(pixels * np.uint8(255), one_bit=True)
@@ -121,7 +171,7 @@ def _from_floats(pixels: np.ndarray, path: object) -> RawMask:
     if np.array_equal(whole, pixels) and pixels.max() < 2**31:
         return RawMask(whole.astype(np.int32))
     if pixels.max() <= 1:
-        return RawMask(whole.astype(np.int32), remarks=["Fractions from 0 to 1 are cut at 0.5"])
+        return RawMask(whole.astype(np.int32), remarks={"Fractions from 0 to 1 are cut at 0.5": 0})
     raise UserError(f"{path}: the mask holds fractions, not class values. Is it a mask? See data.masks.")
 
 
@@ -150,10 +200,13 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
                 "lacks. Save the mask with the labels that the model was trained on."
             )
     lookup = np.array([IGNORE if index is None else index for index in classes], np.int16)
-    return np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
+    indices = np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
+    if mask.valid is not None:
+        indices[~mask.valid] = IGNORE
+    return indices
 
 
 def read_mask(path: str | os.PathLike[str], spec: DataSpec) -> np.ndarray:
     """A mask file as int16 class indices, by the rules that the training masks were read by."""
-    picture = decode(path, Decoding(spec.exif, spec.max_pixels))
-    return to_classes(raw_mask(picture, path), spec.labels, strict_for=path)
+    mask = load_mask(path, Decoding(spec.exif, spec.max_pixels, revision=spec.revision))
+    return to_classes(mask, spec.labels, strict_for=path)

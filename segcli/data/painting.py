@@ -2,18 +2,27 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw
 
+from segcli.data.decoding import Decoding
+from segcli.data.limits import MAX_OUTLINE
 from segcli.data.masks import UNCOVERED, RawMask
 from segcli.errors import UserError
 
 Size = tuple[int, int]
 BOXES_REMARK = "Objects that have only a bounding box are filled as rectangles"
+_THIN_REMARK = "Outlines too thin to enclose a pixel's centre are drawn as lines, one pixel wide"
+_OUTSIDE_REMARK = (
+    "Outlines reach far outside their image. If the images were resized after labelling, use the originals"
+)
+_LINE_WIDTH = 3
 _COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])*+")
 
 
@@ -25,18 +34,47 @@ class Patch:
     covered: np.ndarray
     top: int = 0
     left: int = 0
+    layer: float = 0
+    """Higher layers lie on top, where the file states an order."""
+    remark: str = ""
 
 
-def paint(patches: Sequence[Patch], size: Size, remarks: Sequence[str] = ()) -> RawMask:
-    """Large objects go first, so that a small one inside a large one survives. Ties keep their order."""
+@dataclass(frozen=True)
+class Shapes:
+    """One image's part of an annotation file, and the format's function that turns it into patches."""
+
+    files: tuple[str, ...]
+    draw: Callable[[Any, Size, Decoding], Iterable[Patch]]
+    record: Any
+    image: str = ""
+    """What the file calls the image, if it labels several."""
+    settings: str = ""
+    """Whatever else `record` depends on."""
+
+    @property
+    def signature(self) -> str:
+        return f"{self.draw.__module__}:{self.image}:{self.settings}"
+
+    def read(self, size: Size, how: Decoding) -> RawMask:
+        with malformed(self.files[0] + f", image {self.image}" * bool(self.image)):
+            return paint(list(self.draw(self.record, size, how)), size)
+
+
+def paint(patches: Sequence[Patch], size: Size) -> RawMask:
+    """Within a layer large objects go first, so that a small one inside a large one survives."""
     codes = {UNCOVERED: 0}
     canvas = np.zeros(size, np.int32)
-    for patch in sorted(patches, key=lambda patch: -np.count_nonzero(patch.covered)):
+    for patch in sorted(patches, key=lambda patch: (patch.layer, -np.count_nonzero(patch.covered))):
         code = codes.setdefault(patch.name, len(codes))
         covered = patch.covered[max(-patch.top, 0) :, max(-patch.left, 0) :]
         window = canvas[max(patch.top, 0) :, max(patch.left, 0) :][: covered.shape[0], : covered.shape[1]]
         window[covered[: window.shape[0], : window.shape[1]]] = code
-    return RawMask(canvas, names=list(codes), remarks=list(dict.fromkeys(remarks)))
+    remarks = dict(Counter(patch.remark for patch in patches if patch.remark))
+    return RawMask(canvas, names=list(codes), remarks=remarks, objects=len(patches))
+
+
+class OtherSizeError(ValueError):
+    """The labels were drawn on an image of another size."""
 
 
 @contextmanager
@@ -46,20 +84,22 @@ def malformed(where: str) -> Iterator[None]:
         yield
     except UserError:
         raise
+    except OtherSizeError as error:
+        raise UserError(f"{where}: {error}") from None
     except KeyError as error:
         raise UserError(f"{where}: {error} is missing. Mend the file or export it again.") from None
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
         raise UserError(f"{where}: malformed ({error}). Mend the file or export it again.") from None
 
 
-def check_stated_size(where: str, height: Any, width: Any, size: Size) -> None:
+def check_stated_size(height: Any, width: Any, size: Size) -> None:
     stated = (round(float(height or 0)), round(float(width or 0)))
     if all(stated) and stated != size:
         cure = "Export images and labels at the same size."
         if stated == size[::-1]:
             cure = "If it was labelled without its EXIF rotation, set data.exif=false."
-        raise UserError(
-            f"{where}: drawn on a {stated[1]}×{stated[0]} image, but the image is {size[1]}×{size[0]}. {cure}"
+        raise OtherSizeError(
+            f"drawn on a {stated[1]}×{stated[0]} image, but the image is {size[1]}×{size[0]}. {cure}"
         )
 
 
@@ -92,16 +132,86 @@ def _decode(encoded: dict[str, Any]) -> np.ndarray:
     return covered.view(bool)
 
 
-def polygons(name: str, outlines: Sequence[Any], size: Size) -> Patch:
+def left_out(kind: str) -> Patch:
+    return Patch(
+        UNCOVERED, np.zeros((0, 0), bool), remark=f"Labels of the kind {kind} cover no area and are left out"
+    )
+
+
+def check_length(outlines: Sequence[np.ndarray]) -> None:
+    length = sum(np.abs(points - np.roll(points, 1, 0)).max(1).sum() for points in outlines)
+    if length > MAX_OUTLINE:
+        raise ValueError(f"an outline is {length:,.0f} pixels long, past the limit of {MAX_OUTLINE:,}")
+
+
+def outside_remark(points: np.ndarray, size: Size) -> str:
+    slack = np.array(size[::-1]) / 10 + 2
+    return _OUTSIDE_REMARK * bool(((points < -slack) | (points > size[::-1] + slack)).any())
+
+
+def polygons(
+    name: str, outlines: Sequence[Any], size: Size, how: Decoding, holes: Sequence[Any] = ()
+) -> Patch:
     """The union of polygons, filled as COCO does: by pixel centres."""
     from pycocotools import mask as coco_mask
 
-    parts = [points for outline in outlines if len(points := points_of(outline, size)) >= 3]
+    parts = [points for outline in outlines if len(points := points_of(outline, size))]
+    gaps = [points_of(hole, size) for hole in holes]
     if not parts:
         return Patch(name, np.zeros((0, 0), bool))
-    top, left, height, width = bounds(np.concatenate(parts), size)
-    shifted = [(points - (left, top)).ravel().tolist() for points in parts]
-    return Patch(name, _decode(coco_mask.merge(coco_mask.frPyObjects(shifted, height, width))), top, left)
+    check_length(parts + gaps)
+    corners = np.concatenate([points for points in parts if len(points) >= 3] or parts)
+    top, left, height, width = bounds(corners, size)
+
+    def filled(rings: list[np.ndarray]) -> np.ndarray:
+        shifted = [(points - (left, top)).ravel().tolist() for points in rings if len(points) >= 3]
+        if not shifted:
+            return np.zeros((height, width), bool)
+        return _decode(coco_mask.merge(coco_mask.frPyObjects(shifted, height, width)))
+
+    covered, remark = filled(parts), outside_remark(corners, size)
+    if not covered.any() and how.revision > 1:
+        return replace(_strokes(name, parts, size, 1), remark=remark or _THIN_REMARK)
+    return Patch(name, covered & ~filled(gaps) if gaps else covered, top, left, remark=remark)
+
+
+def _strokes(name: str, parts: Sequence[np.ndarray], size: Size, line_width: int) -> Patch:
+    top, left, height, width = bounds(np.concatenate(parts), size, margin=line_width)
+    canvas = Image.new("L", (width, height))
+    pen = ImageDraw.Draw(canvas)
+    for points in parts:
+        pixels = [(x, y) for x, y in (np.floor(points) - (left, top)).tolist()]
+        pen.line(pixels, fill=1, width=line_width, joint="curve")
+        pen.point(pixels, fill=1)
+    return Patch(name, np.asarray(canvas) > 0, top, left)
+
+
+def line_remark(width: int) -> str:
+    return f"Lines are drawn {width} pixels wide (data.line_width)"
+
+
+def line(name: str, coordinates: Any, size: Size, how: Decoding) -> Patch:
+    points, width = points_of(coordinates, size), how.line_width or _LINE_WIDTH
+    check_length([points])
+    return replace(
+        _strokes(name, [points], size, width), remark=outside_remark(points, size) or line_remark(width)
+    )
+
+
+def box(name: str, outline: Any, size: Size, how: Decoding) -> Patch:
+    return replace(polygons(name, [outline], size, how), remark=BOXES_REMARK)
+
+
+def ellipse(x: float, y: float, across: float, down: float) -> np.ndarray:
+    angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
+    return np.stack([x + across * np.cos(angles), y + down * np.sin(angles)], 1)
+
+
+def turned(outline: Any, degrees: float, pivot: Sequence[float] | None = None) -> np.ndarray:
+    """Turns points clockwise on the screen, about their centre unless a pivot is given."""
+    points = np.array(outline, float).ravel().view(complex)
+    centre = points.mean() if pivot is None else complex(*pivot)
+    return ((points - centre) * np.exp(1j * np.radians(degrees)) + centre).view(float)
 
 
 def from_runs(lengths: Any, area: int) -> np.ndarray:
@@ -121,8 +231,13 @@ def run_lengths(name: str, counts: Any, size: Size) -> Patch:
         covered = _decode({"size": list(size), "counts": counts.encode()})
     else:
         raise ValueError("the compressed run lengths are damaged")
+    return cropped(name, covered)
+
+
+def cropped(name: str, covered: np.ndarray) -> Patch:
+    """A patch from a mask of the whole image."""
     rows, columns = np.flatnonzero(covered.any(1)), np.flatnonzero(covered.any(0))
     if not len(rows):
         return Patch(name, np.zeros((0, 0), bool))
-    cropped = covered[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-    return Patch(name, cropped.copy(), int(rows[0]), int(columns[0]))
+    within = covered[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    return Patch(name, within.copy(), int(rows[0]), int(columns[0]))

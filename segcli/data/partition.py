@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
 import numpy as np
 
 from segcli.config.data import DataConfig
+from segcli.data.lookalikes import lookalikes
 from segcli.data.notes import Notes, counted, some
 from segcli.errors import UserError
 
@@ -26,6 +27,10 @@ class Candidates:
     digests: Sequence[str]
     splits: Sequence[str | None]
     class_pixels: np.ndarray
+    wholes: Sequence[str]
+    """The stack or scene that each is part of, or ""."""
+    thumbnails: Sequence[str]
+    """Empty if near-duplicates are not to be looked for."""
 
 
 def partition(
@@ -35,11 +40,13 @@ def partition(
     splits = _given_splits(images, notes, training)
     own_val = bool(splits["val"]) and config.val_share is None and config.fold is None
     pool = sorted(splits["train"] + splits["val"])
+    alike = list(lookalikes(images.thumbnails))
     if not own_val and pool:
-        chosen = set() if config.val_share == 0 else _draw(images, pool, config, notes)
+        chosen = set() if config.val_share == 0 else _draw(images, pool, alike, config, notes)
         splits["train"] = [index for index in pool if index not in chosen]
         splits["val"] = sorted(chosen)
     _warn_of_leaks("image", images.digests, images.names, splits, notes)
+    _warn_of_lookalikes(images, alike, splits, notes)
     if config.groups:
         _warn_of_leaks("group", _groups(images.names, config), images.names, splits, notes)
     return {name: indices for name, indices in splits.items() if indices}, own_val
@@ -97,6 +104,24 @@ def _warn_of_leaks(
         )
 
 
+def _warn_of_lookalikes(
+    images: Candidates, alike: list[list[int]], splits: dict[str, list[int]], notes: Notes
+) -> None:
+    split_of = {index: split for split, indices in splits.items() for index in indices}
+    leaks: dict[str, dict[int, str]] = defaultdict(dict)
+    for members in alike:
+        trained = [index for index in members if split_of.get(index) == "train"]
+        copies = {images.digests[index] for index in trained}
+        for index in members if trained else ():
+            if split_of.get(index, "train") != "train" and images.digests[index] not in copies:
+                leaks[split_of[index]][index] = f"{images.names[index]} like {images.names[trained[-1]]}"
+    for split, twins in leaks.items():
+        notes.warnings.append(
+            f"Near-duplicates of training images are in {split}, which flatters the scores: "
+            f"{counted(len(twins), 'image')} ({some(twins.values(), 3)}). data.exclude leaves files out."
+        )
+
+
 def _groups(names: Sequence[str], config: DataConfig) -> list[str]:
     """Each name's group, or "" for none."""
     pattern = re.compile(config.groups) if config.groups else _ROBOFLOW_COPY
@@ -104,7 +129,9 @@ def _groups(names: Sequence[str], config: DataConfig) -> list[str]:
     return ["/".join(filter(None, match.groups())) or match[0] if match else "" for match in matches]
 
 
-def _units(images: Candidates, pool: list[int], config: DataConfig) -> list[tuple[float, list[int]]]:
+def _units(
+    images: Candidates, pool: list[int], together: Iterable[list[int]], config: DataConfig
+) -> list[tuple[float, list[int]]]:
     """Sets of images that stay together, each with a lot from 0 to 1 that only its own names decide."""
     groups = _groups(images.names, config)
     if config.groups and (strays := [images.names[index] for index in pool if not groups[index]]):
@@ -124,6 +151,10 @@ def _units(images: Candidates, pool: list[int], config: DataConfig) -> list[tupl
         for key in ((False, images.digests[index]), (True, groups[index])):
             if key[1]:
                 parents[root(index)] = root(first.setdefault(key, index))
+    for linked in together:
+        inside = [index for index in linked if index in parents]
+        for index in inside[1:]:
+            parents[root(index)] = root(inside[0])
     members = defaultdict(list)
     for index in pool:
         members[root(index)].append(index)
@@ -137,15 +168,57 @@ def _units(images: Candidates, pool: list[int], config: DataConfig) -> list[tupl
     return sorted(units)
 
 
-def _draw(images: Candidates, pool: list[int], config: DataConfig, notes: Notes) -> set[int]:
-    units = _units(images, pool, config)
+def _units_in_order(
+    images: Candidates,
+    pool: list[int],
+    series: list[list[int]],
+    together: list[list[int]],
+    config: DataConfig,
+) -> list[tuple[float, list[int]]]:
+    """As `_units`, but lots fall along each series, so that the share held out is one piece at its end."""
+    lots = {index: 1 - (place + 0.5) / len(run) for run in series for place, index in enumerate(run)}
+    return sorted(
+        (lots.get(indices[0], lot), indices) for lot, indices in _units(images, pool, together, config)
+    )
+
+
+def _draw(
+    images: Candidates, pool: list[int], alike: list[list[int]], config: DataConfig, notes: Notes
+) -> set[int]:
+    parts = defaultdict(list)
+    for index in pool:
+        if images.wholes[index]:
+            parts[images.wholes[index]].append(index)
+    units = _units(images, pool, [*alike, *parts.values()], config)
+    # One stack, scene or video cannot go to one side as a whole.
+    series = [indices for _, indices in units if len(indices) > len(pool) / 2]
+    series = list(parts.values()) if parts and len(units) < config.folds else series
+    in_order = bool(series and (alike or parts) and not config.groups)
+    if in_order:
+        in_series = {index for run in series for index in run}
+        others = [linked for linked in alike if in_series.isdisjoint(linked)]
+        units = _units_in_order(images, pool, series, others, config)
+        notes.guesses.append(
+            f"Images such as {images.names[series[0][0]]} form a series of neighbours, so validation takes "
+            "them in one piece (data.groups)."
+        )
+    elif config.groups and len(units) < 2:
+        units = _units(images, pool, [], config)
+    elif alike:
+        notes.guesses.append(
+            f"Near-duplicates, such as {some(sorted(images.names[i] for i in alike[0][:2]))}, stay on one "
+            "side "
+            "of the validation split."
+        )
     what = "group" if config.groups else "distinct image"
     if config.fold is not None:
         if len(units) < config.folds:
             raise UserError(
                 f"{counted(len(units), what)} cannot fill {config.folds} folds. Lower data.folds."
             )
-        return {index for _, indices in units[config.fold :: config.folds] for index in indices}
+        start, end = (len(units) * fold // config.folds for fold in (config.fold, config.fold + 1))
+        fold = units[start:end] if in_order else units[config.fold :: config.folds]
+        return {index for _, indices in fold for index in indices}
     if len(units) < 2:
         notes.warnings.append(f"There is no validation split, since there is only one {what}.")
         return set()

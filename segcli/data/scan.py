@@ -3,19 +3,22 @@
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from hashlib import sha1
 from typing import NamedTuple
 
 import numpy as np
 
 from segcli.console import progress
-from segcli.data.decoding import Decoding, Picture, decode
-from segcli.data.formats.labelme import embedded_image
-from segcli.data.images import bands_of
+from segcli.data.decoding import Decoding, Picture
+from segcli.data.images import bands_of, valid_pixels
 from segcli.data.labels.mask_census import MaskFacts
 from segcli.data.limits import MAX_CLASSES
-from segcli.data.masks import LabelSource, RawMask, runs
+from segcli.data.lookalikes import thumbnail
+from segcli.data.masks import MaskFiles, RawMask, runs
 from segcli.data.scan_cache import ScanCache
+from segcli.data.sources import FilePair
+from segcli.data.split import Example
 from segcli.errors import UserError
 
 _SAMPLED_PIXELS = 4096
@@ -29,7 +32,7 @@ class ImageFacts(NamedTuple):
     bands: int
     dtype: str
     digest: str
-    turned: bool
+    orientation: int
     opaque: bool
     """Whether the last of two or four bands is at its maximum throughout, as idle transparency is."""
     missing: bool
@@ -39,17 +42,28 @@ class ImageFacts(NamedTuple):
     variance: list[float]
     present: list[float]
     """Per band, the share of pixels that hold a number."""
+    dropped_band: bool
+    """Whether a last band that varies was dropped as transparency."""
+    thumbnail: str
 
 
 Facts = tuple[ImageFacts, MaskFacts]
 
 
-def decode_image(path: str, how: Decoding) -> Picture:
-    return decode(path, how, embedded_image(path) if path.lower().endswith(".json") else None)
+@dataclass
+class Scanned:
+    name: str
+    label_file: str
+    split: str | None
+    example: Example
+    image: ImageFacts
+    mask: MaskFacts
+    whole: str = ""
+    """The stack or scene that this is a page or a block of."""
 
 
-def image_facts(picture: Picture) -> ImageFacts:
-    pixels = np.ascontiguousarray(bands_of(picture))
+def image_facts(picture: Picture, channels: int | None = None) -> ImageFacts:
+    pixels = np.ascontiguousarray(bands_of(picture, channels))
     height, width, bands = pixels.shape
     # An odd step does not fall in with patterns such as a sensor's mosaic.
     step = int((height * width / _SAMPLED_PIXELS) ** 0.5) | 1
@@ -62,6 +76,10 @@ def image_facts(picture: Picture) -> ImageFacts:
         sample[~np.isfinite(sample)] = 0
     elif pixels.dtype != np.uint8:
         largest = float(pixels.max())
+    elif (valid := valid_pixels(picture)) is not None:
+        sample *= valid[::step, ::step].ravel()
+        counts[:] = valid[::step, ::step].sum()
+    dropped = picture.alpha and bands < picture.pixels.shape[2] and np.ptp(picture.pixels[..., -1]) > 0
     mean = sample.sum(1) / counts.clip(1)
     variance = np.einsum("ij,ij->i", sample, sample) / counts.clip(1) - mean * mean
     opaque = (
@@ -69,8 +87,9 @@ def image_facts(picture: Picture) -> ImageFacts:
     )
     digest = f"{sha1(pixels.data).hexdigest()[:16]}{width:x}"
     return ImageFacts(
-        height, width, bands, pixels.dtype.name, digest, picture.turned, bool(opaque), missing, largest,
-        mean.tolist(), variance.clip(0).tolist(), (counts / sample.shape[1]).tolist(),
+        height, width, bands, pixels.dtype.name, digest, picture.orientation, bool(opaque), missing, largest,
+        mean.tolist(), variance.clip(0).tolist(), (counts / sample.shape[1]).tolist(), bool(dropped),
+        thumbnail(sample.sum(0).reshape(-(-height // step), -1)),
     )  # fmt: skip
 
 
@@ -86,6 +105,13 @@ def mask_facts(mask: RawMask) -> MaskFacts:
     could_be_blurred = len(distinct) > 2 and (mask.packed or mask.palette is not None or distinct[-2] >= 32)
     if mask.names is None and (mask.lossy or could_be_blurred):
         solid = _solid_counts(codes, lengths, places, len(distinct))
+    if mask.valid is not None:
+        counts = np.bincount(np.repeat(places, lengths)[mask.valid.ravel()], minlength=len(distinct))
+        distinct, solid, counts = (
+            distinct[counts > 0],
+            np.minimum(solid, counts)[counts > 0],
+            counts[counts > 0],
+        )
     values = distinct.tolist()
     palette = mask.palette
     return MaskFacts(
@@ -99,6 +125,10 @@ def mask_facts(mask: RawMask) -> MaskFacts:
         mask.one_bit,
         zlib.crc32(lengths.astype("<i8").tobytes(), zlib.crc32(places.astype("<i8").tobytes())),
         mask.remarks,
+        mask.objects,
+        mask.bands,
+        mask.no_data,
+        codes.size - int(counts.sum()),
     )
 
 
@@ -120,41 +150,27 @@ def _solid_counts(codes: np.ndarray, lengths: np.ndarray, places: np.ndarray, si
     return np.bincount(places, per_run, size).astype(np.int64)
 
 
-def read_labels(image: str, picture: Picture, labels: LabelSource, how: Decoding) -> RawMask:
-    height, width = picture.pixels.shape[:2]
-    mask = labels.read((height, width), how)
-    if mask.codes.shape != (height, width):
-        cure = "Save both at the same size."
-        if picture.turned and mask.codes.shape == (width, height):
-            cure = "If the mask was drawn without the image's EXIF rotation, set data.exif=false."
-        raise UserError(
-            f"{image} is {width}×{height}, but its mask {labels.files[0]} is "
-            f"{mask.codes.shape[1]}×{mask.codes.shape[0]}. {cure}"
-        )
-    return mask
-
-
-def _scan_pair(image: str, labels: LabelSource, how: Decoding) -> Facts | list[str]:
+def _scan_pair(pair: FilePair, how: Decoding) -> Facts | list[str]:
     try:
-        picture = decode_image(image, how)
+        picture = pair.picture(how)
     except UserError as error:
         problems = [str(error)]
-        if labels.signature == "mask":
+        if isinstance(pair.labels, MaskFiles) and pair.page is None:
             try:
-                labels.read((1, 1), how)
+                pair.labels.read((1, 1), how)
             except UserError as mask_error:
                 problems.append(str(mask_error))
         return problems
     try:
-        return image_facts(picture), mask_facts(read_labels(image, picture, labels, how))
+        return image_facts(picture, how.pages), mask_facts(pair.mask(picture, how))
     except UserError as error:
         return [str(error)]
 
 
-def scan(root: str, pairs: list[tuple[str, LabelSource]], how: Decoding) -> list[Facts | list[str]]:
-    """For each image path and its labels, the facts or else the problems."""
+def scan(root: str, pairs: list[FilePair], how: Decoding) -> list[Facts | list[str]]:
+    """For each pair, the facts or else the problems."""
     cache = ScanCache(root, repr(how))
-    keys = [cache.key(labels.signature, image, *labels.files) for image, labels in pairs]
+    keys = [cache.key(f"{p.labels.signature}:{p.page}", *p.images, *p.labels.files) for p in pairs]
     results: dict[int, Facts | list[str]] = {}
     for index, key in enumerate(keys):
         if stored := cache.get(key, len(ImageFacts._fields), len(MaskFacts._fields)):
@@ -165,7 +181,7 @@ def scan(root: str, pairs: list[tuple[str, LabelSource]], how: Decoding) -> list
         pool = ThreadPoolExecutor(min(cores, _MOST_THREADS))
         try:
             with progress("Checking the data", len(pending)) as bar:
-                scanned = pool.map(lambda index: _scan_pair(*pairs[index], how), pending)
+                scanned = pool.map(lambda index: _scan_pair(pairs[index], how), pending)
                 for index, result in zip(pending, scanned, strict=True):
                     results[index] = result
                     bar.advance()

@@ -6,6 +6,8 @@ from typing import Any
 from segcli.config.data import MAX_PIXELS
 
 IGNORE = -1
+REVISION = 2
+"""Raised when the same files come out with other labels or splits. Checkpoints keep their own."""
 
 Color = tuple[int, int, int]
 Label = int | str
@@ -51,7 +53,8 @@ class LabelRules:
     """The `data.remap` that is built into the table."""
 
     def class_of(self, label: Label) -> int | None:
-        if self.threshold is not None:
+        is_shape = isinstance(label, str) and label != "" and label_color(label) is None
+        if self.threshold is not None and not is_shape:
             label = 255 if brightness(label) >= self.threshold else 0
         if label in self.table:
             return self.table[label]
@@ -82,6 +85,13 @@ class DataSpec:
     guesses: tuple[str, ...] = ()
     fingerprint: str = ""
     """That of the data set that this spec was made from."""
+    revision: int = 1
+    """The REVISION of the reading rules that the training data was read by."""
+    line_width: int | None = None
+    band_files: tuple[str, ...] = ()
+    """The bands in order, if each came in a file of its own."""
+    mixed_depths: bool = False
+    """Whether 8-bit images were trained on as stored, among deeper ones."""
 
     def to_json(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""

@@ -38,10 +38,21 @@ def check_images(names: Sequence[str], images: Sequence[ImageFacts], channels: i
             )
     if which := named([image.bands != channels and convertible(image.bands, channels) for image in images]):
         notes.guesses.append(f"Converted to {'grey' if channels == 1 else 'RGB'}: {which} (data.channels).")
-    if which := named([image.turned for image in images]):
+    if which := named([image.orientation > 1 for image in images]):
         notes.guesses.append(f"Turned upright by EXIF orientation: {which} (data.exif).")
+    if which := named([i.orientation > 1 and (i.orientation < 5 or i.height == i.width) for i in images]):
+        notes.warnings.append(
+            f"The EXIF turn keeps the size of {which}, so nothing shows whether the labels were drawn on the "
+            "turned image. If they miss their objects in --preview, set data.exif=false."
+        )
+    if which := named([image.dropped_band for image in images]):
+        bands = next(image.bands for image in images if image.dropped_band) + 1
+        notes.warnings.append(
+            f"The last of {bands} bands is dropped as transparency in {which}. If it holds data, such as "
+            f"infrared, set data.channels={bands}."
+        )
     if which := named([image.missing for image in images]):
-        notes.warnings.append(f"NaN or infinity is replaced by the channel's mean in {which}.")
+        notes.warnings.append(f"No data, NaN or infinity is replaced by the channel's mean in {which}.")
     if any(image.dtype == "uint8" for image in images):
         if is_eight_bit(images) and (which := named([image.largest > 255 for image in images])):
             notes.warnings.append(f"Reduced from 16 bits to the 8 bits of the other images: {which}.")

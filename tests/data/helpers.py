@@ -91,6 +91,25 @@ def assert_stripes(dataset, classes, index=0):
     )
 
 
+def block(left=2, top=2, side=10, value=1, dtype=np.uint8):
+    mask = np.zeros((H, W), dtype)
+    mask[top : top + side, left : left + side] = value
+    return mask
+
+
+def pixels_of(dataset):
+    """Each class's pixels over all splits, and the ignored ones under None."""
+    counts = dict(zip(dataset.spec.classes, dataset.everything.class_pixels.sum(0).tolist(), strict=True))
+    ignored = int(dataset.everything.ignored.sum())
+    return counts | ({None: ignored} if ignored else {})
+
+
+def write_photos(root, count=2, folder="images"):
+    for index in range(count):
+        save(root / folder / f"p{index}.png", photo(index))
+    return root
+
+
 def said(lines, *words):
     return any(all(word in line for word in words) for line in lines)
 

@@ -1,6 +1,7 @@
 """`segcli check`, the scan cache and the built-in set."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -86,7 +87,9 @@ def test_only_changed_files_are_scanned_again(folder, tmp_path, monkeypatch):
     before = sorted(folder.rglob("*"))
     first = read(folder)
     scanned, scan_pair = [], scan._scan_pair
-    monkeypatch.setattr(scan, "_scan_pair", lambda *pair: scanned.append(pair[0]) or scan_pair(*pair))
+    monkeypatch.setattr(
+        scan, "_scan_pair", lambda *pair: scanned.append(pair[0].images[0]) or scan_pair(*pair)
+    )
     assert read(folder).spec == first.spec and not scanned
     os.utime(save(folder / "masks/002.png", stripes([0, 2])), (1, 1))
     assert read(folder).everything.class_pixels[2, 2] > 0 and [Path(path).name for path in scanned] == [
@@ -123,3 +126,17 @@ def test_the_manual_lists_every_setting():
     assert [
         field.name for field in dataclasses.fields(DataConfig) if f"`data.{field.name}`" not in manual
     ] == []
+
+
+def test_the_list_of_splits(cli, folder):
+    lines = [line.split("\t") for line in cli("check", "--data", folder, "--list").out.splitlines()]
+    splits = cli("check", "--data", folder, "--list", "--json").json()["splits"]
+    assert lines == [[name, file] for name in ("train", "val") for file in splits[name]["files"]]
+    assert sorted(file for _, file in lines) == [f"images/00{n}.png" for n in range(4)]
+
+
+@pytest.mark.parametrize("mistake", ["data.masks=nowhere", "data.scale=0", "--preview=x.doc"])
+def test_json_on_an_early_error(cli, folder, mistake):
+    finished = cli("check", "--data", folder, "--json", mistake)
+    found = json.loads(finished.out)
+    assert finished.code == 2 and found["splits"] == {} and mistake.partition("=")[0] in found["problems"][0]

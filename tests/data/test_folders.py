@@ -108,6 +108,9 @@ LAYOUTS = {
     "iSAID": [("images/P{}.png", "Semantic_masks/images/P{}_instance_color_RGB.png")],
     "nnU-Net": [("imagesTr/case_{}_0000.png", "labelsTr/case_{}.png")],
     "LabelMe export": [("{}_json/img.png", "{}_json/label.png")],
+    "Sen1Floods11": [("{}_S2Hand.tif", "{}_LabelHand.tif")],
+    "other zero padding": [("raw/0{}.png", "labels/labels00000{}.png")],
+    "sets with masks beside the images": [(f"{site}/{{}}.png", f"{site}/{{}}_L.png") for site in "ab"],
     "a folder for each sample": [("{0}/images/{0}.png", "{0}/masks/f00d.png")],
 }
 
@@ -354,3 +357,30 @@ def test_lists_of_names_give_the_splits(tmp_path):
     dataset = read(tmp_path)
     assert dataset.splits["test"].names == ["images/003.png", "images/004.png"]
     assert len(dataset.everything) == 5 and said(dataset.warnings, "images/005.png")
+
+
+@pytest.mark.parametrize("mask", ["{}.png", "{}_mask.png", "{}_L.png"])
+def test_settings_choose_among_images_with_masks_beside_them(tmp_path, mask):
+    build(tmp_path, [(f"{site}/{{}}.jpg", f"{site}/{mask}") for site in "ab"])
+    for settings, names in (
+        ({"images": "a"}, "a/1 a/10 a/2"),
+        ({"image_pattern": "1*.jpg"}, "a/1 a/10 b/1 b/10"),
+        ({"exclude": "b,10.*"}, "a/1 a/2"),
+    ):
+        assert read(tmp_path, **settings).everything.names == [f"{name}.jpg" for name in names.split()]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"exclude": "blurred"}, "data.exclude=blurred fits no file"),
+        ({"exclude": "images"}, "data.exclude leaves none"),
+        ({"image_pattern": "*.bmp"}, "data.image_pattern"),
+        ({"line_width": 4}, "data.line_width=4 does not apply"),
+        ({"class_from": "colour"}, "does not apply to mask files"),
+        ({"images": "C:\\set\\images"}, "drive letter"),
+        ({"classes": "C:\\set\\classes.txt"}, "is no file"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_an_error(tmp_path, settings, words):
+    assert words in refusal(write_pairs(tmp_path, [stripes([0, 1])] * 2), **settings)

@@ -14,10 +14,8 @@ from pycocotools import mask as coco_mask
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
-from segcli.data.formats.coco import CocoLabels
-from segcli.data.formats.labelme import LabelMeLabels
+from segcli.data.formats import coco, labelme, yolo
 from segcli.data.formats.lists import paths_in
-from segcli.data.formats.yolo import YoloLabels
 from segcli.data.labels.json_tables import parse_json_table
 from segcli.data.labels.remap_settings import RemapSettings
 from segcli.data.labels.table_search import read_table
@@ -187,7 +185,9 @@ def test_run_lengths_read_back(covered):
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 29)), min_size=3, max_size=6))
 def test_polygons_match_pycocotools_on_the_whole_image(points):
     outline = np.ravel(points).astype(float).tolist()
-    painted = painting.paint([painting.polygons("a", [outline], (30, 40))], (30, 40)).codes
+    painted = painting.paint(
+        [painting.polygons("a", [outline], (30, 40), Decoding(revision=1))], (30, 40)
+    ).codes
     assert (painted != coco_mask.decode(coco_mask.frPyObjects([outline], 30, 40))[..., 0]).sum() <= 2
 
 
@@ -200,10 +200,10 @@ def test_polygons_match_pycocotools_on_the_whole_image(points):
 def test_shapes_fail_only_with_a_message(tmp_path_factory, shape, kind, text):
     folder = tmp_path_factory.getbasetemp()
     drawn = {"shapes": [{"label": "a", "shape_type": kind, "points": shape}]}
-    for source in (
-        CocoLabels(("x",), "", {"file_name": "a"}, [("a", shape, shape)]),
-        LabelMeLabels((str(save(folder / "shape.json", drawn)),)),
-        YoloLabels((str(save(folder / "shape.txt", text)),), "", {}),
+    for draw, record in (
+        (coco.draw, (5, 7, [("a", shape, shape)])),
+        (labelme.draw, str(save(folder / "shape.json", drawn))),
+        (yolo.draw, (str(save(folder / "shape.txt", text)), {})),
     ):
         with contextlib.suppress(UserError):
-            assert source.read((5, 7), Decoding()).codes.shape == (5, 7)
+            assert painting.Shapes(("x",), draw, record).read((5, 7), Decoding()).codes.shape == (5, 7)

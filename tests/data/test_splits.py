@@ -1,10 +1,26 @@
 """Drawing the validation split."""
 
+import pickle
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
-from tests.data.helpers import photo, read, refusal, said, save, sizes, stripes, write_pairs
+from segcli.data import lookalikes
+from tests.data.helpers import (
+    block,
+    image_of,
+    mask_of,
+    photo,
+    read,
+    refusal,
+    said,
+    save,
+    sizes,
+    stripes,
+    write_pairs,
+)
 
 MASK = stripes([0, 1])
 
@@ -80,3 +96,74 @@ def test_given_splits_are_kept_unless_overridden(tmp_path):
 def test_one_or_two_images(tmp_path):
     assert sizes(read(write_pairs(tmp_path, [MASK]))) == {"train": 1}
     assert sizes(read(write_pairs(tmp_path, [MASK] * 2))) == {"train": 1, "val": 1}
+
+
+def scene(seed, shift=0):
+    """A smooth picture, as a camera that has moved by `shift` pixels sees it."""
+    wide = Image.fromarray(photo(seed, (6, 9))).resize((150, 100), Image.Resampling.BICUBIC)
+    return np.asarray(wide)[:96, shift : shift + 128]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_frames_and_resaved_copies_stay_on_one_side(tmp_path, seed):
+    for n in range(8):
+        copies = {"a.png": scene(n), "b.png": scene(n, 1), "c.jpg": scene(n)[::2, ::2]}
+        for name, image in copies.items():
+            save(tmp_path / f"images/{n}{name}", image)
+            save(tmp_path / f"masks/{n}{name[0]}.png", stripes([0, 1], image.shape[:2]))
+    dataset = read(tmp_path, split_seed=seed)
+    held = [name[7] for name in dataset.splits["val"].names]
+    assert len(held) == 3 * len(set(held)) and not dataset.warnings
+
+
+def test_a_given_split_that_leaks_near_duplicates(tmp_path):
+    for name, image in (
+        ("train/images/a", scene(0)),
+        ("val/images/b", scene(0, 1)),
+        ("val/images/c", scene(1)),
+    ):
+        save(tmp_path / f"{name}.png", image)
+        save(tmp_path / f"{name.replace('images', 'masks')}.png", stripes([0, 1], image.shape[:2]))
+    assert said(read(tmp_path).warnings, "val/images/b.png like train/images/a.png", "data.exclude")
+    cured = read(tmp_path, exclude="val/images/b.png")
+    assert cured.splits["val"].names == ["val/images/c.png"] and not cured.warnings
+
+
+def test_one_video_is_validated_on_its_end(tmp_path):
+    write_pairs(tmp_path, [stripes([0, 1], (96, 128))] * 10, [scene(0, n) for n in range(10)])
+    assert held_out(tmp_path) == [8, 9]
+
+
+def test_near_duplicates_are_found_across_blocks(monkeypatch):
+    monkeypatch.setattr(lookalikes, "_BLOCK", 32)
+    random = np.random.default_rng(0)
+    pictures = random.random((100, 16, 16))
+    both = np.concatenate([pictures, pictures + random.normal(0, 0.02, pictures.shape)])
+    found = {
+        tuple(sorted(members)) for members in lookalikes.lookalikes(list(map(lookalikes.thumbnail, both)))
+    }
+    assert found == {(n, n + 100) for n in range(100)}
+
+
+def test_a_stack_is_an_image_for_each_page(tmp_path):
+    pages = np.stack([photo(n)[..., 0] for n in range(10)])
+    save(tmp_path / "train-volume.tif", pages)
+    save(tmp_path / "train-labels.tif", np.stack([block(n) for n in range(10)]))
+    dataset = read(tmp_path)
+    np.testing.assert_array_equal(image_of(dataset, 7)[..., 0], pages[7])
+    np.testing.assert_array_equal(mask_of(dataset, 7), block(7))
+    assert held_out(tmp_path) == [9, 10] and held_out(tmp_path, fold=1) == [7, 8]
+
+
+def test_one_scene_is_cut_into_blocks(tmp_path):
+    image, mask = photo(0, (520, 515)), stripes([0, 1, 0, 1], (520, 515))
+    save(tmp_path / "x_S2Hand.tif", image)
+    save(tmp_path / "x_LabelHand.tif", mask)
+    dataset = read(tmp_path)
+    assert sizes(dataset) == {"train": 3, "val": 1}
+    for whole, part in ((image, image_of), (mask, mask_of)):
+        rows = [np.hstack([part(dataset, n), part(dataset, n + 1)]) for n in (0, 2)]
+        np.testing.assert_array_equal(np.vstack(rows), whole)
+    assert len(pickle.dumps(dataset.splits["val"])) < 10_000
+    assert read(tmp_path, dataset.spec).fingerprint == dataset.fingerprint
+    assert read(tmp_path, val_share=0).everything.sizes == [(520, 515)]

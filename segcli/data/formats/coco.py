@@ -2,14 +2,13 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name
-from segcli.data.masks import RawMask
 from segcli.data.notes import counted, some
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, parts_of
@@ -17,38 +16,26 @@ from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import head, read_json
 from segcli.errors import UserError
 
-Owners = dict[str, dict[str | None, str]]
-"""For each image and split, the file that labels it."""
+Owners = dict[str, dict[str | None, painting.Shapes]]
+"""For each image and split, its labels."""
+SIGN = re.compile(r'^\W*\{.*"(file_name|category_id)"\s*:', re.DOTALL)
 _KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 
 
-@dataclass(frozen=True)
-class CocoLabels:
-    files: tuple[str]
-    signature: str
-    image: dict[str, Any]
-    objects: list[tuple[str, Any, Any]]
-    """Class name, segmentation and bounding box."""
-
-    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
-        where = f"{self.files[0]}, image {self.image['file_name']}"
-        patches, remarks = [], []
-        with painting.malformed(where):
-            painting.check_stated_size(where, self.image.get("height"), self.image.get("width"), size)
-            for name, shape, box in self.objects:
-                if isinstance(shape, dict):
-                    painting.check_stated_size(where, shape["size"][0], shape["size"][1], size)
-                    patches.append(painting.run_lengths(name, shape["counts"], size))
-                elif shape:
-                    patches.append(
-                        painting.polygons(name, shape if isinstance(shape[0], list) else [shape], size)
-                    )
-                elif box:
-                    left, top, width, height = map(float, box)
-                    corners = painting.box_corners(left, top, left + width, top + height)
-                    patches.append(painting.polygons(name, [corners], size))
-                    remarks.append(painting.BOXES_REMARK)
-        return painting.paint(patches, size, remarks)
+def draw(
+    record: tuple[Any, Any, list[tuple[str, Any, Any]]], size: painting.Size, how: Decoding
+) -> Iterator[painting.Patch]:
+    """`record` is the stated height and width, and each object's class, segmentation and bounding box."""
+    painting.check_stated_size(record[0], record[1], size)
+    for name, shape, box in record[2]:
+        if isinstance(shape, dict):
+            painting.check_stated_size(shape["size"][0], shape["size"][1], size)
+            yield painting.run_lengths(name, shape["counts"], size)
+        elif shape:
+            yield painting.polygons(name, shape if isinstance(shape[0], list) else [shape], size, how)
+        elif box:
+            left, top, width, height = map(float, box)
+            yield painting.box(name, painting.box_corners(left, top, left + width, top + height), size, how)
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
@@ -136,14 +123,15 @@ def _read(
             finding.orphans.append(image["file_name"])
             continue
         split = _split(file) or split_of(parts_of(name)[0])
-        if _split(file) is None and any(map(_split, owners[name].values())):
+        if _split(file) is None and any(_split(tree.relative(o.files[0])) for o in owners[name].values()):
             continue
-        if split in owners[name]:
+        record = image.get("height"), image.get("width"), objects[number]
+        labels = painting.Shapes((tree.path(file),), draw, record, image["file_name"], number)
+        first = owners[name].setdefault(split, labels)
+        if first is labels:
+            finding.pairs.append(Pair(name, labels, split))
+        elif sorted(map(repr, first.record[2])) != sorted(map(repr, objects[number])):
             raise UserError(
-                f"{tree.path(file)}: labels {name}, and so does {owners[name][split]}. "
+                f"{tree.path(file)}: labels {name}, and {tree.relative(first.files[0])} labels it otherwise. "
                 "Choose a file with data.masks."
             )
-        owners[name][split] = file
-        finding.pairs.append(
-            Pair(name, CocoLabels((tree.path(file),), number, image, objects[number]), split)
-        )

@@ -1,45 +1,42 @@
-"""CVAT's own XML, "CVAT for images"."""
+"""CVAT's own XML, "CVAT for images" and "CVAT for video"."""
 
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
 from xml.etree import ElementTree
-
-import numpy as np
 
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name, parse_color
-from segcli.data.masks import RawMask
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, parts_of
 from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import head, read_text
 from segcli.errors import UserError
 
+SIGN = re.compile("<annotations")
 Shape = tuple[str, dict[str, str]]
 
 
-@dataclass(frozen=True)
-class CvatLabels:
-    files: tuple[str]
-    signature: str
-    image: dict[str, str]
-    shapes: list[Shape]
-
-    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
-        where = f"{self.files[0]}, image {self.signature}"
-        with painting.malformed(where):
-            painting.check_stated_size(where, self.image.get("height"), self.image.get("width"), size)
-            patches = [_draw(kind, fields, size) for kind, fields in self.shapes if kind != "tag"]
-        remarks = ["Lines, points and skeletons cover no area and are left out"] * (None in patches)
-        return painting.paint([patch for patch in patches if patch], size, remarks)
+def draw(
+    record: tuple[dict[str, str], list[Shape]], size: painting.Size, how: Decoding
+) -> Iterator[painting.Patch]:
+    image, shapes = record
+    painting.check_stated_size(image.get("height"), image.get("width"), size)
+    for kind, fields in shapes:
+        if kind != "tag":
+            patch = _draw(kind, fields, size, how)
+            patch.layer = int(fields.get("z_order", 0)) if how.revision > 1 else 0
+            yield patch
 
 
-def _draw(kind: str, fields: dict[str, str], size: tuple[int, int]) -> painting.Patch | None:
-    name = clean_name(fields["label"])
+def _draw(kind: str, fields: dict[str, str], size: painting.Size, how: Decoding) -> painting.Patch:
+    name, degrees = clean_name(fields["label"]), float(fields.get("rotation", 0))
     if kind == "polygon":
-        return painting.polygons(name, [re.split("[,;]", fields["points"])], size)
+        return painting.polygons(name, [re.split("[,;]", fields["points"])], size, how)
+    if kind == "polyline" and how.revision > 1:
+        return painting.line(name, re.split("[,;]", fields["points"]), size, how)
     if kind == "mask":
         top, left, height, width = (int(fields[key]) for key in ("top", "left", "height", "width"))
         if not (0 < height <= size[0] + 1 and 0 < width <= size[1] + 1):
@@ -48,15 +45,31 @@ def _draw(kind: str, fields: dict[str, str], size: tuple[int, int]) -> painting.
         return painting.Patch(name, covered.reshape(height, width), top, left)
     if kind == "box":
         corners = painting.box_corners(*(float(fields[key]) for key in ("xtl", "ytl", "xbr", "ybr")))
-        outline = np.array(corners).view(complex)
-    elif kind == "ellipse":
-        x, y, across, down = (float(fields[key]) for key in ("cx", "cy", "rx", "ry"))
-        angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
-        outline = x + across * np.cos(angles) + 1j * (y + down * np.sin(angles))
-    else:
-        return None
-    turn = np.exp(1j * np.radians(float(fields.get("rotation", 0))))
-    return painting.polygons(name, [((outline - outline.mean()) * turn + outline.mean()).view(float)], size)
+        return painting.box(name, painting.turned(corners, degrees), size, how)
+    if kind == "ellipse":
+        outline = painting.ellipse(*(float(fields[key]) for key in ("cx", "cy", "rx", "ry")))
+        return painting.polygons(name, [painting.turned(outline, degrees)], size, how)
+    return painting.left_out(kind)
+
+
+def _images(root: ElementTree.Element, tree: Tree) -> Iterator[tuple[dict[str, str], list[Shape]]]:
+    """Each image's attributes and shapes. A video's tracks are written out for every frame."""
+    for element in root.iterfind("image"):
+        yield element.attrib, [(child.tag, child.attrib) for child in element]
+    frames: dict[tuple[str, int], list[Shape]] = defaultdict(list)
+    for track in root.iterfind("track"):
+        for shape in track:
+            shapes = frames[track.get("subset", ""), int(shape.attrib["frame"])]
+            if shape.get("outside") != "1":
+                shapes.append((shape.tag, {"label": track.get("label", ""), **shape.attrib}))
+    if len({subset for subset, _ in frames}) == 1:
+        # Frames that no track passes through show only background.
+        subset, count = next(iter(frames))[0], int(root.findtext("meta/*/size") or 0)
+        for number in range(min(count, len(tree.images))):
+            frames.setdefault((subset, number), [])
+    size = {side: root.findtext(f"meta//original_size/{side}") or "" for side in ("height", "width")}
+    for (subset, number), shapes in frames.items():
+        yield {"name": f"frame_{number:06}", "subset": subset, **size}, shapes
 
 
 def _parse(path: str) -> ElementTree.Element:
@@ -73,22 +86,23 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
     rows: dict[str, Row] = {}
     for file in tree.annotation_files(".xml"):
-        if "<annotations" not in head(tree.path(file)):
+        if not SIGN.search(head(tree.path(file))):
             continue
         root = _parse(tree.path(file))
         for label in root.iterfind("meta//labels/label"):
             if name := (label.findtext("name") or "").strip():
                 rows.setdefault(name, Row(clean_name(name), color=parse_color(label.findtext("color"))))
         finding.table = ClassTable(tuple(rows.values()), file) if rows else None
-        for element in root.iterfind("image"):
-            written = element.get("name", "")
-            image = tree.locate(written, file)
+        with painting.malformed(tree.path(file)):
+            images = list(_images(root, tree))
+        for attributes, shapes in images:
+            written, subset = attributes.get("name", ""), attributes.get("subset", "")
+            # A project's export has a folder for each subset, and the same names may occur in each.
+            reference = f"images/{subset}/{written}" if subset and tree.corrected else written
+            image = tree.locate(reference, file) or tree.locate(written, file)
             if image is None:
                 finding.orphans.append(written)
                 continue
-            shapes = [(child.tag, child.attrib) for child in element]
-            split = split_of(element.get("subset", "")) or split_of(parts_of(image)[0])
-            finding.pairs.append(
-                Pair(image, CvatLabels((tree.path(file),), written, element.attrib, shapes), split)
-            )
+            labels = painting.Shapes((tree.path(file),), draw, (attributes, shapes), written, subset)
+            finding.pairs.append(Pair(image, labels, split_of(subset) or split_of(parts_of(image)[0])))
     return finding

@@ -1,18 +1,22 @@
 """Image files and mask files, in separate folders or side by side."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import LOSSY_SUFFIXES
-from segcli.data.masks import MaskFiles
+from segcli.data.labels.tables import ClassTable, Row, clean_name
+from segcli.data.masks import MaskFiles, NamedMask
 from segcli.data.notes import counted, some
+from segcli.data.pairing import class_files
+from segcli.data.pairing.bands import join_bands
 from segcli.data.pairing.beside import match_beside
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.keys import UNRELATED, Entry, Match, Matcher, by_folder, describe_folders
 from segcli.data.pairing.tree import Tree, selects
-from segcli.data.pairing.words import MASK_WORDS, rank, words_of
+from segcli.data.pairing.words import MASK_WORDS, VISUALISATION_WORDS, rank, words_of
+from segcli.data.textfiles import read_lines
 from segcli.errors import UserError
 
 
@@ -27,8 +31,12 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     chosen_words = frozenset(word for pattern in chosen for word in words_of(pattern.rpartition("/")[2]))
     folders = describe_folders({tree.files[file][0] for file in files}, chosen_words)
     entries = [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in files]
+    finding = Finding()
+    if tree.corrected:
+        entries = [entry for entry in entries if VISUALISATION_WORDS.isdisjoint(entry.words[-1:])] or entries
+        entries = entries if config.image_pattern else join_bands(entries, finding)
     allowed = _select(entries, tree.chosen_images, config.image_pattern, "image")
-    finding = Finding(accounted=set(tree.images) - {entry.file for entry in allowed})
+    finding.accounted |= set(tree.images) - {entry.file for entry in allowed}
     reach = UNRELATED if chosen else UNRELATED - 1
 
     if tree.chosen_masks or config.mask_pattern:
@@ -37,18 +45,31 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
         images = [entry for entry in allowed if entry.file not in taken]
         if not tree.chosen_images:
             images = [entry for entry in images if entry.folder.role != "mask"] or images
-        matches = _match(masks, images, reach)
+        matches = _match(masks, images, tree, reach)
     else:
         named = {entry.file for entry in allowed} if tree.chosen_images else set()
         masks = [entry for entry in entries if entry.folder.role == "mask" and entry.file not in named]
         images = [entry for entry in allowed if entry.folder.role != "mask" or entry.file in named]
-        matches = _match(masks, images, reach)
+        matches = _match(masks, images, tree, reach)
         matches += _objects_of_one_image(masks, images, matches)
         marked, more = _match_by_name(entries, allowed, matches, tree, reach)
         images += [image for match in more for image in match.images]
         masks, matches = masks + marked, matches + more
 
-    _settle(matches, tree, finding)
+    classes = {}
+    if tree.corrected:
+        if not matches and len(masks) == len(images) == 1:
+            matches = [Match(masks[0], images, 0)]
+        matches = _without_figure(matches, finding)
+        by_prefix = []
+        if 2 * len({match.images[0] for match in matches}) < len(entries) or config.class_from == "name":
+            chosen_masks = masks if tree.chosen_masks or config.mask_pattern else entries
+            by_prefix = class_files.match_by_prefix(chosen_masks, images)
+        classes = class_files.name_classes(matches, by_prefix, config.class_from, tree, finding.notes)
+    matches = list(classes) or matches
+    _settle(matches, classes, tree, finding)
+    if tree.corrected:
+        _name_by_own_tables(tree, finding)
     paired = {image.file for match in matches for image in match.images}
     matched = {match.mask.file for match in matches}
     kinds = {_kind(match.mask) for match in matches if match.mask.file in finding.accounted}
@@ -78,8 +99,8 @@ def _select(entries: list[Entry], folder: str | None, pattern: str | None, role:
     return entries
 
 
-def _match(masks: list[Entry], images: list[Entry], reach: int) -> list[Match]:
-    matcher = Matcher(images, reach)
+def _match(masks: list[Entry], images: list[Entry], tree: Tree, reach: int) -> list[Match]:
+    matcher = Matcher(images, reach, tree.corrected)
     matches = [match for group in by_folder(masks).values() for match in matcher.match(group)]
     twins = {f for m in matches if m.distance == 0 for f in (m.mask.folder, m.images[0].folder)}
     # A stray mask must not take an image from a folder that has its own masks.
@@ -115,13 +136,42 @@ def _match_by_name(
         usual = min(counts) if min(counts) < max(counts) else 0
         marked += [entry for entry, count in zip(group, counts, strict=True) if count > usual]
     free = {entry.file for entry in left} - {entry.file for entry in marked}
-    matches = _match(marked, [entry for entry in allowed if entry.file in free], reach)
+    matches = _match(marked, [entry for entry in allowed if entry.file in free], tree, reach)
     busy = {entry.folder for match in matches for entry in (match.mask, *match.images)}
     marked = [entry for entry in marked if entry.folder in busy]
     for folder, group in by_folder(left).items():
         if folder not in busy:
             matches += match_beside(group, tree)
     return marked, matches
+
+
+def _without_figure(matches: list[Match], finding: Finding) -> list[Match]:
+    """The only pair above several folders of data is a figure for the set's description."""
+    folders = Counter(match.images[0].folder.path for match in matches)
+    top = min(folders, key=len, default="")
+    is_above = all(folder == top or folder.startswith(f"{top}/".lstrip("/")) for folder in folders)
+    if folders[top] != 1 or len(folders) < 3 or len(matches) < 5 or not is_above:
+        return matches
+    figure = next(match for match in matches if match.images[0].folder.path == top)
+    finding.accounted |= {figure.mask.file, figure.images[0].file}
+    finding.notes.warnings.append(
+        f"Left out: {figure.images[0].file}, the only pair above the folders of data. If it is data, move it "
+        "into one."
+    )
+    return [match for match in matches if match is not figure]
+
+
+def _name_by_own_tables(tree: Tree, finding: Finding) -> None:
+    """LabelMe's export numbers each image's classes anew, and lists them beside its mask."""
+    tables = [pair.labels.files[0].rpartition("/")[0] + "/label_names.txt" for pair in finding.pairs]
+    if len(set(tables)) < len(tables) or not all(tree.relative(table) in tree.files for table in tables):
+        return
+    rows: dict[Row, None] = {}
+    for pair, table in zip(finding.pairs, tables, strict=True):
+        names = [clean_name(line) for line in read_lines(table) if line.strip()]
+        pair.labels = NamedMask((pair.labels.files[0], table), tuple(names))
+        rows.update(dict.fromkeys(map(Row, names)))
+    finding.table = ClassTable(tuple(rows), "each mask's label_names.txt") if rows else None
 
 
 def _kind(mask: Entry) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -141,7 +191,7 @@ def _are_parts(masks: list[Entry], image: Entry) -> bool:
     return len(wordings) == 1 or image.stem in masks[0].folder.path.split("/")[:-1]
 
 
-def _settle(matches: list[Match], tree: Tree, finding: Finding) -> None:
+def _settle(matches: list[Match], classes: dict[Match, str], tree: Tree, finding: Finding) -> None:
     """Gives each image its mask, where several compete."""
     rivals = defaultdict(list)
     for match in matches:
@@ -151,6 +201,14 @@ def _settle(matches: list[Match], tree: Tree, finding: Finding) -> None:
                 "Choose with data.images or data.image_pattern."
             )
         rivals[match.images[0]].append(match)
+    if classes:
+        for image, group in rivals.items():
+            labels = class_files.class_masks((classes[match], tree.path(match.mask.file)) for match in group)
+            finding.accounted.update(match.mask.file for match in group)
+            finding.pairs.append(
+                Pair(image.file, labels, image.folder.split or group[0].mask.folder.split, image.bands)
+            )
+        return
     beaten: dict[object, tuple[str, str]] = {}
     for group in rivals.values():
         if len(group) > 1:
@@ -170,14 +228,17 @@ def _settle(matches: list[Match], tree: Tree, finding: Finding) -> None:
         if len(masks) > 1 and not _are_parts(masks, image):
             raise UserError(
                 f"{tree.path(image.file)} has several masks: {some(mask.file for mask in masks)}. "
-                "Choose with data.masks or data.mask_pattern."
+                "Choose with data.masks or data.mask_pattern. If each holds one class, set "
+                "data.class_from=folder or data.class_from=name."
             )
         if masks:
             joined += len(masks) > 1
             example = example or f"{image.file} with {masks[0].file}"
             finding.accounted.add(masks[0].file)
             source = MaskFiles(tuple(tree.path(mask.file) for mask in masks))
-            finding.pairs.append(Pair(image.file, source, image.folder.split or masks[0].folder.split))
+            finding.pairs.append(
+                Pair(image.file, source, image.folder.split or masks[0].folder.split, image.bands)
+            )
     if example:
         finding.notes.guesses.append(f"Files are paired by name, as {example} (data.images, data.masks).")
     if joined:

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,31 +12,29 @@ from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding, decode
 from segcli.data.images import bands_of
-from segcli.data.labels.tables import clean_name
-from segcli.data.masks import RawMask
+from segcli.data.labels.tables import clean_name, is_background
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, parts_of
 from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import head, read_json
 from segcli.errors import UserError
 
-_KEYS = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
+SIGN = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
 # As LabelMe's own converters draw them.
 _LINE_WIDTH = 10
 _POINT_RADIUS = 5
 
 
-@dataclass(frozen=True)
-class LabelMeLabels:
-    files: tuple[str]
-    signature: str = "labelme"
-
-    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
-        path = self.files[0]
-        document = read_json(path)
-        with painting.malformed(path):
-            painting.check_stated_size(path, document.get("imageHeight"), document.get("imageWidth"), size)
-            return painting.paint([_draw(shape, size, path, how) for shape in document["shapes"]], size)
+def draw(path: str, size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
+    document = read_json(path)
+    painting.check_stated_size(document.get("imageHeight"), document.get("imageWidth"), size)
+    layer = 0
+    for shape in document["shapes"]:
+        patch = _draw(shape, size, path, how)
+        # A background shape is LabelMe's eraser: it covers all that was drawn before it.
+        erases = is_background(patch.name) and how.revision > 1
+        patch.layer, layer = layer + erases, layer + 2 * erases
+        yield patch
 
 
 def embedded_image(path: str) -> bytes:
@@ -51,28 +49,34 @@ def _draw(shape: dict[str, Any], size: tuple[int, int], path: str, how: Decoding
         covered = bands_of(decode(path, how, base64.b64decode(shape["mask"])))[..., 0] > 0
         return painting.Patch(name, covered, int(points[0, 1]), int(points[0, 0]))
     radius = float(np.hypot(*(points[1] - points[0]))) if kind == "circle" else _POINT_RADIUS
-    top, left, height, width = painting.bounds(points, size, margin=radius + _LINE_WIDTH)
+    line_width, remark = how.line_width or _LINE_WIDTH, painting.outside_remark(points, size)
+    painting.check_length([points])
+    top, left, height, width = painting.bounds(points, size, margin=radius + line_width)
     points = points - (left, top)
     canvas = Image.new("L", (width, height))
     pen, outline = ImageDraw.Draw(canvas), points.ravel().tolist()
     if kind == "rectangle":
         pen.rectangle([*points.min(0), *points.max(0)], fill=1, outline=1)
+        remark = remark or "Rectangles are filled"
     elif kind in ("circle", "point", "points"):
         for centre in points[:1] if kind == "circle" else points:
             pen.ellipse([*(centre - radius), *(centre + radius)], fill=1, outline=1)
     elif kind in ("line", "linestrip"):
-        pen.line(outline, fill=1, width=_LINE_WIDTH)
+        pen.line(outline, fill=1, width=line_width)
+        remark = remark or painting.line_remark(line_width)
     elif kind not in ("polygon", "rotation", "oriented_rectangle"):
         raise ValueError(f"unknown shape_type {kind}")
     elif len(points) >= 3:
         pen.polygon(outline, fill=1, outline=1)
-    return painting.Patch(name, np.asarray(canvas) > 0, top, left)
+    else:
+        remark = "Polygons of fewer than three points cover no pixel"
+    return painting.Patch(name, np.asarray(canvas) > 0, top, left, remark=remark)
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
     files = tree.annotation_files(".json")
-    shaped = {file for file in files if _KEYS.search(head(tree.path(file), 1 << 16))}
+    shaped = {file for file in files if SIGN.search(head(tree.path(file), 1 << 16))}
     for file in files if shaped else []:
         folder, stem, _ = tree.files[file]
         # imagePath goes stale when files are renamed, so the image beside the file comes first.
@@ -88,7 +92,9 @@ def find(tree: Tree, config: DataConfig) -> Finding:
             finding.orphans.append(file)
         else:
             split = split_of(parts_of(image)[0]) or split_of(folder)
-            finding.pairs.append(Pair(image, LabelMeLabels((tree.path(file),)), split))
+            finding.pairs.append(
+                Pair(image, painting.Shapes((tree.path(file),), draw, tree.path(file)), split)
+            )
     return finding
 
 

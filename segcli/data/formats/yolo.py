@@ -1,8 +1,7 @@
 """YOLO polygons: a text file for each image, with a class number and an outline on each line."""
 
-import posixpath
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 from hashlib import sha1
 
 import numpy as np
@@ -12,45 +11,41 @@ from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.table_search import chosen_table, find_table
 from segcli.data.labels.tables import ClassTable, Row, is_background
-from segcli.data.masks import RawMask
+from segcli.data.masks import MaskFiles
+from segcli.data.notes import Notes, counted
 from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.keys import UNRELATED, Entry, Matcher, by_folder, describe_folders
-from segcli.data.pairing.tree import Tree, selects
-from segcli.data.pairing.words import SPLIT_WORDS
-from segcli.data.textfiles import head, lines_of, read_lines, read_yaml
+from segcli.data.pairing.keys import match_to_images
+from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.ultralytics import read_project
+from segcli.data.textfiles import head, lines_of, read_lines
 from segcli.errors import UserError
 
+SIGN = re.compile(r"^\d+( +[01]?\.\d+){6}")
 _OBJECT = re.compile(r"\s*\d+(\.0*)?([\s,]+[-+.\deE]+){4,}\s*")
 
 
-@dataclass(frozen=True)
-class YoloLabels:
-    files: tuple[str]
-    signature: str
-    names: dict[int, str]
+def draw(record: tuple[str, dict[int, str]], size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
+    path, names = record
+    for number, line in enumerate(read_lines(path), 1):
+        if fields := _fields(line):
+            with painting.malformed(f"{path}, line {number}"):
+                yield _object([float(field) for field in fields], names, size, how)
 
-    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
-        patches, remarks = [], []
-        for number, line in enumerate(read_lines(self.files[0]), 1):
-            if fields := _fields(line):
-                with painting.malformed(f"{self.files[0]}, line {number}"):
-                    patches.append(self._draw([float(field) for field in fields], size))
-                remarks += [painting.BOXES_REMARK] * (len(fields) == 5)
-        return painting.paint(patches, size, remarks)
 
-    def _draw(self, fields: list[float], size: tuple[int, int]) -> painting.Patch:
-        category, *outline = fields
-        if not category.is_integer() or category < 0 or (self.names and category not in self.names):
-            raise ValueError(f"class {category:g} is not in the class table")
-        if len(outline) < 4 or len(outline) % 2:
-            raise ValueError("expected a class, then x and y for each point")
-        if max(map(abs, outline)) > 2:
-            raise ValueError("coordinates must be fractions of the image's size, not pixels")
-        if len(outline) == 4:
-            x, y, width, height = outline
-            outline = painting.box_corners(x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        name = self.names.get(int(category), f"class {category:g}")
-        return painting.polygons(name, [np.reshape(outline, (-1, 2)) * size[::-1]], size)
+def _object(fields: list[float], names: dict[int, str], size: painting.Size, how: Decoding) -> painting.Patch:
+    category, *outline = fields
+    if not category.is_integer() or category < 0 or (names and category not in names):
+        raise ValueError(f"class {category:g} is not in the class table")
+    if len(outline) < 4 or len(outline) % 2:
+        raise ValueError("expected a class, then x and y for each point")
+    if max(map(abs, outline)) > 2:
+        raise ValueError("coordinates must be fractions of the image's size, not pixels")
+    name = names.get(int(category), f"class {category:g}")
+    if len(outline) == 4:
+        x, y, width, height = outline
+        corners = painting.box_corners(x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        return painting.box(name, np.reshape(corners, (-1, 2)) * size[::-1], size, how)
+    return painting.polygons(name, [np.reshape(outline, (-1, 2)) * size[::-1]], size, how)
 
 
 def _fields(line: str) -> list[str]:
@@ -60,28 +55,36 @@ def _fields(line: str) -> list[str]:
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
     texts = tree.annotation_files(".txt")
-    images = [file for file in tree.images if selects(tree.chosen_images, file)]
-    folders = describe_folders({tree.files[file][0] for file in texts + images}, frozenset())
-
-    def entries(files: list[str]) -> list[Entry]:
-        return [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in files]
-
-    matcher = Matcher([entry for entry in entries(images) if entry.folder.role != "mask"], UNRELATED)
-    named = entries([file for file in texts if tree.same_stem(tree.files[file][1])])
-    matches = [match for group in by_folder(named).values() for match in matcher.match(group)]
-    if not _has_outlines([tree.path(match.mask.file) for match in matches]):
+    named = [file for file in texts if tree.same_stem(tree.files[file][1])]
+    matches = match_to_images(tree, named) if named else []
+    outlines = _first_outline([tree.path(match.mask.file) for match in matches])
+    if outlines is None:
         return finding
+    project = read_project(tree)
+    # After its box, a pose has x, y and a visibility of 0, 1 or 2 for each key point.
+    flags = {field.rstrip("0").rstrip(".") if "." in field else field for field in outlines[7::3]}
+    has_flags = len(outlines) % 3 == 2 and "2" in flags and flags <= {"0", "1", "2"}
+    if tree.corrected and (project.pose_file or has_flags):
+        raise UserError(
+            f"{tree.path(project.pose_file or matches[0].mask.file)}: these are YOLO pose labels, which hold "
+            "key points but no outlines. Export the labels for segmentation."
+        )
     names, finding.table = _class_names(tree, config)
     signature = sha1(ascii(names).encode()).hexdigest()
-    splits = _splits_in_yaml(tree)
-    for label, (image, *others), _ in matches:
+    for match in matches:
+        label, (image, *others) = match.mask, match.images
         if others:
             finding.notes.problems.append(
                 f"{tree.path(label.file)} fits {image.file} and {others[0].file}. Choose with data.images."
             )
-        stated = (split for folder, split in splits if f"/{folder}/" in f"/{image.file}")
-        source = YoloLabels((tree.path(label.file),), signature, names)
-        finding.pairs.append(Pair(image.file, source, next(stated, image.folder.split or label.folder.split)))
+        source = painting.Shapes(
+            (tree.path(label.file),), draw, (tree.path(label.file), names), settings=signature
+        )
+        finding.pairs.append(
+            Pair(image.file, source, project.split_of(image.file) or image.folder.split or label.folder.split)
+        )
+    if tree.corrected:
+        _add_backgrounds(tree, finding)
     matched = {match.mask.file for match in matches}
     label_folders = {match.mask.folder.path for match in matches}
     lone = [file for file in texts if file not in matched and tree.files[file][0] in label_folders]
@@ -89,25 +92,47 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     return finding
 
 
-def _has_outlines(paths: list[str]) -> bool:
+def _add_backgrounds(tree: Tree, finding: Finding) -> None:
+    """In this format, an image without objects needs no label file."""
+    splits = {tree.files[pair.name][0]: pair.split for pair in finding.pairs}
+    paired = {pair.name for pair in finding.pairs}
+    unwanted = {parts_of(file)[1] for file in tree.excluded if file.endswith(".txt")}
+    lone = [
+        f
+        for f in tree.images
+        if tree.files[f][0] in splits and f not in paired and tree.files[f][1] not in unwanted
+    ]
+    finding.pairs += [Pair(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
+    if lone:
+        finding.notes.guesses.append(
+            f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} without a label file "
+            "(data.empty)."
+        )
+
+
+def _first_outline(paths: list[str]) -> list[str] | None:
     boxes = None
     for path in paths:
         for line in lines_of(head(path)):
             if _OBJECT.fullmatch(line):
                 if len(_fields(line)) > 5:
-                    return True
+                    return _fields(line)
                 boxes = boxes or path
     if boxes:
         raise UserError(
             f"{boxes}: these YOLO labels hold boxes but no outlines. Export them for segmentation."
         )
-    return False
+    return None
 
 
 def _class_names(tree: Tree, config: DataConfig) -> tuple[dict[int, str], ClassTable | None]:
     """Class numbers are named by the data's own table or, failing that, by the user's."""
     try:
-        table = None if str(config.classes).lower() == "none" else find_table(tree.root, tree.files)
+        table = (
+            None
+            if str(config.classes).lower() == "none"
+            else find_table(tree.root, tree.files, Notes(), by_content=False)
+        )
     except UserError:
         if config.classes == "auto":
             raise
@@ -122,18 +147,3 @@ def _class_names(tree: Tree, config: DataConfig) -> tuple[dict[int, str], ClassT
         value: row.name for value, row in zip(table.values(), table.rows, strict=True) if value is not None
     }
     return names, ClassTable(tuple(Row(names[value]) for value in sorted(names)), table.source)
-
-
-def _splits_in_yaml(tree: Tree) -> list[tuple[str, str]]:
-    """The folders that a data.yaml gives each split. They are only compared with the files found."""
-    splits: dict[str, str] = {}
-    for file in tree.with_suffix(".yaml", ".yml"):
-        if re.search(r"^\s*names\s*:", head(tree.path(file), 1 << 16), re.MULTILINE):
-            document = read_yaml(tree.path(file))
-            for key in ("train", "val", "valid", "test") if isinstance(document, dict) else ():
-                value = document.get(key)
-                for folder in value if isinstance(value, list) else [value]:
-                    if isinstance(folder, str):
-                        tail = re.sub(r"^(\.*/)+", "", posixpath.normpath(folder.replace("\\", "/")))
-                        splits.setdefault(tail, SPLIT_WORDS[key])
-    return sorted(splits.items(), key=lambda item: -len(item[0]))

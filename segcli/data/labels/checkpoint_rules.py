@@ -22,6 +22,7 @@ def rules_for(
     rules, remap = spec.labels, RemapSettings.of(config)
     if remap.remap_text == rules.remap:  # The rules have it built in.
         remap = replace(remap, rules=tuple(rule for rule in remap.rules if rule[1] == IGNORED), rest=None)
+    remap = remap.ignoring(census.no_data - {0})
     by_name = {
         plain(name): index
         for name, index in (*rules.aliases.items(), *zip(spec.classes, range(len(spec.classes)), strict=True))
@@ -31,9 +32,13 @@ def rules_for(
         totals = census.totals("index")
         classes = {label: _shape_class(str(label), rules, remap, by_name) for label in totals}
     else:
-        rules = _for_these_files(census, config, rules)
-        totals = census.totals(rules.palette)
+        files = census.of_kind(drawn=False)
+        rules = _for_these_files(files, config, rules)
+        totals = files.totals(rules.palette)
         classes = _value_classes(totals, table, replace(spec, labels=rules), remap, by_name, notes)
+        drawn = census.of_kind(drawn=True).totals("index")
+        classes |= {label: _shape_class(str(label), rules, remap, by_name) for label in drawn}
+        totals += drawn
     unknown = Counter({label: totals[label] for label, index in classes.items() if index is None})
     if unknown:
         naming = LabelNames({}, True, rules.palette, unknown=unknown, source="the model's class table")
@@ -43,7 +48,7 @@ def rules_for(
         for label, index in classes.items()
         if index is None or index != rules.class_of(label)
     }
-    if any(mask.named for mask in census.masks) and UNCOVERED not in rules.table:
+    if any(mask.named or mask.bands for mask in census.masks) and UNCOVERED not in rules.table:
         added[UNCOVERED] = next((index for name, index in by_name.items() if is_background(name)), 0)
     return replace(rules, table={**rules.table, **added})
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from segcli.config.data import DataConfig
 from segcli.data.display import default_color
+from segcli.data.labels.doubts import warn_of_doubts
 from segcli.data.labels.label_names import LabelNames, name_shapes, name_values, report_unknown
 from segcli.data.labels.mask_census import Census
 from segcli.data.labels.remap_settings import (
@@ -14,7 +15,7 @@ from segcli.data.labels.remap_settings import (
     is_name,
     value_range,
 )
-from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored
+from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored, plain
 from segcli.data.limits import MAX_CLASSES
 from segcli.data.masks import UNCOVERED
 from segcli.data.notes import Notes, counted, some
@@ -35,7 +36,18 @@ class Classes:
 def settle_classes(census: Census, table: ClassTable | None, config: DataConfig, notes: Notes) -> Classes:
     remap = RemapSettings.of(config)
     drawn = has_shapes(census)
-    naming = name_shapes(census, table, notes) if drawn else name_values(census, table, config, remap, notes)
+    if drawn:
+        naming = name_shapes(census, table, notes)
+    else:
+        stated = remap.ignoring(census.no_data - {0})
+        if stated != remap:
+            notes.guesses.append(
+                f"Ignored, as the masks call it no data: {some(sorted(census.no_data - {0}))} (data.ignore)."
+            )
+        remap = stated
+        naming = name_values(census.of_kind(drawn=False), table, config, remap, notes)
+        _add_shapes(census, naming)
+
     if drawn:  # A name that the table lacks is known once a rule says what to do with it.
         for name in sorted(naming.unknown.keys() & remap.renames(any_text=True).keys()):
             naming.rows[name] = Row(str(name))
@@ -57,12 +69,30 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
         if len(names) > MAX_CLASSES:
             raise UserError(f"{problem} The limit is {MAX_CLASSES:,} classes.")
         notes.warnings.append(problem)
+    warn_of_doubts(census, names, rules, notes)
     colors = chosen_colors(config, len(names)) if not notes.problems else None
     return Classes(tuple(names), colors or _colors(names, naming, rules), rules)
 
 
 def has_shapes(census: Census) -> bool:
     return all(mask.named for mask in census.masks)
+
+
+def _add_shapes(census: Census, naming: LabelNames) -> None:
+    """Shapes among mask files, and pixels in none of a mask's bands, join the classes by name."""
+    by_name = {plain(row.name): row for row in naming.rows.values()}
+    background = next((row for row in by_name.values() if is_background(row.name)), None)
+    if any(mask.bands for mask in census.masks) and any(UNCOVERED in mask.labels for mask in census.masks):
+        naming.rows = {UNCOVERED: background or Row("background"), **naming.rows}
+    drawn = census.of_kind(drawn=True).totals("index")
+    for label, count in drawn.items():
+        name = str(label)
+        if plain(name) in by_name or is_ignored(name):
+            naming.rows[label] = by_name.get(plain(name), Row(name))
+        elif len(drawn) == 1 and not naming.named and "foreground" in by_name:
+            naming.rows[label] = by_name["foreground"]
+        else:
+            naming.unknown[label] = count
 
 
 def _renames(naming: LabelNames, remap: RemapSettings, drawn: bool) -> dict[str, str]:

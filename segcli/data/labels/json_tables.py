@@ -6,7 +6,18 @@ from typing import Any
 from segcli.data.labels.tables import ClassTable, NotATableError, Row, clean_name, parse_color, parse_integer
 from segcli.errors import UserError
 
-_HOLDERS = ("names", "classes", "class_names", "id2label", "labels", "categories", "label_map", "label2id")
+_HOLDERS = (
+    "names",
+    "classes",
+    "class_names",
+    "id2label",
+    "labels",
+    "categories",
+    "label_map",
+    "label2id",
+    "colors",
+)
+_PALETTES = ("palette", "colors", "segmentation_colors")
 _NAMES = ("readable", "name", "title", "class_name", "classname", "class", "label")
 _VALUES = ("pixel_value", "value", "id", "index", "class_id", "label_id")
 _COLORS = ("color", "colour", "rgb", "color_rgb")
@@ -15,12 +26,16 @@ _COLORS = ("color", "colour", "rgb", "color_rgb")
 def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTable:
     """With `held`, the classes must lie under a key such as `names`: the file has other uses."""
     colors = None
+    if isinstance(document, dict) and isinstance(document.get("label_mapping"), dict):
+        return _mapped(document, source)
+    if isinstance(document, dict) and "regions_class_order" in document:
+        return _from_regions(document, source)
     while isinstance(document, dict):
         fields = {str(key).lower(): value for key, value in document.items()}
         holder = next((key for key in _HOLDERS if isinstance(fields.get(key), list | dict)), None)
         if holder is None:
             break
-        document, held, colors = fields[holder], False, fields.get("palette") or fields.get("colors")
+        document, held, colors = fields[holder], False, _first(fields, _PALETTES)
     if held or not isinstance(document, list | dict):
         raise NotATableError(f"{source}: holds no list of classes. Put one under `names` or `classes`.")
     try:
@@ -38,6 +53,32 @@ def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTab
     return ClassTable(tuple(rows), source)
 
 
+def _mapped(document: dict[str, Any], source: str) -> ClassTable:
+    """Ultralytics' label_mapping sends the masks' values to class numbers, or to `ignore_label`."""
+    table = parse_json_table(document.get("names"), source)
+    names = {value: row.name for value, row in zip(table.values(), table.rows, strict=True)}
+    mapped = {}
+    for value, target in document["label_mapping"].items():
+        number = _scalar_integer(target)
+        name = "void" if target == "ignore_label" or number == 255 else names.get(number)
+        if name is None or parse_integer(value) is None:
+            raise UserError(
+                f"{source}: label_mapping sends {value} to a class that `names` lacks. Mend that line."
+            )
+        mapped[parse_integer(value)] = name
+    unmapped = {value: name for value, name in names.items() if name not in mapped.values()}
+    return ClassTable(tuple(Row(name, value) for value, name in (unmapped | mapped).items()), source)
+
+
+def _from_regions(document: dict[str, Any], source: str) -> ClassTable:
+    """nnU-Net's regions overlap. regions_class_order gives the value that each alone stands for."""
+    labels, order = document.get("labels"), document["regions_class_order"]
+    if not isinstance(labels, dict) or not isinstance(order, list):
+        return parse_json_table(labels, source)
+    regions = [name for name in labels if name not in ("background", "ignore")]
+    return parse_json_table(labels | dict(zip(regions, order, strict=False)), source)
+
+
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
@@ -51,6 +92,8 @@ def _row(key: Any, item: Any) -> Row:
         fields = {str(name).lower(): value for name, value in item.items()}
         color = parse_color(_first(fields, _COLORS) or fields)
         name, value = _first(fields, _NAMES), _scalar_integer(_first(fields, _VALUES))
+        if name is None and key is None and value is not None:
+            return Row(str(value), value, color)
         if name is None and key is None and len(item) == 1:
             return _row(*next(iter(item.items())))
         if name is None:

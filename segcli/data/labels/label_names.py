@@ -34,6 +34,8 @@ def _natural_order(name: str) -> tuple[str, str]:
 def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> LabelNames:
     totals = census.totals("index")
     drawn = sorted(map(str, totals), key=_natural_order)
+    if table and table.tentative and not {plain(row.name) for row in table.rows} >= set(map(plain, drawn)):
+        table = None
     listed = list(table.rows) if table else [Row(name) for name in drawn]
     background = next((row for row in listed if is_background(row.name)), Row("background"))
     rows: dict[Label, Row] = {UNCOVERED: background, **{row.name: row for row in listed}}
@@ -58,6 +60,10 @@ def name_values(
     census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
 ) -> LabelNames:
     modes = census.palette_modes(config)
+    if table is None and (bands := max(mask.bands for mask in census.masks)):
+        table = ClassTable(tuple(Row(f"band {band + 1}", band) for band in range(bands)), "the masks' bands")
+    same = _indices_among_greys(census, remap, notes) if config.palette == "auto" else {}
+    modes = ["index"] if same else modes
     soft_mode = "color" if "color" in modes else "index"
     threshold = _threshold(census, soft_mode, table, config, remap, notes)
     raw = {mode: census.totals(mode) for mode in modes}
@@ -66,10 +72,13 @@ def name_values(
         for label, count in raw[soft_mode].items():
             cut[255 if brightness(label) >= threshold else 0] += count
         raw = {soft_mode: cut}
-    same = _same_foreground(census, raw[next(iter(raw))], table, config, remap, notes)
+        same = {}
+    elif not same and _same_foreground(census, raw[next(iter(raw))], table, config, remap, notes):
+        same = {255: 1}
     totals = {mode: table_fitting.translated(counts, remap) for mode, counts in raw.items()}
-    for counts in totals.values() if same else ():
-        counts[1] += counts.pop(255)
+    for counts in totals.values():
+        for source, target in same.items():
+            counts[target] += counts.pop(source, 0)
 
     naming = _by_table(table, totals, config, remap, notes) if table else None
     if naming is None:
@@ -86,9 +95,7 @@ def name_values(
         if remap.rules
         else {}
     )
-    moved = {label: target for label, target in targets.items() if target is not None} | (
-        {255: 1} if same else {}
-    )
+    moved = {label: target for label, target in targets.items() if target is not None} | same
     rows = {}
     for label, row in naming.rows.items():
         if label not in moved:
@@ -99,6 +106,19 @@ def name_values(
             rows[source] = next((row for row in naming.rows.values() if row.name == target), Row(str(target)))
     naming.rows = rows
     return naming
+
+
+def _refuse_jpeg_colors(census: Census, palette: str, remap: RemapSettings) -> None:
+    lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
+    if not lossy or remap.rules:
+        return
+    colors = [label for label in census.totals(palette) if isinstance(label, str)]
+    if len(colors) > 64 and census.soft_cut(palette) is None:
+        raise UserError(
+            f"{lossy[0]}: a JPEG mask of several colours, which compression has blurred into hundreds. "
+            "Export "
+            "the masks again from the labelling tool, as PNG. Converting these files does not restore them."
+        )
 
 
 def _threshold(
@@ -112,6 +132,7 @@ def _threshold(
     setting = str(config.threshold).lower()
     if setting != "auto":
         return int(setting) if setting.isdigit() else None
+    _refuse_jpeg_colors(census, palette, remap)
     if table and not table.tentative and sum(not is_ignored(row.name) for row in table.rows) > 2:
         return None
     if (cut := census.soft_cut(palette)) is not None:
@@ -134,6 +155,25 @@ def _threshold(
             "data.remap=0-63:0,64-191:1,192-:2."
         )
     return None
+
+
+def _indices_among_greys(census: Census, remap: RemapSettings, notes: Notes) -> dict[Label, Label]:
+    """Predicted masks hold class indices under a palette, where the user's own hold greys such as 255."""
+    indices = {label for mask in census.masks if mask.colors is not None for label in mask.labels}
+    greys = {label for mask in census.masks if mask.colors is None for label in mask.labels}
+    shown = set(census.palette_colors().values())
+    if remap.rules or indices <= greys or indices & greys != {0} or shown <= greys:
+        return {}
+    if not all(isinstance(label, int) for label in greys) or not indices <= set(range(len(greys))):
+        return {}
+    same: dict[Label, Label] = {grey: index for index, grey in enumerate(sorted(greys)) if grey != index}
+    if same.keys() & set(range(len(greys))):
+        return {}
+    pairs = some(f"{index} is {grey}" for grey, index in same.items())
+    notes.guesses.append(
+        f"Palette masks number the classes that the others hold as greys: {pairs} (data.remap)."
+    )
+    return same
 
 
 def _same_foreground(
@@ -190,14 +230,20 @@ def _by_table(
     counts = totals[palette]
     foreign = not table_fitting.describes(fit, counts) and not all(isinstance(label, int) for label in counts)
     if share >= STRAY_SHARE and config.classes == "auto" and (foreign or table.tentative):
-        if not table.tentative:
-            notes.warnings.append(
-                f"{table.source} is not used for class names: none of its classes occurs in the masks. "
-                "Give the right table with data.classes."
-            )
+        (notes.guesses if table.tentative else notes.warnings).append(
+            f"{table.source} is not used for class names: its classes do not fit the masks. "
+            "Give the right table with data.classes."
+        )
         return None
     void, unknown = table_fitting.strays_of(fit, counts, remap)
     notes.guesses.append(f"The classes are those of {table.source}, {fit.how} (data.classes).")
+    if fit.how == table_fitting.AFTER_BACKGROUND:
+        other, last = "If it is unlabelled, set data.ignore=0.", len(table.rows)
+        if not table.has_values and not table.has_colors:
+            other = f"If the names start at 0 and {last} is unlabelled, set data.ignore={last}."
+        notes.warnings.append(
+            f"{table.source} names no class for 0, which is read as the background. {other}"
+        )
     rows = {**fit.rows, **_void_rows(void, notes)}
     return LabelNames(
         rows, True, palette, unknown=Counter({label: counts[label] for label in unknown}), source=table.source
@@ -215,6 +261,9 @@ def _by_sorting(
     palette, counts = next(iter(totals.items()))
     shown = census.palette_colors() if palette == "index" else {}
     indexed = any(index != color for index, color in shown.items())
+    specks = _specks(census, palette, counts, indexed) if remap.rest is None else set()
+    unknown = Counter({label: counts[label] for label in specks})
+    counts = counts - unknown if specks else counts
     void: set[Label] = set()
     if remap.auto_ignore:
         void = table_fitting.void_labels(set(counts), indexed)
@@ -244,7 +293,30 @@ def _by_sorting(
             f"There is no class table, so the {'colours' if in_color else 'values'} {some(labels, 12)} "
             "are the classes (data.classes)."
         )
-    return LabelNames(rows | _void_rows(void, notes) | dict.fromkeys(blended, Row(IGNORED)), False, palette)
+    if specks:
+        strays = sorted(specks, key=table_fitting.label_order)
+        notes.warnings.append(
+            f"Ignored as stray: {counted(unknown.total(), 'pixel')} labelled {some(strays, 8)}, as in "
+            f"{census.file_with(strays[0], palette)}. If they are classes, list all with data.classes."
+        )
+    return LabelNames(
+        rows | _void_rows(void, notes) | dict.fromkeys(blended | specks, Row(IGNORED)), False, palette
+    )
+
+
+def _specks(census: Census, palette: str, counts: Counter[Label], indexed: bool) -> set[Label]:
+    """Stray labels, as long as two classes remain without them."""
+    specks = census.specks(palette) & counts.keys()
+    rest = counts.keys() - specks
+    # Among hundreds of object numbers, a small one is no stray.
+    if (
+        len(rest) < 2
+        or len(rest) > 40
+        or sum(counts[label] for label in specks) >= STRAY_SHARE * counts.total()
+    ):
+        return set()
+    # Whether 255 is then the foreground or unlabelled is for the user to say.
+    return set() if rest == {0, 255} and 255 in table_fitting.void_labels(set(counts), indexed) else specks
 
 
 def _void_rows(void: set[Label], notes: Notes) -> dict[Label, Row]:
@@ -266,7 +338,11 @@ def report_unknown(census: Census, naming: LabelNames, notes: Notes, cure: str |
     if share < STRAY_SHARE:
         notes.warnings.append(f"{found}, and are ignored.")
     else:
-        cure = cure or "Add them to the table (data.classes, or data.classes=none for no table)"
+        cure = (
+            cure
+            or "List every label in the table, from the background on (data.classes, or "
+            "data.classes=none for no table)"
+        )
         notes.problems.append(
             f"{found}. {cure}, merge them (data.remap) or ignore them (data.ignore={labels[0]})."
         )

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data.masks import UNCOVERED
+from segcli.data.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.spec import Label, brightness, label_color
+
+_SPECK = 4
+"""Fewer pixels than this in a file cannot fill an area."""
 
 
 class MaskFacts(NamedTuple):
@@ -26,7 +29,12 @@ class MaskFacts(NamedTuple):
     lossy: bool
     one_bit: bool
     digest: int
-    remarks: list[str]
+    remarks: dict[str, int]
+    objects: int
+    bands: int
+    no_data: int | None
+    without_data: int
+    """Pixels that the image or the mask holds no data for. `counts` leaves them out."""
 
     def read_by(self, palette: str) -> list[Label]:
         return self.colors if palette == "color" and self.colors is not None else self.labels
@@ -36,6 +44,27 @@ class MaskFacts(NamedTuple):
 class Census:
     files: Sequence[str]
     masks: Sequence[MaskFacts]
+
+    def of_kind(self, drawn: bool) -> "Census":
+        """Only the shapes, or only the mask files."""
+        kept = [index for index, mask in enumerate(self.masks) if mask.named == drawn]
+        return Census([self.files[index] for index in kept], [self.masks[index] for index in kept])
+
+    @property
+    def no_data(self) -> set[int]:
+        """The values that occur in masks which call them no data."""
+        return {m.no_data for m in self.masks if m.no_data is not None and m.no_data in m.labels}
+
+    def specks(self, palette: str) -> set[Label]:
+        """Rare labels that are only scattered pixels."""
+        totals, solids = self.totals(palette), self._solids(palette)
+        files = Counter(label for mask in self.masks for label in set(mask.read_by(palette)))
+        rare = STRAY_SHARE * totals.total()
+        return {
+            label
+            for label, count in totals.items()
+            if count < rare and count < _SPECK * files[label] * (1 if solids[label] else 4)
+        }
 
     def totals(self, palette: str) -> Counter[Label]:
         """Pixels per label. Images that serve as pure background have no say."""

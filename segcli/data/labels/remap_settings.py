@@ -1,7 +1,7 @@
 """Reads the settings `data.ignore`, `data.remap` and `data.colors`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from segcli.config.data import DataConfig
@@ -30,14 +30,14 @@ def value_range(text: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2] or _LARGEST)) if match else None
 
 
-def _items(setting: Any, key: str) -> list[str]:
+def items_of(setting: Any, key: str) -> list[str]:
     if isinstance(setting, dict):
-        pairs = [(name, *_items([target], key)) for name, target in setting.items()]
+        pairs = [(name, *items_of([target], key)) for name, target in setting.items()]
         return [":".join(map(str, pair)) for pair in pairs]
     items = []
     for item in setting if isinstance(setting, list | tuple) else str(setting).strip("[]{}").split(","):
         if isinstance(item, dict):
-            items += _items(item, key)
+            items += items_of(item, key)
         elif isinstance(item, list | tuple):
             if not (color := parse_color(item)):
                 raise UserError(f"data.{key}: {list(item)} is not a colour. Use three numbers up to 255.")
@@ -58,10 +58,10 @@ class RemapSettings:
 
     @classmethod
     def of(cls, config: DataConfig) -> "RemapSettings":
-        ignored = _items(config.ignore, "ignore")
+        ignored = items_of(config.ignore, "ignore")
         listed = [item for item in ignored if item.lower() not in ("auto", "none", "null")]
         auto_ignore = bool(ignored) and not {"none", "null"} & {item.lower() for item in ignored}
-        remap = [item for item in _items(config.remap, "remap") if item.lower() != "none"]
+        remap = [item for item in items_of(config.remap, "remap") if item.lower() != "none"]
         targets: dict[str, str] = {}
         for item in remap:
             source, _, target = (
@@ -80,6 +80,11 @@ class RemapSettings:
             (*((item, IGNORED) for item in listed), *targets.items()), rest, auto_ignore, ",".join(remap)
         )
 
+    def ignoring(self, values: set[int]) -> "RemapSettings":
+        """With these values ignored too, unless conventions are off or a rule names them."""
+        added = [(str(value), IGNORED) for value in sorted(values) if self.translate(value) is None]
+        return replace(self, rules=(*self.rules, *added)) if self.auto_ignore else self
+
     def translate(self, label: Label) -> Label | None:
         """Where a rule sends a mask's value or colour, or None if no rule names it."""
         for source, target in self.rules:
@@ -97,7 +102,7 @@ class RemapSettings:
 def chosen_colors(config: DataConfig, count: int) -> tuple[Color, ...] | None:
     if config.colors is None:
         return None
-    colors = [parse_color(item) for item in _items(config.colors, "colors")]
+    colors = [parse_color(item) for item in items_of(config.colors, "colors")]
     if None in colors or len(colors) != count:
         raise UserError(
             f"data.colors must give a colour, as #rrggbb or [r,g,b], for each of the {count} classes. "

@@ -15,7 +15,8 @@ BY_COLOR = "by colour"
 BY_POSITION = "numbered from 0"
 BY_VOC_COLOR = "in the colours of Pascal VOC"
 BY_SORTING = "in the order of the sorted labels"
-_WAYS = (BY_VALUE, BY_COLOR, BY_POSITION, BY_VOC_COLOR, BY_SORTING)
+AFTER_BACKGROUND = "after a background of 0"
+_WAYS = (BY_VALUE, BY_COLOR, BY_POSITION, BY_VOC_COLOR, BY_SORTING, AFTER_BACKGROUND)
 
 
 @dataclass
@@ -91,6 +92,21 @@ def _fits(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[Tab
         yield TableFit(dict(zip(ordered, listed, strict=True)), BY_SORTING)
 
 
+def _after_background(table: ClassTable, counts: Counter[Label]) -> Iterator[TableFit]:
+    """Tables often list only the objects. That is believed where 0 covers most pixels and the rest fits."""
+    if 2 * counts[0] <= counts.total() or any(is_background(row.name) for row in table.rows):
+        return
+    ways: list[dict[Label, Row]] = [
+        {color_label(row.color): row for row in table.rows if row.color},
+        {row.value: row for row in table.rows if row.value is not None},
+    ]
+    if not table.has_values and len(table.rows) in counts and len(table.rows) > 1:
+        ways.append(dict(enumerate(table.rows, 1)))
+    for rows in ways:
+        if 0 not in rows and rows.keys() & counts.keys():
+            yield TableFit({0: Row("background"), **rows}, AFTER_BACKGROUND)
+
+
 def strays_of(fit: TableFit, totals: Counter[Label], remap: RemapSettings) -> tuple[set[Label], set[Label]]:
     """The labels that the table lacks: those that are void by convention, and the others."""
     lacking = totals.keys() - fit.rows.keys()
@@ -111,16 +127,27 @@ def best_fit(
         common = {label for label, count in counts.items() if count >= STRAY_SHARE * whole / 10}
         for labels in (set(counts), common):
             void = void_labels(labels, False) if remap.auto_ignore else set()
-            for fit in _fits(table, labels - void, explicit):
+            for fit in (*_fits(table, labels - void, explicit), *_after_background(table, counts)):
                 share = sum(counts[label] for label in strays_of(fit, counts, remap)[1]) / whole
                 # A palette's indices are always small numbers, so they fit a list of colours by chance.
                 chance = (
-                    fit.how == BY_POSITION and table.has_colors and palette == "index" and len(totals) > 1
+                    fit.how in (BY_POSITION, AFTER_BACKGROUND)
+                    and not table.has_values
+                    and table.has_colors
+                    and palette == "index"
+                    and len(totals) > 1
                 )
                 misfit = max(share * (share >= STRAY_SHARE), 0.5 * chance)
                 # Tiny defects are under the stray share, but a fit that drops them leaves one class.
                 lone = len(counts.keys() & fit.rows.keys()) < 2
-                doubt = (misfit, lone, fit.how == BY_SORTING, share, _WAYS.index(fit.how))
+                doubt = (
+                    misfit,
+                    lone,
+                    fit.how == AFTER_BACKGROUND,
+                    fit.how == BY_SORTING,
+                    share,
+                    _WAYS.index(fit.how),
+                )
                 candidates.append((doubt, (palette, fit, share)))
     return min(candidates, key=lambda candidate: candidate[0])[1]
 

@@ -2,6 +2,9 @@
 
 import os
 import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from segcli.config.data import DataConfig
@@ -11,6 +14,7 @@ from segcli.data.labels.json_tables import parse_json_table
 from segcli.data.labels.tables import ClassTable, NotATableError, Row, parse_integer, plain
 from segcli.data.labels.text_tables import parse_text_table
 from segcli.data.limits import MAX_TABLE_BYTES
+from segcli.data.notes import Notes
 from segcli.data.textfiles import head, read_json, read_lines, read_yaml
 from segcli.errors import UserError
 from segcli.files import expand_home
@@ -29,6 +33,8 @@ _LIKELY_NAMES = re.compile(
     r"(darknet|class)?labels?(names?|dict|list)?|codes|categories|category(ids?|names?)|names|obj"
     r"|.*colou?rmap|.*classes"
 )
+_HINT = re.compile("class|label|legend|categor|colou?r|palette", re.IGNORECASE)
+_MOST_IN_A_FOLDER = 40
 _HOLDER_NAMES = re.compile(r"dataset|meta|config")
 
 
@@ -65,7 +71,7 @@ def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
     )
 
 
-def find_table(root: Path, files: Files) -> ClassTable | None:
+def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) -> ClassTable | None:
     """The table among the data's files. Where there are several, they must agree."""
     stems = {stem for _, stem, suffix in files.values() if suffix in IMAGE_SUFFIXES}
     sure: list[ClassTable] = []
@@ -86,13 +92,44 @@ def find_table(root: Path, files: Files) -> ClassTable | None:
             if is_sure and not (suffix in _TEXT and _lists_images(head(path), stems)):
                 hint = " data.classes=none reads the masks without it." * isinstance(error, NotATableError)
                 raise UserError(f"{error}{hint}") from None
+            if not held and not isinstance(error, NotATableError) and not _lists_images(head(path), stems):
+                notes.warnings.append(f"Not used as a class table: {error}")
             continue
         repetitive = not is_sure and 2 * len({row.name for row in table.rows}) < len(table.rows)
         if not repetitive and not (suffix in _TEXT and _lists_images(head(path), stems)):
             (sure if is_sure else likely).append(table)
     if tables := sure or likely:
         return _merge(tables)
-    return public_tables.by_folders({folder for folder, _, _ in files.values()})
+    public = public_tables.by_folders({folder for folder, _, _ in files.values()})
+    return public or (_by_content(root, files, stems) if by_content else None)
+
+
+def _by_content(root: Path, files: Files, stems: set[str]) -> ClassTable | None:
+    """A table under any other name. It may describe something else, so it yields to the labels."""
+    candidates = [
+        file for file, (_, stem, suffix) in files.items() if suffix in _SUFFIXES and stem not in stems
+    ]
+    crowds = Counter(files[file][0] for file in candidates)
+    tables = []
+    for file in candidates:
+        path, hinted = str(root / file), _HINT.search(files[file][1]) is not None
+        if crowds[files[file][0]] > _MOST_IN_A_FOLDER:
+            continue
+        start = head(path)
+        if _lists_images(start, stems) or re.search(r'"(annotations|images|shapes)"\s*:', start):
+            continue
+        with suppress(UserError):
+            table = read_table(path, file, held=not hinted)
+            # Any text reads as a list of names, so it needs colours, or a telling name or heading.
+            plausible = (
+                hinted
+                or table.has_colors
+                or files[file][2] not in _TEXT
+                or (table.has_values and _HINT.search(start))
+            )
+            if plausible and len({row.name for row in table.rows}) == len(table.rows) > 1:
+                tables.append(table)
+    return replace(_merge(tables), tentative=True) if tables else None
 
 
 def _lists_images(text: str, stems: set[str]) -> bool:

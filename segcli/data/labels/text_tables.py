@@ -36,6 +36,7 @@ _SPACED = [
         rf"{_NAME}{_MARK}(?P<value>-?\d+)",
     )
 ]
+_TITLE = re.compile(r"\b(classes|labels|legend|categories|names|list|table)\b|:$", re.IGNORECASE)
 _LONGEST_LINE = 1000
 _MOST_TITLES = 5
 
@@ -131,7 +132,9 @@ def _by_columns(
         faults = {
             "a class name": not field["name"],
             "a whole number as the value": "value" in field and value is None,
-            "a colour, as #rrggbb or three numbers up to 255": color is None and written and value is None,
+            "a colour, as #rrggbb or three numbers up to 255": color is None
+            and written
+            and (value is None or re.search(r"\d", str(written))),
         }
         for expected, fault in faults.items():
             if fault:
@@ -199,6 +202,12 @@ def _names_only(lines: list[Line], source: str) -> list[Row]:
     gaps = [index for index in range(1, len(lines)) if lines[index][0] > lines[index - 1][0] + 1]
     # A title is a phrase set off by the only empty line, or a heading such as "name" or "Classes:".
     if len(gaps) == 1 and gaps[0] <= 3 and len(lines) - gaps[0] >= 2 and " " in lines[0][1]:
+        if not any(_TITLE.search(line) for _, line in lines[: gaps[0]]):
+            raise UserError(
+                f"{source}, line {lines[0][0]}: `{lines[0][1]}` may be a title or the first class. If it is "
+                "a "
+                "class, remove the empty line below; if it is a title, put # before it."
+            )
         lines = lines[gaps[0] :]
     for index, (_, line) in enumerate(lines[:_MOST_TITLES]):
         heading = re.sub(r"[\W_]", "", line.casefold()) in _HEADINGS["name"].split()[:6]

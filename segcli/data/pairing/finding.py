@@ -1,4 +1,4 @@
-"""What a layout reports."""
+"""What a format reports."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,10 @@ class Pair:
     """The image, relative to the data folder."""
     labels: LabelSource
     split: str | None = None
+    bands: tuple[str, ...] = ()
+    """The image's files, if it has one for each band."""
+    page: int | None = None
+    """The page, if the image and its mask are stacks."""
 
 
 @dataclass
@@ -26,3 +30,4 @@ class Finding:
     """The format's own class table."""
     notes: Notes = field(default_factory=Notes)
     layout: str = ""
+    band_names: tuple[str, ...] = ()

@@ -1,11 +1,12 @@
 """Pairs masks with images by the key that their names share and the folders that they lie in."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
+from segcli.data.pairing.tree import Tree, selects
 from segcli.data.pairing.words import (
     MARKER_WORDS,
     MASK_WORDS,
@@ -116,6 +117,8 @@ class Entry:
     folder: Folder
     stem: str
     suffix: str
+    bands: tuple[str, ...] = ()
+    """The files of an image that has one for each band."""
 
     @cached_property
     def words(self) -> Words:
@@ -185,6 +188,20 @@ def _first_channels(entries: list[Entry]) -> list[Hashable]:
     return [entry.core[:-1] if single else entry.core for entry in entries]
 
 
+def _without_last_part(entries: list[Entry]) -> list[Hashable]:
+    """x_S2Hand and x_LabelHand: a last part that every name in the folder ends in."""
+    parts = [re.split(r"[ _.-](?=[^ _.-]*$)", folded(entry.stem)) for entry in entries]
+    endings = {part[-1] for part in parts}
+    constant = len(endings) == 1 and not endings.pop().isdigit()
+    return [part[0] if constant else "/".join(part) for part in parts]
+
+
+def _numbers(entries: list[Entry]) -> list[Hashable]:
+    """The words that vary, with 7 and 0007 alike."""
+    constant = _constant_words(entries) if len(entries) > 1 else set()
+    return [tuple(word.lstrip("0") for word in e.core if word not in constant) or e.core for e in entries]
+
+
 _INNER_CONSTANTS = _without_constants(1)
 # (keys of masks, keys of images), from the strictest to the loosest.
 _RULES: list[tuple[Keys, Keys]] = [
@@ -197,9 +214,23 @@ _RULES: list[tuple[Keys, Keys]] = [
     (_cores, _without_constants(0)),
     (_cores, _first_channels),
 ]
+_LATER_RULES: list[tuple[Keys, Keys]] = [(_without_last_part, _without_last_part), (_numbers, _numbers)]
 
 
-class Match(NamedTuple):
+def match_to_images(tree: Tree, files: list[str]) -> list["Match"]:
+    """Pairs annotation files that each label one image."""
+    images = [file for file in tree.images if selects(tree.chosen_images, file)]
+    folders = describe_folders({tree.files[file][0] for file in files + images}, frozenset())
+    labels, pictures = (
+        [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in group]
+        for group in (files, images)
+    )
+    matcher = Matcher([entry for entry in pictures if entry.folder.role != "mask"], UNRELATED, tree.corrected)
+    return [match for group in by_folder(labels).values() for match in matcher.match(group)]
+
+
+@dataclass(eq=False)
+class Match:
     mask: Entry
     images: list[Entry]
     """More than one if the mask fits them equally well."""
@@ -214,7 +245,8 @@ def by_folder(entries: Iterable[Entry]) -> dict[Folder, list[Entry]]:
 
 
 class Matcher:
-    def __init__(self, images: list[Entry], reach: int) -> None:
+    def __init__(self, images: list[Entry], reach: int, later_rules: bool = True) -> None:
+        self._later_rules = later_rules
         self._folders = by_folder(images)
         self._reach = reach
         self._indices: dict[Keys, dict[Hashable, list[Entry]]] = {}
@@ -223,7 +255,12 @@ class Matcher:
         """Matches one folder's masks by the one rule that pairs the most images."""
         best: list[Match] = []
         best_score = (0, 0)
-        for mask_keys, image_keys in _RULES:
+        for mask_keys, image_keys in _RULES + _LATER_RULES:
+            # These are loose, so they must not find a partner for a mask whose image is merely missing.
+            if (mask_keys, image_keys) in _LATER_RULES and (
+                best_score[0] > len(masks) / 2 or not self._later_rules
+            ):
+                break
             index = self._index(image_keys)
             tried = (self._nearest(m, key, index) for m, key in zip(masks, mask_keys(masks), strict=True))
             matches = [match for match in tried if match]

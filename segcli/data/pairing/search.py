@@ -2,32 +2,86 @@
 
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import replace
 
 from segcli.config.checks import one_of
 from segcli.config.data import DataConfig
+from segcli.data.decoding import count_pages
 from segcli.data.formats import FORMATS, lists
 from segcli.data.masks import MaskFiles
 from segcli.data.notes import Notes, counted, some
+from segcli.data.pairing import unread
 from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of, selects
+from segcli.data.pairing.tree import Tree, drive_hint, excludes, has_name, parts_of, selects
+from segcli.data.pairing.ultralytics import Project, read_project
 from segcli.data.pairing.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
 from segcli.errors import UserError
 
 _BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
+_PROBED_FOR_STACKS = 50
 _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
 
 
-def find_pairs(tree: Tree, config: DataConfig) -> Finding:
-    """The first layout that explains most of the pictures, or else the one with the most pairs."""
+def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
+    """With `strict`, a setting that cannot apply is an error. A checkpoint's may be meant for other data."""
     for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
         if pattern and not any(selects(pattern, file) for file in tree.files):
-            raise UserError(f"data.{key}={pattern} selects no file in {tree.root}.\n{_contents(tree)}")
+            written = getattr(config, key)
+            raise UserError(
+                f"data.{key}={written} selects no file in "
+                f"{tree.root}.{drive_hint(written)}\n{unread.contents(tree)}"
+            )
+    project = read_project(tree) if tree.corrected and config.classes == "auto" else Project()
+    if project.masks_dir and not tree.chosen_masks:
+        fitting = (
+            pattern
+            for pattern in (project.masks_dir, f"*/{project.masks_dir}")
+            if any(selects(pattern, f) for f in tree.images)
+        )
+        tree.chosen_masks = next(fitting, None)
+    best = _best_finding(tree, config)
+    if strict:
+        _check_settings(tree, best, config)
+    if FORMATS[best.layout].title:
+        best.notes.guesses.append(
+            "Pixels outside every shape are background. "
+            + "A polygon covers the pixels whose centres it encloses. "
+            * (best.layout not in ("labelme", "rle"))
+            + "Where shapes overlap and the file states no order, the smaller wins."
+        )
+    if tree.skipped:
+        best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
+    if tree.corrected:
+        _add_other_kind(tree, best, config)
+        _mention_unread(tree, best, config)
+        _refuse_double_labels(best)
+        _drop_unwanted(tree, best, config)
+        for pair in best.pairs if project.splits else ():
+            pair.split = project.split_of(pair.name) or pair.split
+    unpaired = _unpaired(tree, best, config)
+    best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
+    _split_by_file_names(best.pairs, best.notes)
+    best.pairs.sort(key=lambda pair: pair.name)
+    if tree.corrected:
+        best.pairs = _as_pages(tree, best.pairs, config, best.notes)
+    if best.orphans:
+        orphans = list(dict.fromkeys(best.orphans))
+        best.notes.warnings.append(
+            f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
+        )
+    return best
+
+
+def _best_finding(tree: Tree, config: DataConfig) -> Finding:
+    """That of the first format that explains most of the pictures, or else the one with the most pairs."""
     one_of("data.layout", config.layout, ("auto", *FORMATS))
-    tried = tuple(FORMATS) if config.layout == "auto" else (config.layout,)
     best, failures = Finding(), Notes()
-    for layout in tried:
+    for layout, entry in FORMATS.items():
+        if config.layout not in ("auto", layout) or (entry.revision > 1 and not tree.corrected):
+            continue
         try:
-            finding = FORMATS[layout].find(tree, config)
+            finding = entry.find(tree, config)
         except UserError as error:
             finding = Finding(notes=Notes(problems=[str(error)]))
         finding.layout = layout
@@ -41,27 +95,119 @@ def find_pairs(tree: Tree, config: DataConfig) -> Finding:
                 break
     if not best.pairs:
         failures.raise_problems(most=20)
-        raise UserError(
-            f"No image with labels was found in {tree.root}.\n{_contents(tree)}\n"
-            "Name the folders with data.images and data.masks, or the files with data.image_pattern and "
-            "data.mask_pattern."
-        )
-    if FORMATS[best.layout].drawn:
-        best.notes.guesses.append(
-            "Pixels outside every shape are background; where shapes overlap, the smaller wins."
-        )
-    if tree.skipped:
-        best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
-    unpaired = _unpaired(tree, best, config)
-    best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
-    _split_by_file_names(best.pairs, best.notes)
-    best.pairs.sort(key=lambda pair: pair.name)
-    if best.orphans:
-        orphans = list(dict.fromkeys(best.orphans))
-        best.notes.warnings.append(
-            f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
-        )
+        raise UserError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
     return best
+
+
+def _check_settings(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    particular = {key for entry in FORMATS.values() for key in entry.settings}
+    for key in sorted(particular - set(FORMATS[finding.layout].settings)):
+        if str(getattr(config, key)) != str(getattr(DataConfig, key)):
+            raise UserError(
+                f"data.{key}={getattr(config, key)} does not apply to the {finding.layout} layout. Drop it, "
+                "or set data.layout."
+            )
+    for written, pattern in tree.exclusions.items():
+        if not any(excludes(pattern, file) for file in tree.excluded):
+            raise UserError(
+                f"data.exclude={written} fits no file in {tree.root}.{drive_hint(written)} Correct or drop "
+                "it."
+            )
+
+
+def _add_other_kind(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    """Among masks, a few images are often labelled or corrected in LabelMe, and the reverse."""
+    other = {"folders": "labelme", "labelme": "folders"}.get(finding.layout)
+    taken = finding.accounted | {pair.name for pair in finding.pairs}
+    if other is None or config.layout != "auto" or taken.issuperset(tree.images):
+        return
+    places = {parts_of(pair.name)[0] for pair in finding.pairs}
+    with suppress(UserError):  # The images are then reported as having no labels.
+        found = FORMATS[other].find(tree, config)
+        pairs = [pair for pair in found.pairs if pair.name not in taken and parts_of(pair.name)[0] in places]
+        if pairs:
+            finding.pairs += pairs
+            finding.accounted.update(tree.relative(path) for pair in pairs for path in pair.labels.files)
+            finding.notes.guesses.append(
+                f"Masks and LabelMe JSON are read together: {counted(len(pairs), 'image')}, such as "
+                f"{pairs[0].name}, "
+                f"by {tree.relative(pairs[0].labels.files[0])} and the like (data.layout)."
+            )
+
+
+def _mention_unread(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    if config.layout != "auto" or config.masks or config.mask_pattern:
+        return
+    used = {tree.relative(path) for pair in finding.pairs for path in pair.labels.files}
+    for kind, files in unread.kinds_of(tree, (file for file in tree.files if file not in used)).items():
+        if kind is unread.LABELME_3 and not FORMATS[finding.layout].title:
+            raise UserError(
+                f"{tree.root} holds {unread.describe(kind, files)}. The masks beside them lack the polygons "
+                "and "
+                f"the class names. {kind.cure} data.layout={finding.layout} reads only the masks."
+            )
+        if kind.layout != finding.layout:
+            finding.notes.warnings.append(f"Not read: {unread.describe(kind, files)}. {kind.cure}")
+
+
+def _refuse_double_labels(finding: Finding) -> None:
+    first: dict[tuple[str, str | None], Pair] = {}
+    for pair in finding.pairs:
+        other = first.setdefault((pair.name, pair.split), pair)
+        if getattr(other.labels, "record", None) != getattr(pair.labels, "record", None):
+            raise UserError(
+                f"{pair.name} is labelled twice, in {other.labels.files[0]} and in {pair.labels.files[0]}. "
+                "Remove one, or leave its file out with data.exclude."
+            )
+    finding.pairs = list(first.values())
+
+
+def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    """Applies the settings that choose images, whichever format found them."""
+    names = {pair.name for pair in finding.pairs}
+    unwanted = {
+        n
+        for n in names
+        if n in tree.excluded or not (selects(tree.chosen_images, n) and has_name(config.image_pattern, n))
+    }
+    if unwanted == names:
+        keys = [f"data.{key}" for key in ("images", "image_pattern", "exclude") if getattr(config, key)]
+        raise UserError(
+            f"{' with '.join(keys)} leaves none of the labelled images, such as {min(names)}. Correct or "
+            "drop it."
+        )
+    if tree.excluded:
+        finding.notes.guesses.append(f"Left out: {counted(len(tree.excluded), 'file')} (data.exclude).")
+    finding.pairs = [pair for pair in finding.pairs if pair.name not in unwanted]
+    finding.accounted |= (
+        unwanted | tree.excluded | {f for f in tree.images if not has_name(config.image_pattern, f)}
+    )
+
+
+def _as_pages(tree: Tree, pairs: list[Pair], config: DataConfig, notes: Notes) -> list[Pair]:
+    """A stack of images with a stack of masks is a pair for each page."""
+    pages: dict[str, int] = {}
+    for number, pair in enumerate(pairs):
+        paths = (tree.path(pair.name), *pair.labels.files)
+        if number >= _PROBED_FOR_STACKS and not pages:
+            break
+        if (
+            isinstance(pair.labels, MaskFiles)
+            and len(paths) == 2
+            and all(p.lower().endswith((".tif", ".tiff")) for p in paths)
+        ):
+            count = count_pages(paths[1])
+            if count > 1 and count != config.channels and count == count_pages(paths[0]):
+                pages[pair.name] = count
+    if pages:
+        notes.guesses.append(f"Each page is an image: {counted(len(pages), 'stack')}, such as {min(pages)}.")
+    return [
+        paged
+        for pair in pairs
+        for paged in (
+            [replace(pair, page=page) for page in range(pages[pair.name])] if pair.name in pages else [pair]
+        )
+    ]
 
 
 def _in_one_format(pairs: list[Pair], notes: Notes) -> list[Pair]:
@@ -143,12 +289,3 @@ def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Pair]:
             "data.unpaired=background uses such images as pure background."
         )
     return []
-
-
-def _contents(tree: Tree) -> str:
-    if not tree.files:
-        return "The folder holds no files."
-    sizes = Counter(parts[0] for parts in tree.files.values())
-    examples = {parts[0]: file for file, parts in reversed(tree.files.items())}
-    lines = [f"\n  {counted(size, 'file')} like {examples[folder]}" for folder, size in sizes.most_common(6)]
-    return "The folder holds:" + "".join(lines)

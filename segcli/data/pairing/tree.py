@@ -7,14 +7,27 @@ from collections import defaultdict
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import IMAGE_SUFFIXES
-from segcli.data.pairing.words import VISUALISATION_WORDS, folded, is_mask_folder, split_of, words_of
+from segcli.data.labels.remap_settings import items_of
+from segcli.data.pairing.words import (
+    MASK_WORDS,
+    VISUALISATION_WORDS,
+    folded,
+    is_mask_folder,
+    split_of,
+    words_of,
+)
+from segcli.data.spec import REVISION
 from segcli.errors import UserError
 from segcli.files import expand_home
 
 _CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
+_DRIVE = re.compile(r"(?:^|/)[A-Za-z]:(?=[\\/])")
+# Label Studio puts a hash before the name of each file that is uploaded.
+_UPLOAD_HASH = re.compile(r"(^|/)[0-9a-f]{8}-(?=[^/]+$)")
 
 
 def parts_of(file: str) -> tuple[str, str, str]:
@@ -31,11 +44,13 @@ def _shared(first: list[str], second: list[str]) -> int:
 class Tree:
     """Files are named relative to the root, with forward slashes."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, revision: int = REVISION) -> None:
+        self.corrected = revision > 1
+        """False only for the data of a checkpoint that was trained by the first reading rules."""
         self.root = expand_home(config.root or ".")
         if not self.root.is_dir():
             cause = "is a file. Give the folder that holds it" if self.root.exists() else "does not exist"
-            raise UserError(f"The data folder {self.root} {cause}. See --data.")
+            raise UserError(f"The data folder {self.root} {cause}.{drive_hint(str(self.root))} See --data.")
         self._prefix = f"{self.root.absolute()}{os.sep}"
         self._real_root = self.root.resolve()
         self._allow_outside = config.allow_outside
@@ -44,27 +59,58 @@ class Tree:
         """Folders of visualisations."""
         self._linked: set[str] = set()
         self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
+        self._mask_pattern = config.mask_pattern if self.corrected else None
         self._walk("", frozenset({self._real_root}), linked=False)
         for chosen in (self.chosen_images, self.chosen_masks):
             if chosen and chosen.startswith("../"):
                 self._add_outside(chosen)
+        self.exclusions = {
+            item: self._relative(item) or "" for item in items_of(config.exclude or [], "exclude")
+        }
+        self.excluded = {
+            file for file in self.files if any(excludes(p, file) for p in self.exclusions.values())
+        }
+        # Excluded images are paired and dropped afterwards, or their labels would seek a namesake.
+        for file in self.excluded:
+            if self.files[file][2] not in IMAGE_SUFFIXES or self._is_named_as_mask(file):
+                del self.files[file]
         self.images = [file for file, parts in self.files.items() if parts[2] in IMAGE_SUFFIXES]
+        self.images += self._arrays() if self.corrected else []
+
+    def _is_named_as_mask(self, file: str) -> bool:
+        folder, stem, _ = self.files[file]
+        if self.chosen_masks:
+            return selects(self.chosen_masks, file)
+        return is_mask_folder(folder) or not MASK_WORDS.isdisjoint(words_of(stem)[-1:])
+
+    def _arrays(self) -> list[str]:
+        """Masks saved by NumPy, unless they also come as pictures."""
+        arrays = [file for file in self.with_suffix(".npy") if self._is_named_as_mask(file)]
+        pictured = {self.files[f][1] for f in self.images if self._is_named_as_mask(f)} if arrays else set()
+        return [file for file in arrays if self.files[file][1] not in pictured]
 
     def path(self, file: str) -> str:
         return self._prefix + file
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(self._prefix)
 
     def with_suffix(self, *suffixes: str) -> list[str]:
         return [file for file, parts in self.files.items() if parts[2] in suffixes]
 
     def annotation_files(self, *suffixes: str) -> list[str]:
-        """Those with these suffixes, as far as data.masks selects them."""
-        return [file for file in self.with_suffix(*suffixes) if selects(self.chosen_masks, file)]
+        """Those with these suffixes, as far as data.masks and data.mask_pattern select them."""
+        files = self.with_suffix(*suffixes)
+        return [f for f in files if selects(self.chosen_masks, f) and has_name(self._mask_pattern, f)]
 
     def _relative(self, setting: str | None) -> str | None:
         if setting is None:
             return None
         path = expand_home(setting.replace("\\", "/"))
-        return Path(os.path.relpath(self._real_root / path, self._real_root)).as_posix()
+        try:
+            return Path(os.path.relpath(self._real_root / path, self._real_root)).as_posix()
+        except ValueError:
+            raise UserError(f"{setting} is on another drive than {self.root}. Move it there.") from None
 
     def _add_outside(self, chosen: str) -> None:
         if Path(self.path(chosen)).is_dir():
@@ -116,12 +162,16 @@ class Tree:
     def locate(self, reference: str, source: str, mask: bool = False) -> str | None:
         """The picture that the file `source` calls `reference`, or None if there is none."""
         written = re.sub(r"[\\/]+", "/", reference.strip())
+        written = re.sub(r"^[A-Za-z]:(?!/)", "", written)
         near = posixpath.dirname(source)
         direct = [posixpath.normpath(posixpath.join(base, written)) for base in (near, "")]
         found = next((file for file in direct if file in self.files), None)
         if found is None and "\0" not in written:
             found = self._existing(direct) if self._allow_outside else None
             found = found or self._by_name(written, source, mask) or self._existing(direct)
+        if found is None and self.corrected:
+            bare = _UPLOAD_HASH.sub(r"\1", unquote(written))
+            found = self._by_name(unquote(written), source, mask) or self._by_name(bare, source, mask)
         if found is None or self._allow_outside or (found in self.files and found not in self._linked):
             return found
         if not Path(os.path.realpath(self.path(found))).is_relative_to(self._real_root):
@@ -167,6 +217,28 @@ class Tree:
                 "Choose a folder with data.images, or name it in the file."
             )
         return best[0] if best else None
+
+
+def drive_hint(path: str) -> str:
+    is_foreign = os.name != "nt" and _DRIVE.search(path)
+    return " It has a Windows drive letter, which means nothing here: give the path on this machine." * bool(
+        is_foreign
+    )
+
+
+def has_name(pattern: str | None, file: str) -> bool:
+    """Whether a pattern fits the file's name, with or without its suffix. No pattern fits everything."""
+    if pattern is None:
+        return True
+    expression = ".*".join(map(re.escape, pattern.split("*")))
+    return re.fullmatch(rf"{expression}(\.[^.]+)?", file.rpartition("/")[2], re.IGNORECASE) is not None
+
+
+def excludes(pattern: str, file: str) -> bool:
+    """As in .gitignore, a pattern without a slash fits a file or folder at any depth."""
+    return selects(pattern, file) or any(
+        selects(pattern, part) for part in file.split("/") if "/" not in pattern
+    )
 
 
 def selects(pattern: str | None, file: str) -> bool:

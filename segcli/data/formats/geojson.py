@@ -1,0 +1,183 @@
+"""GeoJSON in pixels, as QuPath writes it, or in map coordinates, as GIS programs do."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segcli.config.data import DataConfig
+from segcli.data import painting
+from segcli.data.decoding import Decoding
+from segcli.data.formats.attributes import class_attribute, class_of
+from segcli.data.georeference import Georeference, georeference, world_file
+from segcli.data.notes import counted, some
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.keys import match_to_images
+from segcli.data.pairing.tree import Tree, selects
+from segcli.data.pairing.words import split_of
+from segcli.data.textfiles import head, read_json
+from segcli.errors import UserError
+
+SIGN = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
+_MARGIN = 64
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The features of one file."""
+
+    index: Any
+    """A shapely STRtree of their geometries."""
+    properties: list[dict[str, Any]]
+    crs: str | None
+
+
+def _features(document: Any) -> list[dict[str, Any]]:
+    features = document if isinstance(document, list) else document.get("features", [document])
+    return [feature for feature in features if feature["geometry"]]
+
+
+@lru_cache(maxsize=8)
+def _layer(path: str, modified: int) -> Layer:
+    """Cached, since one file may label thousands of tiles."""
+    import shapely.geometry
+
+    document = read_json(path)
+    features = _features(document)
+    try:
+        index = shapely.STRtree([shapely.geometry.shape(feature["geometry"]) for feature in features])
+    except shapely.errors.ShapelyError as error:
+        raise ValueError(error) from None
+    crs = (
+        document["crs"]["properties"]["name"] if isinstance(document, dict) and document.get("crs") else None
+    )
+    return Layer(index, [feature.get("properties") or {} for feature in features], crs)
+
+
+@lru_cache(maxsize=8)
+def _projection(source: str, target: int) -> Any:
+    import pyproj
+
+    try:
+        return pyproj.Transformer.from_crs(source, target, always_xy=True)
+    except pyproj.exceptions.ProjError:
+        raise ValueError(f"cannot convert from {source} to the image's EPSG:{target}") from None
+
+
+def _on_map(layer: Layer, place: Georeference, size: painting.Size) -> dict[int, Any]:
+    """The features that touch the image, in its pixels."""
+    import shapely
+
+    # Without a `crs`, the standard says degrees, but many files are in their image's own system.
+    in_degrees = (np.abs(shapely.bounds(layer.index.geometries[:1])) <= 360).all()
+    crs = layer.crs or ("OGC:CRS84" if in_degrees else None)
+    projection = _projection(crs, place.epsg) if crs and place.epsg else None
+    to_pixels = np.linalg.inv(place.to_map)
+
+    def project(points: np.ndarray, direction: str) -> np.ndarray:
+        return np.stack(projection.transform(*points.T, direction=direction), 1) if projection else points
+
+    corners = np.reshape(painting.box_corners(0, 0, size[1], size[0]), (4, 2))
+    outline = project(corners @ place.to_map[:2, :2].T + place.to_map[:2, 2], "INVERSE")
+    return {
+        number: shapely.transform(
+            layer.index.geometries[number],
+            lambda points: project(points, "FORWARD") @ to_pixels[:2, :2].T + to_pixels[:2, 2],
+        )
+        for number in sorted(layer.index.query(shapely.box(*outline.min(0), *outline.max(0))))
+    }
+
+
+def draw(
+    record: tuple[list[str], str, str | None, bool], size: painting.Size, how: Decoding
+) -> Iterator[painting.Patch]:
+    """`record` is the files, the image, the class's attribute, and whether the files are this image's own."""
+    import shapely
+
+    paths, image, attribute, own = record
+    place = georeference(image)
+    for path in paths:
+        layer = _layer(path, Path(path).stat().st_mtime_ns)
+        placed = _on_map(layer, place, size) if place else {}
+        frame = (-_MARGIN, -_MARGIN, size[1] + _MARGIN, size[0] + _MARGIN)
+        shapes = {number: shapely.clip_by_rect(shape, *frame) for number, shape in placed.items()}
+        if own and not placed and layer.properties:
+            bounds = shapely.total_bounds(layer.index.geometries)
+            # In degrees, all of an image's objects would lie within one pixel.
+            if layer.crs or (bounds[2:] - bounds[:2]).max() < 1 or bounds[:2].max() > 10 * max(size):
+                cause = "lies elsewhere on the map" if place else "has no GeoTIFF tags or world file"
+                raise UserError(
+                    f"{path}: is in map coordinates, but {image} {cause}. Use the georeferenced image that "
+                    "it was drawn on."
+                )
+            shapes = dict(enumerate(layer.index.geometries))
+        for number, shape in shapes.items():
+            yield from _patches(class_of(layer.properties[number], attribute), shape, size, how)
+
+
+def _patches(name: str, shape: Any, size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
+    import shapely
+
+    if hasattr(shape, "geoms"):
+        for part in shape.geoms:
+            yield from _patches(name, part, size, how)
+    elif shape.geom_type == "Polygon" and not shape.is_empty:
+        holes = [shapely.get_coordinates(ring) for ring in shape.interiors]
+        yield painting.polygons(name, [shapely.get_coordinates(shape.exterior)], size, how, holes)
+    elif shape.geom_type == "LineString" and not shape.is_empty:
+        yield painting.line(name, shapely.get_coordinates(shape), size, how)
+    else:
+        yield painting.left_out(shape.geom_type)
+
+
+def find(tree: Tree, config: DataConfig) -> Finding:
+    finding = Finding()
+    files = [
+        f for f in tree.annotation_files(".geojson", ".json") if SIGN.search(head(tree.path(f), 1 << 16))
+    ]
+    if not files:
+        return finding
+    keys: dict[str, Any] = {}
+    for file in files:
+        with painting.malformed(tree.path(file)):
+            for feature in _features(read_json(tree.path(file))):
+                keys.update(feature.get("properties") or {})
+    attribute = class_attribute([keys], config.class_from, files[0], finding.notes)
+
+    def add(image: str, sources: list[str], own: bool) -> None:
+        paths, picture = [tree.path(file) for file in sources], tree.path(image)
+        depends = (*paths, *filter(None, [world_file(picture)]))
+        labels = painting.Shapes(
+            depends, draw, (paths, picture, attribute, own), settings=f"{attribute}:{own}"
+        )
+        finding.pairs.append(
+            Pair(image, labels, split_of(tree.files[image][0]) or split_of(tree.files[sources[0]][0]))
+        )
+
+    matches = match_to_images(tree, files)
+    images = [file for file in tree.images if selects(tree.chosen_images, file)]
+    for match in matches:
+        if len(match.images) > 1:
+            raise UserError(
+                f"{tree.path(match.mask.file)} fits {some(i.file for i in match.images)}. Choose with "
+                "data.images."
+            )
+        add(match.images[0].file, [match.mask.file], own=True)
+    if matches:
+        finding.orphans = sorted(set(files) - {match.mask.file for match in matches})
+    elif len(images) == len(files) == 1:
+        add(images[0], files, own=True)
+    else:
+        for image in images:
+            with painting.malformed(tree.path(image)):
+                if georeference(tree.path(image)):
+                    add(image, files, own=False)
+        finding.notes.guesses.append(
+            f"The shapes in {some(files)} are laid over {counted(len(finding.pairs), 'image')} by their "
+            "place on the map (data.masks)."
+        )
+    return finding

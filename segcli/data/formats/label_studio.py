@@ -1,0 +1,123 @@
+"""Label Studio's JSON export: polygons, brush strokes, ellipses and rectangles."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from segcli.config.data import DataConfig
+from segcli.data import painting
+from segcli.data.decoding import Decoding
+from segcli.data.labels.tables import clean_name
+from segcli.data.notes import counted, some
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.words import split_of
+from segcli.data.textfiles import head, read_json
+
+SIGN = re.compile(r'^\W*\[.*"(annotations|completions)"\s*:\s*\[', re.DOTALL)
+_SHAPES = ("polygon", "brush", "rectangle", "ellipse", "keypoint", "bitmask", "vector")
+
+
+def draw(results: list[dict[str, Any]], size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
+    # With separate controls for shapes and labels, a region is two results with one id.
+    labels = {result.get("id"): result["value"]["labels"] for result in results if result["type"] == "labels"}
+    for result in results:
+        kind = result["type"].removesuffix("labels")
+        if kind in _SHAPES:
+            painting.check_stated_size(result.get("original_height"), result.get("original_width"), size)
+            names = result["value"].get(f"{kind}labels") or labels.get(result.get("id")) or ["object"]
+            patch = _draw(clean_name(names[0]), kind, result["value"], size, how)
+            if len(names) > 1:
+                patch.remark = "Of a region's several labels, the first is its class"
+            yield patch
+
+
+def _draw(name: str, kind: str, value: dict[str, Any], size: painting.Size, how: Decoding) -> painting.Patch:
+    across, down = size[1] / 100, size[0] / 100  # Coordinates are percentages.
+    if kind == "polygon":
+        return painting.polygons(name, [np.reshape(value["points"], (-1, 2)) * (across, down)], size, how)
+    if kind == "brush":
+        alpha = _unpack(value["rle"], 4 * size[0] * size[1])[3::4].reshape(size)
+        return painting.cropped(name, alpha > alpha.max() // 2)
+    if kind not in ("rectangle", "ellipse"):
+        return painting.left_out(kind)
+    # This is a rectangle's top left corner and an ellipse's centre, and each turns about it.
+    x, y, degrees = value["x"] * across, value["y"] * down, value.get("rotation") or 0
+    if kind == "ellipse":
+        outline = painting.ellipse(x, y, value["radiusX"] * across, value["radiusY"] * down)
+        return painting.polygons(name, [painting.turned(outline, degrees)], size, how)
+    corners = painting.box_corners(x, y, x + value["width"] * across, y + value["height"] * down)
+    return painting.box(name, painting.turned(corners, degrees, (x, y)), size, how)
+
+
+def _unpack(packed: list[int], length: int) -> np.ndarray:
+    """The RGBA bytes of a brush layer.
+
+    The bits give their number, the size of a value and four sizes for a run's length. Each run then says
+    whether one value repeats, which size its length has, that length, and its value or values.
+    """
+    bits, position = (np.unpackbits(np.frombuffer(bytes(list(packed)), np.uint8)) + ord("0")).tobytes(), 0
+
+    def take(count: int) -> int:
+        nonlocal position
+        position += count
+        if position > len(bits):
+            raise ValueError("a brush stroke is cut short")
+        return int(bits[position - count : position], 2)
+
+    if take(32) != length:
+        raise ValueError("a brush stroke was drawn on an image of another size")
+    value_bits, length_bits = take(5) + 1, [take(4) + 1 for _ in range(4)]
+    values = bytearray()
+    while len(values) < length:
+        repeats, count = take(1), take(length_bits[take(2)]) + 1
+        values += (
+            bytes([take(value_bits)]) * count if repeats else bytes(take(value_bits) for _ in range(count))
+        )
+    return np.frombuffer(values, np.uint8)[:length]
+
+
+def _image(task: dict[str, Any], tree: Tree, file: str) -> tuple[str, str | None]:
+    """What the task calls its image, and that file. The project chooses the name of the field."""
+    texts = [
+        text
+        for key, text in sorted(task["data"].items(), key=lambda item: item[0] != "image")
+        if isinstance(text, str)
+    ]
+    references = [text.partition("?d=")[2] or text.partition("?")[0] for text in texts]
+    found = ((reference, tree.locate(reference, file)) for reference in references)
+    return next((pair for pair in found if pair[1]), ("".join(references[:1]), None))
+
+
+def find(tree: Tree, config: DataConfig) -> Finding:
+    finding, disputed = Finding(), []
+    for file in tree.annotation_files(".json"):
+        if not SIGN.search(head(tree.path(file), 1 << 16)):
+            continue
+        with painting.malformed(tree.path(file)):
+            for number, task in enumerate(read_json(tree.path(file))):
+                done = [
+                    a
+                    for a in task.get("annotations") or task.get("completions") or []
+                    if not a.get("was_cancelled")
+                ]
+                if not done:
+                    continue
+                written, image = _image(task, tree, file)
+                if image is None:
+                    finding.orphans.append(written)
+                    continue
+                disputed += [image] * (len(done) > 1)
+                chosen = max(
+                    reversed(done), key=lambda a: (bool(a.get("ground_truth")), a.get("updated_at") or "")
+                )
+                labels = painting.Shapes((tree.path(file),), draw, chosen["result"], written, str(number))
+                finding.pairs.append(Pair(image, labels, split_of(file) or split_of(parts_of(image)[0])))
+    if disputed:
+        finding.notes.warnings.append(
+            "Of several annotations, the ground truth or else the latest is used: "
+            f"{counted(len(disputed), 'image')} ({some(disputed, 3)})."
+        )
+    return finding

@@ -1,0 +1,53 @@
+"""Where an image lies on the map, from its GeoTIFF tags or its world file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segcli.data.textfiles import read_text
+
+_USER_DEFINED = 32767
+
+
+@dataclass(frozen=True)
+class Georeference:
+    to_map: np.ndarray
+    """3×3, from a column and a row to the map. A pixel's corners have whole numbers."""
+    epsg: int | None = None
+
+
+def world_file(image: str) -> str | None:
+    path = Path(image)
+    suffixes = (path.suffix[:2] + path.suffix[-1:] + "w", path.suffix + "w", ".wld")
+    return next((str(path.with_suffix(s)) for s in suffixes if path.with_suffix(s).is_file()), None)
+
+
+def georeference(image: str) -> Georeference | None:
+    import tifffile
+
+    tags = {}
+    if image.lower().endswith((".tif", ".tiff")):
+        with tifffile.TiffFile(image) as tiff:
+            tags = tiff.geotiff_metadata or {}
+    code = int(tags.get("ProjectedCSTypeGeoKey") or tags.get("GeographicTypeGeoKey") or 0)
+    names_centres = tags.get("GTRasterTypeGeoKey") == 2
+    if "ModelTransformation" in tags:
+        rows = np.reshape(tags["ModelTransformation"], (4, 4))[:2, [0, 1, 3]]
+    elif "ModelPixelScale" in tags and "ModelTiepoint" in tags:
+        (column, row, _, x, y), (across, down) = (
+            np.ravel(tags["ModelTiepoint"])[:5],
+            tags["ModelPixelScale"][:2],
+        )
+        rows = np.array([[across, 0, x - column * across], [0, -down, y + row * down]])
+    elif world := world_file(image):
+        rows, names_centres = (
+            np.array(read_text(world).replace(",", ".").split(), float).reshape(3, 2).T,
+            True,
+        )
+    else:
+        return None
+    to_map = np.vstack([rows, [0, 0, 1]])
+    if names_centres:
+        to_map[:, 2] = to_map @ [-0.5, -0.5, 1]
+    return Georeference(to_map, code if 0 < code < _USER_DEFINED else None)

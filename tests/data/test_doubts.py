@@ -1,0 +1,188 @@
+"""Labels that are not what they seem. Each cure that a message names is applied."""
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from segcli.data import conform, read_image
+from segcli.errors import UserError
+from tests.data.helpers import (
+    H,
+    W,
+    assert_stripes,
+    block,
+    image_of,
+    mask_of,
+    paletted,
+    photo,
+    pixels_of,
+    read,
+    refusal,
+    said,
+    save,
+    stripes,
+    write_pairs,
+)
+
+PETS = block() + block(20, 2, 5, 2)
+NAMED = {"background": 643, "cat": 100, "dog": 25}
+
+
+def no_data(value):
+    return {"extratags": [(42113, "s", 0, str(value))]}
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint16, 65535), (np.uint8, 0), (np.uint16, "mask")])
+def test_labels_over_no_data_are_ignored(tmp_path, dtype, value):
+    image = np.full((H, W), 70, dtype)
+    image[16:] = 9 if value == "mask" else value
+    path = save(tmp_path / "images/0.tif", image, **({} if value == "mask" else no_data(value)))
+    if value == "mask":
+        tifffile.imwrite(path, image == 70, append=True, subfiletype=4, photometric="mask")
+    save(tmp_path / "masks/0.png", block())
+    dataset = read(tmp_path)
+    assert pixels_of(dataset) == {"background": 412, "foreground": 100, None: 256}
+    assert dataset.spec.mean == (70,)
+
+
+def test_the_no_data_value_of_masks(tmp_path):
+    save(tmp_path / "images/0.png", photo())
+    save(tmp_path / "masks/0.tif", stripes([0, 100, 200]), **no_data(200))
+    assert_stripes(read(tmp_path), [0, 1, -1])
+    assert_stripes(read(tmp_path, ignore="none"), [0, 1, 2])
+    save(tmp_path / "masks/0.tif", stripes([0, 1, 2]), **no_data(0))
+    assert said(read(tmp_path).warnings, "0 no data", "data.ignore=0")
+    assert_stripes(read(tmp_path, ignore="0"), [-1, 0, 1])
+
+
+@pytest.mark.parametrize("greys", [[0, 255], [0, 128, 255]])
+def test_predicted_masks_among_the_users_own(tmp_path, greys):
+    classes = list(range(len(greys)))
+    predicted = paletted(stripes(classes), [(40, 44, 52), (240, 90, 70), (50, 150, 240)])
+    dataset = read(write_pairs(tmp_path, [stripes(greys), predicted]))
+    for index in range(2):
+        assert_stripes(dataset, classes, index)
+
+
+@pytest.mark.parametrize("values", [[0, 128, 255], [0, 1, 2]])
+def test_specks_make_no_class_and_push_none_out(tmp_path, values):
+    mask = stripes(values, (96, 96))
+    mask[9, 9], mask[20, 20] = 7, 44
+    dataset = read(write_pairs(tmp_path, [mask]))
+    assert len(dataset.spec.classes) == 3 and pixels_of(dataset)[None] == 2 and mask_of(dataset)[50, 90] == 2
+    assert said(dataset.warnings, "stray", "7, 44", "data.classes")
+    assert (
+        pixels_of(read(tmp_path, classes={str(value): f"c{value}" for value in (*values, 7, 44)}))["c44"] == 1
+    )
+
+
+def test_nearly_equal_greys(tmp_path):
+    write_pairs(tmp_path, [stripes([0, 127, 255]), stripes([0, 128, 255])])
+    assert said(read(tmp_path).warnings, "000.png", "001.png", "data.remap=127:128")
+    dataset = read(tmp_path, remap="127:128")
+    assert not dataset.warnings
+    for index in range(2):
+        assert_stripes(dataset, [0, 1, 2], index)
+
+
+def test_strokes(tmp_path):
+    assert said(
+        read(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)])).warnings, "strokes", "data.ignore=0"
+    )
+    assert list(pixels_of(read(tmp_path, ignore="0")).values()) == [9, 9, 750]
+
+
+def test_jpeg_masks_in_colour_must_be_exported_again(tmp_path):
+    mask = stripes([(0, 0, 0), (255, 0, 0), (0, 0, 255), (0, 200, 0)], (45, 61))
+    mask[11:30, 5:50] = 250, 250, 0
+    message = refusal(write_pairs(tmp_path / "jpeg", [mask], suffix=".jpg"))
+    assert "again from the labelling tool, as PNG" in message and "data.remap" not in message
+    assert len(read(write_pairs(tmp_path / "png", [mask])).spec.classes) == 5
+
+
+def test_infrared_in_the_place_of_transparency(tmp_path):
+    image = np.dstack([photo(), photo(1)[..., 0]])
+    assert said(read(write_pairs(tmp_path, [block()], [image])).warnings, "data.channels=4")
+    dataset = read(tmp_path, channels=4)
+    np.testing.assert_array_equal(image_of(dataset), image)
+    np.testing.assert_array_equal(
+        read_image(tmp_path / "images/000.png", dataset.spec).permute(1, 2, 0), image
+    )
+
+
+def test_an_exif_turn_that_keeps_the_size(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 3
+    save(tmp_path / "images/0.png", block(value=200), exif=exif)
+    save(tmp_path / "masks/0.png", block())
+    assert said(read(tmp_path).warnings, "data.exif=false")
+    dataset = read(tmp_path, exif=False)
+    np.testing.assert_array_equal(image_of(dataset)[..., 0] > 0, mask_of(dataset))
+
+
+def test_a_16_bit_model_refuses_8_bit_images(tmp_path):
+    deep = photo()[..., 0] * np.uint16(200)
+    spec = read(write_pairs(tmp_path / "deep", [block()], [deep])).spec
+    with pytest.raises(UserError, match="original depth"):
+        conform(photo()[..., 0], spec)
+    assert "original depth" in refusal(write_pairs(tmp_path / "flat", [block()]), spec)
+    np.testing.assert_array_equal(conform(deep, spec)[0], deep)
+
+
+def test_pillow_does_not_warn_below_our_limit(tmp_path, monkeypatch, recwarn):
+    write_pairs(tmp_path, [block()], suffix=".tif", image_suffix=".tif")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
+    assert Image.fromarray(image_of(read(tmp_path))).crop((0, 0, W, H)).size == (W, H)
+    assert not [warning for warning in recwarn if warning.category is Image.DecompressionBombWarning]
+
+
+@pytest.mark.parametrize(
+    ("file", "table"),
+    [
+        ("dataset_meta.json", {"label_map": {"0": "background", "1": "cat", "2": "dog"}}),
+        ("mask_color_map.json", {"type": "grayscale", "colors": {"dog": 2, "cat": 1}}),
+        ("notes.csv", "value,class\n0,background\n1,cat\n2,dog"),
+        ("legend.txt", "background\ncat\ndog"),
+        ("classes.txt", "cat\ndog"),
+    ],
+)
+def test_tables_under_any_name_and_without_a_background(tmp_path, file, table):
+    save(tmp_path / file, table)
+    save(tmp_path / "README.txt", "Photos of pets\nTaken at home\nFree to use")
+    assert pixels_of(read(write_pairs(tmp_path, [PETS]))) == NAMED
+
+
+def test_a_table_found_by_content_yields_to_the_masks(tmp_path):
+    save(tmp_path / "plot.csv", "name,color\ntrain,#ff0000\nloss,#0000ff")
+    dataset = read(write_pairs(tmp_path, [stripes([0, 5, 9, 20])]))
+    assert dataset.spec.classes == ("0", "5", "9", "20") and said(dataset.guesses, "plot.csv is not used")
+
+
+def test_one_name_too_few_may_also_mean_a_void_label(tmp_path):
+    save(tmp_path / "classes.txt", "cat\ndog")
+    assert said(read(write_pairs(tmp_path, [PETS])).warnings, "data.ignore=2")
+    assert pixels_of(read(tmp_path, ignore="2")) == {"cat": 643, "dog": 100, None: 25}
+    assert "from the background on" in refusal(write_pairs(tmp_path, [stripes([0, 1, 2])]))
+    save(tmp_path / "classes.txt", "background\ncat\ndog")
+    assert_stripes(read(tmp_path), [0, 1, 2])
+
+
+def test_a_first_line_that_may_be_a_title(tmp_path):
+    save(tmp_path / "classes.txt", "bare soil\n\nroad\ntree\nwater")
+    assert "line 1: `bare soil` may be a title" in refusal(write_pairs(tmp_path, [PETS]))
+    for text, first in (
+        ("bare soil\nroad\ntree\nwater", "bare soil"),
+        ("# bare soil\n\nroad\ntree\nwater", "road"),
+    ):
+        save(tmp_path / "classes.txt", text)
+        assert pixels_of(read(tmp_path))[first] == 643
+
+
+def test_faulty_table_entries(tmp_path):
+    table = save(tmp_path / "classes.csv", "id,name,r,g,b\n0,a,0,0,0\n1,b,1280,64,128\n2,c,0,9,0")
+    assert "classes.csv, line 3" in refusal(write_pairs(tmp_path, [PETS]))
+    table.rename(tmp_path / "labels.csv")
+    assert said(read(tmp_path).warnings, "Not used as a class table", "labels.csv, line 3")
+    save(tmp_path / "classes.json", [{"id": 0}, {"id": 1, "name": "road"}, {"id": 2, "name": "tree"}])
+    assert read(tmp_path).spec.classes == ("0", "road", "tree")
