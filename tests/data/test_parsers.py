@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import json
 
 import numpy as np
 import pytest
@@ -15,16 +14,14 @@ from pycocotools import mask as coco_mask
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
-from segcli.data.labels.choices import Choices
-from segcli.data.labels.discovery import read_table
-from segcli.data.labels.nested_tables import parse_nested_table
+from segcli.data.formats import coco, labelme, yolo
+from segcli.data.formats.lists import paths_in
+from segcli.data.labels.json_tables import parse_json_table
+from segcli.data.labels.remap_settings import RemapSettings
+from segcli.data.labels.table_search import read_table
 from segcli.data.labels.tables import Row
 from segcli.data.labels.text_tables import parse_text_table
-from segcli.data.layouts.coco import CocoLabels
-from segcli.data.layouts.labelme import LabelMeLabels
-from segcli.data.layouts.lists import paths_in
-from segcli.data.layouts.yolo import YoloLabels
-from segcli.data.textfiles import decode_text, json_depth, lines_of
+from segcli.data.textfiles import lines_of, read_lines
 from segcli.errors import UserError
 from tests.data.helpers import save
 
@@ -105,10 +102,18 @@ def test_names_that_look_like_columns(names):
         ("txt", "0 a\n1 b\n2 c\nd", "line 4"),
         ("txt", "", "names no classes"),
         ("txt", "\n".join(f"c{n}" for n in range(4097)), "limit of 4,096"),
-        ("yaml", "names: " + "[" * 5000, "nested past"),
+        ("yaml", "names: " + "[" * 5000, "nested too deeply"),
+        (
+            "yaml",
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+            + "names: *a60",
+            "aliases",
+        ),
+        ("yaml", "names: &a [*a]", "nested too deeply"),
         ("yaml", "names:\n  0: a\n  0: b", "line 3"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_mistakes_in_tables(tmp_path, suffix, text, words):
     with pytest.raises(UserError, match=words):
@@ -130,14 +135,15 @@ documents = st.recursive(
     st.lists(st.tuples(names, st.tuples(levels, levels, levels)), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
     st.permutations(range(5)),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
-def test_any_table_that_csv_writes_reads_back(entries, delimiter, order, encoding):
+def test_any_table_that_csv_writes_reads_back(tmp_path_factory, entries, delimiter, order, encoding):
     rows = [Row(name, 3 * index, color) for index, (name, color) in enumerate(entries)]
     text = io.StringIO()
     for cells in [("Name", "ID", "R", "G", "B"), *((row.name, row.value, *row.color) for row in rows)]:
         csv.writer(text, delimiter=delimiter).writerow([cells[column] for column in order])
-    assert list(parse_text_table(lines_of(decode_text(text.getvalue().encode(encoding))), "x").rows) == rows
+    path = save(tmp_path_factory.getbasetemp() / "table.csv", text.getvalue().encode(encoding))
+    assert list(parse_text_table(read_lines(str(path)), "x").rows) == rows
 
 
 @settings(max_examples=200)
@@ -146,14 +152,14 @@ def test_any_table_that_csv_writes_reads_back(entries, delimiter, order, encodin
     documents,
 )
 def test_tables_and_settings_fail_only_with_a_message(text, document):
-    for parse in (lambda: parse_text_table(lines_of(text), "x"), lambda: parse_nested_table(document, "x")):
+    for parse in (lambda: parse_text_table(lines_of(text), "x"), lambda: parse_json_table(document, "x")):
         with contextlib.suppress(UserError):
             assert all(row.name for row in parse().rows)
     for setting in (text, document):
         with contextlib.suppress(UserError):
             assert all(
                 source and target
-                for source, target in Choices.of(DataConfig(ignore=setting, remap=setting)).rules
+                for source, target in RemapSettings.of(DataConfig(ignore=setting, remap=setting)).rules
             )
 
 
@@ -164,15 +170,6 @@ def test_tables_and_settings_fail_only_with_a_message(text, document):
 )
 def test_paths_on_a_line(paths, separator):
     assert paths_in(separator.join(paths)) == paths
-
-
-@quick
-@given(st.recursive(st.text('[]{}"\\a', max_size=5), lambda inner: st.lists(inner, max_size=3)))
-def test_json_depth_ignores_brackets_in_strings(document):
-    def depth(item):
-        return 1 + max(map(depth, item), default=0) if isinstance(item, list) else 0
-
-    assert json_depth(json.dumps(document)) == depth(document)
 
 
 @quick
@@ -188,7 +185,9 @@ def test_run_lengths_read_back(covered):
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 29)), min_size=3, max_size=6))
 def test_polygons_match_pycocotools_on_the_whole_image(points):
     outline = np.ravel(points).astype(float).tolist()
-    painted = painting.paint([painting.polygons("a", [outline], (30, 40))], (30, 40)).codes
+    painted = painting.paint(
+        [painting.polygons("a", [outline], (30, 40), Decoding(revision=1))], (30, 40)
+    ).codes
     assert (painted != coco_mask.decode(coco_mask.frPyObjects([outline], 30, 40))[..., 0]).sum() <= 2
 
 
@@ -201,10 +200,10 @@ def test_polygons_match_pycocotools_on_the_whole_image(points):
 def test_shapes_fail_only_with_a_message(tmp_path_factory, shape, kind, text):
     folder = tmp_path_factory.getbasetemp()
     drawn = {"shapes": [{"label": "a", "shape_type": kind, "points": shape}]}
-    for source in (
-        CocoLabels(("x",), "", {"file_name": "a"}, [("a", shape, shape)]),
-        LabelMeLabels((str(save(folder / "shape.json", drawn)),)),
-        YoloLabels((str(save(folder / "shape.txt", text)),), "", {}),
+    for draw, record in (
+        (coco.draw, (5, 7, [("a", shape, shape)])),
+        (labelme.draw, str(save(folder / "shape.json", drawn))),
+        (yolo.draw, (str(save(folder / "shape.txt", text)), {})),
     ):
         with contextlib.suppress(UserError):
-            assert source.read((5, 7), Decoding()).codes.shape == (5, 7)
+            assert painting.Shapes(("x",), draw, record).read((5, 7), Decoding()).codes.shape == (5, 7)

@@ -101,6 +101,6 @@ def _end_with_trainer() -> None:
 def _fill(slot: int, start: int) -> int:
     batches, slots = _work
     for shared, made in zip(slots[slot], batches[start], strict=True):
-        if made is not None:
+        if shared is not None and made is not None:
             shared.copy_(made)
     return slot

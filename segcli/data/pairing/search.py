@@ -1,0 +1,291 @@
+"""Chooses the format that explains a data folder, and completes its pairs."""
+
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import replace
+
+from segcli.config.checks import one_of
+from segcli.config.data import DataConfig
+from segcli.data.decoding import count_pages
+from segcli.data.formats import FORMATS, lists
+from segcli.data.masks import MaskFiles
+from segcli.data.notes import Notes, counted, some
+from segcli.data.pairing import unread
+from segcli.data.pairing.finding import Finding, Pair
+from segcli.data.pairing.tree import Tree, drive_hint, excludes, has_name, parts_of, selects
+from segcli.data.pairing.ultralytics import Project, read_project
+from segcli.data.pairing.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
+from segcli.errors import UserError
+
+_BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
+_PROBED_FOR_STACKS = 50
+_FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
+
+
+def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
+    """With `strict`, a setting that cannot apply is an error. A checkpoint's may be meant for other data."""
+    for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
+        if pattern and not any(selects(pattern, file) for file in tree.files):
+            written = getattr(config, key)
+            raise UserError(
+                f"data.{key}={written} selects no file in "
+                f"{tree.root}.{drive_hint(written)}\n{unread.contents(tree)}"
+            )
+    project = read_project(tree) if tree.corrected and config.classes == "auto" else Project()
+    if project.masks_dir and not tree.chosen_masks:
+        fitting = (
+            pattern
+            for pattern in (project.masks_dir, f"*/{project.masks_dir}")
+            if any(selects(pattern, f) for f in tree.images)
+        )
+        tree.chosen_masks = next(fitting, None)
+    best = _best_finding(tree, config)
+    if strict:
+        _check_settings(tree, best, config)
+    if FORMATS[best.layout].title:
+        best.notes.guesses.append(
+            "Pixels outside every shape are background. "
+            + "A polygon covers the pixels whose centres it encloses. "
+            * (best.layout not in ("labelme", "rle"))
+            + "Where shapes overlap and the file states no order, the smaller wins."
+        )
+    if tree.skipped:
+        best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
+    if tree.corrected:
+        _add_other_kind(tree, best, config)
+        _mention_unread(tree, best, config)
+        _refuse_double_labels(best)
+        _drop_unwanted(tree, best, config)
+        for pair in best.pairs if project.splits else ():
+            pair.split = project.split_of(pair.name) or pair.split
+    unpaired = _unpaired(tree, best, config)
+    best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
+    _split_by_file_names(best.pairs, best.notes)
+    best.pairs.sort(key=lambda pair: pair.name)
+    if tree.corrected:
+        best.pairs = _as_pages(tree, best.pairs, config, best.notes)
+    if best.orphans:
+        orphans = list(dict.fromkeys(best.orphans))
+        best.notes.warnings.append(
+            f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
+        )
+    return best
+
+
+def _best_finding(tree: Tree, config: DataConfig) -> Finding:
+    """That of the first format that explains most of the pictures, or else the one with the most pairs."""
+    one_of("data.layout", config.layout, ("auto", *FORMATS))
+    best, failures = Finding(), Notes()
+    for layout, entry in FORMATS.items():
+        if config.layout not in ("auto", layout) or (entry.revision > 1 and not tree.corrected):
+            continue
+        try:
+            finding = entry.find(tree, config)
+        except UserError as error:
+            finding = Finding(notes=Notes(problems=[str(error)]))
+        finding.layout = layout
+        failures.problems += finding.notes.problems
+        if len(finding.pairs) > len(best.pairs):
+            best = finding
+            if 2 * len(best.pairs) > len(tree.images) - len(best.accounted) or layout in (
+                "voc",
+                "cityscapes",
+            ):
+                break
+    if not best.pairs:
+        failures.raise_problems(most=20)
+        raise UserError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
+    return best
+
+
+def _check_settings(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    particular = {key for entry in FORMATS.values() for key in entry.settings}
+    for key in sorted(particular - set(FORMATS[finding.layout].settings)):
+        if str(getattr(config, key)) != str(getattr(DataConfig, key)):
+            raise UserError(
+                f"data.{key}={getattr(config, key)} does not apply to the {finding.layout} layout. Drop it, "
+                "or set data.layout."
+            )
+    for written, pattern in tree.exclusions.items():
+        if not any(excludes(pattern, file) for file in tree.excluded):
+            raise UserError(
+                f"data.exclude={written} fits no file in {tree.root}.{drive_hint(written)} Correct or drop "
+                "it."
+            )
+
+
+def _add_other_kind(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    """Among masks, a few images are often labelled or corrected in LabelMe, and the reverse."""
+    other = {"folders": "labelme", "labelme": "folders"}.get(finding.layout)
+    taken = finding.accounted | {pair.name for pair in finding.pairs}
+    if other is None or config.layout != "auto" or taken.issuperset(tree.images):
+        return
+    places = {parts_of(pair.name)[0] for pair in finding.pairs}
+    with suppress(UserError):  # The images are then reported as having no labels.
+        found = FORMATS[other].find(tree, config)
+        pairs = [pair for pair in found.pairs if pair.name not in taken and parts_of(pair.name)[0] in places]
+        if pairs:
+            finding.pairs += pairs
+            finding.accounted.update(tree.relative(path) for pair in pairs for path in pair.labels.files)
+            finding.notes.guesses.append(
+                f"Masks and LabelMe JSON are read together: {counted(len(pairs), 'image')}, such as "
+                f"{pairs[0].name}, "
+                f"by {tree.relative(pairs[0].labels.files[0])} and the like (data.layout)."
+            )
+
+
+def _mention_unread(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    if config.layout != "auto" or config.masks or config.mask_pattern:
+        return
+    used = {tree.relative(path) for pair in finding.pairs for path in pair.labels.files}
+    for kind, files in unread.kinds_of(tree, (file for file in tree.files if file not in used)).items():
+        if kind is unread.LABELME_3 and not FORMATS[finding.layout].title:
+            raise UserError(
+                f"{tree.root} holds {unread.describe(kind, files)}. The masks beside them lack the polygons "
+                "and "
+                f"the class names. {kind.cure} data.layout={finding.layout} reads only the masks."
+            )
+        if kind.layout != finding.layout:
+            finding.notes.warnings.append(f"Not read: {unread.describe(kind, files)}. {kind.cure}")
+
+
+def _refuse_double_labels(finding: Finding) -> None:
+    first: dict[tuple[str, str | None], Pair] = {}
+    for pair in finding.pairs:
+        other = first.setdefault((pair.name, pair.split), pair)
+        if getattr(other.labels, "record", None) != getattr(pair.labels, "record", None):
+            raise UserError(
+                f"{pair.name} is labelled twice, in {other.labels.files[0]} and in {pair.labels.files[0]}. "
+                "Remove one, or leave its file out with data.exclude."
+            )
+    finding.pairs = list(first.values())
+
+
+def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    """Applies the settings that choose images, whichever format found them."""
+    names = {pair.name for pair in finding.pairs}
+    unwanted = {
+        n
+        for n in names
+        if n in tree.excluded or not (selects(tree.chosen_images, n) and has_name(config.image_pattern, n))
+    }
+    if unwanted == names:
+        keys = [f"data.{key}" for key in ("images", "image_pattern", "exclude") if getattr(config, key)]
+        raise UserError(
+            f"{' with '.join(keys)} leaves none of the labelled images, such as {min(names)}. Correct or "
+            "drop it."
+        )
+    if tree.excluded:
+        finding.notes.guesses.append(f"Left out: {counted(len(tree.excluded), 'file')} (data.exclude).")
+    finding.pairs = [pair for pair in finding.pairs if pair.name not in unwanted]
+    finding.accounted |= (
+        unwanted | tree.excluded | {f for f in tree.images if not has_name(config.image_pattern, f)}
+    )
+
+
+def _as_pages(tree: Tree, pairs: list[Pair], config: DataConfig, notes: Notes) -> list[Pair]:
+    """A stack of images with a stack of masks is a pair for each page."""
+    pages: dict[str, int] = {}
+    for number, pair in enumerate(pairs):
+        paths = (tree.path(pair.name), *pair.labels.files)
+        if number >= _PROBED_FOR_STACKS and not pages:
+            break
+        if (
+            isinstance(pair.labels, MaskFiles)
+            and len(paths) == 2
+            and all(p.lower().endswith((".tif", ".tiff")) for p in paths)
+        ):
+            count = count_pages(paths[1])
+            if count > 1 and count != config.channels and count == count_pages(paths[0]):
+                pages[pair.name] = count
+    if pages:
+        notes.guesses.append(f"Each page is an image: {counted(len(pages), 'stack')}, such as {min(pages)}.")
+    return [
+        paged
+        for pair in pairs
+        for paged in (
+            [replace(pair, page=page) for page in range(pages[pair.name])] if pair.name in pages else [pair]
+        )
+    ]
+
+
+def _in_one_format(pairs: list[Pair], notes: Notes) -> list[Pair]:
+    """Of a set that comes as both PNG/ and TIF/, one copy, so that its twins cannot straddle the splits."""
+    places = {}
+    for folder in {parts_of(pair.name)[0] for pair in pairs}:
+        words = words_of(folder)
+        if formats := [word for word in words if word in _BEST_FORMATS]:
+            places[folder] = _BEST_FORMATS.index(formats[0]), tuple(w for w in words if w not in formats)
+    if len({merit for merit, _ in places.values()}) < 2:
+        return pairs
+    copies = defaultdict(list)
+    for pair in pairs:
+        folder, stem, _ = parts_of(pair.name)
+        if folder in places:
+            copies[places[folder][1], stem].append((places[folder][0], pair.name))
+    spare = {name for group in copies.values() for merit, name in group if merit > min(group)[0]}
+    if spare:
+        notes.guesses.append(
+            f"Skipped as copies in another file format: {counted(len(spare), 'image')}, "
+            f"such as {min(spare)} (data.images)."
+        )
+    return [pair for pair in pairs if pair.name not in spare]
+
+
+def _split_by_file_names(pairs: list[Pair], notes: Notes) -> None:
+    """GlaS keeps train_1.bmp and testA_1.bmp in one folder."""
+    if any(pair.split for pair in pairs):
+        return
+    splits = []
+    for pair in pairs:
+        first_word = "".join(words_of(parts_of(pair.name)[1])[:1])
+        if first_word not in SPLIT_WORDS:
+            return
+        splits.append(SPLIT_WORDS[first_word])
+    if "train" in splits and len(set(splits)) > 1:
+        notes.guesses.append("The splits are those that the file names start with.")
+        for pair, split in zip(pairs, splits, strict=True):
+            pair.split = split
+
+
+def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Pair]:
+    """Reports the images without labels, and returns those that serve as background."""
+    paired = {pair.name for pair in finding.pairs}
+    left = [file for file in tree.images if file not in paired and file not in finding.accounted]
+    if not left:
+        return []
+    places = {parts_of(name)[0] for name in paired}
+    stems = {parts_of(name)[1] for name in paired}
+    elsewhere = Counter(tree.files[file][0] for file in left)
+    copies = Counter(tree.files[file][0] for file in left if tree.files[file][1] in stems)
+    lone, unlabelled = [], set()
+    for file in left:
+        folder, stem, _ = tree.files[file]
+        if not selects(tree.chosen_images, file) or not VISUALISATION_WORDS.isdisjoint(words_of(stem)[-1:]):
+            continue
+        if folder in places or _FLAWLESS.search(folder):
+            lone.append(file)
+        elif split_of(folder) in ("val", "test") or is_mask_folder(folder):
+            unlabelled.add(folder)
+        elif copies[folder] == elsewhere[folder] and config.unpaired == "background" and len(places) == 1:
+            unlabelled.add(folder)  # The same photos again, at another size or from another sensor.
+        else:
+            lone.append(file)
+    if unlabelled:
+        finding.notes.guesses.append(f"Skipped, having no labels: {some(sorted(unlabelled))}.")
+    if lone and config.unpaired == "background":
+        finding.notes.guesses.append(
+            f"Used as pure background: {counted(len(lone), 'image')} without a mask."
+        )
+        splits = {parts_of(pair.name)[0]: pair.split for pair in finding.pairs}
+        return [
+            Pair(file, MaskFiles(()), splits.get(tree.files[file][0], split_of(tree.files[file][0])))
+            for file in lone
+        ]
+    if lone:
+        finding.notes.warnings.append(
+            f"Left out: {counted(len(lone), 'image')} without a mask ({some(lone, 10)}). "
+            "data.unpaired=background uses such images as pure background."
+        )
+    return []
