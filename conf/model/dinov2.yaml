@@ -12,7 +12,6 @@ card:
   recipe:
     lr_factor: 2
     deep_supervision: 0.4
-    rare_class_margin: 400
     # With every part frozen, the features are computed once.
     frozen_in_short_runs: [embedding, stage1, stage2, stage3, stage4]
     frozen_in_long_runs: [embedding, stage1, stage2]

@@ -108,9 +108,12 @@ def _check_early(settings: Sequence[str], file: Path | None, data: Path | None) 
     """A mistake need not wait for torch to load. With --init, the model's settings have to."""
     from segcli import hub
     from segcli.config.layers import compose, given_layers, given_value
+    from segcli.files import expand_home
 
     if given_value(given_layers(settings, file, data), "train.init") is None:
-        hub.check_early(compose(settings, file=file, data_dir=data).model)
+        config = compose(settings, file=file, data_dir=data)
+        expand_home(config.data.root or "")  # refuses a drive letter
+        hub.check_early(config.model)
 
 
 def _flags(**paths: Path | None) -> list[str]:

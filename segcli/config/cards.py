@@ -16,7 +16,6 @@ class Recipe:
 
     lr_factor: float = 1.0  # times the optimiser's usual rate
     deep_supervision: float = 0.0
-    rare_class_margin: float = 0.0  # see `biases.margins`
     # The parts of a pretrained encoder that do not learn on a CPU. On a GPU, all of them learn.
     frozen_in_short_runs: list[str] = field(default_factory=list)
     frozen_in_long_runs: list[str] = field(default_factory=list)

@@ -68,12 +68,15 @@ class SegNet(nn.Module):
     # While that encoder is frozen, training computes the map once, and serves it from `feature_cache`.
     feature_stride: int | None = None
     feature_cache: Callable[[Tensor], Tensor] | None = None
+    # A value for each class, in a model that adds it to its logits outside training. See `biases.margins`.
+    margins: Tensor | None
 
     def __init__(self, normalize: Normalize, num_classes: int) -> None:
         super().__init__()
         self.normalize = normalize
         self.in_channels = normalize.mean.shape[1]
         self.num_classes = num_classes
+        self.register_buffer("margins", None)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image).logits
@@ -100,4 +103,4 @@ class SegNet(nn.Module):
     def class_tensors(self) -> set[str]:
         """The keys of the state whose first axis runs over the classes."""
         layers = ((name, layer) for name, layer in self.named_modules() if isinstance(layer, Classifier))
-        return {f"{name}.{key}" for name, layer in layers for key in layer.state_dict()}
+        return {"margins"} | {f"{name}.{key}" for name, layer in layers for key in layer.state_dict()}

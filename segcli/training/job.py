@@ -12,7 +12,6 @@ from segcli import backends, console
 from segcli.config import Config
 from segcli.errors import JobError, UserError
 from segcli.training.features import encoding
-from segcli.training.learning import biases
 from segcli.training.loop import Loop
 from segcli.training.planning.request import Request, Start
 from segcli.training.preparation import Setup, describe_counts, prepare
@@ -71,7 +70,6 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
             setup.learner,
             batches,
             setup.undistorted,
-            biases.margins(setup.dataset.splits["train"], config.model.card.recipe.rare_class_margin),
             setup.template.spec,
             setup.val,
             setup.schedule,
@@ -162,11 +160,12 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
     )
     height, width = setup.batches.augmenter.crop
     processes = f" × {learner.cluster.size} processes" if learner.cluster.size > 1 else ""
+    mixed = " and bfloat16" if getattr(learner.model.encoder, "cpu_bfloat16", False) else ""
     for line in (
         f"data    {config.data.root or 'built-in shapes'}: {counts}; {len(dataset.spec.classes)} classes",
         *(f"        {guess}" for guess in dataset.guesses),
         f"model   {config.model.name}, {parameters / 1e6:.2f} M parameters, "
-        f"on {learner.device}{processes} in {str(learner.dtype).removeprefix('torch.')}",
+        f"on {learner.device}{processes} in {str(learner.dtype).removeprefix('torch.')}{mixed}",
         f"recipe  {length}, batches of {setup.batches.batch_size} at {height}×{width}, "
         f"{config.loss.name} loss, {config.train.optimizer} at {config.train.lr:g}",
         *([f"        frozen: {', '.join(config.train.freeze)}"] if config.train.freeze else []),

@@ -38,7 +38,6 @@ class Loop:
     learner: Learner
     batches: Iterator[Batch]
     undistorted: Batches  # for the recalibration
-    margins: Tensor  # which it adds to the biases that it fits
     spec: DataSpec
     val: Split | None
     schedule: Schedule
@@ -173,7 +172,7 @@ class Loop:
                     self.learner.result, self._undistorted_batches(count, bar), count, config
                 )
                 self.learner.cluster.copy_from_leader([offsets])
-                return offsets + self.margins if config.fit_biases else offsets
+                return offsets
         return None
 
     def _undistorted_batches(self, count: int, bar: console.Bar | None) -> Iterator[Batch]:

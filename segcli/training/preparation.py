@@ -16,7 +16,7 @@ from segcli.errors import UserError, first_line
 from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
-from segcli.training.learning import recalibration
+from segcli.training.learning import biases, recalibration
 from segcli.training.learning.learner import Learner
 from segcli.training.planning import recipe
 from segcli.training.planning.class_weights import class_weights
@@ -63,6 +63,8 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         model = checkpoint.build_model(config, spec, pretrained=fetch)
         if start.init is not None:
             notes.append(take_weights(model, spec, start.init))
+        if model.margins is not None:
+            model.margins = biases.margins(split)
         crop = recipe.crop_size(config, sizes)
         batches = Batches(split, spec, config, crop, model.geometry)
         undistorted = Batches(split, spec, recalibration.undistorted(config), crop, model.geometry)

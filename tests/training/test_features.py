@@ -109,6 +109,14 @@ def test_the_cache_keeps_to_its_cap_by_dropping_the_oldest(cache_folder, monkeyp
     assert set(cache_folder.iterdir()) == {files[0], *files[-2:]}
 
 
+def test_runs_that_share_the_cache_keep_to_its_cap_together(cache_folder, monkeypatch):
+    caches = new_cache(), new_cache()
+    monkeypatch.setattr(cache_module, "CAP_BYTES", cap := 6 * caches[0].size_of(32, 32))
+    for cache in caches * 5:
+        cache.store(torch.randn(3, 32, 32))
+    assert sum(file.stat().st_size for file in cache_folder.iterdir()) <= cap
+
+
 def test_a_cache_that_cannot_be_written_names_the_cure(train, cache_folder, monkeypatch, tmp_path):
     cache_folder.parent.mkdir()
     cache_folder.touch()
@@ -151,6 +159,19 @@ def test_a_large_image_gets_several_views_after_every_image_has_one():
     assert views.make(6)[1].shape == (64, 64)
     images, pixels = views.coverage(2)
     assert images == 2 and pixels == pytest.approx((64 * 64 + 32 * 32) / (128 * 192 + 32 * 32))
+
+
+def test_one_round_shows_every_pixel_of_a_large_image_and_rare_classes_first():
+    mask = torch.zeros(100, 200, dtype=torch.long)
+    mask[:, :100], mask[-2:, -2:] = 1, 2
+    rows, columns = torch.meshgrid(torch.arange(100), torch.arange(200), indexing="ij")
+    image = torch.stack([rows, columns, rows]).to(torch.uint8)
+    views = Views(split_of(spec_of(), [(image, mask)]), AugmentConfig(), (64, 64))
+    seen = torch.zeros(100, 200, dtype=torch.bool)
+    for number in range(len(views.round)):
+        seen[tuple(views.make(number)[0][:2].long())] = True
+    assert len(views.round) == 8 and seen.all() and views.coverage(8) == (1, 1)
+    assert 2 in views.make(0)[1]
 
 
 def test_images_with_a_rare_class_come_early():
@@ -203,21 +224,21 @@ def test_it_learns_from_features_that_are_computed_once(cli, train, encoded, tmp
 def test_margins_favour_classes_with_few_examples():
     pixels = np.array([[80_000, 5000, 0, 1, 0], [80_000, 0, 0, 0, 2500], [0, 0, 0, 0, 2500]])
     split = SimpleNamespace(class_pixels=pixels * 32, spec=SimpleNamespace(scale=0.5))
-    assert biases.margins(split, 400).tolist() == pytest.approx([0.25, 2, 0, 4, 2**0.5])
+    assert biases.margins(split).tolist() == pytest.approx([0.25, 2, 0, 4, 2**0.5])
 
 
-@pytest.mark.parametrize("fit_biases", [True, False])
-def test_the_margins_end_up_in_the_biases(train, tmp_path, monkeypatch, fit_biases):
-    monkeypatch.setattr(recalibration, "batch_count", lambda *_: 1)
-    found = []
-    for margin in 0.0, 2.0:
-        monkeypatch.setattr(biases, "margins", lambda *_, margin=margin: torch.tensor(margin))
-        train("train.max_steps=2", f"train.fit_biases={fit_biases}", name=str(margin))
-        found.append(checkpoint.load(tmp_path / str(margin)).model.classifier.bias)
-    torch.testing.assert_close(found[1], found[0] + 2 * fit_biases)
+def test_margins_move_the_predictions_and_not_what_is_learnt(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(recalibration, "batch_count", lambda *_: 2)
+    logits, margins = [], torch.tensor([0.0, 3, 0, 1])
+    for share in 0, 1:
+        monkeypatch.setattr(biases, "margins", lambda _, share=share: share * margins)
+        train("train.max_steps=2", name=str(share))
+        train("--resume", "train.max_steps=3", name=str(share))
+        logits.append(last(tmp_path / str(share)).model.eval()(random_image(32, 32)[None]))
+    torch.testing.assert_close(logits[1], logits[0] + margins[:, None, None])
 
 
-def test_short_of_time_it_uses_part_of_the_data_and_says_so(train, monkeypatch, tmp_path):
+def test_short_of_time_it_uses_part_of_the_data_and_says_so(cli, train, monkeypatch, tmp_path):
     ticks = itertools.count()
     monkeypatch.setattr(encoding, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
     told = train("train.max_steps=30", "--time", "40m").err
@@ -225,7 +246,8 @@ def test_short_of_time_it_uses_part_of_the_data_and_says_so(train, monkeypatch, 
     assert "validation on 2 of its 4 images" in told
     monkeypatch.setattr(encoding, "monotonic", lambda: 0)
     told = train("--resume", "train.max_steps=32", "--time", "40m").err
-    assert "6 views of 6" in told and "validation on 2 of" in told
+    assert "6 views of 6" in told and "validation on 2 of" in told and "--init" in told
+    assert "only part of the validation split" in cli("compare", tmp_path / "run").err
 
 
 def test_it_resumes_to_the_same_bits_without_its_cache(cli, train, tmp_path, cache_folder):

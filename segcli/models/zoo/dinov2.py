@@ -29,6 +29,7 @@ class Dinov2(SegNet):
     encoder: VitEncoder
     encoder_mean: Tensor
     encoder_std: Tensor
+    margins: Tensor
 
     def __init__(self, config: ModelConfig, normalize: Normalize, num_classes: int) -> None:
         super().__init__(normalize, num_classes)
@@ -60,6 +61,7 @@ class Dinov2(SegNet):
         self.decoder = nn.ModuleList(DecoderBlock(ConvBlock([width] * 2, 3), pooling) for width in levels[1:])
         self.coarse_classifiers = nn.ModuleList(Classifier(width, num_classes) for width in levels[:-1])
         self.classifier = Classifier(levels[-1], num_classes)
+        self.margins = torch.zeros(num_classes)
 
         self.coarse_outputs = [CoarseOutput(None, 2**level) for level in range(len(widths), 0, -1)]
         self.geometry = Geometry(first, 0, patch, REACH)
@@ -108,4 +110,4 @@ class Dinov2(SegNet):
             coarser = F.interpolate(coarse[-1], scale_factor=2, mode="bilinear")
             coarse.append(head(x) + coarser.narrow(2, 0, height).narrow(3, 0, width))
         logits = coarse.pop()
-        return Outputs(logits, coarse if self.training else [])
+        return Outputs(logits, coarse) if self.training else Outputs(logits + self.margins[:, None, None], [])

@@ -31,7 +31,7 @@ class FeatureCache:
         for tensor in encoder.state_dict().values():
             digest.update(tensor.contiguous().numpy().data)
         self._identity = digest.digest()
-        self._stored = sum(status.st_size for _, status in self._files())
+        self._room = 0  # the bytes that may be written before the folder is listed again
 
     def __call__(self, images: Tensor) -> Tensor:
         """Stands in for the encoder."""
@@ -92,16 +92,17 @@ class FeatureCache:
             ) from error
 
     def _make_room(self, size: int) -> None:
-        if self._stored + size > CAP_BYTES:
+        """Keeps 5% of the cap free, and lists the folder again after each 1%, since other runs write too."""
+        if size > self._room:
+            self._room = max(CAP_BYTES // 100, size)
             files = sorted(self._files(), key=lambda entry: entry[1].st_mtime_ns)
-            self._stored = sum(status.st_size for _, status in files)
+            excess = sum(status.st_size for _, status in files) + size - 0.95 * CAP_BYTES
             for file, status in files:
-                # A little more than is needed, so that the folder is not listed for each new file.
-                if self._stored + size <= 0.95 * CAP_BYTES:
+                if excess <= 0:
                     break
                 file.unlink(missing_ok=True)
-                self._stored -= status.st_size
-        self._stored += size
+                excess -= status.st_size
+        self._room -= size
 
     def _files(self) -> list[tuple[Path, os.stat_result]]:
         found = []

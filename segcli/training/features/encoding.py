@@ -56,11 +56,9 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
             stored[number] = file, spool.add(views.split.names[views.image_of(number)], image, mask)
 
     wanted = progress.views or _most_views(setup, views, cache)
-    count = progress.views = _share_out("features", store, wanted, TIME_SHARES[0] * left, cluster)
+    resumed, seconds = bool(progress.views), TIME_SHARES[0] * left
+    count = progress.views = _share_out("features", store, wanted, seconds, cluster, all_need_all=True)
     computed = round(cluster.sum(cache.computed)[0])
-    with cluster.together():
-        for number in set(range(count)) - set(stored):
-            store(number)  # The other processes' work, which is a look-up where they share the disk.
     files, spooled = zip(*(stored[number] for number in range(count)), strict=True)
     pool = spool.split(list(spooled))
     unchanged = pool.subset(range(min(count, len(views.round))))
@@ -68,6 +66,8 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
     images, pixels = views.coverage(count)
     partly = "" if pixels > 0.995 else f", about {pixels:.0%} of the training pixels"
     lines = [f"{count} views of {images} of the {len(views.split)} training images{partly}"]
+    if partly and resumed:
+        lines.append("a resumed run keeps its views; a new one with --init and more time reaches more")
     val = setup.val
     if val is not None:
         val = _affordable_validation(setup, val, cache, TIME_SHARES[1] * left)
@@ -88,7 +88,15 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
 
 def _most_views(setup: Setup, views: Views, cache: FeatureCache) -> int:
     sizes = views.sizes.repeat(views.per_round, axis=0)
-    room = CACHE_SHARES[0] * feature_cache.CAP_BYTES / np.mean([cache.size_of(*size) for size in sizes])
+    spec = views.split.spec
+    spooled = (
+        sizes.prod(1).mean() * (spec.channels * (1 if spec.eight_bit else 4) + 2) * setup.learner.cluster.size
+    )
+    room = (
+        CACHE_SHARES[0]
+        * feature_cache.CAP_BYTES
+        / max(np.mean([cache.size_of(*size) for size in sizes]), spooled)
+    )
     most = min(MOST_ROUNDS * len(sizes), room)
     if steps := setup.schedule.steps:
         train, processes = setup.template.config.train, setup.learner.cluster.size
@@ -117,7 +125,12 @@ def _affordable_validation(setup: Setup, val: Split, cache: FeatureCache, second
 
 
 def _share_out(
-    label: str, work: Callable[[int], object], count: int, seconds: float, cluster: Cluster
+    label: str,
+    work: Callable[[int], object],
+    count: int,
+    seconds: float,
+    cluster: Cluster,
+    all_need_all: bool = False,
 ) -> int:
     """Has the processes do `work(0)`, `work(1)` and so on. Returns how many were done when time was up."""
     began, done = monotonic(), 0
@@ -126,7 +139,11 @@ def _share_out(
             with cluster.together():
                 if done + cluster.rank < count:
                     work(done + cluster.rank)
-            done = min(done + cluster.size, count)
+            turn = range(done, done := min(done + cluster.size, count))
+            if all_need_all:
+                with cluster.together():
+                    for number in set(turn) - {turn.start + cluster.rank}:
+                        work(number)  # A look-up where the processes share a disk.
             spent = monotonic() - began
             if cluster.max(spent >= seconds)[0]:
                 break

@@ -1,19 +1,20 @@
 """Views: the augmented copies of the training images whose features are computed.
 
 Features cannot be mirrored or scaled afterwards, so each such change needs a view of its own. The first round
-of views shows every image as it is, and later rounds augment. A large image gets several views in a round.
+of views shows every image as it is, a large one in tiles. Later rounds augment, and cut at random places.
 No view depends on the seed, so that all runs on the same images share their features.
 """
 
 import math
 import zlib
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 from torch import Tensor
 
 from segcli.config import AugmentConfig
-from segcli.data import Split
+from segcli.data import IGNORE, Split
 from segcli.data.split import MemoryBudget
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
@@ -25,16 +26,16 @@ class Views:
         self.split, self.config, self.chances = split, config, class_chances(split)
         self.image_sizes = scaled_sizes(split, split.spec)
         self.sizes = np.minimum(self.image_sizes, largest)
-        self.per_round = np.ceil(self.image_sizes.prod(1) / self.sizes.prod(1)).astype(np.int64)
+        self.grids = -(-self.image_sizes // self.sizes)
+        self.per_round = self.grids.prod(1)
+        self._tiles: dict[int, list[tuple[slice, slice]]] = {}
         self.round = self._order()
         self._uncached = replace(split, budget=MemoryBudget(0))
 
     def _order(self) -> list[tuple[int, int]]:
         """Each view's image and its number there. Rare classes come early, since time may run out."""
-        present = self.split.class_pixels > 0
-        rare = present @ (self.chances / np.maximum(present.sum(0), 1))
         share = self.config.rare_classes
-        weights = share * rare + max(1 - share, 1e-6) / len(present)
+        weights = share * self._rarity(self.split.class_pixels > 0) + max(1 - share, 1e-6) / len(self.split)
         views = [(index, number) for index, count in enumerate(self.per_round) for number in range(count)]
         waits = np.random.default_rng(0).exponential(size=len(views)) / weights.repeat(self.per_round)
         # Every image's first view comes before any image's second.
@@ -50,29 +51,49 @@ class Views:
         random, config = np.random.default_rng([name, turn, part]), self.config
         # Only an image that many views are cut from is worth keeping in memory.
         image, mask = (self.split if self.per_round[index] > 1 else self._uncached).load_scaled(index)
-        zoom = math.exp(random.uniform(*np.log(config.scale_range))) if config.scale and turn else 1.0
+        if turn == 0:
+            rows, columns = self._tiles_of(index, mask)[part]
+            return image[:, rows, columns], mask[rows, columns]
+        zoom = math.exp(random.uniform(*np.log(config.scale_range))) if config.scale else 1.0
         height, width = (
             np.minimum(np.ceil(np.array(mask.shape) * zoom), self.sizes[index]).astype(int).tolist()
         )
         focus, chances = None, self.chances * (self.split.class_pixels[index] > 0)
         if random.random() < config.rare_classes and chances.any():
             focus = pixel_of_class(mask, int(random.choice(len(chances), p=chances / chances.sum())), random)
-        changes = replace(
-            config,
-            scale=True,
-            scale_range=[zoom, zoom],
-            hflip=False,
-            vflip=config.vflip and turn > 0,
-            rotate=config.rotate and turn > 0,
-        )
+        changes = replace(config, scale=True, scale_range=[zoom, zoom], hflip=False)
         image, mask = Augmenter(changes, self.split.spec, (height, width), 0).geometry(
             image, mask, random, focus
         )
         return (image.flip(-1), mask.flip(-1)) if config.hflip and turn % 2 else (image, mask)
 
+    def _tiles_of(self, index: int, mask: Tensor) -> list[tuple[slice, slice]]:
+        """Evenly spaced windows that cover the image. Those with rare classes come first."""
+        if index not in self._tiles:
+            rows, columns = (
+                [
+                    slice(start, start + side)
+                    for start in np.linspace(0, whole - side, count).astype(int).tolist()
+                ]
+                for whole, side, count in zip(
+                    mask.shape, self.sizes[index].tolist(), self.grids[index], strict=True
+                )
+            )
+            tiles, labels = list(product(rows, columns)), mask.numpy()
+            counts = [
+                np.bincount(labels[tile].ravel() - IGNORE, minlength=len(self.chances) + 1) for tile in tiles
+            ]
+            rarity = self._rarity(np.stack(counts)[:, 1:] > 0) * (self.config.rare_classes > 0)
+            order = np.lexsort((np.random.default_rng(0).random(len(tiles)), -rarity))
+            self._tiles[index] = [tiles[place] for place in order]
+        return self._tiles[index]
+
+    def _rarity(self, present: np.ndarray) -> np.ndarray:
+        """Each class's chance, shared out between the rows that hold it."""
+        return present @ (self.chances / np.maximum(present.sum(0), 1))
+
     def coverage(self, count: int) -> tuple[int, float]:
         """How many images the first `count` views show, and about which share of all pixels."""
-        views = np.bincount([self.image_of(number) for number in range(count)], minlength=len(self.split))
+        views = np.bincount([index for index, _ in self.round[:count]], minlength=len(self.split))
         areas = self.image_sizes.prod(1)
-        unseen = (1 - self.sizes.prod(1) / areas) ** views
-        return int(np.count_nonzero(views)), float(1 - unseen @ areas / areas.sum())
+        return int(np.count_nonzero(views)), float(views / self.per_round @ areas / areas.sum())

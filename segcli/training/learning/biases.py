@@ -17,7 +17,7 @@ from segcli.models.base import SegNet
 
 LOGITS_KEPT = 1 << 22  # over all batches
 FEWEST_CROPS, FEWEST_PIXELS = 4, 50  # with less of a class, its offset would fit accidents
-LARGEST_MARGIN = 4.0
+MARGIN, LARGEST_MARGIN = 400.0, 4.0
 MOVES = ((-1.2, -0.8, -0.4, 0.4, 0.8, 1.2), (-0.4, -0.2, 0.2, 0.4))  # tried for each class, in two rounds
 
 
@@ -72,14 +72,14 @@ def fit(samples: Sequence[Sample]) -> Tensor:
     return offsets
 
 
-def margins(split: Split, strength: float) -> Tensor:
+def margins(split: Split) -> Tensor:
     """Offsets towards the classes with few examples, which fade as the examples grow in number.
 
     A model learns a few examples by heart and then misses others, which training crops cannot show.
     """
     pixels = torch.from_numpy(split.class_pixels) * split.spec.scale**2
     evidence = (pixels.sum(0) * (pixels > 0).sum(0)).sqrt()
-    return torch.where(evidence > 0, (strength / evidence).clamp(max=LARGEST_MARGIN), 0).float()
+    return torch.where(evidence > 0, (MARGIN / evidence).clamp(max=LARGEST_MARGIN), 0).float()
 
 
 @torch.no_grad()

@@ -40,6 +40,8 @@ def recalibrate(model: SegNet, batches: Iterable[Batch], count: int, config: Tra
             image, _, features = batch.map(lambda tensor: tensor.to(device))
             logits = model.outputs(image, features).logits
             if config.fit_biases:
+                if model.margins is not None:  # They are for new images, so the fit must not undo them.
+                    logits = logits - model.margins[:, None, None]
                 samples.append(biases.sample(logits, batch.target, model.geometry.stride, count))
     return biases.fit(samples) if samples else torch.zeros(model.num_classes)
 

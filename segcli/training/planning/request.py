@@ -94,12 +94,15 @@ class Request:
         if any(given_value(filed, f"train.{key}") is None for key in _WORKED_OUT if key != "crop"):
             return []  # no run wrote this file
         now, changed = flatten(config), _changes(compose(file=self.file), config)
+        causes = {f"train.{key}": each for key, each in _WORKED_OUT.items()} | {
+            "model.patch": _WORKED_OUT["crop"]
+        }
         left = [
-            f"train.{key}"
-            for key, causes in _WORKED_OUT.items()
-            if now[f"train.{key}"] not in (None, [])
-            and given_value(typed, f"train.{key}") is None
-            and any(cause in changed for cause in causes)
+            key
+            for key in causes
+            if now[key] not in (None, [])
+            and given_value(typed, key) is None
+            and not changed.keys().isdisjoint(causes[key])
         ]
         if not left:
             return []

@@ -11,6 +11,7 @@ from typing import Any
 from segcli import checkpoint, console
 from segcli.config import flatten
 from segcli.files import expand_home
+from segcli.training.recording.records import PARTIAL
 
 
 def _alternatives(text: str) -> list[str]:
@@ -57,6 +58,11 @@ def rank(paths: Sequence[Path]) -> list[Entry]:
         fingerprints.add(saved.spec.fingerprint)
     if len(fingerprints) > 1:
         console.warn("These runs have different images, labels or splits, so their scores may not compare.")
+    if partial := [entry.run for entry in entries if PARTIAL in entry.scores]:
+        console.warn(
+            f"Short of time, these runs scored only part of the validation split: {', '.join(partial)}. "
+            "`segcli eval RUN` scores all of it."
+        )
     keys = _differing([entry.settings for entry in entries])
     entries = [replace(entry, settings={key: entry.settings[key] for key in keys}) for entry in entries]
     return sorted(entries, key=lambda entry: -(entry.scores.get("mean_iou") or 0))

@@ -20,6 +20,7 @@ from segcli.training.recording.progress import Progress
 from segcli.training.recording.run_folder import REPORT, RunFolder
 
 SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou")
+PARTIAL = "share_scored"  # among the scores only where they cover part of the validation split
 
 
 def tensorboard_writer_type() -> Any:
@@ -79,6 +80,8 @@ class Records:
     def _snapshot(self, progress: Progress) -> Checkpoint:
         line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}
         scores = {name: line[name] for name in SCORES if name in line}
+        if scores and 0 < progress.val_images < progress.images["val"]:
+            scores[PARTIAL] = progress.val_images / progress.images["val"]
         return replace(
             self.template, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
         )
