@@ -23,6 +23,7 @@ from segcli.models.loss import Criterion
 from segcli.training.processes import launch
 from segcli.training.processes.cluster import Cluster, fresh_prefix
 from segcli.training.processes.stopping import StopRequest
+from segcli.training.sampling.batches import Batch
 from tests.reliability import ranks
 from tests.reliability.helpers import STEP, VALIDATED_IMAGE, fail, last, metrics, signal_self, start
 from tests.reliability.ranks import LOOPBACK, run_pair, train_pair
@@ -44,7 +45,8 @@ def pair_run(command, tmp_path_factory):
 def test_gradients_equal_those_of_one_process_on_the_joined_batch(tmp_path):
     statuses, outputs = run_pair(ranks.learn_a_share, [tmp_path])
     assert statuses == [0, 0], outputs
-    joined = tuple(map(torch.cat, zip(*ranks.four_batches(), strict=True)))
+    images, targets, _ = zip(*ranks.four_batches(), strict=True)
+    joined = Batch(torch.cat(images), torch.cat(targets))
     expected = [ranks.learn(settings, [joined], Cluster()) for settings in ranks.LOSSES]
     for rank in range(2):
         for ours, (loss, gradients, average) in zip(
