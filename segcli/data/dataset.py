@@ -124,8 +124,8 @@ def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> li
             objects[remark] += count
     if how.revision > 1 and 0 < objects[BOXES_REMARK] == sum(item.mask.objects for item in items):
         raise UserError(
-            f"{items[0].label_file}: these labels hold boxes but no outlines. Label the objects with "
-            "polygons or a brush."
+            f"{items[0].label_file}: these labels hold boxes but no outlines. "
+            "Label the objects with polygons or a brush."
         )
     for remark, names in remarks.items():
         which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])

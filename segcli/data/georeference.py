@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from segcli.data.textfiles import read_text
+from segcli.errors import UserError
 
 _USER_DEFINED = 32767
 
@@ -20,7 +21,15 @@ class Georeference:
 def world_file(image: str) -> str | None:
     path = Path(image)
     suffixes = (path.suffix[:2] + path.suffix[-1:] + "w", path.suffix + "w", ".wld")
-    return next((str(path.with_suffix(s)) for s in suffixes if path.with_suffix(s).is_file()), None)
+    candidates = (path.with_suffix(case(suffix)) for suffix in suffixes for case in (str.lower, str.upper))
+    return next((str(candidate) for candidate in candidates if candidate.is_file()), None)
+
+
+def _read_world_file(path: str) -> np.ndarray:
+    try:
+        return np.array(read_text(path).replace(",", ".").split(), float).reshape(3, 2).T
+    except ValueError:
+        raise UserError(f"{path}: not a world file of six numbers. Mend it or export it again.") from None
 
 
 def georeference(image: str) -> Georeference | None:
@@ -35,16 +44,11 @@ def georeference(image: str) -> Georeference | None:
     if "ModelTransformation" in tags:
         rows = np.reshape(tags["ModelTransformation"], (4, 4))[:2, [0, 1, 3]]
     elif "ModelPixelScale" in tags and "ModelTiepoint" in tags:
-        (column, row, _, x, y), (across, down) = (
-            np.ravel(tags["ModelTiepoint"])[:5],
-            tags["ModelPixelScale"][:2],
-        )
+        column, row, _, x, y = np.ravel(tags["ModelTiepoint"])[:5]
+        across, down = tags["ModelPixelScale"][:2]
         rows = np.array([[across, 0, x - column * across], [0, -down, y + row * down]])
     elif world := world_file(image):
-        rows, names_centres = (
-            np.array(read_text(world).replace(",", ".").split(), float).reshape(3, 2).T,
-            True,
-        )
+        rows, names_centres = _read_world_file(world), True
     else:
         return None
     to_map = np.vstack([rows, [0, 0, 1]])

@@ -69,16 +69,12 @@ def to_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object) -> np.ndarray:
     """H×W×C as the model takes it: uint8 or float32, with no NaN."""
-    if spec.band_files and pixels.shape[2] != spec.channels:
-        raise UserError(
-            f"{source}: has {pixels.shape[2]} channel(s), but the model takes {spec.channels}. "
-            f"Save the bands in one TIFF, in the order {', '.join(spec.band_files)}."
-        )
-    if not convertible(pixels.shape[2], spec.channels):
-        raise UserError(
-            f"{source}: has {pixels.shape[2]} channel(s), but the model takes {spec.channels}. "
-            "Use images with the same bands as the training images."
-        )
+    bands = pixels.shape[2]
+    if not convertible(bands, spec.channels) or (spec.band_files and bands != spec.channels):
+        cure = "Use images with the same bands as the training images."
+        if spec.band_files:
+            cure = f"Save the bands in one TIFF, in the order {', '.join(spec.band_files)}."
+        raise UserError(f"{source}: has {bands} channel(s), but the model takes {spec.channels}. {cure}")
     pixels = to_channels(pixels, spec.channels)
     if spec.eight_bit and pixels.dtype.kind in "iu":
         if pixels.dtype != np.uint8 and pixels.max() > 255:

@@ -19,9 +19,7 @@ from segcli.errors import UserError
 Size = tuple[int, int]
 BOXES_REMARK = "Objects that have only a bounding box are filled as rectangles"
 _THIN_REMARK = "Outlines too thin to enclose a pixel's centre are drawn as lines, one pixel wide"
-_OUTSIDE_REMARK = (
-    "Outlines reach far outside their image. If the images were resized after labelling, use the originals"
-)
+_OUTSIDE_REMARK = "Outlines reach far outside their image (if it was resized since, use the original)"
 _LINE_WIDTH = 3
 _COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])*+")
 
@@ -133,9 +131,7 @@ def _decode(encoded: dict[str, Any]) -> np.ndarray:
 
 
 def left_out(kind: str) -> Patch:
-    return Patch(
-        UNCOVERED, np.zeros((0, 0), bool), remark=f"Labels of the kind {kind} cover no area and are left out"
-    )
+    return Patch(UNCOVERED, np.zeros((0, 0), bool), remark=f"Labels of the kind `{kind}` are left out")
 
 
 def check_length(outlines: Sequence[np.ndarray]) -> None:

@@ -207,8 +207,7 @@ def _draw(
     elif alike:
         notes.guesses.append(
             f"Near-duplicates, such as {some(sorted(images.names[i] for i in alike[0][:2]))}, stay on one "
-            "side "
-            "of the validation split."
+            "side of the validation split."
         )
     what = "group" if config.groups else "distinct image"
     if config.fold is not None:

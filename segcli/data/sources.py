@@ -31,8 +31,8 @@ class FilePair:
         for path, other in zip(self.images[1:], others, strict=True):
             if other.pixels.shape[:2] != first.pixels.shape[:2]:
                 raise UserError(
-                    f"{path} and {self.images[0]} are bands of one image, but differ in size. Save both at "
-                    "the same size."
+                    f"{path} and {self.images[0]} are bands of one image, but differ in size. "
+                    "Save both at the same size."
                 )
         if not others:
             return first

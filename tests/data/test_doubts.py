@@ -186,3 +186,30 @@ def test_faulty_table_entries(tmp_path):
     assert said(read(tmp_path).warnings, "Not used as a class table", "labels.csv, line 3")
     save(tmp_path / "classes.json", [{"id": 0}, {"id": 1, "name": "road"}, {"id": 2, "name": "tree"}])
     assert read(tmp_path).spec.classes == ("0", "road", "tree")
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("dataset.json", '{"labels": {"background": 0, "cat": 1, "dog": 2,}}'),
+        ("my_legend.csv", "value,class\n0,background\none,cat\n2,dog"),
+    ],
+)
+def test_a_damaged_table_under_any_name_is_mentioned(tmp_path, file, text):
+    save(tmp_path / file, text)
+    assert said(read(write_pairs(tmp_path, [PETS])).warnings, "Not used as a class table", file)
+    save(tmp_path / file, text.replace(",}", "}").replace("one", "1"))
+    assert pixels_of(read(tmp_path)) == NAMED
+
+
+@pytest.mark.parametrize("text", ["value\n0\n1\n2", "Cats\nDogs\nWe drew these on a tablet over two weeks."])
+def test_numbers_and_prose_name_no_classes(tmp_path, text):
+    save(tmp_path / "labelling_notes.txt", text)
+    assert read(write_pairs(tmp_path, [PETS])).spec.classes == ("0", "1", "2")
+
+
+def test_a_list_of_colours_follows_the_values_in_any_order_of_keys(tmp_path):
+    colors = [[0, 0, 0], [128, 0, 0], [0, 128, 0]]
+    names = {"2": "dog", "0": "background", "1": "cat"}
+    save(tmp_path / "dataset_meta.json", {"label_map": names, "segmentation_colors": colors})
+    assert pixels_of(read(write_pairs(tmp_path, [np.array(colors, np.uint8)[PETS]]))) == NAMED

@@ -379,7 +379,8 @@ def test_settings_choose_among_images_with_masks_beside_them(tmp_path, mask):
         ({"line_width": 4}, "data.line_width=4 does not apply"),
         ({"class_from": "colour"}, "does not apply to mask files"),
         ({"images": "C:\\set\\images"}, "drive letter"),
-        ({"classes": "C:\\set\\classes.txt"}, "is no file"),
+        ({"classes": "C:\\set\\classes.txt"}, "drive letter"),
+        ({"classes": "set/classes.txt"}, "is no file"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_an_error(tmp_path, settings, words):

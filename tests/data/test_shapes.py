@@ -36,14 +36,16 @@ def cvat_image(root, shapes):
 
 
 def test_cvat_z_order_wins_over_area(tmp_path):
-    shapes = f'<polygon label="fruit" {POINTS} z_order="0"/><polygon label="leaf" points="7,0;27,0;27,12;7,12" z_order="1"/>'
+    shapes = f'<polygon label="fruit" {POINTS} z_order="0"/>'
+    shapes += '<polygon label="leaf" points="7,0;27,0;27,12;7,12" z_order="1"/>'
     assert pixels_of(read(cvat_image(tmp_path, shapes))) == {"background": 478, "fruit": 50, "leaf": 240}
 
 
 def test_cvat_subsets_with_the_same_names(tmp_path):
     save(tmp_path / "images/Train/a.png", photo(0))
     save(tmp_path / "images/Validation/a.png", photo(1))
-    body = f'<image name="a.png" subset="Train"><polygon label="cat" {POINTS}/></image><image name="a.png" subset="Validation"/>'
+    body = f'<image name="a.png" subset="Train"><polygon label="cat" {POINTS}/></image>'
+    body += '<image name="a.png" subset="Validation"/>'
     dataset = read(cvat(tmp_path, body))
     assert dataset.splits["val"].names == ["images/Validation/a.png"]
     assert dataset.everything.class_pixels[:, 1].tolist() == [100, 0]
@@ -171,7 +173,7 @@ def test_labels_that_are_passed_over_are_named(tmp_path):
 )
 def test_a_refusal_says_what_is_there(tmp_path, file, content, words):
     save(tmp_path / file, content)
-    assert words in refusal(write_photos(tmp_path, 1))
+    assert words in refusal(write_photos(tmp_path))
 
 
 def yolo(root, settings, labelled=4):
@@ -383,3 +385,33 @@ def test_run_lengths_in_csv(tmp_path, text):
     for runs, words in (("5 2 9", "train.csv, line 2"), ("760 20", "outside the image")):
         save(tmp_path / "train.csv", text.format(runs))
         assert words in refusal(tmp_path)
+
+
+def test_a_column_of_runs_under_an_unusual_heading_names_the_classes(tmp_path):
+    save(write_photos(tmp_path, 1) / "train.csv", "image,pet,rle\np0.png,cat,1 5\np0.png,dog,25 3")
+    assert said(read(tmp_path).warnings, "one class", "pet", "data.class_from")
+    assert pixels_of(read(tmp_path, class_from="pet")) == {"background": 760, "cat": 5, "dog": 3}
+
+
+def test_label_studio_names_the_regions_that_it_passes_over(tmp_path):
+    wand = region("magicwand", format="rle", rle=brush(block(20, 2, 5)))
+    results = [POLYGON, region("choices", choices=["young"]) | {"id": "p"}, wand, region("cuboidlabels")]
+    tasks = [{"data": {"image": "p0.png"}, "annotations": [{"result": results}]}]
+    dataset = read(save(write_photos(tmp_path, 1) / "a.json", tasks).parent)
+    assert pixels_of(dataset) == {"background": 643, "cat": 100, "object": 25}
+    assert said(dataset.warnings, "`cuboidlabels` are left out") and said(dataset.warnings, "without a label")
+    assert not said(dataset.warnings, "choices")
+
+
+def test_world_files_in_capitals_and_damaged(tmp_path):
+    save(write_photos(tmp_path, 1) / "p0.geojson", feature(RINGS * (1, -1) + (500_000, 4e6)))
+    save(tmp_path / "images/p0.PGW", "1\n0\n0\n-1\n500000.5\n3999999.5")
+    np.testing.assert_array_equal(mask_of(read(tmp_path)), WITH_HOLE)
+    save(tmp_path / "images/p0.PGW", "1\n0")
+    assert "p0.PGW: not a world file" in refusal(tmp_path).replace(".pgw", ".PGW")
+
+
+def test_yolo_lists_in_another_letter_case(tmp_path):
+    save(tmp_path / "a.txt", "images/p0.png\nimages/p3.png")
+    save(tmp_path / "B.TXT", "images/p1.png\nimages/p2.png")
+    assert sizes(read(yolo(tmp_path, "train: a.txt\nval: b.txt"))) == {"train": 2, "val": 2}

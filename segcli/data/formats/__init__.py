@@ -63,7 +63,7 @@ FORMATS = {
             "run-length CSV",
             (".csv", ".tsv"),
             run_length_csv.is_table_of_runs,
-            ("run_order",),
+            ("run_order", "class_from"),
             2,
         ),
     )

@@ -1,5 +1,6 @@
 """Chooses the attribute that names a shape's class, in formats that leave that to the user."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,7 +8,12 @@ from segcli.data.labels.tables import clean_name
 from segcli.data.notes import Notes, some
 from segcli.errors import UserError
 
-_USUAL = ("classification", "class", "class_name", "classname", "label", "category")
+_USUAL = ("classification", "class", "classname", "label", "category")
+
+
+def squeezed(title: str) -> str:
+    """The same for ClassName, class_name and "Class name"."""
+    return re.sub(r"[\W_]", "", title).lower()
 
 
 def class_attribute(
@@ -20,7 +26,7 @@ def class_attribute(
             f"data.class_from={choice}, but the shapes in {file} have the attributes: "
             f"{some(keys, 10) or 'none'}."
         )
-    usual = (key for wanted in (*_USUAL, *also) for key in keys if key.lower() == wanted)
+    usual = (key for wanted in (*_USUAL, *also) for key in keys if squeezed(key) == squeezed(wanted))
     chosen = next(usual, None) if choice == "auto" else choice
     if chosen is not None:
         notes.guesses.append(f"The attribute `{chosen}` names each shape's class (data.class_from).")

@@ -13,7 +13,7 @@ from segcli.data.notes import counted, some
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, parts_of
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, read_json
+from segcli.data.textfiles import read_json
 from segcli.errors import UserError
 
 Owners = dict[str, dict[str | None, painting.Shapes]]
@@ -40,7 +40,7 @@ def draw(
 
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
-    files = [file for file in tree.annotation_files(".json") if _KEYS.search(head(tree.path(file), 1 << 16))]
+    files = tree.files_like(_KEYS, ".json")
     # The official download labels the same photos for several tasks.
     if any(tree.files[file][1].startswith("instances_") for file in files):
         files = [f for f in files if not re.match("captions_|person_keyp|stuff_|panoptic_", tree.files[f][1])]
@@ -74,13 +74,7 @@ def _id(value: Any) -> str:
     return str(value).strip().removesuffix(".0")
 
 
-def _read(
-    tree: Tree,
-    file: str,
-    finding: Finding,
-    categories: dict[str, float],
-    owners: Owners,
-) -> None:
+def _read(tree: Tree, file: str, finding: Finding, categories: dict[str, float], owners: Owners) -> None:
     document = read_json(tree.path(file))
     if not isinstance(document, dict) or not document.get("annotations") or "images" not in document:
         return

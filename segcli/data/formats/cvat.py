@@ -9,10 +9,10 @@ from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name, parse_color
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.finding import Finding
+from segcli.data.pairing.tree import Tree
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, read_text
+from segcli.data.textfiles import read_text
 from segcli.errors import UserError
 
 SIGN = re.compile("<annotations")
@@ -85,9 +85,7 @@ def _parse(path: str) -> ElementTree.Element:
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
     rows: dict[str, Row] = {}
-    for file in tree.annotation_files(".xml"):
-        if not SIGN.search(head(tree.path(file))):
-            continue
+    for file in tree.files_like(SIGN, ".xml"):
         root = _parse(tree.path(file))
         for label in root.iterfind("meta//labels/label"):
             if name := (label.findtext("name") or "").strip():
@@ -98,11 +96,8 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         for attributes, shapes in images:
             written, subset = attributes.get("name", ""), attributes.get("subset", "")
             # A project's export has a folder for each subset, and the same names may occur in each.
-            reference = f"images/{subset}/{written}" if subset and tree.corrected else written
+            reference = f"images/{subset}/{written}" if subset and tree.revision > 1 else written
             image = tree.locate(reference, file) or tree.locate(written, file)
-            if image is None:
-                finding.orphans.append(written)
-                continue
             labels = painting.Shapes((tree.path(file),), draw, (attributes, shapes), written, subset)
-            finding.pairs.append(Pair(image, labels, split_of(subset) or split_of(parts_of(image)[0])))
+            finding.add(image, written, labels, split_of(subset))
     return finding

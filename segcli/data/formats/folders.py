@@ -32,7 +32,7 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     folders = describe_folders({tree.files[file][0] for file in files}, chosen_words)
     entries = [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in files]
     finding = Finding()
-    if tree.corrected:
+    if tree.revision > 1:
         entries = [entry for entry in entries if VISUALISATION_WORDS.isdisjoint(entry.words[-1:])] or entries
         entries = entries if config.image_pattern else join_bands(entries, finding)
     allowed = _select(entries, tree.chosen_images, config.image_pattern, "image")
@@ -57,7 +57,7 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
         masks, matches = masks + marked, matches + more
 
     classes = {}
-    if tree.corrected:
+    if tree.revision > 1:
         if not matches and len(masks) == len(images) == 1:
             matches = [Match(masks[0], images, 0)]
         matches = _without_figure(matches, finding)
@@ -68,7 +68,7 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
         classes = class_files.name_classes(matches, by_prefix, config.class_from, tree, finding.notes)
     matches = list(classes) or matches
     _settle(matches, classes, tree, finding)
-    if tree.corrected:
+    if tree.revision > 1:
         _name_by_own_tables(tree, finding)
     paired = {image.file for match in matches for image in match.images}
     matched = {match.mask.file for match in matches}
@@ -100,7 +100,7 @@ def _select(entries: list[Entry], folder: str | None, pattern: str | None, role:
 
 
 def _match(masks: list[Entry], images: list[Entry], tree: Tree, reach: int) -> list[Match]:
-    matcher = Matcher(images, reach, tree.corrected)
+    matcher = Matcher(images, reach, tree.revision)
     matches = [match for group in by_folder(masks).values() for match in matcher.match(group)]
     twins = {f for m in matches if m.distance == 0 for f in (m.mask.folder, m.images[0].folder)}
     # A stray mask must not take an image from a folder that has its own masks.
@@ -155,8 +155,8 @@ def _without_figure(matches: list[Match], finding: Finding) -> list[Match]:
     figure = next(match for match in matches if match.images[0].folder.path == top)
     finding.accounted |= {figure.mask.file, figure.images[0].file}
     finding.notes.warnings.append(
-        f"Left out: {figure.images[0].file}, the only pair above the folders of data. If it is data, move it "
-        "into one."
+        f"Left out: {figure.images[0].file}, the only pair above the folders of data. "
+        "If it is data, move it into one."
     )
     return [match for match in matches if match is not figure]
 

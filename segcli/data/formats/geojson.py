@@ -19,7 +19,7 @@ from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.keys import match_to_images
 from segcli.data.pairing.tree import Tree, selects
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, read_json
+from segcli.data.textfiles import read_json
 from segcli.errors import UserError
 
 SIGN = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
@@ -111,8 +111,8 @@ def draw(
             if layer.crs or (bounds[2:] - bounds[:2]).max() < 1 or bounds[:2].max() > 10 * max(size):
                 cause = "lies elsewhere on the map" if place else "has no GeoTIFF tags or world file"
                 raise UserError(
-                    f"{path}: is in map coordinates, but {image} {cause}. Use the georeferenced image that "
-                    "it was drawn on."
+                    f"{path}: is in map coordinates, but {image} {cause}. "
+                    "Use the georeferenced image that it was drawn on."
                 )
             shapes = dict(enumerate(layer.index.geometries))
         for number, shape in shapes.items():
@@ -136,9 +136,7 @@ def _patches(name: str, shape: Any, size: painting.Size, how: Decoding) -> Itera
 
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
-    files = [
-        f for f in tree.annotation_files(".geojson", ".json") if SIGN.search(head(tree.path(f), 1 << 16))
-    ]
+    files = tree.files_like(SIGN, ".geojson", ".json")
     if not files:
         return finding
     keys: dict[str, Any] = {}
@@ -163,8 +161,8 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     for match in matches:
         if len(match.images) > 1:
             raise UserError(
-                f"{tree.path(match.mask.file)} fits {some(i.file for i in match.images)}. Choose with "
-                "data.images."
+                f"{tree.path(match.mask.file)} fits {some(i.file for i in match.images)}. "
+                "Choose with data.images."
             )
         add(match.images[0].file, [match.mask.file], own=True)
     if matches:

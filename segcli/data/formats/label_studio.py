@@ -11,38 +11,42 @@ from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import clean_name
 from segcli.data.notes import counted, some
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.finding import Finding
+from segcli.data.pairing.tree import Tree
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, read_json
+from segcli.data.textfiles import read_json
 
 SIGN = re.compile(r'^\W*\[.*"(annotations|completions)"\s*:\s*\[', re.DOTALL)
-_SHAPES = ("polygon", "brush", "rectangle", "ellipse", "keypoint", "bitmask", "vector")
+_SHAPES = ("polygon", "brush", "magicwand", "rectangle", "ellipse")
 
 
 def draw(results: list[dict[str, Any]], size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
-    # With separate controls for shapes and labels, a region is two results with one id.
+    # A region is several results with one id: its shape, and any labels or choices that have own controls.
     labels = {result.get("id"): result["value"]["labels"] for result in results if result["type"] == "labels"}
+    drawn = {result.get("id") for result in results if result["type"].removesuffix("labels") in _SHAPES}
     for result in results:
         kind = result["type"].removesuffix("labels")
         if kind in _SHAPES:
             painting.check_stated_size(result.get("original_height"), result.get("original_width"), size)
-            names = result["value"].get(f"{kind}labels") or labels.get(result.get("id")) or ["object"]
-            patch = _draw(clean_name(names[0]), kind, result["value"], size, how)
+            names = result["value"].get(f"{kind}labels") or labels.get(result.get("id")) or []
+            patch = _draw(clean_name(names[0] if names else "object"), kind, result["value"], size, how)
             if len(names) > 1:
                 patch.remark = "Of a region's several labels, the first is its class"
+            elif not names:
+                patch.remark = "Regions without a label are read as the class `object`"
             yield patch
+        elif "original_width" in result and not (result.get("id") and result["id"] in drawn):
+            yield painting.left_out(result["type"])
 
 
 def _draw(name: str, kind: str, value: dict[str, Any], size: painting.Size, how: Decoding) -> painting.Patch:
     across, down = size[1] / 100, size[0] / 100  # Coordinates are percentages.
     if kind == "polygon":
-        return painting.polygons(name, [np.reshape(value["points"], (-1, 2)) * (across, down)], size, how)
-    if kind == "brush":
+        points = np.array(value["points"], float).reshape(-1, 2) * (across, down)
+        return painting.polygons(name, [points], size, how)
+    if kind in ("brush", "magicwand"):
         alpha = _unpack(value["rle"], 4 * size[0] * size[1])[3::4].reshape(size)
         return painting.cropped(name, alpha > alpha.max() // 2)
-    if kind not in ("rectangle", "ellipse"):
-        return painting.left_out(kind)
     # This is a rectangle's top left corner and an ellipse's centre, and each turns about it.
     x, y, degrees = value["x"] * across, value["y"] * down, value.get("rotation") or 0
     if kind == "ellipse":
@@ -91,30 +95,22 @@ def _image(task: dict[str, Any], tree: Tree, file: str) -> tuple[str, str | None
     return next((pair for pair in found if pair[1]), ("".join(references[:1]), None))
 
 
+def _authority(annotation: dict[str, Any]) -> tuple[bool, str]:
+    return bool(annotation.get("ground_truth")), annotation.get("updated_at") or ""
+
+
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding, disputed = Finding(), []
-    for file in tree.annotation_files(".json"):
-        if not SIGN.search(head(tree.path(file), 1 << 16)):
-            continue
+    for file in tree.files_like(SIGN, ".json"):
         with painting.malformed(tree.path(file)):
             for number, task in enumerate(read_json(tree.path(file))):
-                done = [
-                    a
-                    for a in task.get("annotations") or task.get("completions") or []
-                    if not a.get("was_cancelled")
-                ]
-                if not done:
-                    continue
-                written, image = _image(task, tree, file)
-                if image is None:
-                    finding.orphans.append(written)
-                    continue
-                disputed += [image] * (len(done) > 1)
-                chosen = max(
-                    reversed(done), key=lambda a: (bool(a.get("ground_truth")), a.get("updated_at") or "")
-                )
-                labels = painting.Shapes((tree.path(file),), draw, chosen["result"], written, str(number))
-                finding.pairs.append(Pair(image, labels, split_of(file) or split_of(parts_of(image)[0])))
+                annotations = task.get("annotations") or task.get("completions") or []
+                if done := [entry for entry in annotations if not entry.get("was_cancelled")]:
+                    written, image = _image(task, tree, file)
+                    disputed += [image] if image and len(done) > 1 else []
+                    results = max(reversed(done), key=_authority)["result"]
+                    labels = painting.Shapes((tree.path(file),), draw, results, written, str(number))
+                    finding.add(image, written, labels, split_of(file))
     if disputed:
         finding.notes.warnings.append(
             "Of several annotations, the ground truth or else the latest is used: "

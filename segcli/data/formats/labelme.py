@@ -16,7 +16,7 @@ from segcli.data.labels.tables import clean_name, is_background
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, parts_of
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, read_json
+from segcli.data.textfiles import read_json
 from segcli.errors import UserError
 
 SIGN = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
@@ -76,7 +76,7 @@ def _draw(shape: dict[str, Any], size: tuple[int, int], path: str, how: Decoding
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
     files = tree.annotation_files(".json")
-    shaped = {file for file in files if SIGN.search(head(tree.path(file), 1 << 16))}
+    shaped = set(tree.files_like(SIGN, ".json"))
     for file in files if shaped else []:
         folder, stem, _ = tree.files[file]
         # imagePath goes stale when files are renamed, so the image beside the file comes first.

@@ -159,12 +159,11 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
     lean = sum(_mask_likeness(paths[0]) - _mask_likeness(paths[1]) for _, paths in rows)
     swapped = lean > 0 or (lean == 0 and roles == ["mask", "image"])
     image_column, mask_columns = int(swapped), {int(not swapped): ""}
-    if tree.corrected and (full := max(rows, key=lambda row: len(row[1]), default=("", [])))[1][2:]:
-        image_column, mask_columns = _choose_columns(tree, file, header, rows, full[0], finding.notes) or (
-            image_column,
-            mask_columns,
-        )
-        rows = [(line, _by_column(line, full[0])) for line, _ in rows]
+    full_line, most_paths = max(rows, key=lambda row: len(row[1]), default=("", []))
+    if tree.revision > 1 and len(most_paths) > 2:
+        if columns := _choose_columns(tree, file, header, rows, full_line, finding.notes):
+            image_column, mask_columns = columns
+        rows = [(line, _by_column(line, full_line)) for line, _ in rows]
     stem_split = split_of(tree.files[file][1])
     broad = _specific_first(file)[:2] != (False, 1)
     for line, paths in rows:
@@ -207,8 +206,9 @@ def apply_split_lists(tree: Tree, pairs: list[Pair], notes: Notes) -> list[Pair]
     if any("imagesets/" in file.lower() for file in lists):
         lists = [file for file in lists if not re.search("imagesets/(main|layout|action)/", file.lower())]
     stated: dict[str, str] = {}
-    for path, stated_split in read_project(tree).splits if tree.corrected else ():
-        stated |= {f: stated_split for f in tree.with_suffix(".txt") if f"/{f}".endswith(f"/{path}")}
+    for path, stated_split in read_project(tree).splits if tree.revision > 1 else ():
+        ending = folded(f"/{path}")
+        stated |= {f: stated_split for f in tree.with_suffix(".txt") if folded(f"/{f}").endswith(ending)}
     lists = list(stated) or lists
     by_stem, by_folder = defaultdict(list), defaultdict(list)
     for index, pair in enumerate(pairs if lists else []):
@@ -243,7 +243,7 @@ def apply_split_lists(tree: Tree, pairs: list[Pair], notes: Notes) -> list[Pair]
 
 
 def _is_split_list(tree: Tree, file: str) -> bool:
-    stem = tree.files[file][1].removeprefix("autosplit_" * tree.corrected)
+    stem = tree.files[file][1].removeprefix("autosplit_" if tree.revision > 1 else "")
     others = set(words_of(stem)) - SPLIT_WORDS.keys()
     usual = {"list", "set", "split", "ids", "files", "names", "images", "aug"}
     return split_of(stem) is not None and others <= usual

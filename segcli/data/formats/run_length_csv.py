@@ -10,17 +10,20 @@ import numpy as np
 from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
+from segcli.data.formats.attributes import class_attribute, squeezed
 from segcli.data.labels.tables import clean_name, parse_integer
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.notes import Notes
+from segcli.data.pairing.finding import Finding
+from segcli.data.pairing.tree import Tree
 from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import head, lines_of, read_lines
 from segcli.errors import UserError
 
 _RUNS = ("encodedpixels", "rle", "rlemask", "encoding", "segmentation", "annotation")
 _IMAGES = ("imageid", "image", "img", "filename", "file", "imagename", "id", "imageidclassid", "imagelabel")
-_CLASSES = ("classid", "class", "classname", "label", "category", "categoryid", "celltype", "organ")
+_CLASSES = ("classid", "categoryid", "celltype", "organ")
 _NAME_AND_CLASS = re.compile(r"(.+\.(?:jpe?g|png|tiff?|bmp))_(.+)", re.IGNORECASE)
+_PAIRS_OF_NUMBERS = re.compile(r"(?:\d++ ++\d++ *+)*+")
 _MOST_TITLES = 5
 
 
@@ -49,17 +52,14 @@ def draw(
         yield patch
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[int | None]] | None:
-    """The header's line, the delimiter, and the columns of the image, the runs and the class."""
+def _header(lines: list[str]) -> tuple[int, str, int, int] | None:
+    """The header's line, the delimiter, and the columns of the image and of the runs."""
     for number, line in enumerate(lines[: _MOST_TITLES + 1]):
         for delimiter in ",;\t|":
-            words = [re.sub(r"[\W_]", "", cell).lower() for cell in line.split(delimiter)]
-            columns = [
-                next((words.index(h) for h in kind if h in words), None)
-                for kind in (_IMAGES, _RUNS, _CLASSES)
-            ]
-            if None not in columns[:2]:
-                return number, delimiter, columns
+            words = [squeezed(cell) for cell in line.split(delimiter)]
+            images, runs = ([words.index(h) for h in kind if h in words] for kind in (_IMAGES, _RUNS))
+            if images and runs:
+                return number, delimiter, images[0], runs[0]
     return None
 
 
@@ -67,51 +67,45 @@ def is_table_of_runs(start: str) -> bool:
     return _header(lines_of(start)) is not None
 
 
-def _objects(path: str) -> dict[str, list[tuple[str, str]]]:
+def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[tuple[str, str]]]:
+    """The class and the runs of each image's objects."""
     lines = read_lines(path)
-    first, delimiter, columns = _header(lines) or (len(lines), ",", [])
-    objects: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    if (header := _header(lines)) is None:
+        return {}
+    first, delimiter, *columns = header
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
+    others = {title.strip(): n for n, title in enumerate(next(reader)) if n not in columns and title.strip()}
+    attribute = class_attribute([others], class_from, path, notes, _CLASSES)
+    objects: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for cells in reader:
-        if (
-            not any(map(str.strip, cells))
-            or cells[0].startswith("#")
-            or _header([delimiter.join(cells)[:1000]])
-        ):
+        line = delimiter.join(cells)
+        if not any(map(str.strip, cells)) or line.startswith("#") or _header([line[:1000]]):
             continue
-        image, runs, name = ("" if n is None else "".join(cells[n : n + 1]).strip() for n in columns)
+        cell = defaultdict(str, enumerate(map(str.strip, cells)))
+        image, runs, name = cell[columns[0]], cell[columns[1]], cell[others[attribute]] if attribute else ""
         if joined := _NAME_AND_CLASS.fullmatch(image):
             image, name = joined.groups()
         runs = "" if runs.lower() in ("-1", "nan", "na") else runs
-        if (
-            not image
-            or not re.fullmatch(r"(?:\d++ ++\d++ *+)*+", runs)
-            or (runs and columns[2] is not None and not name)
-        ):
+        if not image or not _PAIRS_OF_NUMBERS.fullmatch(runs) or (runs and attribute and not name):
             raise UserError(
-                f"{path}, line {first + 1 + reader.line_num}: expected an image, its class if there is such "
-                "a "
+                f"{path}, line {first + reader.line_num}: expected an image, its class if there is such a "
                 "column, and a start and a length for each run. Mend or remove that line."
             )
         name = name if (number := parse_integer(name)) is None else f"class {number}"
-        objects[image] += [(clean_name(name or "object"), runs)] * bool(runs)
+        objects[image] += [(clean_name(name or "object"), runs)] if runs else []
     return objects
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
-    finding = Finding()
+    finding, settings = Finding(), f"{config.run_order}:{config.class_from}"
     for file in tree.annotation_files(".csv", ".tsv"):
-        if "submission" in tree.files[file][1].lower() or not is_table_of_runs(head(tree.path(file))):
+        path = tree.path(file)
+        if "submission" in tree.files[file][1].lower() or not is_table_of_runs(head(path)):
             continue
-        for written, objects in _objects(tree.path(file)).items():
-            if (image := tree.locate(written, file)) is None:
-                finding.orphans.append(written)
-                continue
-            labels = painting.Shapes(
-                (tree.path(file),), draw, (config.run_order, objects), written, config.run_order
-            )
-            finding.pairs.append(Pair(image, labels, split_of(file) or split_of(parts_of(image)[0])))
+        for written, objects in _objects(path, config.class_from, finding.notes).items():
+            labels = painting.Shapes((path,), draw, (config.run_order, objects), written, settings)
+            finding.add(tree.locate(written, file), written, labels, split_of(file))
         finding.notes.guesses.append(
             f"The runs in {file} count from 1, and follow the {config.run_order} (data.run_order)."
         )

@@ -11,10 +11,10 @@ from segcli.config.data import DataConfig
 from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.formats.attributes import class_attribute, class_of
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of
+from segcli.data.pairing.finding import Finding
+from segcli.data.pairing.tree import Tree
 from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, read_json
+from segcli.data.textfiles import read_json
 
 SIGN = re.compile(r'"(_via_settings|_via_img_metadata|shape_attributes|file_attributes)"\s*:')
 
@@ -50,9 +50,7 @@ def _values(items: Any) -> list[Any]:
 
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
-    for file in tree.annotation_files(".json"):
-        if not SIGN.search(head(tree.path(file), 1 << 16)):
-            continue
+    for file in tree.files_like(SIGN, ".json"):
         document = read_json(tree.path(file))
         with painting.malformed(tree.path(file)):
             images = _values(document.get("_via_img_metadata", document))
@@ -63,14 +61,11 @@ def find(tree: Tree, config: DataConfig) -> Finding:
             also = [*keys] if len(keys) == 1 else ["name", "type"]
             attribute = class_attribute(attributes, config.class_from, file, finding.notes, also)
             for entry in images:
-                image = tree.locate(entry["filename"], file)
-                if image is None:
-                    finding.orphans.append(entry["filename"])
-                    continue
+                written = entry["filename"]
                 regions = [
                     (class_of(r.get("region_attributes") or {}, attribute), r["shape_attributes"])
                     for r in _values(entry["regions"])
                 ]
-                labels = painting.Shapes((tree.path(file),), draw, regions, entry["filename"], str(attribute))
-                finding.pairs.append(Pair(image, labels, split_of(file) or split_of(parts_of(image)[0])))
+                labels = painting.Shapes((tree.path(file),), draw, regions, written, str(attribute))
+                finding.add(tree.locate(written, file), written, labels, split_of(file))
     return finding

@@ -64,7 +64,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     # After its box, a pose has x, y and a visibility of 0, 1 or 2 for each key point.
     flags = {field.rstrip("0").rstrip(".") if "." in field else field for field in outlines[7::3]}
     has_flags = len(outlines) % 3 == 2 and "2" in flags and flags <= {"0", "1", "2"}
-    if tree.corrected and (project.pose_file or has_flags):
+    if tree.revision > 1 and (project.pose_file or has_flags):
         raise UserError(
             f"{tree.path(project.pose_file or matches[0].mask.file)}: these are YOLO pose labels, which hold "
             "key points but no outlines. Export the labels for segmentation."
@@ -83,7 +83,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         finding.pairs.append(
             Pair(image.file, source, project.split_of(image.file) or image.folder.split or label.folder.split)
         )
-    if tree.corrected:
+    if tree.revision > 1:
         _add_backgrounds(tree, finding)
     matched = {match.mask.file for match in matches}
     label_folders = {match.mask.folder.path for match in matches}

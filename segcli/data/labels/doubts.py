@@ -22,9 +22,8 @@ def warn_of_doubts(census: Census, names: list[str], rules: LabelRules, notes: N
     classes = pixels.keys() - {IGNORE, None}
     if 0 < uncovered < _MOST_SLIVERS and background not in (IGNORE, *classes) and len(classes) > 1:
         notes.warnings.append(
-            f"The shapes leave only {uncovered:.1%} of the pixels to {names[background]}. If those are "
-            "slivers "
-            f"between neighbours, set data.ignore={names[background]}."
+            f"The shapes leave only {uncovered:.1%} of the pixels to {names[background]}. "
+            f"If those are slivers between neighbours, set data.ignore={names[background]}."
         )
     if rules.class_of(0) in (IGNORE, None) or rules.threshold is not None:
         pass

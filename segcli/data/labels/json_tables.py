@@ -6,17 +6,8 @@ from typing import Any
 from segcli.data.labels.tables import ClassTable, NotATableError, Row, clean_name, parse_color, parse_integer
 from segcli.errors import UserError
 
-_HOLDERS = (
-    "names",
-    "classes",
-    "class_names",
-    "id2label",
-    "labels",
-    "categories",
-    "label_map",
-    "label2id",
-    "colors",
-)
+HOLDERS = "names|classes|class_names|id2label|labels|categories|label_map|label2id|colors"
+"""The keys under which a document keeps its classes."""
 _PALETTES = ("palette", "colors", "segmentation_colors")
 _NAMES = ("readable", "name", "title", "class_name", "classname", "class", "label")
 _VALUES = ("pixel_value", "value", "id", "index", "class_id", "label_id")
@@ -32,7 +23,7 @@ def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTab
         return _from_regions(document, source)
     while isinstance(document, dict):
         fields = {str(key).lower(): value for key, value in document.items()}
-        holder = next((key for key in _HOLDERS if isinstance(fields.get(key), list | dict)), None)
+        holder = next((key for key in HOLDERS.split("|") if isinstance(fields.get(key), list | dict)), None)
         if holder is None:
             break
         document, held, colors = fields[holder], False, _first(fields, _PALETTES)
@@ -49,7 +40,10 @@ def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTab
         lacking = next(row.name for row in rows if row.value is None)
         raise UserError(f"{source}: {lacking} has no value, though other classes do. Give it one.")
     if isinstance(colors, list) and len(colors) == len(rows):
-        rows = [replace(row, color=row.color or parse_color(c)) for row, c in zip(rows, colors, strict=True)]
+        # The list follows the values, whichever order a mapping's keys were saved in.
+        by_value = sorted(range(len(rows)), key=lambda index: rows[index].value or 0)
+        for index, color in zip(by_value, colors, strict=True):
+            rows[index] = replace(rows[index], color=rows[index].color or parse_color(color))
     return ClassTable(tuple(rows), source)
 
 

@@ -51,7 +51,7 @@ def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Label
         notes.warnings.append(
             f"Some class names differ only in spelling ({some(alike)}). data.remap merges classes."
         )
-    source = table.source if table else "the shapes' names, sorted"
+    source = table.source if table else "the labels, sorted by name"
     notes.guesses.append(f"The classes are the background and those of {source} (data.classes).")
     return LabelNames(rows, True, unknown=unknown, source=source)
 
@@ -116,8 +116,8 @@ def _refuse_jpeg_colors(census: Census, palette: str, remap: RemapSettings) -> N
     if len(colors) > 64 and census.soft_cut(palette) is None:
         raise UserError(
             f"{lossy[0]}: a JPEG mask of several colours, which compression has blurred into hundreds. "
-            "Export "
-            "the masks again from the labelling tool, as PNG. Converting these files does not restore them."
+            "Export the masks again from the labelling tool, as PNG. "
+            "Converting these files does not restore them."
         )
 
 

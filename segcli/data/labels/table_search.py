@@ -3,14 +3,13 @@
 import os
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from segcli.config.data import DataConfig
 from segcli.data.decoding import IMAGE_SUFFIXES
 from segcli.data.labels import public_tables
-from segcli.data.labels.json_tables import parse_json_table
+from segcli.data.labels.json_tables import HOLDERS, parse_json_table
 from segcli.data.labels.tables import ClassTable, NotATableError, Row, parse_integer, plain
 from segcli.data.labels.text_tables import parse_text_table
 from segcli.data.limits import MAX_TABLE_BYTES
@@ -34,6 +33,8 @@ _LIKELY_NAMES = re.compile(
     r"|.*colou?rmap|.*classes"
 )
 _HINT = re.compile("class|label|legend|categor|colou?r|palette", re.IGNORECASE)
+_HELD_CLASSES = re.compile(rf'"({HOLDERS})"\s*:\s*[\[{{]')
+_MOST_WORDS_IN_A_NAME = 6
 _MOST_IN_A_FOLDER = 40
 _HOLDER_NAMES = re.compile(r"dataset|meta|config")
 
@@ -101,10 +102,10 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
     if tables := sure or likely:
         return _merge(tables)
     public = public_tables.by_folders({folder for folder, _, _ in files.values()})
-    return public or (_by_content(root, files, stems) if by_content else None)
+    return public or (_by_content(root, files, stems, notes) if by_content else None)
 
 
-def _by_content(root: Path, files: Files, stems: set[str]) -> ClassTable | None:
+def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> ClassTable | None:
     """A table under any other name. It may describe something else, so it yields to the labels."""
     candidates = [
         file for file, (_, stem, suffix) in files.items() if suffix in _SUFFIXES and stem not in stems
@@ -118,18 +119,24 @@ def _by_content(root: Path, files: Files, stems: set[str]) -> ClassTable | None:
         start = head(path)
         if _lists_images(start, stems) or re.search(r'"(annotations|images|shapes)"\s*:', start):
             continue
-        with suppress(UserError):
+        try:
             table = read_table(path, file, held=not hinted)
-            # Any text reads as a list of names, so it needs colours, or a telling name or heading.
-            plausible = (
-                hinted
-                or table.has_colors
-                or files[file][2] not in _TEXT
-                or (table.has_values and _HINT.search(start))
-            )
-            if plausible and len({row.name for row in table.rows}) == len(table.rows) > 1:
-                tables.append(table)
+        except UserError as error:
+            if _HELD_CLASSES.search(start) or (hinted and not isinstance(error, NotATableError)):
+                notes.warnings.append(f"Not used as a class table: {error}")
+            continue
+        # Any text reads as a list of names, so it needs colours, or a telling name or heading.
+        is_marked = hinted or table.has_colors or (table.has_values and _HINT.search(start))
+        if files[file][2] in _TEXT and not (is_marked and all(_is_name(row.name) for row in table.rows)):
+            continue
+        if len({row.name for row in table.rows}) == len(table.rows) > 1:
+            tables.append(table)
     return replace(_merge(tables), tentative=True) if tables else None
+
+
+def _is_name(text: str) -> bool:
+    """As opposed to a number or a sentence."""
+    return parse_integer(text) is None and len(text.split()) <= _MOST_WORDS_IN_A_NAME
 
 
 def _lists_images(text: str, stems: set[str]) -> bool:

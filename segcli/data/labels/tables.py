@@ -35,7 +35,7 @@ class ClassTable:
 
     def __post_init__(self) -> None:
         if not self.rows:
-            raise NotATableError(f"{self.source}: names no classes. See data.classes.")
+            raise NotATableError(f"{self.source}: names no classes. List one on each line.")
         if len({row.name for row in self.rows}) > MAX_CLASSES:
             raise UserError(f"{self.source}: lists more than the limit of {MAX_CLASSES:,} classes.")
         names: dict[int, str] = {}

@@ -204,9 +204,8 @@ def _names_only(lines: list[Line], source: str) -> list[Row]:
     if len(gaps) == 1 and gaps[0] <= 3 and len(lines) - gaps[0] >= 2 and " " in lines[0][1]:
         if not any(_TITLE.search(line) for _, line in lines[: gaps[0]]):
             raise UserError(
-                f"{source}, line {lines[0][0]}: `{lines[0][1]}` may be a title or the first class. If it is "
-                "a "
-                "class, remove the empty line below; if it is a title, put # before it."
+                f"{source}, line {lines[0][0]}: `{lines[0][1]}` may be a title or the first class. "
+                "If it is a class, remove the empty line below; if it is a title, put # before it."
             )
         lines = lines[gaps[0] :]
     for index, (_, line) in enumerate(lines[:_MOST_TITLES]):

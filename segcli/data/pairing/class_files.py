@@ -56,8 +56,7 @@ def _draw(
         if mask.codes.shape != size:
             raise UserError(
                 f"{path} is {mask.codes.shape[1]}×{mask.codes.shape[0]}, but its image is "
-                f"{size[1]}×{size[0]}. "
-                "Save both at the same size."
+                f"{size[1]}×{size[0]}. Save both at the same size."
             )
         codes, levels = _levels(mask)
         cut = max(levels) / 2 if _is_blurred(mask, levels) else 0
@@ -121,11 +120,8 @@ def _from_name(match: Match) -> str:
 
 def _from_folder(match: Match, beside: str = "") -> str:
     for part in reversed(match.mask.folder.path.split("/")):
-        if (
-            name := part
-            if part.isdigit() and part not in beside.split("/")
-            else class_in(part, beside.replace("/", " "))
-        ):
+        is_numbered = part.isdigit() and part not in beside.split("/")
+        if name := part if is_numbered else class_in(part, beside.replace("/", " ")):
             return name
     return ""
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from segcli.data.labels.tables import ClassTable
 from segcli.data.masks import LabelSource
 from segcli.data.notes import Notes
+from segcli.data.pairing.tree import parts_of
+from segcli.data.pairing.words import split_of
 
 
 @dataclass
@@ -31,3 +33,10 @@ class Finding:
     notes: Notes = field(default_factory=Notes)
     layout: str = ""
     band_names: tuple[str, ...] = ()
+
+    def add(self, image: str | None, written: str, labels: LabelSource, stated_split: str | None) -> None:
+        """Pairs labels with the image that their file calls `written`, or notes that it is missing."""
+        if image is None:
+            self.orphans.append(written)
+        else:
+            self.pairs.append(Pair(image, labels, stated_split or split_of(parts_of(image)[0])))

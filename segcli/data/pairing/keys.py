@@ -214,7 +214,7 @@ _RULES: list[tuple[Keys, Keys]] = [
     (_cores, _without_constants(0)),
     (_cores, _first_channels),
 ]
-_LATER_RULES: list[tuple[Keys, Keys]] = [(_without_last_part, _without_last_part), (_numbers, _numbers)]
+_LOOSE_RULES: list[tuple[Keys, Keys]] = [(_without_last_part, _without_last_part), (_numbers, _numbers)]
 
 
 def match_to_images(tree: Tree, files: list[str]) -> list["Match"]:
@@ -225,7 +225,7 @@ def match_to_images(tree: Tree, files: list[str]) -> list["Match"]:
         [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in group]
         for group in (files, images)
     )
-    matcher = Matcher([entry for entry in pictures if entry.folder.role != "mask"], UNRELATED, tree.corrected)
+    matcher = Matcher([entry for entry in pictures if entry.folder.role != "mask"], UNRELATED, tree.revision)
     return [match for group in by_folder(labels).values() for match in matcher.match(group)]
 
 
@@ -245,8 +245,8 @@ def by_folder(entries: Iterable[Entry]) -> dict[Folder, list[Entry]]:
 
 
 class Matcher:
-    def __init__(self, images: list[Entry], reach: int, later_rules: bool = True) -> None:
-        self._later_rules = later_rules
+    def __init__(self, images: list[Entry], reach: int, revision: int) -> None:
+        self._rules = _RULES + _LOOSE_RULES if revision > 1 else _RULES
         self._folders = by_folder(images)
         self._reach = reach
         self._indices: dict[Keys, dict[Hashable, list[Entry]]] = {}
@@ -255,11 +255,9 @@ class Matcher:
         """Matches one folder's masks by the one rule that pairs the most images."""
         best: list[Match] = []
         best_score = (0, 0)
-        for mask_keys, image_keys in _RULES + _LATER_RULES:
-            # These are loose, so they must not find a partner for a mask whose image is merely missing.
-            if (mask_keys, image_keys) in _LATER_RULES and (
-                best_score[0] > len(masks) / 2 or not self._later_rules
-            ):
+        for mask_keys, image_keys in self._rules:
+            # A loose rule must not find a partner for a mask whose image is merely missing.
+            if (mask_keys, image_keys) in _LOOSE_RULES and best_score[0] > len(masks) / 2:
                 break
             index = self._index(image_keys)
             tried = (self._nearest(m, key, index) for m, key in zip(masks, mask_keys(masks), strict=True))

@@ -13,7 +13,7 @@ from segcli.data.masks import MaskFiles
 from segcli.data.notes import Notes, counted, some
 from segcli.data.pairing import unread
 from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, drive_hint, excludes, has_name, parts_of, selects
+from segcli.data.pairing.tree import Tree, excludes, has_name, parts_of, selects
 from segcli.data.pairing.ultralytics import Project, read_project
 from segcli.data.pairing.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
 from segcli.errors import UserError
@@ -27,12 +27,10 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     """With `strict`, a setting that cannot apply is an error. A checkpoint's may be meant for other data."""
     for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
         if pattern and not any(selects(pattern, file) for file in tree.files):
-            written = getattr(config, key)
             raise UserError(
-                f"data.{key}={written} selects no file in "
-                f"{tree.root}.{drive_hint(written)}\n{unread.contents(tree)}"
+                f"data.{key}={getattr(config, key)} selects no file in {tree.root}. {unread.contents(tree)}"
             )
-    project = read_project(tree) if tree.corrected and config.classes == "auto" else Project()
+    project = read_project(tree) if tree.revision > 1 and config.classes == "auto" else Project()
     if project.masks_dir and not tree.chosen_masks:
         fitting = (
             pattern
@@ -44,15 +42,14 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     if strict:
         _check_settings(tree, best, config)
     if FORMATS[best.layout].title:
+        rule = "A polygon covers the pixels whose centres it encloses. "
         best.notes.guesses.append(
-            "Pixels outside every shape are background. "
-            + "A polygon covers the pixels whose centres it encloses. "
-            * (best.layout not in ("labelme", "rle"))
-            + "Where shapes overlap and the file states no order, the smaller wins."
+            f"Pixels outside every shape are background. {'' if best.layout in ('labelme', 'rle') else rule}"
+            "Where shapes overlap and the file states no order, the smaller wins."
         )
     if tree.skipped:
         best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
-    if tree.corrected:
+    if tree.revision > 1:
         _add_other_kind(tree, best, config)
         _mention_unread(tree, best, config)
         _refuse_double_labels(best)
@@ -63,7 +60,7 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
     _split_by_file_names(best.pairs, best.notes)
     best.pairs.sort(key=lambda pair: pair.name)
-    if tree.corrected:
+    if tree.revision > 1:
         best.pairs = _as_pages(tree, best.pairs, config, best.notes)
     if best.orphans:
         orphans = list(dict.fromkeys(best.orphans))
@@ -78,7 +75,7 @@ def _best_finding(tree: Tree, config: DataConfig) -> Finding:
     one_of("data.layout", config.layout, ("auto", *FORMATS))
     best, failures = Finding(), Notes()
     for layout, entry in FORMATS.items():
-        if config.layout not in ("auto", layout) or (entry.revision > 1 and not tree.corrected):
+        if config.layout not in ("auto", layout) or entry.revision > tree.revision:
             continue
         try:
             finding = entry.find(tree, config)
@@ -88,10 +85,8 @@ def _best_finding(tree: Tree, config: DataConfig) -> Finding:
         failures.problems += finding.notes.problems
         if len(finding.pairs) > len(best.pairs):
             best = finding
-            if 2 * len(best.pairs) > len(tree.images) - len(best.accounted) or layout in (
-                "voc",
-                "cityscapes",
-            ):
+            explains_most = 2 * len(best.pairs) > len(tree.images) - len(best.accounted)
+            if explains_most or layout in ("voc", "cityscapes"):
                 break
     if not best.pairs:
         failures.raise_problems(most=20)
@@ -104,15 +99,12 @@ def _check_settings(tree: Tree, finding: Finding, config: DataConfig) -> None:
     for key in sorted(particular - set(FORMATS[finding.layout].settings)):
         if str(getattr(config, key)) != str(getattr(DataConfig, key)):
             raise UserError(
-                f"data.{key}={getattr(config, key)} does not apply to the {finding.layout} layout. Drop it, "
-                "or set data.layout."
+                f"data.{key}={getattr(config, key)} does not apply to the {finding.layout} layout. "
+                "Drop it, or set data.layout."
             )
     for written, pattern in tree.exclusions.items():
         if not any(excludes(pattern, file) for file in tree.excluded):
-            raise UserError(
-                f"data.exclude={written} fits no file in {tree.root}.{drive_hint(written)} Correct or drop "
-                "it."
-            )
+            raise UserError(f"data.exclude={written} fits no file in {tree.root}. Correct or drop it.")
 
 
 def _add_other_kind(tree: Tree, finding: Finding, config: DataConfig) -> None:
@@ -130,8 +122,7 @@ def _add_other_kind(tree: Tree, finding: Finding, config: DataConfig) -> None:
             finding.accounted.update(tree.relative(path) for pair in pairs for path in pair.labels.files)
             finding.notes.guesses.append(
                 f"Masks and LabelMe JSON are read together: {counted(len(pairs), 'image')}, such as "
-                f"{pairs[0].name}, "
-                f"by {tree.relative(pairs[0].labels.files[0])} and the like (data.layout)."
+                f"{pairs[0].name}, by {tree.relative(pairs[0].labels.files[0])} and the like (data.layout)."
             )
 
 
@@ -142,9 +133,9 @@ def _mention_unread(tree: Tree, finding: Finding, config: DataConfig) -> None:
     for kind, files in unread.kinds_of(tree, (file for file in tree.files if file not in used)).items():
         if kind is unread.LABELME_3 and not FORMATS[finding.layout].title:
             raise UserError(
-                f"{tree.root} holds {unread.describe(kind, files)}. The masks beside them lack the polygons "
-                "and "
-                f"the class names. {kind.cure} data.layout={finding.layout} reads only the masks."
+                f"{tree.root} holds {unread.describe(kind, files)}. The masks beside them lack the "
+                f"polygons and the class names. {kind.cure} To read only the masks, set "
+                f"data.layout={finding.layout}."
             )
         if kind.layout != finding.layout:
             finding.notes.warnings.append(f"Not read: {unread.describe(kind, files)}. {kind.cure}")
@@ -173,8 +164,8 @@ def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
     if unwanted == names:
         keys = [f"data.{key}" for key in ("images", "image_pattern", "exclude") if getattr(config, key)]
         raise UserError(
-            f"{' with '.join(keys)} leaves none of the labelled images, such as {min(names)}. Correct or "
-            "drop it."
+            f"{' with '.join(keys)} leaves none of the labelled images, such as {min(names)}. "
+            "Correct or drop it."
         )
     if tree.excluded:
         finding.notes.guesses.append(f"Left out: {counted(len(tree.excluded), 'file')} (data.exclude).")

@@ -21,11 +21,11 @@ from segcli.data.pairing.words import (
     words_of,
 )
 from segcli.data.spec import REVISION
+from segcli.data.textfiles import head
 from segcli.errors import UserError
 from segcli.files import expand_home
 
 _CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
-_DRIVE = re.compile(r"(?:^|/)[A-Za-z]:(?=[\\/])")
 # Label Studio puts a hash before the name of each file that is uploaded.
 _UPLOAD_HASH = re.compile(r"(^|/)[0-9a-f]{8}-(?=[^/]+$)")
 
@@ -45,12 +45,12 @@ class Tree:
     """Files are named relative to the root, with forward slashes."""
 
     def __init__(self, config: DataConfig, revision: int = REVISION) -> None:
-        self.corrected = revision > 1
-        """False only for the data of a checkpoint that was trained by the first reading rules."""
+        self.revision = revision
+        """That of the reading rules: an earlier one only for the data that a checkpoint was trained on."""
         self.root = expand_home(config.root or ".")
         if not self.root.is_dir():
             cause = "is a file. Give the folder that holds it" if self.root.exists() else "does not exist"
-            raise UserError(f"The data folder {self.root} {cause}.{drive_hint(str(self.root))} See --data.")
+            raise UserError(f"The data folder {self.root} {cause}. See --data.")
         self._prefix = f"{self.root.absolute()}{os.sep}"
         self._real_root = self.root.resolve()
         self._allow_outside = config.allow_outside
@@ -59,7 +59,7 @@ class Tree:
         """Folders of visualisations."""
         self._linked: set[str] = set()
         self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
-        self._mask_pattern = config.mask_pattern if self.corrected else None
+        self._mask_pattern = config.mask_pattern if self.revision > 1 else None
         self._walk("", frozenset({self._real_root}), linked=False)
         for chosen in (self.chosen_images, self.chosen_masks):
             if chosen and chosen.startswith("../"):
@@ -75,7 +75,7 @@ class Tree:
             if self.files[file][2] not in IMAGE_SUFFIXES or self._is_named_as_mask(file):
                 del self.files[file]
         self.images = [file for file, parts in self.files.items() if parts[2] in IMAGE_SUFFIXES]
-        self.images += self._arrays() if self.corrected else []
+        self.images += self._arrays() if self.revision > 1 else []
 
     def _is_named_as_mask(self, file: str) -> bool:
         folder, stem, _ = self.files[file]
@@ -102,6 +102,10 @@ class Tree:
         """Those with these suffixes, as far as data.masks and data.mask_pattern select them."""
         files = self.with_suffix(*suffixes)
         return [f for f in files if selects(self.chosen_masks, f) and has_name(self._mask_pattern, f)]
+
+    def files_like(self, sign: re.Pattern[str], *suffixes: str) -> list[str]:
+        """The annotation files that show this sign near their start."""
+        return [f for f in self.annotation_files(*suffixes) if sign.search(head(self.path(f), 1 << 16))]
 
     def _relative(self, setting: str | None) -> str | None:
         if setting is None:
@@ -169,7 +173,7 @@ class Tree:
         if found is None and "\0" not in written:
             found = self._existing(direct) if self._allow_outside else None
             found = found or self._by_name(written, source, mask) or self._existing(direct)
-        if found is None and self.corrected:
+        if found is None and self.revision > 1:
             bare = _UPLOAD_HASH.sub(r"\1", unquote(written))
             found = self._by_name(unquote(written), source, mask) or self._by_name(bare, source, mask)
         if found is None or self._allow_outside or (found in self.files and found not in self._linked):
@@ -217,13 +221,6 @@ class Tree:
                 "Choose a folder with data.images, or name it in the file."
             )
         return best[0] if best else None
-
-
-def drive_hint(path: str) -> str:
-    is_foreign = os.name != "nt" and _DRIVE.search(path)
-    return " It has a Windows drive letter, which means nothing here: give the path on this machine." * bool(
-        is_foreign
-    )
 
 
 def has_name(pattern: str | None, file: str) -> bool:

@@ -34,7 +34,9 @@ def read_project(tree: Tree) -> Project:
             for path in value if isinstance(value, list) else [value]:
                 if isinstance(path, str):
                     tail = re.sub(r"^(\.*/)+", "", posixpath.normpath(path.replace("\\", "/")))
-                    splits.setdefault(_found_tail(tail, tree) if tree.corrected else tail, SPLIT_WORDS[key])
+                    splits.setdefault(
+                        _found_tail(tail, tree) if tree.revision > 1 else tail, SPLIT_WORDS[key]
+                    )
         if isinstance(document.get("masks_dir"), str):
             project.masks_dir = document["masks_dir"]
         if "kpt_shape" in document:

@@ -45,7 +45,7 @@ _KINDS = (
         "Label Studio JSON-MIN",
         (".json",),
         _sign('^\\W*\\[(?!.*"result").*"(polygon|brush)labels"'),
-        "Export as JSON.",
+        "Export the project again, as JSON.",
     ),
     Kind("VIA CSV", (".csv",), _sign("region_shape_attributes"), "Export the annotations as JSON."),
     LABELME_3,
@@ -122,7 +122,7 @@ def contents(tree: Tree) -> str:
     ]
     if not kinds:
         lines[-1] += (
-            "\nName the folders with data.images and data.masks, or the files with data.image_pattern and "
-            "data.mask_pattern."
+            "\nName the folders with data.images and data.masks, "
+            "or the files with data.image_pattern and data.mask_pattern."
         )
     return "The folder holds:" + "".join(f"\n  {line}" for line in lines)
