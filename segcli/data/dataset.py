@@ -58,12 +58,8 @@ def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset |
 
 def _read(config: DataConfig, spec: DataSpec | None) -> tuple[Dataset | None, Notes]:
     notes = Notes()
-    how = (
-        decoding_for(spec)
-        if spec
-        else Decoding(config.exif, pages=config.channels, line_width=config.line_width)
-    )
-    how = replace(how, max_pixels=config.max_pixels)
+    how = Decoding(config.exif, pages=config.channels, line_width=config.line_width)
+    how = replace(decoding_for(spec) if spec else how, max_pixels=config.max_pixels)
     try:
         if config.root is None:
             finding, items = Finding(layout="generated"), _generated()
@@ -116,9 +112,8 @@ def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> li
         if pair.page is not None:
             stem, _, suffix = name.rpartition(".")
             name, whole = f"{stem}#{pair.page + 1:04}.{suffix}", name
-        items.append(
-            Scanned(name, (*pair.labels.files, *source.images)[0], pair.split, source, *result, whole)
-        )
+        label_file = (pair.labels.files or source.images)[0]
+        items.append(Scanned(name, label_file, pair.split, source, *result, whole))
         for remark, count in result[1].remarks.items():
             remarks[remark].append(name)
             objects[remark] += count
@@ -255,7 +250,7 @@ def _assemble(
             scale=config.scale,
             eight_bit=eight_bit,
             exif=config.exif,
-            pages_are_bands=config.channels is not None,
+            pages_are_bands=config.channels is not None or bool(finding.band_names),
             guesses=tuple(notes.guesses),
             fingerprint=fingerprint,
             revision=REVISION,

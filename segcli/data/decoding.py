@@ -138,8 +138,8 @@ def _check_size(height: int, width: int, how: Decoding) -> None:
 
 def _stack_error(pages: int, cure: str = "") -> UserError:
     return UserError(
-        f"a stack of {pages} pages, not one image. Give it a mask with as many pages, "
-        f"save each page as a file{cure}."
+        f"a stack of {pages} pages, not one image. Save each page as a file. "
+        f"In training, you may instead give it a mask with as many pages{cure}."
     )
 
 

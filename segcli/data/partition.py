@@ -46,7 +46,7 @@ def partition(
         splits["train"] = [index for index in pool if index not in chosen]
         splits["val"] = sorted(chosen)
     _warn_of_leaks("image", images.digests, images.names, splits, notes)
-    _warn_of_lookalikes(images, alike, splits, notes)
+    _warn_of_lookalikes(images, alike, splits, own_val, notes)
     if config.groups:
         _warn_of_leaks("group", _groups(images.names, config), images.names, splits, notes)
     return {name: indices for name, indices in splits.items() if indices}, own_val
@@ -105,7 +105,7 @@ def _warn_of_leaks(
 
 
 def _warn_of_lookalikes(
-    images: Candidates, alike: list[list[int]], splits: dict[str, list[int]], notes: Notes
+    images: Candidates, alike: list[list[int]], splits: dict[str, list[int]], own_val: bool, notes: Notes
 ) -> None:
     split_of = {index: split for split, indices in splits.items() for index in indices}
     leaks: dict[str, dict[int, str]] = defaultdict(dict)
@@ -116,9 +116,12 @@ def _warn_of_lookalikes(
             if split_of.get(index, "train") != "train" and images.digests[index] not in copies:
                 leaks[split_of[index]][index] = f"{images.names[index]} like {images.names[trained[-1]]}"
     for split, twins in leaks.items():
+        # A split that is drawn here would only take the next neighbour in place of an excluded one.
+        is_given = own_val or split == "test"
+        cure = "Leave them out with data.exclude." if is_given else "Add images of other scenes."
         notes.warnings.append(
             f"Near-duplicates of training images are in {split}, which flatters the scores: "
-            f"{counted(len(twins), 'image')} ({some(twins.values(), 3)}). data.exclude leaves files out."
+            f"{counted(len(twins), 'image')} ({some(twins.values(), 3)}). {cure}"
         )
 
 
@@ -205,10 +208,8 @@ def _draw(
     elif config.groups and len(units) < 2:
         units = _units(images, pool, [], config)
     elif alike:
-        notes.guesses.append(
-            f"Near-duplicates, such as {some(sorted(images.names[i] for i in alike[0][:2]))}, stay on one "
-            "side of the validation split."
-        )
+        twins = some(sorted(images.names[index] for index in alike[0][:2]))
+        notes.guesses.append(f"Near-duplicates, such as {twins}, stay on one side of the validation split.")
     what = "group" if config.groups else "distinct image"
     if config.fold is not None:
         if len(units) < config.folds:

@@ -96,10 +96,9 @@ def image_facts(picture: Picture, channels: int | None = None) -> ImageFacts:
 def mask_facts(mask: RawMask) -> MaskFacts:
     codes = np.ascontiguousarray(mask.codes)
     distinct, places, lengths = runs(codes)
-    if mask.packed and len(distinct) > (_LOSSY_COLORS if mask.lossy else 2 * MAX_CLASSES):
-        codes = _fold_rare_colors(
-            codes, distinct, places, lengths, _LOSSY_COLORS if mask.lossy else 2 * MAX_CLASSES
-        )
+    most_colors = _LOSSY_COLORS if mask.lossy else 2 * MAX_CLASSES
+    if mask.packed and len(distinct) > most_colors:
+        codes = _fold_rare_colors(codes, distinct, places, lengths, most_colors)
         distinct, places, lengths = runs(codes)
     counts = solid = np.bincount(places, lengths).astype(np.int64)
     could_be_blurred = len(distinct) > 2 and (mask.packed or mask.palette is not None or distinct[-2] >= 32)
@@ -107,11 +106,8 @@ def mask_facts(mask: RawMask) -> MaskFacts:
         solid = _solid_counts(codes, lengths, places, len(distinct))
     if mask.valid is not None:
         counts = np.bincount(np.repeat(places, lengths)[mask.valid.ravel()], minlength=len(distinct))
-        distinct, solid, counts = (
-            distinct[counts > 0],
-            np.minimum(solid, counts)[counts > 0],
-            counts[counts > 0],
-        )
+        kept = counts > 0
+        distinct, solid, counts = distinct[kept], np.minimum(solid, counts)[kept], counts[kept]
     values = distinct.tolist()
     palette = mask.palette
     return MaskFacts(

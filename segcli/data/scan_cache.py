@@ -14,7 +14,7 @@ from segcli.errors import JobError, UserError
 from segcli.files import atomic_write, expand_home
 
 # Raise this when a file's facts would come out differently.
-_FORMAT = 3
+_FORMAT = 4
 
 
 class ScanCache:

@@ -42,6 +42,8 @@ def test_a_mask_for_each_class(tmp_path, mask):
     dataset = read(write_photos(tmp_path))
     assert pixels_of(dataset) == BOTH and not dataset.warnings
     np.testing.assert_array_equal(mask_of(dataset), CAT + 2 * DOG)
+    assert said(dataset.guesses, "data.remap=foreground")
+    np.testing.assert_array_equal(mask_of(read(tmp_path, remap="foreground")), CAT + DOG)
 
 
 def test_class_folders_that_share_no_image(tmp_path):
@@ -49,7 +51,6 @@ def test_class_folders_that_share_no_image(tmp_path):
     save(tmp_path / "masks/dog/p1.png", DOG)
     dataset = read(write_photos(tmp_path))
     assert pixels_of(dataset) == {"background": 1411, "cat": 100, "dog": 25}
-    assert said(dataset.guesses, "data.class_from=values")
     assert pixels_of(read(tmp_path, class_from="values")) == {"background": 1411, "foreground": 125}
 
 
@@ -145,6 +146,9 @@ def test_a_file_for_each_band(tmp_path, image, mask, bands):
     dataset = read(tmp_path)
     np.testing.assert_array_equal(image_of(dataset, 2), photo(2))
     assert not dataset.warnings
+    pages = save(tmp_path / ".pages.tif", photo(2).transpose(2, 0, 1), photometric="minisblack")
+    np.testing.assert_array_equal(read_image(pages, dataset.spec).permute(1, 2, 0), photo(2))
+    assert read(tmp_path, dataset.spec).fingerprint == dataset.fingerprint
     with pytest.raises(UserError, match="bands in one TIFF"):
         read_image(files[0], dataset.spec)
     assert read_image(save(tmp_path / ".all.tif", photo(2)), dataset.spec).equal(

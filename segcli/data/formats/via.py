@@ -26,11 +26,10 @@ def draw(
         kind = shape["name"]
         if kind in ("polygon", "polyline"):
             points = np.stack([shape["all_points_x"], shape["all_points_y"]], 1)
-            yield (
-                painting.polygons(name, [points], size, how)
-                if kind == "polygon"
-                else painting.line(name, points, size, how)
-            )
+            if kind == "polygon":
+                yield painting.polygons(name, [points], size, how)
+            else:
+                yield painting.line(name, points, size, how)
         elif kind == "rect":
             x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
             yield painting.box(name, painting.box_corners(x, y, x + width, y + height), size, how)

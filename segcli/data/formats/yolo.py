@@ -97,11 +97,8 @@ def _add_backgrounds(tree: Tree, finding: Finding) -> None:
     splits = {tree.files[pair.name][0]: pair.split for pair in finding.pairs}
     paired = {pair.name for pair in finding.pairs}
     unwanted = {parts_of(file)[1] for file in tree.excluded if file.endswith(".txt")}
-    lone = [
-        f
-        for f in tree.images
-        if tree.files[f][0] in splits and f not in paired and tree.files[f][1] not in unwanted
-    ]
+    beside = [file for file in tree.images if tree.files[file][0] in splits]
+    lone = [file for file in beside if file not in paired and tree.files[file][1] not in unwanted]
     finding.pairs += [Pair(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
     if lone:
         finding.notes.guesses.append(
@@ -128,11 +125,8 @@ def _first_outline(paths: list[str]) -> list[str] | None:
 def _class_names(tree: Tree, config: DataConfig) -> tuple[dict[int, str], ClassTable | None]:
     """Class numbers are named by the data's own table or, failing that, by the user's."""
     try:
-        table = (
-            None
-            if str(config.classes).lower() == "none"
-            else find_table(tree.root, tree.files, Notes(), by_content=False)
-        )
+        is_off = str(config.classes).lower() == "none"
+        table = None if is_off else find_table(tree.root, tree.files, Notes(), by_content=False)
     except UserError:
         if config.classes == "auto":
             raise

@@ -171,7 +171,7 @@ def name_classes(
     if names:
         notes.guesses.append(
             f"Each mask holds one class, which its {choice} tells: {some(sorted(set(names.values())), 8)} "
-            "(data.class_from=values reads them as one set of labels)."
+            "(data.class_from). data.remap=foreground makes them one class."
         )
     return names
 

@@ -156,11 +156,8 @@ def _refuse_double_labels(finding: Finding) -> None:
 def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
     """Applies the settings that choose images, whichever format found them."""
     names = {pair.name for pair in finding.pairs}
-    unwanted = {
-        n
-        for n in names
-        if n in tree.excluded or not (selects(tree.chosen_images, n) and has_name(config.image_pattern, n))
-    }
+    misnamed = {file for file in (*tree.images, *names) if not has_name(config.image_pattern, file)}
+    unwanted = names & (tree.excluded | misnamed) | {n for n in names if not selects(tree.chosen_images, n)}
     if unwanted == names:
         keys = [f"data.{key}" for key in ("images", "image_pattern", "exclude") if getattr(config, key)]
         raise UserError(
@@ -170,35 +167,30 @@ def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
     if tree.excluded:
         finding.notes.guesses.append(f"Left out: {counted(len(tree.excluded), 'file')} (data.exclude).")
     finding.pairs = [pair for pair in finding.pairs if pair.name not in unwanted]
-    finding.accounted |= (
-        unwanted | tree.excluded | {f for f in tree.images if not has_name(config.image_pattern, f)}
-    )
+    finding.accounted |= unwanted | tree.excluded | misnamed
 
 
 def _as_pages(tree: Tree, pairs: list[Pair], config: DataConfig, notes: Notes) -> list[Pair]:
     """A stack of images with a stack of masks is a pair for each page."""
-    pages: dict[str, int] = {}
+    paged: list[Pair] = []
+    stacks: list[str] = []
     for number, pair in enumerate(pairs):
-        paths = (tree.path(pair.name), *pair.labels.files)
-        if number >= _PROBED_FOR_STACKS and not pages:
-            break
-        if (
-            isinstance(pair.labels, MaskFiles)
-            and len(paths) == 2
-            and all(p.lower().endswith((".tif", ".tiff")) for p in paths)
-        ):
-            count = count_pages(paths[1])
-            if count > 1 and count != config.channels and count == count_pages(paths[0]):
-                pages[pair.name] = count
-    if pages:
-        notes.guesses.append(f"Each page is an image: {counted(len(pages), 'stack')}, such as {min(pages)}.")
-    return [
-        paged
-        for pair in pairs
-        for paged in (
-            [replace(pair, page=page) for page in range(pages[pair.name])] if pair.name in pages else [pair]
-        )
-    ]
+        count = _shared_pages(tree, pair) if stacks or number < _PROBED_FOR_STACKS else 1
+        if count in (1, config.channels):
+            paged.append(pair)
+        else:
+            stacks.append(pair.name)
+            paged += [replace(pair, page=page) for page in range(count)]
+    if stacks:
+        notes.guesses.append(f"Each page is an image: {counted(len(stacks), 'stack')}, such as {stacks[0]}.")
+    return paged
+
+
+def _shared_pages(tree: Tree, pair: Pair) -> int:
+    paths = (*pair.labels.files, tree.path(pair.name))
+    are_tiffs = len(paths) == 2 and all(path.lower().endswith((".tif", ".tiff")) for path in paths)
+    count = count_pages(paths[0]) if are_tiffs and isinstance(pair.labels, MaskFiles) else 1
+    return count if count > 1 and count == count_pages(paths[1]) else 1
 
 
 def _in_one_format(pairs: list[Pair], notes: Notes) -> list[Pair]:

@@ -24,6 +24,12 @@ def _sign(pattern: str) -> Callable[[str], object]:
     return re.compile(pattern, re.DOTALL).search
 
 
+def _json(title: str, pattern: str, cure: str) -> Kind:
+    return Kind(title, (".json",), _sign(pattern), cure)
+
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".7z", ".rar")
+_VOLUMES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
 _AS_PNG = "Save each image's labels as a PNG mask."
 LABELME_3 = Kind(
     "LabelMe 3 XML",
@@ -32,21 +38,9 @@ LABELME_3 = Kind(
     "Export the labels as CVAT for images, COCO or masks.",
 )
 _KINDS = (
-    Kind(
-        "Supervisely JSON",
-        (".json",),
-        _sign('"(classTitle|geometryType)"'),
-        "Export the project as masks or as COCO.",
-    ),
-    Kind(
-        "ISAT JSON", (".json",), _sign('"description"\\s*:\\s*"ISAT"'), "Convert them to COCO or VOC in ISAT."
-    ),
-    Kind(
-        "Label Studio JSON-MIN",
-        (".json",),
-        _sign('^\\W*\\[(?!.*"result").*"(polygon|brush)labels"'),
-        "Export the project again, as JSON.",
-    ),
+    _json("Supervisely JSON", '"(classTitle|geometryType)"', "Export the project as masks or as COCO."),
+    _json("ISAT JSON", r'"description"\s*:\s*"ISAT"', "Convert them to COCO or VOC in ISAT."),
+    _json("Label Studio JSON-MIN", r'^\W*\[(?!.*"result").*"(polygon|brush)labels"', "Export as full JSON."),
     Kind("VIA CSV", (".csv",), _sign("region_shape_attributes"), "Export the annotations as JSON."),
     LABELME_3,
     *(
@@ -57,25 +51,10 @@ _KINDS = (
 )
 # These are named only if nothing else is found, since they are as often something other than labels.
 _OTHER_KINDS = (
-    Kind(
-        "Pascal VOC box",
-        (".xml",),
-        _sign("<bndbox>"),
-        "Boxes have no outlines: label with polygons or a brush.",
-    ),
-    Kind(
-        "archive",
-        (".zip", ".tar", ".tgz", ".gz", ".7z", ".rar"),
-        None,
-        "Unpack it, and give --data that folder.",
-    ),
+    Kind("Pascal VOC box", (".xml",), _sign("<bndbox>"), "Boxes have no outlines: use polygons or a brush."),
+    Kind("archive", _ARCHIVES, None, "Unpack it, and give --data that folder."),
     Kind("MATLAB", (".mat",), None, _AS_PNG),
-    Kind(
-        "NIfTI or other volume",
-        (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"),
-        None,
-        "Save the slices as PNG or as TIFF stacks.",
-    ),
+    Kind("NIfTI or other volume", _VOLUMES, None, "Save the slices as PNG or as TIFF stacks."),
     Kind("DICOM", (".dcm",), None, "Save the images as 16-bit PNG or TIFF."),
     Kind("HDF5 or NumPy archive", (".h5", ".hdf5", ".npz"), None, _AS_PNG),
     Kind("GIS layer", (".shp", ".gpkg", ".kml"), None, "Save the layer as GeoJSON."),
