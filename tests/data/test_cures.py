@@ -132,3 +132,10 @@ def test_a_set_of_nothing_but_near_duplicates(tmp_path):
     frames, mask = [scene(0, n) for n in range(3)], stripes([0, 1], (96, 128))
     assert said(read(write_pairs(tmp_path, [mask] * 3, frames)).warnings, "Add images of other scenes")
     assert not read(write_pairs(tmp_path, [mask] * 7, frames + [scene(n) for n in range(1, 5)])).warnings
+
+
+def test_two_geojson_files_for_one_image(tmp_path):
+    for folder, rings in (("first", RINGS), ("second", RINGS[:1])):
+        save(tmp_path / f"labels/{folder}/p0.geojson", feature(rings, label="cat"))
+    assert said([refusal(write_photos(tmp_path, 1))], "labelled twice", "data.exclude")
+    assert pixels_of(read(tmp_path, exclude="first"))["cat"] == 100

@@ -376,6 +376,7 @@ def test_settings_choose_among_images_with_masks_beside_them(tmp_path, mask):
         ({"exclude": "blurred"}, "data.exclude=blurred fits no file"),
         ({"exclude": "images"}, "data.exclude leaves none"),
         ({"image_pattern": "*.bmp"}, "data.image_pattern"),
+        ({"mask_pattern": "road_*"}, "data.mask_pattern=road_* selects no file"),
         ({"line_width": 4}, "data.line_width=4 does not apply"),
         ({"class_from": "colour"}, "does not apply to mask files"),
         ({"images": "C:\\set\\images"}, "drive letter"),

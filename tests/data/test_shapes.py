@@ -415,3 +415,21 @@ def test_yolo_lists_in_another_letter_case(tmp_path):
     save(tmp_path / "a.txt", "images/p0.png\nimages/p3.png")
     save(tmp_path / "B.TXT", "images/p1.png\nimages/p2.png")
     assert sizes(read(yolo(tmp_path, "train: a.txt\nval: b.txt"))) == {"train": 2, "val": 2}
+
+
+@pytest.mark.parametrize("file", ["{}.geojson", "labels/{}/p0.geojson"])
+def test_a_geojson_layer_for_each_class(tmp_path, file):
+    save(tmp_path / file.format("roads"), feature(RINGS, fid=1))
+    save(tmp_path / file.format("buildings"), feature(RINGS[:1] + 11, fid=1))
+    dataset = read(write_photos(tmp_path, 1))
+    assert pixels_of(dataset) == {"background": 572, "buildings": 100, "roads": 96}
+    assert said(dataset.guesses, "data.remap=foreground") and not said(dataset.warnings, "one class")
+    assert pixels_of(read(tmp_path, remap="foreground")) == {"background": 572, "foreground": 196}
+
+
+def test_runs_of_an_image_that_was_resized_since(tmp_path):
+    text = "id,img_height,img_width,rle\np0,{},{},1 5"
+    save(write_photos(tmp_path, 1) / "train.csv", text.format(2 * H, 2 * W))
+    assert "drawn on a 64×48 image" in refusal(tmp_path)
+    save(tmp_path / "train.csv", text.format(H, W))
+    assert pixels_of(read(tmp_path))["object"] == 5 and not said(read(tmp_path).warnings, "one class")

@@ -1,6 +1,7 @@
 """GeoJSON in pixels, as QuPath writes it, or in map coordinates, as GIS programs do."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +15,8 @@ from segcli.data import painting
 from segcli.data.decoding import Decoding
 from segcli.data.formats.attributes import class_attribute, class_of
 from segcli.data.georeference import Georeference, georeference, world_file
-from segcli.data.notes import counted, some
+from segcli.data.notes import Notes, counted, some
+from segcli.data.pairing.class_files import class_in
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.keys import match_to_images
 from segcli.data.pairing.tree import Tree, selects
@@ -93,14 +95,14 @@ def _on_map(layer: Layer, place: Georeference, size: painting.Size) -> dict[int,
 
 
 def draw(
-    record: tuple[list[str], str, str | None, bool], size: painting.Size, how: Decoding
+    record: tuple[dict[str, str], str, str | None, bool], size: painting.Size, how: Decoding
 ) -> Iterator[painting.Patch]:
-    """`record` is the files, the image, the class's attribute, and whether the files are this image's own."""
+    """`record` is each file's class, the image, the class's attribute, and whether the files are its own."""
     import shapely
 
-    paths, image, attribute, own = record
+    classes, image, attribute, own = record
     place = georeference(image)
-    for path in paths:
+    for path, file_class in classes.items():
         layer = _layer(path, Path(path).stat().st_mtime_ns)
         placed = _on_map(layer, place, size) if place else {}
         frame = (-_MARGIN, -_MARGIN, size[1] + _MARGIN, size[0] + _MARGIN)
@@ -116,7 +118,8 @@ def draw(
                 )
             shapes = dict(enumerate(layer.index.geometries))
         for number, shape in shapes.items():
-            yield from _patches(class_of(layer.properties[number], attribute), shape, size, how)
+            name = file_class or class_of(layer.properties[number], attribute)
+            yield from _patches(name, shape, size, how)
 
 
 def _patches(name: str, shape: Any, size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
@@ -134,48 +137,68 @@ def _patches(name: str, shape: Any, size: painting.Size, how: Decoding) -> Itera
         yield painting.left_out(shape.geom_type)
 
 
+def _classes(
+    tree: Tree, places: dict[str, str], choice: str, notes: Notes
+) -> tuple[str | None, dict[str, str]]:
+    """The attribute that names the classes, or else each file's class, if its name or folder tells one."""
+    keys: dict[str, Any] = {}
+    for file in places:
+        with painting.malformed(tree.path(file)):
+            for feature in _features(read_json(tree.path(file))):
+                keys.update(feature.get("properties") or {})
+    of_attributes = Notes()
+    attribute = class_attribute([keys], choice, min(places), of_attributes)
+    # A GIS keeps each class in a layer of its own, such as roads.geojson.
+    names = {file: class_in(place.replace("/", " "), "geojson json") for file, place in places.items()}
+    if attribute or "" in names.values() or len(set(names.values())) < 2:
+        notes.extend(of_attributes)
+        return attribute, {}
+    notes.guesses.append(
+        f"Each file holds one class: {some(sorted(set(names.values())), 8)} (data.class_from). "
+        "data.remap=foreground makes them one class."
+    )
+    return None, names
+
+
 def find(tree: Tree, config: DataConfig) -> Finding:
     finding = Finding()
     files = tree.files_like(SIGN, ".geojson", ".json")
     if not files:
         return finding
-    keys: dict[str, Any] = {}
-    for file in files:
-        with painting.malformed(tree.path(file)):
-            for feature in _features(read_json(tree.path(file))):
-                keys.update(feature.get("properties") or {})
-    attribute = class_attribute([keys], config.class_from, files[0], finding.notes)
-
-    def add(image: str, sources: list[str], own: bool) -> None:
-        paths, picture = [tree.path(file) for file in sources], tree.path(image)
-        depends = (*paths, *filter(None, [world_file(picture)]))
-        labels = painting.Shapes(
-            depends, draw, (paths, picture, attribute, own), settings=f"{attribute}:{own}"
-        )
-        finding.pairs.append(
-            Pair(image, labels, split_of(tree.files[image][0]) or split_of(tree.files[sources[0]][0]))
-        )
-
-    matches = match_to_images(tree, files)
-    images = [file for file in tree.images if selects(tree.chosen_images, file)]
-    for match in matches:
-        if len(match.images) > 1:
+    sources: dict[str, list[str]] = defaultdict(list)
+    places = {}
+    for match in match_to_images(tree, files):
+        label, (picture, *others) = match.mask, match.images
+        if others:
             raise UserError(
-                f"{tree.path(match.mask.file)} fits {some(i.file for i in match.images)}. "
-                "Choose with data.images."
+                f"{tree.path(label.file)} fits {picture.file} and {others[0].file}. Choose with data.images."
             )
-        add(match.images[0].file, [match.mask.file], own=True)
-    if matches:
-        finding.orphans = sorted(set(files) - {match.mask.file for match in matches})
-    elif len(images) == len(files) == 1:
-        add(images[0], files, own=True)
-    else:
+        sources[picture.file].append(label.file)
+        places[label.file] = class_in(label.folder.path.rpartition("/")[2], picture.file.replace("/", " "))
+    finding.orphans = sorted(set(files) - places.keys()) if places else []
+    images = [file for file in tree.images if selects(tree.chosen_images, file)]
+    own = bool(sources) or len(images) == 1
+    by_name = bool(sources)
+    if not by_name:
+        places = {file: tree.files[file][1] for file in files}
         for image in images:
             with painting.malformed(tree.path(image)):
-                if georeference(tree.path(image)):
-                    add(image, files, own=False)
+                if own or georeference(tree.path(image)):
+                    sources[image] = files
         finding.notes.guesses.append(
-            f"The shapes in {some(files)} are laid over {counted(len(finding.pairs), 'image')} by their "
-            "place on the map (data.masks)."
+            f"The shapes in {some(files)} are laid over {counted(len(sources), 'image')} (data.masks)."
         )
+    attribute, names = _classes(tree, places, config.class_from, finding.notes)
+    for image, group in sources.items():
+        if by_name and len(group) > 1 and not names:
+            raise UserError(
+                f"{tree.path(image)} is labelled twice, in {group[0]} and in {group[1]}. "
+                "Remove one, or leave it out with data.exclude."
+            )
+        classes = {tree.path(file): names.get(file, "") for file in group}
+        depends = (*classes, *filter(None, [world_file(tree.path(image))]))
+        record = classes, tree.path(image), attribute, own
+        labels = painting.Shapes(depends, draw, record, settings=ascii((attribute, own, *classes.values())))
+        split = split_of(tree.files[image][0]) or split_of(tree.files[group[0]][0])
+        finding.pairs.append(Pair(image, labels, split))
     return finding

@@ -25,14 +25,15 @@ _CLASSES = ("classid", "categoryid", "celltype", "organ")
 _NAME_AND_CLASS = re.compile(r"(.+\.(?:jpe?g|png|tiff?|bmp))_(.+)", re.IGNORECASE)
 _PAIRS_OF_NUMBERS = re.compile(r"(?:\d++ ++\d++ *+)*+")
 _MOST_TITLES = 5
+Runs = tuple[str, str, str, str]
+"""An object's class and runs, and its image's height and width if they are stated."""
 
 
-def draw(
-    record: tuple[str, list[tuple[str, str]]], size: painting.Size, how: Decoding
-) -> Iterator[painting.Patch]:
+def draw(record: tuple[str, list[Runs]], size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
     order, objects = record
     other = "rows" if order == "columns" else "columns"
-    for name, text in objects:
+    for name, text, height, width in objects:
+        painting.check_stated_size(height, width, size)
         starts, lengths = np.array(text.split(), np.int64).reshape(-1, 2).T
         area = size[0] * size[1]
         if ((starts < 1) | (lengths < 0) | (lengths > area) | (starts - 1 > area - lengths)).any():
@@ -67,8 +68,7 @@ def is_table_of_runs(start: str) -> bool:
     return _header(lines_of(start)) is not None
 
 
-def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[tuple[str, str]]]:
-    """The class and the runs of each image's objects."""
+def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[Runs]]:
     lines = read_lines(path)
     if (header := _header(lines)) is None:
         return {}
@@ -76,8 +76,11 @@ def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[tuple[s
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
     others = {title.strip(): n for n, title in enumerate(next(reader)) if n not in columns and title.strip()}
+    titles = {re.sub("^(img|image)", "", squeezed(title)): title for title in others}
+    # Beside an x, they are the sides of the object's box.
+    sides = [others.pop(titles[s]) if s in titles and "x" not in titles else -1 for s in ("height", "width")]
     attribute = class_attribute([others], class_from, path, notes, _CLASSES)
-    objects: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    objects: dict[str, list[Runs]] = defaultdict(list)
     for cells in reader:
         line = delimiter.join(cells)
         if not any(map(str.strip, cells)) or line.startswith("#") or _header([line[:1000]]):
@@ -93,7 +96,9 @@ def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[tuple[s
                 "column, and a start and a length for each run. Mend or remove that line."
             )
         name = name if (number := parse_integer(name)) is None else f"class {number}"
-        objects[image] += [(clean_name(name or "object"), runs)] if runs else []
+        objects[image] += (
+            [(clean_name(name or "object"), runs, cell[sides[0]], cell[sides[1]])] if runs else []
+        )
     return objects
 
 

@@ -102,8 +102,8 @@ def _add_backgrounds(tree: Tree, finding: Finding) -> None:
     finding.pairs += [Pair(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
     if lone:
         finding.notes.guesses.append(
-            f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} without a label file "
-            "(data.empty)."
+            f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} "
+            "without a label file (data.empty)."
         )
 
 

@@ -30,6 +30,9 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
             raise UserError(
                 f"data.{key}={getattr(config, key)} selects no file in {tree.root}. {unread.contents(tree)}"
             )
+    for key in ("image_pattern", "mask_pattern") if strict else ():
+        if (written := getattr(config, key)) and not any(has_name(written, file) for file in tree.files):
+            raise UserError(f"data.{key}={written} selects no file in {tree.root}. {unread.contents(tree)}")
     project = read_project(tree) if tree.revision > 1 and config.classes == "auto" else Project()
     if project.masks_dir and not tree.chosen_masks:
         fitting = (
