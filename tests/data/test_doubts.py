@@ -212,4 +212,5 @@ def test_a_list_of_colours_follows_the_values_in_any_order_of_keys(tmp_path):
     colors = [[0, 0, 0], [128, 0, 0], [0, 128, 0]]
     names = {"2": "dog", "0": "background", "1": "cat"}
     save(tmp_path / "dataset_meta.json", {"label_map": names, "segmentation_colors": colors})
-    assert pixels_of(read(write_pairs(tmp_path, [np.array(colors, np.uint8)[PETS]]))) == NAMED
+    dataset = read(write_pairs(tmp_path, [np.array(colors, np.uint8)[PETS]]))
+    assert list(pixels_of(dataset).items()) == list(NAMED.items())

@@ -41,9 +41,8 @@ def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTab
         raise UserError(f"{source}: {lacking} has no value, though other classes do. Give it one.")
     if isinstance(colors, list) and len(colors) == len(rows):
         # The list follows the values, whichever order a mapping's keys were saved in.
-        by_value = sorted(range(len(rows)), key=lambda index: rows[index].value or 0)
-        for index, color in zip(by_value, colors, strict=True):
-            rows[index] = replace(rows[index], color=rows[index].color or parse_color(color))
+        rows.sort(key=lambda row: row.value or 0)
+        rows = [replace(row, color=row.color or parse_color(c)) for row, c in zip(rows, colors, strict=True)]
     return ClassTable(tuple(rows), source)
 
 

@@ -117,7 +117,7 @@ def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> Clas
         if crowds[files[file][0]] > _MOST_IN_A_FOLDER:
             continue
         start = head(path)
-        if _lists_images(start, stems) or re.search(r'"(annotations|images|shapes)"\s*:', start):
+        if _lists_images(start, stems) or re.search(r'"(annotations|images|shapes|geometry)"\s*:', start):
             continue
         try:
             table = read_table(path, file, held=not hinted)
