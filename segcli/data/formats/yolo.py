@@ -64,7 +64,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     # After its box, a pose has x, y and a visibility of 0, 1 or 2 for each key point.
     flags = {field.rstrip("0").rstrip(".") if "." in field else field for field in outlines[7::3]}
     has_flags = len(outlines) % 3 == 2 and "2" in flags and flags <= {"0", "1", "2"}
-    if tree.corrected and (project.pose_file or has_flags):
+    if tree.revision > 1 and (project.pose_file or has_flags):
         raise UserError(
             f"{tree.path(project.pose_file or matches[0].mask.file)}: these are YOLO pose labels, which hold "
             "key points but no outlines. Export the labels for segmentation."
@@ -83,7 +83,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         finding.pairs.append(
             Pair(image.file, source, project.split_of(image.file) or image.folder.split or label.folder.split)
         )
-    if tree.corrected:
+    if tree.revision > 1:
         _add_backgrounds(tree, finding)
     matched = {match.mask.file for match in matches}
     label_folders = {match.mask.folder.path for match in matches}
@@ -97,16 +97,13 @@ def _add_backgrounds(tree: Tree, finding: Finding) -> None:
     splits = {tree.files[pair.name][0]: pair.split for pair in finding.pairs}
     paired = {pair.name for pair in finding.pairs}
     unwanted = {parts_of(file)[1] for file in tree.excluded if file.endswith(".txt")}
-    lone = [
-        f
-        for f in tree.images
-        if tree.files[f][0] in splits and f not in paired and tree.files[f][1] not in unwanted
-    ]
+    beside = [file for file in tree.images if tree.files[file][0] in splits]
+    lone = [file for file in beside if file not in paired and tree.files[file][1] not in unwanted]
     finding.pairs += [Pair(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
     if lone:
         finding.notes.guesses.append(
-            f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} without a label file "
-            "(data.empty)."
+            f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} "
+            "without a label file (data.empty)."
         )
 
 
@@ -128,11 +125,8 @@ def _first_outline(paths: list[str]) -> list[str] | None:
 def _class_names(tree: Tree, config: DataConfig) -> tuple[dict[int, str], ClassTable | None]:
     """Class numbers are named by the data's own table or, failing that, by the user's."""
     try:
-        table = (
-            None
-            if str(config.classes).lower() == "none"
-            else find_table(tree.root, tree.files, Notes(), by_content=False)
-        )
+        is_off = str(config.classes).lower() == "none"
+        table = None if is_off else find_table(tree.root, tree.files, Notes(), by_content=False)
     except UserError:
         if config.classes == "auto":
             raise
