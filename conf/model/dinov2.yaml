@@ -14,5 +14,4 @@ card:
     deep_supervision: 0.4
     # With every part frozen, the features are computed once.
     frozen_in_short_runs: [embedding, stage1, stage2, stage3, stage4]
-    frozen_in_long_runs: [embedding, stage1, stage2]
-    short_run_steps: 12000
+    frozen_in_long_runs: [embedding, stage1, stage2, stage3, stage4]

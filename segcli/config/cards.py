@@ -19,7 +19,6 @@ class Recipe:
     # The parts of a pretrained encoder that do not learn on a CPU. On a GPU, all of them learn.
     frozen_in_short_runs: list[str] = field(default_factory=list)
     frozen_in_long_runs: list[str] = field(default_factory=list)
-    short_run_steps: int = 3000
     tuned_for_other_bands: list[str] = field(default_factory=list)  # with images neither grey nor RGB
     freezing_needs_default: list[str] = field(default_factory=list)  # of these `model.*` settings
 

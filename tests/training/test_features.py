@@ -267,11 +267,10 @@ def test_two_processes_share_the_features_out(settings, data, tmp_path):
     assert "16 views of 16" in outputs[0] and outputs[1] == "" and last(tmp_path / "run").step == 6
 
 
-def test_a_long_run_tunes_the_last_stages_and_init_takes_it_over(cli, train, tmp_path, cache_folder):
+def test_the_last_stages_can_be_tuned_and_init_takes_them_over(cli, train, tmp_path, cache_folder):
     train("train.max_steps=1", name="frozen")
     shutil.rmtree(cache_folder)
-    with stopping_after(3):
-        train("train.max_steps=50000", "train.warmup=0", code=1)
+    train("train.max_steps=3", "train.freeze=[embedding,stage1,stage2]")
     before, after = checkpoint.load(tmp_path / "frozen").weights, last(tmp_path / "run").weights
     moved = {
         key.split(".")[1]

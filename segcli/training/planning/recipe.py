@@ -18,7 +18,7 @@ BATCH_LIMITS = (4, 8)
 PASSES = 20
 STEP_LIMITS = (600, 50_000)
 BUILT_IN_STEPS = 400  # the shapes are for a first try, which should take a minute
-SHORT_RUN_SECONDS = 1800
+SHORT_RUN_SECONDS, SHORT_RUN_STEPS = 1800, 3000
 SMALL_IMAGE_SIDE = 256  # Up to this, a transformer gets finer patches.
 # The rate and the weight decay.
 OPTIMIZER_DEFAULTS = {"muon": (5e-3, 0.01), "adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}
@@ -79,7 +79,7 @@ def choose_frozen(config: Config, steps: int | None, channels: int, on_cpu: bool
     if train.freeze is not None:
         return config
     recipe, defaults = model.card.recipe, model.card.defaults
-    short = (steps or math.inf) <= recipe.short_run_steps or (train.seconds or math.inf) <= SHORT_RUN_SECONDS
+    short = (steps or math.inf) <= SHORT_RUN_STEPS or (train.seconds or math.inf) <= SHORT_RUN_SECONDS
     parts = recipe.frozen_in_short_runs if short else recipe.frozen_in_long_runs
     applies = on_cpu and model.pretrained
     applies = applies and all(getattr(model, key) == defaults[key] for key in recipe.freezing_needs_default)
