@@ -16,7 +16,7 @@ from segcli.models.pretrained import create_transformer
 from segcli.models.vit import STAGES, VitEncoder
 
 FULL_SIZE_WIDTH = STEM_WIDTH = 16
-FEATURE_WIDTH, FEATURE_DROPOUT = 128, 0.4
+FEATURE_WIDTH, FEATURE_DROPOUT = 128, 0.1
 # Attention spans a whole window, but what lies further away than this changes few pixels.
 REACH = 96
 # A transformer forgets what it knows at the rates that suit a convolutional encoder.
@@ -50,8 +50,8 @@ class Dinov2(SegNet):
             nn.ReLU(inplace=True),
         )
         self.detail = nn.ModuleList(
-            EncoderBlock(ConvBlock(step, 3), pooling, keep_features=addition)
-            for step in pairwise([STEM_WIDTH, *widths])
+            EncoderBlock(ConvBlock([before, width, width], 3), pooling, keep_features=addition)
+            for before, width in pairwise([STEM_WIDTH, *widths])
         )
         self.dropout = nn.Dropout2d(FEATURE_DROPOUT)
         self.reduce = ConvBlock([self.encoder.out_channels, FEATURE_WIDTH], 1)
@@ -61,6 +61,8 @@ class Dinov2(SegNet):
         self.decoder = nn.ModuleList(DecoderBlock(ConvBlock([width] * 2, 3), pooling) for width in levels[1:])
         self.coarse_classifiers = nn.ModuleList(Classifier(width, num_classes) for width in levels[:-1])
         self.classifier = Classifier(levels[-1], num_classes)
+        # A token also knows where in its patch things lie, so each quarter of the patch gets its own values.
+        self.quarters = ConvBlock([FEATURE_WIDTH, 4 * widths[-1]], 1, relu=False)
         self.margins = torch.zeros(num_classes)
 
         self.coarse_outputs = [CoarseOutput(None, 2**level) for level in range(len(widths), 0, -1)]
@@ -98,7 +100,8 @@ class Dinov2(SegNet):
             stack.append(switches)
         if features is None:
             features = (self.feature_cache or self.encoder)(self.encoder_input(image))
-        x = self.bottom(torch.cat([self.reduce(self.dropout(features)), x], 1))
+        reduced = self.reduce(self.dropout(features))
+        x = self.bottom(torch.cat([reduced, x], 1))
 
         coarse = [self.coarse_classifiers[0](x)]
         heads = [*self.coarse_classifiers[1:], self.classifier]
@@ -106,6 +109,8 @@ class Dinov2(SegNet):
             switches = stack.pop()
             x = stage(narrow(x), switches)
             height, width = switches.size
+            if stage is self.decoder[0]:
+                x = x + F.pixel_shuffle(self.quarters(reduced), 2).narrow(2, 0, height).narrow(3, 0, width)
             # Each stage only corrects the coarser logits, which few labels suffice to learn.
             coarser = F.interpolate(coarse[-1], scale_factor=2, mode="bilinear")
             coarse.append(head(x) + coarser.narrow(2, 0, height).narrow(3, 0, width))

@@ -16,7 +16,7 @@ from segcli.training.sampling.batches import Batch, Batches
 
 
 class FeatureBatches(Batches):
-    """Crops of views, on the grid of their features. Only the colours are augmented further."""
+    """Crops of views, on the grid of their features. They are recoloured and mirrored, but not scaled."""
 
     def __init__(
         self,
@@ -54,4 +54,7 @@ class FeatureBatches(Batches):
         for axis in (1, 2):
             if missing := self.cells[axis - 1] - features.shape[axis]:
                 features = reflect(features, axis, 0, missing)
-        return Batch(*cut(image, mask, (top * stride, left * stride), self.augmenter.crop), features)
+        crop = Batch(*cut(image, mask, (top * stride, left * stride), self.augmenter.crop), features)
+        # Mirrored features are nearly those of the mirror image, and stay on the grid if the crop fills it.
+        mirrors = self.augmenter.config.hflip and self.augmenter.crop[1] % stride == 0
+        return crop.map(lambda tensor: tensor.flip(-1)) if mirrors and random.random() < 0.5 else crop
