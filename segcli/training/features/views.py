@@ -1,8 +1,8 @@
 """Views: the augmented copies of the training images whose features are computed.
 
-Features cannot be scaled afterwards, and only roughly mirrored, so such changes get new views. The first round
-of views shows every image as it is, a large one in tiles. Later rounds augment, and cut at random places.
-No view depends on the seed, so that all runs on the same images share their features.
+Features cannot be scaled afterwards, and only roughly mirrored, so such changes get new views. The first
+round of views shows every image as it is, a large one in tiles. Later rounds augment, and cut at random
+places. No view depends on the seed, so that all runs on the same images share their features.
 """
 
 import math
