@@ -103,4 +103,5 @@ class SegNet(nn.Module):
     def class_tensors(self) -> set[str]:
         """The keys of the state whose first axis runs over the classes."""
         layers = ((name, layer) for name, layer in self.named_modules() if isinstance(layer, Classifier))
-        return {"margins"} | {f"{name}.{key}" for name, layer in layers for key in layer.state_dict()}
+        keys = {f"{name}.{key}" for name, layer in layers for key in layer.state_dict()}
+        return keys if self.margins is None else keys | {"margins"}
