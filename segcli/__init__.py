@@ -1,22 +1,53 @@
 """Train, measure and deploy segmentation models. Importing this package does not import torch."""
 
 import importlib
+from collections.abc import Mapping
 from os import PathLike
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from segcli.errors import JobError, UserError
+
 if TYPE_CHECKING:
-    from segcli.prediction import Predictor
+    from segcli.api import Model
 
 __version__ = "0.1.0"
-__all__ = ["load", "models", "nn", "ops"]
+__all__ = ["JobError", "UserError", "check", "load", "models", "nn", "ops", "train"]
 
 
-def load(path: str | PathLike[str], **options: Any) -> "Predictor":
-    """Open a run folder or a checkpoint for prediction: `segcli.load(path).predict(image)`."""
-    from segcli.prediction import Predictor
+def load(path: str | PathLike[str], **options: Any) -> "Model":
+    """Open a run folder, a checkpoint or an ONNX export: `segcli.load(path).predict(image)`."""
+    from segcli.api import Model
 
-    return Predictor.load(path, **options)
+    return Model.load(path, **options)
+
+
+def train(
+    data: str | PathLike[str] | None,
+    *,
+    out: str | PathLike[str] | None = None,
+    time: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+) -> "Model":
+    """Train as `segcli train` does, and return the best model. `settings` holds what KEY=VALUE would."""
+    from segcli import api
+
+    return api.train(data, out, time, settings or {}, resume)
+
+
+def check(data: str | PathLike[str], settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The fields of `segcli check --json`. Raises UserError if nothing in the folder can be read."""
+    from segcli.config import compose
+    from segcli.config.values import as_overrides
+    from segcli.data.dataset import inspect
+    from segcli.data.summary import summary
+    from segcli.files import expand_home
+
+    dataset, notes = inspect(compose(as_overrides(settings or {}), data_dir=expand_home(data)).data)
+    if dataset is None:
+        notes.raise_problems()
+    return summary(dataset, notes)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -35,6 +35,8 @@ class Checkpoint:
     class_weights: list[float] | None = None
     step: int = 0
     scores: dict[str, float | None] = field(default_factory=dict)
+    # By class name, for the record: `segcli tune` has built each into the class's bias.
+    thresholds: dict[str, float] = field(default_factory=dict)
     # What resuming needs. Only a run's last checkpoint has these.
     progress: dict[str, Any] | None = None
     training: dict[str, Tensor] = field(default_factory=dict)
@@ -93,6 +95,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
             "step": checkpoint.step,
             "scores": checkpoint.scores,
             "progress": checkpoint.progress,
+            **({"thresholds": checkpoint.thresholds} if checkpoint.thresholds else {}),
         },
         allow_nan=False,
     )
@@ -172,6 +175,7 @@ def load(path: str | PathLike[str], *, cure: str = _DAMAGE_CURE) -> Checkpoint:
             weights=subset(tensors, "model."),
             training=subset(tensors, "training."),
             path=file,
+            thresholds=dict(values.get("thresholds", {})),
             **{
                 key: values[key]
                 for key in ("class_weights", "step", "scores", "progress", "format", "version")

@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+import sys
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,6 +48,8 @@ stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = _Messages(markup=False, highlight=False, emoji=False, stderr=True)
 
 PLAIN_LINE_SECONDS = 10.0
+_COMMAND = re.compile(r"(?<!`)segcli (train|check|eval|tune|predict|export) ")
+_LABEL = re.compile(r" *\w+ {2,}| +|- |warning: |error: ")
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -54,20 +58,46 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def starting() -> None:
+    """Importing torch takes seconds, in which a silent terminal looks hung."""
+    if stderr.is_terminal and "torch" not in sys.modules:
+        stderr.print("Loading PyTorch…", style="dim")
+
+
 def note(text: str) -> None:
-    stderr.print(Text(printable(text)), soft_wrap=True)
+    _print(stderr, text)
 
 
 def warn(text: str) -> None:
-    stderr.print(Text.assemble(("warning: ", "yellow"), printable(text)), soft_wrap=True)
+    _print(stderr, text, "warning: ", "yellow")
 
 
 def error(text: str) -> None:
-    stderr.print(Text.assemble(("error: ", "bold red"), printable(text)), soft_wrap=True)
+    _print(stderr, text, "error: ", "bold red")
 
 
 def result(text: str) -> None:
-    stdout.print(Text(printable(text)), soft_wrap=True)
+    _print(stdout, text)
+
+
+def _print(console: Console, text: str, label: str = "", style: str = "") -> None:
+    text = label + printable(text)
+    if console.is_terminal:
+        text = "\n".join(wrapped(line, console.width) for line in text.split("\n"))
+    styled = Text(text)
+    styled.stylize(style, 0, len(label))
+    console.print(styled, soft_wrap=True)
+
+
+def wrapped(line: str, width: int) -> str:
+    """Broken between words, so that paths stay whole. A command stays on one line, to be copied."""
+    if len(line) <= width or _COMMAND.search(line):
+        return line
+    label = _LABEL.match(line)
+    indent = " " * (label.end() if label else 0)
+    return textwrap.fill(
+        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def duration(seconds: float) -> str:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -5,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from segcli import checkpoint, console
+from segcli.config.model import ModelConfig
 from segcli.training.planning.sweep import combinations
 from tests.conftest import TINY
 
-COMMANDS = ["train", "eval", "export", "predict", "check", "compare", "info"]
+COMMANDS = ["train", "eval", "export", "predict", "tune", "check", "compare", "info"]
 
 
 def test_help_answers_without_torch():
@@ -25,6 +27,7 @@ assert "torch" not in sys.modules
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert all(f"segcli {name}" in finished.stdout for name in COMMANDS)
+    assert "<bool>" not in finished.stdout
 
 
 def test_info_says_which_kernels_run_and_what_a_checkpoint_holds(cli, tiny_run):
@@ -40,6 +43,38 @@ def test_a_missing_model_is_named(cli, command, tmp_path):
     finished = cli(command, tmp_path / "[bold]nothing")
     assert finished.code == 2
     assert "[bold]nothing does not exist" in finished.err and not finished.out
+
+
+def test_long_lines_break_between_words_but_commands_stay_whole():
+    path = "/a/long-path/" * 3
+    assert console.wrapped(f"data    {path} holds ten images", 30).splitlines() == [
+        "data",
+        f"        {path}",
+        "        holds ten images",
+    ]
+    assert "\n" not in console.wrapped(f"  segcli eval {path} --split test", 30)
+
+
+def test_a_terminal_hears_of_a_command_before_torch_loads():
+    script = """
+import sys
+sys.addaudithook(lambda event, arguments: event == "import" and arguments[0] == "torch" and sys.exit(7))
+from segcli.cli import main
+tune = "tune m --class c --recall 1 --out o"
+for command in ("train", "eval m", "predict m i --out o", "export m", "compare m", "info", tune):
+    try:
+        main(command.split())
+    except SystemExit as stop:
+        assert stop.code == 7
+"""
+    environment = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert (finished.returncode, finished.stderr.count("Loading PyTorch")) == (0, 7), finished.stderr
+
+
+def test_another_encoder_is_named():
+    assert ModelConfig("resnet18").title == "resnet18"
+    assert "resnet50" in ModelConfig("resnet18", encoder="resnet50").title
 
 
 def test_users_text_cannot_steer_the_terminal():
@@ -115,7 +150,7 @@ def test_compare_opens_folders_of_runs_and_warns_only_of_other_data(cli, tiny_ru
     saved.config.data.root = None
     checkpoint.save(saved, tmp_path / "sweep/moved" / checkpoint.BEST)
     finished = cli("compare", tmp_path)
-    assert "data.root=null" in finished.out and finished.err == ""
+    assert "data.root=null" in finished.out and "warning" not in finished.err
     saved.spec = replace(saved.spec, fingerprint="other")
     checkpoint.save(saved, tmp_path / "sweep/other" / checkpoint.BEST)
     finished = cli("compare", tmp_path, "--json")

@@ -9,9 +9,9 @@ import pytest
 import typer
 
 import segcli
+from segcli.api import Model
 from segcli.cli.app import app
 from segcli.config import Config, flatten
-from segcli.prediction import Predictor
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 ROOT = Path(__file__).parents[1]
@@ -32,9 +32,12 @@ def python_lines():
         for name in getattr(segcli, module).__all__:
             yield from signature_lines(f"{module}.{name}", getattr(getattr(segcli, module), name))
     yield from signature_lines("backends.use", segcli.backends.use)
-    yield from signature_lines("load", Predictor.load)
-    for name in ("predict", "probabilities"):
-        yield from signature_lines(f"load().{name}", getattr(Predictor, name))
+    yield from signature_lines("load", Model.load)
+    for name in ("train", "check"):
+        yield from signature_lines(name, getattr(segcli, name))
+    yield from (f"python {name}" for name in segcli.__all__ if name.endswith("Error"))
+    for name in ("predict", "probabilities", "objects", "evaluate", "export"):
+        yield from signature_lines(f"load().{name}", getattr(Model, name))
 
 
 def flag_lines(command, path):
@@ -58,24 +61,33 @@ def field_lines(prefix, value):
 
 
 @pytest.fixture(scope="module")
-def surface(cli, tiny_run, tiny_data):
+def surface(cli, tiny_run, tiny_data, tmp_path_factory):
+    model, out = segcli.load(tiny_run), tmp_path_factory.mktemp("surface")
+    goal = ("--class", model.classes[1], "--level", "image", "--recall", 0.5)
+    assert cli("predict", tiny_run, tiny_data / "images", "--out", out, "--objects", "--areas").code == 0
+    tuned = out / "tuned.safetensors"
     outputs = {
-        "eval": cli("eval", tiny_run, "--json").json(),
+        "eval": cli("eval", tiny_run, "--objects", "--json").json(),
+        "tune": cli("tune", tiny_run, *goal, "--out", tuned, "--json").json(),
         "check": cli("check", "--data", tiny_data, "--json").json(),
         "info": cli("info", tiny_run, "--json").json(),
-        "compare": cli("compare", tiny_run, "--json").json(),
+        "compare": cli("compare", tiny_run, tuned, "--json").json(),
         "metrics": json.loads((tiny_run / "metrics.jsonl").read_text().splitlines()[-1]),
     }
     for by_device in ("backends", "reasons"):
         outputs["info"][by_device].pop("mps", None)
-    model = segcli.load(tiny_run)
     return {
         *python_lines(),
-        *(f"python load().{name}" for name in ("classes", "colors") if hasattr(model, name)),
+        *(f"python load().{name}" for name in ("classes", "colors", "path") if hasattr(model, name)),
         *flag_lines(typer.main.get_command(app), "segcli"),
         *(f"key {key}" for key in flatten(Config())),
         *(f"group {file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml")),
         *(line for name, output in outputs.items() for line in field_lines(f"json {name}", output)),
+        *(
+            f"column {table.name} {name}"
+            for table in out.glob("*/*.csv")
+            for name in re.findall(r"\w+", table.read_text().partition("\n")[0])
+        ),
         *(f"file {file.name}" for file in tiny_run.iterdir() if not file.name.startswith(".")),
     }
 

@@ -60,9 +60,12 @@ def _predict_here(arguments: list[str]) -> tuple[float, float]:
     except SystemExit as ended:
         if ended.code:
             raise
+    return time.process_time() - started, peak_gigabytes()
+
+
+def peak_gigabytes() -> float:
     # Not getrusage, whose peak starts at that of the parent process.
-    kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return time.process_time() - started, int(kilobytes) * 1024 / 1e9
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
 
 
 def predict(model: Path, image: Path, out: Path, options: list[str]) -> tuple[float, float, np.ndarray]:

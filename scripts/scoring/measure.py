@@ -10,11 +10,12 @@ from tempfile import TemporaryDirectory
 import torch
 
 from scripts.scoring.results import DataSet, Result, Row
-from scripts.scoring.table import SCORES
+from scripts.scoring.table import OBJECT_F1, SCORES
 from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import open_dataset
 from segcli.evaluation import evaluate
+from segcli.evaluation.objects import Matching, ObjectScores
 from segcli.training.learning.learner import cpu_has_bfloat16
 
 PEERS = ("unet", "fpn")
@@ -38,10 +39,15 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
         steps = checkpoint.load(run / checkpoint.LAST).step
     model = peer if row.model in PEERS else checkpoint.load(run).model
     split = "test" if "test" in dataset.splits else "val"
-    found = evaluate(
-        model, dataset.splits[split], dataset.spec, None, device=torch.device("cpu"), boundary=True
-    )
+    images = dataset.splits[split]
+    objects = ObjectScores(images, Matching())
+    observe = objects.add if data_set.objects else None
+    found = evaluate(model, images, dataset.spec, None, device=torch.device("cpu"), observe=observe)
     scores = {name: round(getattr(found, name), 4) for name in SCORES}
+    if data_set.objects:
+        scores[OBJECT_F1] = round(
+            objects.of_class(dataset.spec.classes.index(data_set.objects))["objects"]["f1"], 4
+        )
     name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
     cpu = f"{name} with {vectors}{' and bfloat16' * cpu_has_bfloat16()}, {torch.get_num_threads()} threads"
     return Result(row.name, seed, cpu, torch.__version__.partition("+")[0], steps, peak_gb, split, scores)

@@ -14,6 +14,7 @@ class DataSet:
     folder: str
     settings: list[str] = field(default_factory=list)
     every: int = 1  # Above 1, only every such training image is kept, and no validation split.
+    objects: str | None = None  # the class whose object F1 is scored too
 
 
 @dataclass(frozen=True)

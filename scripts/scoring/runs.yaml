@@ -3,7 +3,7 @@ sets:
   CamVid: {folder: camvid, settings: [data=camvid]}
   CamVid-10: {folder: camvid, every: 37, settings: [data=camvid, data.val_share=0]}
   leaves: {folder: leaves}
-  pores: {folder: pores}
+  pores: {folder: pores, objects: defect}
   membrane: {folder: membrane}
 runs:
   - {data: CamVid, model: dinov2, time: 10m, seeds: [0, 1, 2]}

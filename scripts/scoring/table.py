@@ -8,11 +8,12 @@ from scripts.scoring.results import Result, Row
 PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
 START, END = "<!-- scripts/accuracy writes this table -->\n", "<!-- end of the table -->\n"
 SCORES = {"mean_iou": "mIoU", "pixel_accuracy": "G", "mean_accuracy": "C", "boundary_f1": "BF"}
+OBJECT_F1 = "object_f1"
 
 
 def table(rows: list[Row], results: list[Result]) -> str:
     """A line for each row that has been measured, with the means over its seeds."""
-    header = ["Data", "Model", "Time", "Seeds", "Steps", *SCORES.values(), "GB", "Machine"]
+    header = ["Data", "Model", "Time", "Seeds", "Steps", *SCORES.values(), "OF", "GB", "Machine"]
     lines = [_line(header), "|---|---|" + "--:|" * (len(header) - 3) + "---|"]
     machines: dict[str, str] = {}
     for row in rows:
@@ -26,7 +27,7 @@ def table(rows: list[Row], results: list[Result]) -> str:
             row.time,
             str(len(runs)),
             f"{fmean(run.steps for run in runs):,.0f}",
-            *(_score(runs, name) for name in SCORES),
+            *(_score(runs, name) for name in (*SCORES, OBJECT_F1)),
             f"{max(peaks):.1f}" if peaks else "",
             letter,
         ]

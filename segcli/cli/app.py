@@ -1,7 +1,7 @@
 """The commands, put together."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,12 +13,15 @@ from segcli.cli.export import export_checkpoint
 from segcli.cli.info import info
 from segcli.cli.predict import predict
 from segcli.cli.train import refuse_settings_as_flags, train
+from segcli.cli.tune import tune
+
+HELP = ["-h", "--help"]
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": HELP},
 )
 export = typer.Typer(
     no_args_is_help=True, help="Write a model as ONNX, pt2 or safetensors, and verify the file."
@@ -28,6 +31,7 @@ export.command("checkpoint")(export_checkpoint)
 app.command()(train)
 app.command()(check)
 app.command("eval")(evaluate)
+app.command()(tune)
 app.command()(predict)
 app.command()(compare)
 app.command()(info)
@@ -47,6 +51,17 @@ def _top(
     ] = False,
 ) -> None:
     """From a folder of images and masks to a trained, measured, deployable segmentation model."""
+
+
+def command_line() -> Any:
+    """The app, ready to call. Typer would show `<bool>` beside each flag, as if it took a value."""
+    commands: list[Any] = [top := typer.main.get_command(app)]
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+        for parameter in command.get_params(command.context_class(command, help_option_names=HELP)):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+    return top
 
 
 def spell_out(arguments: Sequence[str]) -> list[str]:

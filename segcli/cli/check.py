@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Table
@@ -18,7 +18,6 @@ from segcli.files import expand_home
 
 if TYPE_CHECKING:
     from segcli.data import Dataset
-    from segcli.data.notes import Notes
 
 _MOST_ROWS = 40
 
@@ -43,6 +42,7 @@ def check(
     from segcli.data.dataset import inspect
     from segcli.data.notes import Notes
     from segcli.data.preview import check_preview_path, write_preview
+    from segcli.data.summary import summary
 
     try:
         if preview is not None:
@@ -51,7 +51,7 @@ def check(
     except UserError as error:
         dataset, notes = None, Notes(problems=[str(error)])
     if as_json:
-        print(json.dumps(_to_json(dataset, notes, list_files), indent=2))
+        print(json.dumps(summary(dataset, notes, list_files), indent=2))
     elif dataset is not None and list_files:
         for name, split in dataset.splits.items():
             for file in split.names:
@@ -67,28 +67,6 @@ def check(
     if not as_json and not list_files:
         source = ["--data", str(data)] if data else []
         console.result(f"\nReady to train: {command('train', *source, *(overrides or []))}")
-
-
-def _to_json(dataset: Dataset | None, notes: Notes, list_files: bool) -> dict[str, Any]:
-    """The same fields whether or not the data could be read."""
-    return {
-        "layout": dataset.layout if dataset else None,
-        "channels": dataset.spec.channels if dataset else None,
-        "classes": dataset.spec.classes if dataset else [],
-        "colors": dataset.spec.colors if dataset else [],
-        "splits": {
-            name: {
-                "images": len(split),
-                "pixels": split.class_pixels.sum(0).tolist(),
-                "ignored": int(split.ignored.sum()),
-                **({"files": split.names} if list_files else {}),
-            }
-            for name, split in (dataset.splits if dataset else {}).items()
-        },
-        "guesses": notes.guesses,
-        "warnings": notes.warnings,
-        "problems": notes.problems,
-    }
 
 
 def _sizes(dataset: Dataset) -> str:

@@ -7,21 +7,36 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.table import Table
-from rich.text import Text
 
 from segcli import console
-from segcli.cli.predict import Flip, Scales, Tile, parse_scales
+from segcli.cli.predict import (
+    OBJECTS_PANEL,
+    Flip,
+    MinArea,
+    PixelSize,
+    Scales,
+    SplitTouching,
+    Tile,
+    parse_scales,
+)
+from segcli.cli.tables import print_table
 from segcli.errors import UserError
 from segcli.files import expand_home
 
 if TYPE_CHECKING:
     from segcli.evaluation.job import Outcome
+    from segcli.evaluation.objects import ObjectScores
 
 
 # What the start of each kind of file holds when segcli wrote it.
 _SIGNATURES = {".csv": b'"image","pixels","loss"', ".html": b'<meta name="generator" content="segcli">'}
+
+MatchIou = Annotated[
+    float | None,
+    typer.Option(
+        metavar="0.25", help="The overlap at which an object counts as found.", rich_help_panel=OBJECTS_PANEL
+    ),
+]
 
 
 class MaskValues(StrEnum):
@@ -60,29 +75,40 @@ def evaluate(
             metavar="KIND", help="What a folder of predicted masks holds: indices, colors or labels."
         ),
     ] = MaskValues.auto,
+    objects: Annotated[
+        bool, typer.Option("--objects", help="Count found, missed and false objects too.")
+    ] = False,
+    pixel_size: PixelSize = None,
+    min_area: MinArea = None,
+    split_touching: SplitTouching = False,
+    match_iou: MatchIou = None,
     tile: Tile = None,
     flip: Flip = False,
     scales: Scales = "1",
 ) -> None:
     """Score a model, or masks that any tool predicted, on labelled images."""
+    console.starting()
     from segcli.evaluation import job
     from segcli.prediction import Options
 
     per_image, report = _output("--per-image", per_image, ".csv"), _output("--report", report, ".html")
     options = Options(tile, flip, parse_scales(scales))
+    matching = job.matching_for(objects, pixel_size, min_area, split_touching, match_iou)
     outcome = job.run(
-        job.Request(expand_home(model), data, split, overrides or [], options, mask_values.value)
+        job.Request(expand_home(model), data, split, overrides or [], options, mask_values.value, matching)
     )
-    if as_json:
-        print(json.dumps({"split": outcome.split_name, **outcome.evaluation.to_json()}, allow_nan=False))
-    else:
+    if not as_json:
         _print_scores(outcome)
+        if outcome.objects is not None:
+            _print_objects(outcome.objects)
     if per_image is not None:
         job.write_image_scores(per_image, outcome.evaluation)
         console.note(f"Wrote {per_image}")
     if report is not None:
         _write_report(report, expand_home(model), outcome)
         console.note(f"Wrote {report}")
+    if as_json:  # Last, since a failure prints JSON of its own.
+        print(json.dumps(outcome.to_json(), allow_nan=False))
 
 
 def _output(flag: str, path: Path | None, suffix: str) -> Path | None:
@@ -116,28 +142,84 @@ def _print_scores(outcome: "Outcome") -> None:
     from segcli.evaluation.scores import percent
 
     evaluation = outcome.evaluation
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column("Class", overflow="fold")
-    for heading in ("IoU", "Accuracy", "Precision", "Dice", "Pixels"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for row in evaluation.class_rows():
-        scores = (percent(row[field]) for field in ("iou", "accuracy", "precision", "dice"))
-        table.add_row(Text(console.printable(row["name"])), *scores, f"{row['pixels']:,}")
     console.result(f"Split {outcome.split_name}, {counted(len(evaluation.images), 'image')}, in percent\n")
-    console.stdout.print(table)
+    scores = ("iou", "accuracy", "precision", "dice")
+    print_table(
+        ("Class", "IoU", "Recall", "Precision", "Dice", "Pixels"),
+        (
+            (title, *(percent(row[score]) for score in scores), row["pixels"])
+            for title, row in zip(outcome.split.spec.titles, evaluation.class_rows(), strict=True)
+        ),
+    )
 
     interval = evaluation.mean_iou_interval()
     spread = f"  (95% interval {percent(interval[0])} to {percent(interval[1])})" if interval else ""
     console.result(f"\nMean IoU        {percent(evaluation.mean_iou):>5}{spread}")
     console.result(f"Pixel accuracy  {percent(evaluation.pixel_accuracy):>5}")
-    console.result(f"Class accuracy  {percent(evaluation.mean_accuracy):>5}")
+    console.result(f"Class accuracy  {percent(evaluation.mean_accuracy):>5}  (the mean of the recalls)")
     console.result(f"Boundary F1     {percent(evaluation.boundary_f1):>5}")
     if math.isfinite(evaluation.loss):
         console.result(f"Loss            {evaluation.loss:.3f}")
 
 
+def _print_objects(scores: "ObjectScores") -> None:
+    from segcli.evaluation.scores import percent, percent_range
+
+    if not (rows := scores.rows()):
+        console.result("\nNeither the labels nor the prediction hold any object.")
+        return
+    for level, heading in (
+        ("objects", f"Objects, found at an IoU of {scores.matching.least_iou:g} or more"),
+        ("images", "Images, found if any object of the class is predicted"),
+    ):
+        console.result(f"\n{heading}\n")
+        print_table(
+            ("Class", "True", "Found", "Missed", "False", "Recall", "95% range", "Precision", "F1"),
+            (
+                (
+                    row["name"],
+                    *(row[level][count] for count in ("truth", "found", "missed", "false")),
+                    percent(row[level]["recall"]),
+                    percent_range(row["recall_interval"][level]),
+                    *(percent(row[level][score]) for score in ("precision", "f1")),
+                )
+                for row in rows
+            ),
+        )
+    console.result("\nErrors in amount\n")
+    print_table(
+        ("Class", "Count, per image", "Count, in all", "Area, in all"),
+        (
+            (
+                row["name"],
+                f"±{row['count_error']:.1f}",
+                *(
+                    "n/a" if row[bias] is None else f"{row[bias]:+.1%}"
+                    for bias in ("count_bias", "area_bias")
+                ),
+            )
+            for row in rows
+        ),
+    )
+    console.result("\nMisses by size\n")
+    print_table(
+        ("Class", "Pixels", "True", "Missed", "Percent"),
+        (
+            (
+                "" if place else row["name"],
+                f"{size['from_pixels']:,}–{size['to_pixels']:,}",
+                size["truth"],
+                size["missed"],
+                percent(size["missed"] / size["truth"]),
+            )
+            for row in rows
+            for place, size in enumerate(row["missed_by_size"])
+        ),
+    )
+
+
 def _write_report(path: Path, model: Path, outcome: "Outcome") -> None:
-    from segcli.report import read_history, render_examples, write_report
+    from segcli.report import read_history, render_examples, render_misses, write_report
 
     evaluation, spec = outcome.evaluation, outcome.split.spec
     run = model if model.is_dir() else model.parent
@@ -148,6 +230,8 @@ def _write_report(path: Path, model: Path, outcome: "Outcome") -> None:
         history=[] if outcome.step is None else read_history(run / "metrics.jsonl"),
         evaluation=evaluation,
         examples=render_examples(evaluation, outcome.split, spec, outcome.predict),
+        objects=outcome.objects,
+        misses=render_misses(outcome.objects, outcome.predict) if outcome.objects else [],
         title=f"Evaluation of {model.resolve().name}",
         split=outcome.split_name,
         step=outcome.step,

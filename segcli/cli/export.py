@@ -43,6 +43,7 @@ def export_checkpoint(
 ) -> None:
     """Write a model as ONNX, pt2 or weights, and check the file against the checkpoint."""
     fixed_size = None if size is None else _parse_size(size)
+    console.starting()
 
     from segcli import checkpoint
     from segcli.export import export

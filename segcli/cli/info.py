@@ -19,6 +19,7 @@ def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show versions, devices, which kernels run and why, and what a checkpoint holds."""
+    console.starting()
     facts = _installation()
     if model is not None:
         facts["model"] = _model(model)
@@ -38,13 +39,17 @@ def info(
         )
         rows |= {
             "file": f"{found['path']} (format {found['format']}, from segcli {found['version']})",
-            "model": f"{found['name']}, {found['parameters']:,} parameters, "
+            "model": f"{found['title']}, {found['parameters']:,} parameters, "
             f"{found['channels']}-channel input",
             "classes": ", ".join(found["classes"]),
             "data": found["config"]["data"]["root"] or "built-in shapes",
             "step": f"{found['step']}{', resumable' if found['resumable'] else ''}",
             "validation": scores or "none at this step",
         }
+        if found["thresholds"]:
+            rows["thresholds"] = ", ".join(
+                f"{name} {value:.5g}" for name, value in found["thresholds"].items()
+            )
     for name, text in rows.items():
         console.result(f"{name:<13}{text}")
 
@@ -81,11 +86,13 @@ def _model(path: Path) -> dict[str, Any]:
         "format": saved.format,
         "version": saved.version,
         "name": saved.config.model.name,
+        "title": saved.config.model.title,
         "parameters": sum(parameter.numel() for parameter in saved.model.parameters()),
         "channels": saved.spec.channels,
         "classes": list(saved.spec.classes),
         "step": saved.step,
         "resumable": saved.progress is not None,
         "scores": saved.scores,
+        "thresholds": saved.thresholds,
         "config": asdict(saved.config),
     }

@@ -1,8 +1,9 @@
 """`segcli predict`, and the prediction options that `segcli eval` shares."""
 
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,7 +11,11 @@ from segcli import console
 from segcli.errors import JobError, UserError
 from segcli.files import expand_home
 
+if TYPE_CHECKING:
+    from segcli.prediction.job import Outcome
+
 _HOW, _EXTRAS = "How to predict", "Extra files, each in its own sub-folder"
+OBJECTS_PANEL = "What counts as an object"
 
 Tile = Annotated[
     int | None,
@@ -24,6 +29,34 @@ Flip = Annotated[bool, typer.Option("--flip", help="Average with the mirror imag
 Scales = Annotated[
     str, typer.Option(metavar="LIST", help="Average over sizes, such as 0.75,1,1.25.", rich_help_panel=_HOW)
 ]
+PixelSize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="0.5um",
+        help="A pixel's side. By default, the file's own calibration.",
+        rich_help_panel=OBJECTS_PANEL,
+    ),
+]
+MinArea = Annotated[
+    str | None,
+    typer.Option(
+        metavar="AREA",
+        help="Drop smaller objects: 20px, 5um2, or a number in the image's unit.",
+        rich_help_panel=OBJECTS_PANEL,
+    ),
+]
+SplitTouching = Annotated[
+    bool,
+    typer.Option(
+        "--split-touching", help="Separate round objects that touch.", rich_help_panel=OBJECTS_PANEL
+    ),
+]
+
+
+class Annotations(StrEnum):
+    labelme = "labelme"
+    coco = "coco"
+    geojson = "geojson"
 
 
 def parse_scales(text: str) -> tuple[float, ...]:
@@ -39,13 +72,27 @@ def _extra(flag: str, description: str) -> typer.models.OptionInfo:
 
 def predict(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder, checkpoint or ONNX export.")],
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT", help="Images, folders or quoted globs.")],
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT", help="Images, stacks, videos, folders or quoted globs.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the masks.")],
-    overlays: Annotated[bool, _extra("--overlays", "Each image tinted with its classes' colours.")] = False,
+    overlays: Annotated[
+        bool, _extra("--overlays", "Each image with its classes tinted and outlined.")
+    ] = False,
     confidence: Annotated[bool, _extra("--confidence", "The top probability, as a grey image.")] = False,
     probabilities: Annotated[bool, _extra("--probabilities", "A K×H×W float32 .npy array.")] = False,
     areas: Annotated[bool, _extra("--areas", "A CSV of each class's pixels in each image.")] = False,
     geotiff: Annotated[bool, _extra("--geotiff", "A GeoTIFF's mask, with its geo-reference.")] = False,
+    objects: Annotated[
+        bool, _extra("--objects", "CSVs of each object's size, and each image's count.")
+    ] = False,
+    annotations: Annotated[
+        list[Annotations] | None,
+        typer.Option(metavar="FORM", help="Outlines: labelme, coco or geojson.", rich_help_panel=_EXTRAS),
+    ] = None,
+    pixel_size: PixelSize = None,
+    min_area: MinArea = None,
+    split_touching: SplitTouching = False,
     tile: Tile = None,
     flip: Flip = False,
     scales: Scales = "1",
@@ -62,8 +109,10 @@ def predict(
         ),
     ] = None,
 ) -> None:
-    """Write a mask for each image."""
+    """Write a mask for each image, and on request its objects and their outlines."""
+    console.starting()
     from segcli.data.notes import counted
+    from segcli.objects import ObjectRules
     from segcli.prediction import Options, open_model
     from segcli.prediction.destination import Destination
     from segcli.prediction.job import predict_files
@@ -73,14 +122,39 @@ def predict(
         "confidence": confidence,
         "probabilities": probabilities,
         "geotiff": geotiff,
+        "areas": areas,
+        "objects": objects,
+        **{form.value: True for form in annotations or []},
     }
-    destination = Destination(expand_home(out), frozenset(kind for kind in wanted if wanted[kind]), areas)
+    destination = Destination(expand_home(out), frozenset(kind for kind in wanted if wanted[kind]))
+    rules = ObjectRules.parse(pixel_size, min_area, split_touching)
+    if rules != ObjectRules() and not destination.needs_objects:
+        raise UserError(
+            "--pixel-size, --min-area and --split-touching apply to objects, and leave the mask as it is. "
+            "Add --objects or --annotations."
+        )
     segmenter = open_model(expand_home(model), device, Options(tile, flip, parse_scales(scales)))
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
-    outcome = predict_files(segmenter, inputs, destination)
+    outcome = predict_files(segmenter, inputs, destination, rules)
     if outcome.masks:
         console.result(f"Wrote {counted(outcome.masks, 'mask')} to {out}")
+        if objects:
+            _sum_up_objects(outcome, out)
+        for form in dict.fromkeys(annotations or []):
+            console.result(f"Wrote their outlines to {out / form.value}")
     if failed := outcome.bad_inputs + outcome.out_of_memory:
         failure = JobError if outcome.out_of_memory else UserError
-        raise failure(f"{failed} of the {outcome.masks + failed} inputs failed; each is named above.")
+        raise failure(f"{failed} of the {outcome.inputs} inputs failed; each is named above.")
+
+
+def _sum_up_objects(outcome: "Outcome", out: Path) -> None:
+    from segcli.data.notes import counted, some
+
+    classes = some((f"{name} {count:,}" for name, count in outcome.objects.most_common()), 12)
+    total = counted(outcome.objects.total(), "object")
+    console.result(f"Wrote {total} to {out / 'objects'}" + f": {classes}" * bool(classes))
+    sizes = (f"{counted(count, 'image')} in {size}" for size, count in outcome.pixel_sizes.most_common())
+    console.result(f"Measured {some(sizes, 4)}")
+    if len(outcome.units) > 1:
+        console.warn(f"The rows differ in their unit ({some(sorted(outcome.units))}), so mind that column.")

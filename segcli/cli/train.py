@@ -3,7 +3,7 @@
 import inspect
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -14,6 +14,7 @@ import typer
 from segcli import console
 from segcli.cli.common import command
 from segcli.cli.compare import compare
+from segcli.cli.tables import print_table
 from segcli.config.cards import DEFAULT_MODEL, DEFAULT_MODEL_WITH_DATA, cards
 from segcli.errors import JobError, UserError
 from segcli.files import expand_home
@@ -57,6 +58,12 @@ def train(
     multirun: Annotated[
         bool, typer.Option("--multirun", "-m", help="Run every combination of KEY=a,b and rank the results.")
     ] = False,
+    folds: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Cross-validate: train N runs, each for --time, and score every image."
+        ),
+    ] = None,
 ) -> None:
     """Train a model, and write its checkpoints, metrics and report to a run folder."""
     started = monotonic()
@@ -66,10 +73,15 @@ def train(
     if init is not None:
         settings.append(f"train.init='{expand_home(init).resolve()}'")
     alone = launch.process_count() == 1
-    if multirun and (devices > 1 or not alone):
-        raise UserError("A sweep runs in one process. Leave out --devices or torchrun, or run each alone.")
+    if (multirun or folds is not None) and (devices > 1 or not alone):
+        raise UserError(
+            "Sweeps and folds run in one process. Leave out --devices or torchrun, or run each alone."
+        )
+    if folds is not None:
+        _check_folds(folds, multirun, settings, config)
     if devices > 1 and launch.by_torchrun():
         raise UserError("torchrun starts the processes itself. Use its --nproc-per-node, not --devices.")
+    console.starting()
     if alone and not multirun and not resume:
         _check_early(settings, config, data)
     if devices > 1:
@@ -80,7 +92,10 @@ def train(
 
     request = Request(settings, config, data, out and expand_home(out), resume)
     try:
-        stopped_by = _sweep(request) if multirun else _train_once(request, started)
+        if folds is not None:
+            stopped_by = _cross_validate(request, folds)
+        else:
+            stopped_by = _sweep(request) if multirun else _train_once(request, started)
     except Interrupted as interruption:
         stopped_by = interruption.signal
         if os.environ.get("RANK", "0") == "0":
@@ -116,6 +131,23 @@ def _check_early(settings: Sequence[str], file: Path | None, data: Path | None) 
         hub.check_early(config.model)
 
 
+def _check_folds(folds: int, multirun: bool, settings: Sequence[str], file: Path | None) -> None:
+    from segcli.config.layers import given_layers, given_value
+
+    if folds < 2:
+        raise UserError(f"--folds is {folds}. Give 2 or more; 5 is usual.")
+    if multirun:
+        raise UserError("--folds cross-validates one choice of settings. Leave out --multirun.")
+    layers = given_layers(settings, file, None)
+    for key in ("data.fold", "data.val_share"):
+        if given_value(layers, key) is not None:
+            raise UserError(f"--folds chooses the validation images itself. Leave out {key}.")
+    if given_value(given_layers(settings, None, None), "data.folds") is not None:
+        raise UserError("--folds sets data.folds. Leave that out.")
+    if start := given_value(layers, "train.init"):
+        console.warn(f"If {start} was trained on some of these images, the folds' scores will be too good.")
+
+
 def _flags(**paths: Path | None) -> list[str]:
     return [f"--{name}={path}" for name, path in paths.items() if path is not None]
 
@@ -133,22 +165,65 @@ def _train_once(request: "Request", started: float) -> int:
 
 
 def _sweep(request: "Request") -> int:
+    from segcli.training.planning.sweep import combinations
+
+    return _train_each(
+        request, combinations(request.overrides), "sweep", ["-m"], lambda _, runs: compare(runs)
+    )
+
+
+def _cross_validate(request: "Request", folds: int) -> int:
+    def sum_up(folder: Path, runs: list[Path]) -> None:
+        if len(runs) == folds:
+            _show_folds(folder, runs, [each for each in request.overrides if each.startswith("device=")])
+
+    choices = {
+        f"fold-{fold}": [*request.overrides, f"data.folds={folds}", f"data.fold={fold}"]
+        for fold in range(folds)
+    }
+    return _train_each(request, choices, "folds", ["--folds", str(folds)], sum_up)
+
+
+def _show_folds(folder: Path, runs: list[Path], settings: list[str]) -> None:
+    from segcli.evaluation.scores import percent, percent_range
+    from segcli.evaluation.several_runs import FOLDS_FILE, pool_folds
+
+    result = pool_folds(folder, runs, settings)
+    print_table(
+        ("Run", "Images", "mIoU"), ((f["run"], f["images"], percent(f["mean_iou"])) for f in result["folds"])
+    )
+    console.result("")
+    print_table(("Class", "IoU"), ((row["name"], percent(row["iou"])) for row in result["classes"]))
+    console.result(
+        f"\nCross-validated mIoU: {percent(result['mean_iou'])} over all {result['images']} images "
+        f"(95% interval {percent_range(result['mean_iou_interval'])}). "
+        f"The folds' standard deviation is {percent(result['mean_iou_deviation'])}."
+    )
+    console.result(f"Wrote {folder / FOLDS_FILE}")
+    console.result("For one model of all these images, train without --folds and with data.val_share=0.")
+
+
+def _train_each(
+    request: "Request",
+    choices: dict[str, list[str]],
+    kind: str,
+    own_flags: list[str],
+    sum_up: Callable[[Path, list[Path]], None],
+) -> int:
+    """Trains each choice of settings in a sub-folder of its name. Returns as `_train_once` does."""
     from segcli.training import job
-    from segcli.training.planning import sweep
     from segcli.training.recording import run_folder
 
-    requests = {
-        name: replace(request, overrides=s) for name, s in sweep.combinations(request.overrides).items()
-    }
+    requests = {name: replace(request, overrides=settings) for name, settings in choices.items()}
     for each in requests.values():
         each.new_run()  # a mistake in the last combination should not show up hours later
     if request.out is None and request.resume:
-        raise UserError("Resuming needs the sweep's folder: give --out.")
+        raise UserError(f"Resuming needs the folder of the {kind}: give --out.")
     if request.out is not None and not request.resume:
         run_folder.require_unused(request.out)
-    folder = request.out or run_folder.unused_path("sweep")
+    folder = request.out or run_folder.unused_path(kind)
     flags = _flags(data=request.data_dir, config=request.file, out=folder)
-    again = command("train", "-m", *flags, "--resume", *request.overrides)
+    again = command("train", *own_flags, *flags, "--resume", *request.overrides)
     finished: list[Path] = []
     for number, (name, each) in enumerate(requests.items(), 1):
         varied = [setting for setting in each.overrides if setting not in request.overrides]
@@ -156,7 +231,7 @@ def _sweep(request: "Request") -> int:
         try:
             outcome = job.train(replace(each, out=folder / name))
         except Interrupted as interruption:
-            console.note(f"Stopped. Continue the sweep with:\n  {again}")
+            console.note(f"Stopped. Continue the {kind} with:\n  {again}")
             return interruption.signal
         except (UserError, JobError) as error:
             if number == 1 and isinstance(error, UserError):
@@ -165,11 +240,11 @@ def _sweep(request: "Request") -> int:
             continue
         if outcome.stopped_by:
             step = outcome.progress.step
-            console.note(f"Stopped and saved at step {step}. Continue the sweep with:\n  {again}")
+            console.note(f"Stopped and saved at step {step}. Continue the {kind} with:\n  {again}")
             return outcome.stopped_by
         finished.append(outcome.path)
     if finished:
-        compare(finished)
+        sum_up(folder, finished)
     if len(finished) < len(requests):
         raise JobError(f"{len(requests) - len(finished)} of the {len(requests)} runs failed; see above.")
     return 0

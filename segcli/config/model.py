@@ -51,6 +51,12 @@ class ModelConfig:
         return cards()[self.name]
 
     @property
+    def title(self) -> str:
+        """The name, with the encoder where that is not the one that the name promises."""
+        usual = self.encoder == self.card.defaults.get("encoder")
+        return self.name if usual else f"{self.name} with the encoder {self.encoder}"
+
+    @property
     def pooling(self) -> tuple[int, int, int]:
         """Window, stride and padding, with the automatic values worked out."""
         window = self.pool_window

@@ -70,13 +70,20 @@ def parse_yaml(source: str | bytes) -> Any:
 
 def as_typed(value: Any) -> str:
     """A setting's value as the command line takes it."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return f"[{','.join(map(_as_entry, value))}]"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_as_entry(key)}: {_as_entry(item)}" for key, item in value.items()) + "}"
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)
+
+
+def as_overrides(settings: Mapping[str, Any]) -> list[str]:
+    """Settings from Python, as the command line takes them."""
+    if not isinstance(settings, Mapping):
+        raise UserError(f"The settings are {settings!r}. Give a dict, such as {{'train.crop': 224}}.")
+    return [f"{key}={as_typed(value)}" for key, value in settings.items()]
 
 
 def _as_entry(value: Any) -> str:

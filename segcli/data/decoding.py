@@ -3,6 +3,8 @@
 import io
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +24,12 @@ IMAGE_SUFFIXES = LOSSY_SUFFIXES | {
 }
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "TIFF", "AVIF", "TGA")
-_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NUMPY_MAGIC = b"\x93NUMPY"
 _ORIENTATION_TAG = 274
-_NODATA_TAG = 42113
+NODATA_TAG = 42113
+SOFTWARE = "segcli"  # signs the pictures that prediction writes
+_ALPHA_SAMPLES = ((1,), (2,))
 _KEPT_MODES = frozenset({"1", "L", "LA", "P", "RGB", "RGBA", "I", "F"})
 
 
@@ -57,6 +61,12 @@ class Picture:
     """The value that a GeoTIFF states for missing pixels."""
     valid: np.ndarray | None = None
     """H×W, false where a GeoTIFF's own mask says that there is no data."""
+    transparent: np.ndarray | None = None
+    """H×W, true where the picture is wholly transparent."""
+
+
+class StackError(UserError):
+    """The file holds several frames."""
 
 
 def _allow_in_pillow(pixels: int) -> None:
@@ -71,19 +81,24 @@ _allow_in_pillow(MAX_PIXELS)
 def decode(path: str | os.PathLike[str], how: Decoding, content: bytes | None = None) -> Picture:
     """Reads the file, or `content` in its place. Any fault is a UserError that names the file."""
     _allow_in_pillow(how.max_pixels)
+    with naming_faults(path), Path(path).open("rb") if content is None else io.BytesIO(content) as file:
+        head = file.read(26)
+        file.seek(0)
+        if not head:
+            raise UserError("the file is empty. Replace or remove it.")
+        if head[:4] in TIFF_MAGIC:
+            return _decode_tiff(file, how)
+        if head.startswith(_NUMPY_MAGIC) and content is None:
+            return _decode_array(path, how)
+        return _decode_with_pillow(file, how, head)
+
+
+@contextmanager
+def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
-            head = file.read(26)
-            file.seek(0)
-            if not head:
-                raise UserError("the file is empty. Replace or remove it.")
-            if head[:4] in _TIFF_MAGIC:
-                return _decode_tiff(file, how)
-            if head.startswith(_NUMPY_MAGIC) and content is None:
-                return _decode_array(path, how)
-            return _decode_with_pillow(file, how, head)
+        yield
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except UnidentifiedImageError:
         raise UserError(f"{path}: not an image in a known format. Replace or remove it.") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
@@ -96,6 +111,9 @@ def decode(path: str | os.PathLike[str], how: Decoding, content: bytes | None = 
 
 def from_pillow(image: Image.Image, exif: bool) -> Picture:
     image.load()
+    transparent = None
+    if image.has_transparency_data:
+        transparent = np.asarray(image.convert("RGBA").getchannel("A")) == 0
     orientation = _orientation(image) if exif else 1
     lossy = image.format in ("JPEG", "MPO", "AVIF")
     if image.mode not in _KEPT_MODES and not image.mode.startswith("I;16"):
@@ -107,7 +125,11 @@ def from_pillow(image: Image.Image, exif: bool) -> Picture:
         palette[: len(entries)] = entries
     pixels = np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
     alpha = image.mode in ("LA", "RGBA")
-    return Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation)
+    picture = Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation)
+    picture.transparent = None if transparent is None else _upright(transparent, orientation)
+    if image.info.get("Software") == SOFTWARE and picture.transparent is not None:
+        picture.valid = ~picture.transparent  # In a predicted mask, it stands for no data.
+    return picture
 
 
 def _orientation(image: Image.Image) -> int:
@@ -128,7 +150,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels
 
 
-def _check_size(height: int, width: int, how: Decoding) -> None:
+def check_size(height: int, width: int, how: Decoding) -> None:
     if height * width > how.max_pixels:
         raise UserError(
             f"{width}×{height} is past the limit of {how.max_pixels:,} pixels. "
@@ -136,8 +158,8 @@ def _check_size(height: int, width: int, how: Decoding) -> None:
         )
 
 
-def _stack_error(pages: int, cure: str = "") -> UserError:
-    return UserError(
+def _stack_error(pages: int, cure: str = "") -> StackError:
+    return StackError(
         f"a stack of {pages} pages, not one image. Save each page as a file. "
         f"In training, you may instead give it a mask with as many pages{cure}."
     )
@@ -149,7 +171,7 @@ def _decode_array(path: str | os.PathLike[str], how: Decoding) -> Picture:
         raise UserError(f"holds {pixels.dtype} of shape {pixels.shape}. Save an H×W array of class values.")
     if pixels.ndim == 3 and pixels.shape[0] < min(pixels.shape[1:]):
         pixels = np.moveaxis(pixels, 0, -1)
-    _check_size(pixels.shape[0], pixels.shape[1], how)
+    check_size(pixels.shape[0], pixels.shape[1], how)
     return Picture(np.array(pixels))
 
 
@@ -159,15 +181,18 @@ def count_pages(path: str) -> int:
 
     try:
         with tifffile.TiffFile(path) as tiff:
-            if "C" in tiff.series[0].axes:
-                return 1
-            frames: Any = [page.keyframe for page in tiff.pages]
-            return sum(not (frame.is_reduced or frame.is_mask) for frame in frames)
+            return 1 if "C" in tiff.series[0].axes else len(full_pages(tiff))
     except Exception:
         return 1
 
 
-def _decode_with_pillow(file: Any, how: Decoding, head: bytes) -> Picture:
+def full_pages(tiff: Any) -> list[int]:
+    """The places of a TIFF's pages that are neither thumbnails nor masks."""
+    frames = (page.keyframe for page in tiff.pages)
+    return [place for place, frame in enumerate(frames) if not (frame.is_reduced or frame.is_mask)]
+
+
+def open_with_pillow(file: Any, how: Decoding) -> Image.Image:
     # The size is checked below, with a message that names the cure.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     Image.init()
@@ -177,7 +202,12 @@ def _decode_with_pillow(file: Any, how: Decoding, head: bytes) -> Picture:
         raise UserError(
             f"past the limit of {how.max_pixels:,} pixels. Cut it into tiles, or raise data.max_pixels."
         ) from None
-    _check_size(image.height, image.width, how)
+    check_size(image.height, image.width, how)
+    return image
+
+
+def _decode_with_pillow(file: Any, how: Decoding, head: bytes) -> Picture:
+    image = open_with_pillow(file, how)
     # A phone's MPO is a JPEG followed by its previews.
     if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
         raise _stack_error(getattr(image, "n_frames", 1))
@@ -203,11 +233,11 @@ def _decode_tiff(file: Any, how: Decoding) -> Picture:
         page, valid = series.keyframe, None
         if how.page is None:
             alike = [other for other in tiff.series if other.shape == series.shape]
-            if (full_pages := sum(not other.keyframe.is_mask for other in alike)) > 1:
-                raise _stack_error(full_pages)
+            if (stacked := sum(not other.keyframe.is_mask for other in alike)) > 1:
+                raise _stack_error(stacked)
         shape, band_axis = _tiff_axes(series, how)
         height, width = (size for axis, size in enumerate(shape) if axis != band_axis)
-        _check_size(height, width, how)
+        check_size(height, width, how)
         ends = (sum(part) for part in zip(page.dataoffsets, page.databytecounts, strict=False))
         if max(ends, default=0) > tiff.filehandle.size:
             raise ValueError("the pixel data is cut short")
@@ -218,10 +248,15 @@ def _decode_tiff(file: Any, how: Decoding) -> Picture:
         for other in tiff.series[1:] if how.page is None and how.revision > 1 else ():
             if other.keyframe.is_mask and other.shape == (height, width):
                 valid = other.asarray(maxworkers=1) > 0
-        stated = page.tags.valueof(_NODATA_TAG)
+        stated = page.tags.valueof(NODATA_TAG)
         orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1)) if how.exif else 1
     picture.pixels = _upright(picture.pixels, orientation)
     picture.orientation = orientation
+    if picture.pixels.ndim == 3 and tuple(page.extrasamples) in _ALPHA_SAMPLES:
+        alpha = picture.pixels[:, :, -1]
+        # Writers also call infrared alpha, but only transparency is mostly all or nothing.
+        if np.mean((alpha == 0) | (alpha == alpha.max())) > 0.9:
+            picture.transparent = alpha == 0
     picture.valid = None if valid is None else _upright(valid, orientation)
     if how.revision > 1 and stated:
         picture.no_data = float(stated)
@@ -278,5 +313,5 @@ def _tiff_colors(pixels: np.ndarray, page: Any) -> Picture:
     elif photometric == "MINISWHITE" and pixels.dtype.kind in "bu" and not page.is_shaped:
         pixels = ~pixels
     elif pixels.dtype.kind in "fi":
-        pixels = _without_no_data(pixels, float(page.tags.valueof(_NODATA_TAG) or "nan"))
+        pixels = _without_no_data(pixels, float(page.tags.valueof(NODATA_TAG) or "nan"))
     return Picture(pixels, lossy=getattr(page.compression, "name", "") in ("JPEG", "OJPEG"))

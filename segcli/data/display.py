@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segcli.data.spec import Color, DataSpec
+from segcli.data.background import background_of
+from segcli.data.spec import IGNORE, Color, DataSpec
 
 _FIRST_COLORS: tuple[Color, ...] = (
     (40, 44, 52),
@@ -58,9 +59,20 @@ def to_display(image: Any, spec: DataSpec) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels))
 
 
-def overlay(image: Any, mask: Any, spec: DataSpec, opacity: float = 0.5) -> Image.Image:
-    """The image tinted with its classes' colours. Ignored pixels keep their own."""
+def overlay(image: Any, mask: Any, spec: DataSpec, opacity: float = 0.5, outline: int = 0) -> Image.Image:
+    """The image tinted with its classes' colours. Ignored pixels keep their own.
+
+    Outlines are so many pixels wide. They lie around objects and not on them, so that tiny ones stay visible.
+    """
     shown, classes = to_display(image, spec), _array(mask).astype(np.int32)
+    weight = (classes >= 0) * np.uint8(round(opacity * 255))
+    if outline:
+        from scipy.ndimage import maximum_filter
+
+        objects = np.where(classes == background_of(spec), IGNORE, classes)
+        nearest = maximum_filter(objects, 2 * outline + 1)
+        # Between two objects there is no room for a line, so the edge of one becomes opaque.
+        weight[(nearest != objects) & (classes >= 0)] = 255
+        classes = np.where((objects == IGNORE) & (weight == 255), nearest, classes)
     tint = Image.fromarray(np.array(spec.colors, np.uint8)[classes.clip(0)])
-    weight = Image.fromarray((classes >= 0) * np.uint8(round(opacity * 255)))
-    return Image.composite(tint, shown, weight)
+    return Image.composite(tint, shown, Image.fromarray(weight))

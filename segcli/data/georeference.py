@@ -1,5 +1,6 @@
 """Where an image lies on the map, from its GeoTIFF tags or its world file."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,8 @@ class Georeference:
 
 def world_file(image: str) -> str | None:
     path = Path(image)
+    if not path.suffix:
+        return None
     suffixes = (path.suffix[:2] + path.suffix[-1:] + "w", path.suffix + "w", ".wld")
     candidates = (path.with_suffix(case(suffix)) for suffix in suffixes for case in (str.lower, str.upper))
     return next((str(candidate) for candidate in candidates if candidate.is_file()), None)
@@ -37,8 +40,14 @@ def georeference(image: str) -> Georeference | None:
 
     tags = {}
     if image.lower().endswith((".tif", ".tiff")):
-        with tifffile.TiffFile(image) as tiff:
-            tags = tiff.geotiff_metadata or {}
+        with suppress(tifffile.TiffFileError), tifffile.TiffFile(image) as tiff:
+            # The tags that place an image also come without the keys that name its system.
+            tags = {
+                tag.name.removesuffix("Tag"): tag.value
+                for tag in tiff.pages.first.tags
+                if tag.name[:5] == "Model"
+            }
+            tags |= tiff.geotiff_metadata or {}
     code = int(tags.get("ProjectedCSTypeGeoKey") or tags.get("GeographicTypeGeoKey") or 0)
     names_centres = tags.get("GTRasterTypeGeoKey") == 2
     if "ModelTransformation" in tags:

@@ -96,7 +96,7 @@ def check_depth(dtype: str, spec: DataSpec, source: object) -> None:
         )
 
 
-def _for_model(picture: Picture, spec: DataSpec, source: object) -> Tensor:
+def for_model(picture: Picture, spec: DataSpec, source: object) -> Tensor:
     pixels = bands_of(picture, spec.channels)
     conformed = conform_bands(pixels, spec, source)
     check_depth(pixels.dtype.name, spec, source)
@@ -111,27 +111,28 @@ def to_tensor(pixels: np.ndarray) -> Tensor:
 
 def read_image(path: str | os.PathLike[str], spec: DataSpec) -> Tensor:
     """The file as a C×H×W tensor at its own size, read as the training images were."""
-    return _for_model(decode(path, decoding_for(spec)), spec, path)
+    return for_model(decode(path, decoding_for(spec)), spec, path)
 
 
 def conform(image: Any, spec: DataSpec) -> Tensor:
     """As `read_image`, for a Pillow image, an H×W or H×W×C array, or a C×H×W tensor."""
+    return for_model(as_picture(image, spec), spec, "The image")
+
+
+def as_picture(image: Any, spec: DataSpec) -> Picture:
     if isinstance(image, Image.Image):
-        picture = from_pillow(image, spec.exif)
-    else:
-        is_tensor = hasattr(image, "detach")
-        pixels = image.detach().cpu().numpy() if is_tensor else np.asarray(image)
-        if pixels.ndim not in (2, 3) or pixels.size == 0 or pixels.dtype.kind not in "biuf":
-            raise UserError(
-                "An image must be an H×W or H×W×C array of numbers, "
-                f"not {pixels.dtype} of shape {pixels.shape}."
-            )
-        if pixels.ndim == 3:
-            first, last = (convertible(pixels.shape[axis], spec.channels) for axis in (0, 2))
-            if first and (is_tensor or not last):
-                pixels = pixels.transpose(1, 2, 0)
-        picture = Picture(pixels)
-    return _for_model(picture, spec, "The image")
+        return from_pillow(image, spec.exif)
+    is_tensor = hasattr(image, "detach")
+    pixels = image.detach().cpu().numpy() if is_tensor else np.asarray(image)
+    if pixels.ndim not in (2, 3) or pixels.size == 0 or pixels.dtype.kind not in "biuf":
+        raise UserError(
+            f"An image must be an H×W or H×W×C array of numbers, not {pixels.dtype} of shape {pixels.shape}."
+        )
+    if pixels.ndim == 3:
+        first, last = (convertible(pixels.shape[axis], spec.channels) for axis in (0, 2))
+        if first and (is_tensor or not last):
+            pixels = pixels.transpose(1, 2, 0)
+    return Picture(pixels)
 
 
 def scaled_size(height: int, width: int, scale: float) -> tuple[int, int]:

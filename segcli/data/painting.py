@@ -35,6 +35,10 @@ class Patch:
     layer: float = 0
     """Higher layers lie on top, where the file states an order."""
     remark: str = ""
+    group: object = None
+    """The same for patches that are parts of one object."""
+    one_object: bool = True
+    """False where it may hold many, as a brush's layer does."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,18 @@ class Shapes:
     def read(self, size: Size, how: Decoding) -> RawMask:
         with malformed(self.files[0] + f", image {self.image}" * bool(self.image)):
             return paint(list(self.draw(self.record, size, how)), size)
+
+    def numbers(self, size: Size, how: Decoding) -> np.ndarray:
+        """H×W, with a number for each object in place of its class."""
+        from skimage.measure import label
+
+        patches = [
+            replace(patch, name=str(place) if patch.group is None else repr((patch.name, patch.group)))
+            for place, patch in enumerate(self.draw(self.record, size, how))
+        ]
+        mask = paint(patches, size)
+        holds_many = np.isin(mask.names or [], [patch.name for patch in patches if not patch.one_object])
+        return np.where(holds_many[mask.codes], -label(mask.codes), mask.codes)
 
 
 def paint(patches: Sequence[Patch], size: Size) -> RawMask:
@@ -236,4 +252,4 @@ def cropped(name: str, covered: np.ndarray) -> Patch:
     if not len(rows):
         return Patch(name, np.zeros((0, 0), bool))
     within = covered[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-    return Patch(name, within.copy(), int(rows[0]), int(columns[0]))
+    return Patch(name, within.copy(), int(rows[0]), int(columns[0]), one_object=False)

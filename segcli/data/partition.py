@@ -214,7 +214,7 @@ def _draw(
     if config.fold is not None:
         if len(units) < config.folds:
             raise UserError(
-                f"{counted(len(units), what)} cannot fill {config.folds} folds. Lower data.folds."
+                f"{counted(len(units), what)} cannot fill {config.folds} folds. Lower data.folds or --folds."
             )
         start, end = (len(units) * fold // config.folds for fold in (config.fold, config.fold + 1))
         fold = units[start:end] if in_order else units[config.fold :: config.folds]

@@ -21,16 +21,16 @@ class Scene:
     """Decodes the files once for all of their blocks."""
 
     def __init__(self, pair: FilePair) -> None:
-        self._pair = pair
+        self.pair = pair
         self._decoded: tuple[DataSpec, tuple[np.ndarray, np.ndarray]] | None = None
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         if self._decoded is None or self._decoded[0] != spec:
-            self._decoded = spec, self._pair.arrays(spec)
+            self._decoded = spec, self.pair.arrays(spec)
         return self._decoded[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scene, (self._pair,)
+        return Scene, (self.pair,)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,18 @@ class DataSpec:
     mixed_depths: bool = False
     """Whether 8-bit images were trained on as stored, among deeper ones."""
 
+    @property
+    def titles(self) -> tuple[str, ...]:
+        """The classes for people to read. A bare number would pass for a class's index."""
+        return tuple(
+            name
+            if self.labels.named
+            else f"value {name}"
+            if name.isdigit()
+            else name.replace("#", "colour #")
+            for name in self.classes
+        )
+
     def to_json(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
         fields = asdict(self)

@@ -17,6 +17,8 @@ PIXELS_COUNTED_AT_ONCE = 1 << 22
 
 Comparison = Callable[[int], tuple[Tensor, Tensor, float]]
 """Gives an image's true mask, its predicted mask and its summed loss."""
+Observer = Callable[[int, Tensor, Tensor], object]
+"""Is shown each image's index, its true mask and its predicted mask."""
 
 
 def evaluate(
@@ -29,6 +31,7 @@ def evaluate(
     boundary: bool = True,
     indices: Sequence[int] | None = None,
     advance: Callable[[], object] | None = None,
+    observe: Observer | None = None,
 ) -> Evaluation:
     """Score a model that is on `device`, and leave it in the mode in which it was.
 
@@ -37,7 +40,7 @@ def evaluate(
     with evaluating(model):
         segmenter = Segmenter(Network.from_model(model, device), spec)
         return evaluate_segmenter(
-            segmenter, split, criterion, boundary=boundary, indices=indices, advance=advance
+            segmenter, split, criterion, boundary=boundary, indices=indices, advance=advance, observe=observe
         )
 
 
@@ -49,6 +52,7 @@ def evaluate_segmenter(
     boundary: bool = True,
     indices: Sequence[int] | None = None,
     advance: Callable[[], object] | None = None,
+    observe: Observer | None = None,
 ) -> Evaluation:
     def compare(index: int) -> tuple[Tensor, Tensor, float]:
         image, truth = split.load(index)
@@ -61,7 +65,9 @@ def evaluate_segmenter(
                 loss_sum += float(criterion.pixel_sum(block.logits[None], target[None]))
         return truth, prediction, loss_sum
 
-    return count(compare, split, segmenter.spec, boundary=boundary, indices=indices, advance=advance)
+    return count(
+        compare, split, segmenter.spec, boundary=boundary, indices=indices, advance=advance, observe=observe
+    )
 
 
 def count(
@@ -72,6 +78,7 @@ def count(
     boundary: bool = True,
     indices: Sequence[int] | None = None,
     advance: Callable[[], object] | None = None,
+    observe: Observer | None = None,
 ) -> Evaluation:
     classes = len(spec.classes)
     total = np.zeros((classes, classes), dtype=np.int64)
@@ -91,6 +98,8 @@ def count(
                 boundary_f1=_boundary_f1(truth, prediction) if boundary else math.nan,
             )
         )
+        if observe is not None:
+            observe(index, truth, prediction)
         if advance is not None:
             advance()
     return Evaluation(tuple(spec.classes), total, tuple(images))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from segcli.config.data import DataConfig
 from segcli.data import Dataset, DataSpec, Split, open_dataset
 from segcli.errors import UserError
 from segcli.evaluation.counting import count, evaluate_segmenter
+from segcli.evaluation.objects import Matching, ObjectScores
 from segcli.evaluation.saved_masks import SavedMasks
 from segcli.evaluation.scores import Evaluation
 from segcli.models.loss import Criterion
@@ -32,6 +33,11 @@ class Request:
     overrides: Sequence[str]
     options: Options
     mask_values: str = "auto"
+    matching: Matching | None = None
+    """Given if objects are to be scored too."""
+    boundary: bool = True
+    quiet: bool = False
+    """Leaves out how the data was read, for a caller that opens it many times."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,38 @@ class Outcome:
     predict: Callable[[int, Tensor], Tensor]
     """Gives the predicted mask again, from an image's index and pixels."""
     settings: dict[str, Any]
+    objects: ObjectScores | None = None
     step: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"split": self.split_name, **self.evaluation.to_json()}
+        for index, row in enumerate(fields["classes"]):
+            row |= self.objects.of_class(index) if self.objects else {}
+        return fields
+
+
+def matching_for(
+    objects: bool,
+    pixel_size: str | None,
+    min_area: str | float | None,
+    split_touching: bool,
+    match_iou: float | None,
+) -> Matching | None:
+    matching = Matching.parse(pixel_size, min_area, split_touching, match_iou)
+    if not objects and matching != Matching():
+        raise UserError(
+            "--pixel-size, --min-area, --split-touching and --match-iou apply to objects. Add --objects."
+        )
+    return matching if objects else None
+
+
+class Opened(NamedTuple):
+    """A model, and the images to score it on."""
+
+    config: Config
+    segmenter: Segmenter
+    split_name: str
+    split: Split
 
 
 def run(request: Request) -> Outcome:
@@ -78,8 +115,17 @@ def _holds_masks(path: Path) -> bool:
 
 
 def _score_checkpoint(request: Request) -> Outcome:
-    _require_effect(request, "a checkpoint", ["data.*", "loss.*", "device", "backend"])
     loaded = checkpoint.load(request.model)
+    opened = open_checkpoint(request, loaded)
+    config = opened.config
+    criterion = Criterion(config.loss, loaded.class_weights).to(opened.segmenter.network.device)
+    outcome = _score_model(request, opened, criterion)
+    settings = outcome.settings | {"model": asdict(config.model), "loss": asdict(config.loss)}
+    return replace(outcome, settings=settings | {"thresholds": loaded.thresholds}, step=loaded.step)
+
+
+def open_checkpoint(request: Request, loaded: checkpoint.Checkpoint) -> Opened:
+    _require_effect(request, "a checkpoint", ["data.*", "loss.*", "device", "backend"])
     # Where and how it was trained says nothing about this machine.
     trained = replace(loaded.config, device="auto", backend="auto")
     config = amend(trained, request.overrides, data_dir=request.data)
@@ -88,11 +134,7 @@ def _score_checkpoint(request: Request) -> Outcome:
         raise UserError(
             f"The model's data, {config.data.root}, is not there. Give its place with --data DIR."
         )
-    segmenter = from_checkpoint(loaded, config.device, request.options)
-    criterion = Criterion(config.loss, loaded.class_weights).to(segmenter.network.device)
-    outcome = _score_model(request, config, segmenter, criterion, same_folder)
-    settings = outcome.settings | {"model": asdict(config.model), "loss": asdict(config.loss)}
-    return replace(outcome, settings=settings, step=loaded.step)
+    return _with_data(request, config, from_checkpoint(loaded, config.device, request.options), same_folder)
 
 
 def _score_onnx(request: Request) -> Outcome:
@@ -110,22 +152,29 @@ def _score_onnx(request: Request) -> Outcome:
     segmenter = from_onnx(model, config.device, request.options)
     if config.data.root is None and open_dataset(config.data).fingerprint != spec.fingerprint:
         raise UserError(f"{request.model} does not say where its data is. Give it with --data DIR.")
-    return _score_model(request, config, segmenter, None, same_folder=False)
+    return _score_model(request, _with_data(request, config, segmenter, same_folder=False), None)
 
 
-def _score_model(
-    request: Request, config: Config, segmenter: Segmenter, criterion: Criterion | None, same_folder: bool
-) -> Outcome:
+def _with_data(request: Request, config: Config, segmenter: Segmenter, same_folder: bool) -> Opened:
     spec = replace(segmenter.spec, scale=config.data.scale, exif=config.data.exif)
     segmenter = replace(segmenter, spec=spec)
     # Each image is read once, so a cache would only take memory.
-    dataset = _open(replace(config.data, cache_mb=0), spec)
+    dataset = _open(replace(config.data, cache_mb=0), spec, request.quiet)
     changed = dataset.fingerprint != spec.fingerprint
     name, split = _pick_split(dataset, request.split, other_data=changed and not same_folder)
     if changed and same_folder and not dataset.own_val and name == "val":
         console.warn("The data or its settings changed since training, so val may hold training images.")
+    return Opened(config, segmenter, name, split)
+
+
+def _score_model(request: Request, opened: Opened, criterion: Criterion | None) -> Outcome:
+    config, segmenter, name, split = opened
+    objects = ObjectScores(split, request.matching) if request.matching else None
     with backends.use(config.backend), console.progress("Evaluating", len(split)) as bar:
-        evaluation = evaluate_segmenter(segmenter, split, criterion, advance=bar.advance)
+        observe = objects.add if objects else None
+        evaluation = evaluate_segmenter(
+            segmenter, split, criterion, boundary=request.boundary, advance=bar.advance, observe=observe
+        )
 
     def predict(_: int, image: Tensor) -> Tensor:
         with backends.use(config.backend):
@@ -136,7 +185,7 @@ def _score_model(
         "device": str(segmenter.network.device),
         "data": asdict(config.data),
     }
-    return Outcome(evaluation, name, split, predict, settings)
+    return Outcome(evaluation, name, split, predict, settings, objects)
 
 
 def _score_masks(request: Request) -> Outcome:
@@ -149,17 +198,21 @@ def _score_masks(request: Request) -> Outcome:
         )
     if request.options != Options():
         raise UserError(f"{request.model} holds finished masks, so --tile, --flip and --scales do not apply.")
-    dataset = _open(config.data, None)
+    dataset = _open(config.data, None, request.quiet)
     name, split = _pick_split(dataset, request.split, other_data=True)
     masks = SavedMasks(request.model, split, dataset.spec, request.mask_values)
+    objects = ObjectScores(split, request.matching) if request.matching else None
     with console.progress("Evaluating", len(split)) as bar:
-        evaluation = count(masks.compare, split, dataset.spec, advance=bar.advance)
+        observe = objects.add if objects else None
+        evaluation = count(masks.compare, split, dataset.spec, advance=bar.advance, observe=observe)
     settings = {"mask values": masks.values, "data": asdict(config.data)}
-    return Outcome(evaluation, name, split, lambda index, _: masks.mask(index), settings)
+    return Outcome(evaluation, name, split, lambda index, _: masks.mask(index), settings, objects)
 
 
-def _open(config: DataConfig, spec: DataSpec | None) -> Dataset:
+def _open(config: DataConfig, spec: DataSpec | None, quiet: bool) -> Dataset:
     dataset = open_dataset(config, spec)
+    if quiet:
+        return dataset
     for guess in dataset.guesses:
         console.note(guess)
     for warning in dataset.warnings:

@@ -50,10 +50,14 @@ class SavedMasks:
         self.values = self._guess_values(folder) if values == "auto" else values
 
     def mask(self, index: int) -> Tensor:
-        return self._read(index, self._split.load(index)[1], self.values)
+        return self.compare(index)[1]
 
     def compare(self, index: int) -> tuple[Tensor, Tensor, float]:
         truth = self._split.load(index)[1]
+        if is_predicted_mask(path := self._files[index]):
+            valid = decode(path, Decoding(max_pixels=self._spec.max_pixels)).valid
+            if valid is not None and valid.shape == truth.shape:  # The image is transparent there.
+                truth = truth.masked_fill(torch.from_numpy(~valid), IGNORE)
         return truth, self._read(index, truth, self.values), float("nan")
 
     def _read(self, index: int, truth: Tensor, values: str) -> Tensor:

@@ -1,17 +1,17 @@
 """Counts, and the scores that follow from them. A score that does not apply is NaN."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from segcli.evaluation.intervals import bootstrap
+
 Counts = NDArray[np.int64]
 Scores = NDArray[np.float64]
-
-BOOTSTRAP_DRAWS = 2000
-DRAWS_AT_ONCE = 100
 
 
 def ratio(part: ArrayLike, whole: ArrayLike) -> Scores:
@@ -24,11 +24,15 @@ def mean_of_known(scores: ArrayLike) -> float:
     return float(known.mean()) if known.size else math.nan
 
 
-def percent(score: float) -> str:
-    return "n/a" if math.isnan(score) else f"{100 * score:.1f}"
+def percent(score: float | None) -> str:
+    return "n/a" if score is None or math.isnan(score) else f"{100 * score:.1f}"
 
 
-def _or_null(score: float) -> float | None:
+def percent_range(interval: Sequence[float] | None) -> str:
+    return "–".join(map(percent, interval or ()))
+
+
+def or_null(score: float) -> float | None:
     return float(score) if math.isfinite(score) else None
 
 
@@ -132,19 +136,15 @@ class Evaluation:
 
     def mean_iou_interval(self) -> tuple[float, float] | None:
         """The 95% percentile bootstrap interval over images, or None with fewer than two."""
+        score, images = self.resampled_mean_iou()
+        return bootstrap(images, score) if images > 1 else None
+
+    def resampled_mean_iou(self) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
+        """The mIoU as a function of how often each scored image is drawn, and the number of those."""
         scored = [image for image in self.images if image.pixels]
-        if len(scored) < 2:
-            return None
         correct = np.array([image.correct for image in scored], dtype=np.float64)
         union = np.array([image.union for image in scored], dtype=np.float64)
-        random = np.random.default_rng(0)
-        means = []
-        for _ in range(BOOTSTRAP_DRAWS // DRAWS_AT_ONCE):
-            chances = np.full(len(scored), 1 / len(scored))
-            times_drawn = random.multinomial(len(scored), chances, DRAWS_AT_ONCE)
-            means.append(np.nanmean(ratio(times_drawn @ correct, times_drawn @ union), axis=1))
-        low, high = np.quantile(means, [0.025, 0.975])
-        return float(low), float(high)
+        return lambda times: np.nanmean(ratio(times @ correct, times @ union), axis=1), len(scored)
 
     def class_rows(self) -> list[dict[str, Any]]:
         """Each class's name, scores and pixels."""
@@ -157,15 +157,15 @@ class Evaluation:
         interval = self.mean_iou_interval()
         return {
             "images": len(self.images),
-            "loss": _or_null(self.loss),
-            "pixel_accuracy": _or_null(self.pixel_accuracy),
-            "mean_accuracy": _or_null(self.mean_accuracy),
-            "mean_iou": _or_null(self.mean_iou),
+            "loss": or_null(self.loss),
+            "pixel_accuracy": or_null(self.pixel_accuracy),
+            "mean_accuracy": or_null(self.mean_accuracy),
+            "mean_iou": or_null(self.mean_iou),
             "mean_iou_interval": list(interval) if interval else None,
-            "boundary_f1": _or_null(self.boundary_f1),
+            "boundary_f1": or_null(self.boundary_f1),
             "confusion": self.confusion.tolist(),
             "classes": [
-                {key: _or_null(cell) if isinstance(cell, float) else cell for key, cell in row.items()}
+                {key: or_null(cell) if isinstance(cell, float) else cell for key, cell in row.items()}
                 for row in self.class_rows()
             ],
         }

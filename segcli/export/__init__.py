@@ -1,8 +1,11 @@
 """Writes a checkpoint's model for use elsewhere, and keeps the file only if it gives the same answers."""
 
 import importlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from segcli import console, onnx_file
 from segcli.checkpoint import Checkpoint
@@ -31,11 +34,17 @@ def export(
     checkpoint: Checkpoint, out: Path | None = None, format: str | None = None, size: Size | None = None
 ) -> Exported:
     """With `size`, the file takes one image of that height and width; otherwise any batch of any size."""
+    if size is not None and (
+        np.shape(size) != (2,) or not all(isinstance(side, int) and side > 0 for side in size)
+    ):
+        raise UserError(f"The size is {size}. Give a height and a width in pixels, such as (360, 480).")
     path, format = destination.resolve(checkpoint.path, out, format)
     if size is not None and format == "safetensors":
         raise UserError("Weights have no image size. Leave out --size, or use --format onnx or pt2.")
     model = checkpoint.model
     metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.spec, model)
+    if checkpoint.thresholds:
+        metadata["thresholds"] = json.dumps(checkpoint.thresholds)
     with atomic_write(path) as temporary:
         console.note(f"Exporting {checkpoint.path} as {format}")
         module = importlib.import_module(f"{__name__}.{_MODULES[format]}")

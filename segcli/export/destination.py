@@ -13,6 +13,8 @@ FORMATS = ("onnx", "pt2", "safetensors")
 
 def resolve(checkpoint: Path, out: Path | None, format: str | None) -> tuple[Path, str]:
     """The file to write and its format. Each follows from the other where only one is given."""
+    if format not in (None, *FORMATS):
+        raise UserError(f"There is no format {format}. Choose from {', '.join(FORMATS)}.")
     out = checkpoint.parent if out is None else expand_home(out)
     if out.is_dir():
         format = format or "onnx"

@@ -1,5 +1,6 @@
 """The output folder: where each result goes, which files in it are results, and whose turn it is."""
 
+import filecmp
 import hashlib
 import os
 import sys
@@ -12,38 +13,49 @@ from typing import Any
 from PIL import PngImagePlugin
 
 from segcli import console
+from segcli.data.decoding import SOFTWARE
+from segcli.data.georeference import world_file
 from segcli.errors import UserError
 from segcli.files import remove_partials
-from segcli.prediction.tables import has_header
+from segcli.prediction.collected import STARTS, is_collected
 
-# The extra files, by the sub-folder that each goes in.
-EXTRA_SUFFIXES = {"overlays": ".png", "confidence": ".png", "probabilities": ".npy", "geotiff": ".tif"}
+# An image's extra files, by the sub-folder that each goes in.
+EXTRA_SUFFIXES = {
+    **{"overlays": ".png", "confidence": ".png", "probabilities": ".npy", "geotiff": ".tif"},
+    **{"labelme": ".json", "geojson": ".geojson"},
+}
+# These lie in the folder itself, since a world file works only beside its picture.
+MAIN_SUFFIXES = {"mask": ".png", "world": ".pgw"}
+KINDS = (*MAIN_SUFFIXES, *EXTRA_SUFFIXES)
 # These hold no signature of their own, so their mask holds a fingerprint of each.
-UNSIGNED = ("probabilities", "geotiff")
-AREAS_HEADER = ("image", "mask", "class", "pixels", "share")
-SOFTWARE = "segcli"
+UNSIGNED = ("probabilities", "geotiff", "world", "labelme", "geojson")
 FINGERPRINT_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Destination:
-    """The output folder, and which of the extra files are wanted."""
+    """The output folder, and which of its sub-folders are wanted."""
 
     folder: Path
     extras: frozenset[str] = frozenset()
-    areas: bool = False
 
     @property
-    def areas_path(self) -> Path:
-        return self.folder / "areas" / "areas.csv"
+    def collected(self) -> list[str]:
+        """The wanted files that hold all images."""
+        return [name for name in STARTS if name.partition("/")[0] in self.extras]
+
+    @property
+    def needs_objects(self) -> bool:
+        return not self.extras.isdisjoint(("objects", "labelme", "coco", "geojson"))
 
     def path(self, kind: str, name: str) -> Path:
-        if kind == "mask":
-            return self.folder / f"{name}.png"
+        if kind in MAIN_SUFFIXES:
+            return self.folder / (name + MAIN_SUFFIXES[kind])
         return self.folder / kind / (name + EXTRA_SUFFIXES[kind])
 
-    def paths(self, name: str) -> dict[str, Path]:
-        return {kind: self.path(kind, name) for kind in ("mask", *self.extras)}
+    def paths(self, source: Path, name: str) -> dict[str, Path]:
+        wanted = {"mask", *self.extras, *(["world"] if world_file(str(source)) else [])}
+        return {kind: self.path(kind, name) for kind in KINDS if kind in wanted}
 
     def holds(self, path: Path) -> bool:
         """Whether a search for inputs should pass over `path`, as part of an earlier prediction."""
@@ -60,18 +72,21 @@ class Destination:
         text, fingerprint = _png_text(self.path("mask", name)), _fingerprint(path)
         if fingerprint is None or text.get("Software") != SOFTWARE:
             return False
-        # Masks of earlier releases list no fingerprints, and stand for whatever has their name.
-        return "Extras" not in text or fingerprint in text["Extras"].split()
+        if "Extras" not in text:
+            # Masks of earlier releases list no fingerprints, and stand for the extras that there were then.
+            return kind in ("probabilities", "geotiff")
+        return fingerprint in text["Extras"].split()
 
     def results_besides(self, written: set[Path]) -> dict[str, list[Path]]:
         """The other files here that segcli wrote, by kind."""
         found = {}
-        for kind in ("mask", *EXTRA_SUFFIXES):
+        for kind in KINDS:
             pattern = self.path(kind, "[!.]*")
             others = sorted(set(pattern.parent.glob(pattern.name)) - written)
             found[kind] = [path for path in others if self.is_result(kind, path.stem)]
-        if self.areas_path not in written and has_header(self.areas_path, AREAS_HEADER):
-            found["areas"] = [self.areas_path]
+        for name in STARTS:
+            if self.folder / name not in written and is_collected(self.folder, name):
+                found[name] = [self.folder / name]
         return {kind: paths for kind, paths in found.items() if paths}
 
     def signature(self, source: Path, name: str, fresh: Mapping[str, Path]) -> dict[str, str]:
@@ -88,14 +103,15 @@ class Destination:
         """Only an image's own earlier results may be replaced: never an input, and never other files."""
         inputs = {_identity(source): source for source in sources}
         for source, name in zip(sources, names, strict=True):
-            for kind, path in self.paths(name).items():
+            for kind, path in self.paths(source, name).items():
                 if (identity := _identity(path)) is None:
                     continue
                 if identity in inputs:
                     raise UserError(
                         f"{path} would overwrite the input {inputs[identity]}. Choose another --out."
                     )
-                if not self.is_result(kind, name):
+                is_copy = kind == "world" and filecmp.cmp(path, world_file(str(source)) or "", shallow=False)
+                if not is_copy and not self.is_result(kind, name):
                     raise _not_a_result(path)
             mask = self.path("mask", name)
             if _identity(mask) and _png_text(mask).get("Source") != _source_key(source, self.folder):
@@ -103,12 +119,12 @@ class Destination:
                     f"{mask} was predicted from another file than {source}. Choose another --out, or delete "
                     "the earlier results. Images that share a stem get their own names within one call."
                 )
-        if self.areas and _identity(self.areas_path) and not has_header(self.areas_path, AREAS_HEADER):
-            raise _not_a_result(self.areas_path)
+        for name in self.collected:
+            if _identity(self.folder / name) and not is_collected(self.folder, name):
+                raise _not_a_result(self.folder / name)
 
     def remove_partials(self, names: Sequence[str]) -> None:
-        paths = (self.path(kind, name) for kind in ("mask", *EXTRA_SUFFIXES) for name in names)
-        remove_partials([*paths, self.areas_path])
+        remove_partials(self.path(kind, name) for kind in KINDS for name in names)
 
 
 @contextmanager
@@ -142,7 +158,10 @@ def is_predicted_mask(path: Path) -> bool:
 
 
 def _not_a_result(path: Path) -> UserError:
-    return UserError(f"{path} exists and is not an earlier prediction. Move it, or choose another --out.")
+    return UserError(
+        f"{path} exists and is not an earlier prediction, or has been edited. "
+        "Move it, or choose another --out."
+    )
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -163,9 +182,11 @@ def _source_key(source: Path, folder: Path) -> str:
 
 
 def _fingerprint(path: Path) -> str | None:
-    """A hash of the file's length and both its ends, since the whole may be gigabytes."""
+    """A hash of all of a file that users edit. Of others, which may be gigabytes, of its length and ends."""
     try:
         with path.open("rb") as file:
+            if path.suffix.endswith("json"):
+                return hashlib.file_digest(file, "sha256").hexdigest()[:16]
             start, length = file.read(FINGERPRINT_BYTES), file.seek(0, os.SEEK_END)
             file.seek(max(0, length - FINGERPRINT_BYTES))
             return hashlib.sha256(b"%d" % length + start + file.read()).hexdigest()[:16]

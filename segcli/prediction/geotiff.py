@@ -1,6 +1,7 @@
 """Carries an image's place on the map over to its mask."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,38 +9,50 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from segcli.data.decoding import NODATA_TAG
+from segcli.data.georeference import georeference
 from segcli.errors import UserError
 
+TRANSFORMATION_TAG = 34264
 # Pixel scale, tie points, transformation and rational polynomial coefficients each place an image.
-PLACING_TAGS = (33550, 33922, 34264, 50844)
+PLACING_TAGS = (33550, 33922, TRANSFORMATION_TAG, 50844)
 # The key directory, and its numeric and text parameters, name the coordinate system.
 COORDINATE_SYSTEM_TAGS = (34735, 34736, 34737)
 
 Tag = tuple[int, int, int, Any, bool]
 
 
-def read_georeference(path: Path, upright: bool) -> list[Tag]:
-    """The file's GeoTIFF tags, or none if it is not a placed TIFF. `upright` is `data.exif`."""
-    try:
-        tiff = tifffile.TiffFile(path)
-    except tifffile.TiffFileError:
-        return []
-    with tiff:
+def read_georeference(path: Path, turned: bool) -> list[Tag]:
+    """The file's GeoTIFF tags, or those that say what its world file says, or none."""
+    found = []
+    with suppress(tifffile.TiffFileError), tifffile.TiffFile(path) as tiff:
         tags = tiff.pages.first.tags
-        if not any(code in tags for code in PLACING_TAGS):
-            return []
-        if upright and tags.valueof("Orientation", 1) != 1:
-            raise UserError(
-                f"{path} is stored turned, so its geo-reference would not fit its upright mask. "
-                "Save it without the Orientation tag."
-            )
-        found = [tags[code] for code in PLACING_TAGS + COORDINATE_SYSTEM_TAGS if code in tags]
-        return [(tag.code, tag.dtype, tag.count, _value(tag), True) for tag in found]
+        if any(code in tags for code in PLACING_TAGS):
+            own = [tags[code] for code in PLACING_TAGS + COORDINATE_SYSTEM_TAGS if code in tags]
+            found = [(tag.code, int(tag.dtype), tag.count, _value(tag), True) for tag in own]
+    if not found and (place := georeference(str(path))):
+        matrix = np.eye(4)
+        matrix[:2, [0, 1, 3]] = place.to_map[:2]
+        found = [(TRANSFORMATION_TAG, tifffile.DATATYPE.DOUBLE, 16, matrix.ravel().tolist(), True)]
+    if found and turned:
+        raise turned_error(path)
+    return found
 
 
-def write_geotiff(path: Path, mask: NDArray[Any], colors: Sequence[Sequence[int]], tags: list[Tag]) -> None:
+def turned_error(path: Path) -> UserError:
+    return UserError(
+        f"{path} is stored turned, so its geo-reference would not fit its upright mask. "
+        "Save it without the Orientation tag."
+    )
+
+
+def write_geotiff(
+    path: Path, mask: NDArray[Any], colors: Sequence[Sequence[int]], tags: list[Tag], no_data: int | None
+) -> None:
     colormap = np.zeros((3, np.iinfo(mask.dtype).max + 1), dtype=np.uint16)
     colormap[:, : len(colors)] = np.array(colors).T * 257
+    if no_data is not None:
+        tags = [*tags, (NODATA_TAG, tifffile.DATATYPE.ASCII, 0, str(no_data), True)]
     tifffile.imwrite(
         path,
         mask,

@@ -1,32 +1,77 @@
 """Finds and reads the images that the user means, and gives each its own output name."""
 
 import glob
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from segcli.data import IMAGE_SUFFIXES, DataSpec, conform, read_image
+from segcli.data import IMAGE_SUFFIXES, DataSpec
+from segcli.data.decoding import Decoding, Picture, decode
+from segcli.data.frames import VIDEO_SUFFIXES, frames
+from segcli.data.images import as_picture, decoding_for, for_model, valid_pixels
+from segcli.data.spec import REVISION
 from segcli.errors import UserError
 from segcli.files import expand_home
 
 FOLDER_SEPARATOR = "__"
 
 
-def read_input(source: Any, spec: DataSpec) -> Tensor:
-    """A path, a PIL image or an array, as C×H×W pixel values in the model's units."""
-    is_file = isinstance(source, Path)
-    pixels = read_image(source, spec) if is_file else conform(source, spec)
+@dataclass(frozen=True)
+class Input:
+    pixels: Tensor
+    """C×H×W, in the model's units."""
+    no_data: np.ndarray | None = None
+    """H×W, true where the file holds no data or is transparent."""
+    transparent: np.ndarray | None = None
+    turned: bool = False
+    frame: int | None = None
+    """From 1, in a stack or a video."""
+
+
+def read_input(source: Any, spec: DataSpec) -> Input:
+    """A path, a PIL image or an array."""
+    if isinstance(source, Path):
+        return _input(decode(source, _decoding(spec)), spec, source)
+    return _input(as_picture(source, spec), spec, "The image")
+
+
+def read_frames(path: Path, spec: DataSpec) -> Iterator[tuple[Input, float]]:
+    """Each frame, and the share of the file that it makes up."""
+    number = 0
+    for picture, count in frames(path, _decoding(spec)):
+        image, number = _input(picture, spec, path), number + 1
+        del picture  # A large one would stay in memory beside its copy.
+        yield (image, 1) if count is None else (replace(image, frame=number), 1 / (count or math.inf))
+    if not number:
+        raise UserError(f"{path} holds no frames. Replace or remove it.")
+
+
+def _decoding(spec: DataSpec) -> Decoding:
+    """Every model's results leave out what a file calls no data, whichever rules it was trained by."""
+    return replace(decoding_for(spec), revision=REVISION)
+
+
+def _input(picture: Picture, spec: DataSpec, source: object) -> Input:
+    as_trained = picture if spec.revision > 1 else replace(picture, no_data=None, valid=None)
+    pixels = for_model(as_trained, spec, source)
     if spec.eight_bit and pixels.is_floating_point() and 0 < pixels.max() <= 1:
-        raise UserError(
-            f"{source if is_file else 'The image'} has values from 0 to 1, but the model takes 0 to 255. "
-            "Multiply by 255."
-        )
-    return pixels
+        raise UserError(f"{source} has values from 0 to 1, but the model takes 0 to 255. Multiply by 255.")
+    transparent, valid = picture.transparent, valid_pixels(picture)
+    # To a model that takes the last band, it is data.
+    if transparent is not None and (
+        not transparent.any() or picture.pixels.shape[2:] == (spec.channels,) != (3,)
+    ):
+        transparent = None
+    no_data = transparent if valid is None else ~valid if transparent is None else ~valid | transparent
+    return Input(pixels, no_data, transparent, picture.orientation != 1)
 
 
 def find_images(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> tuple[list[Path], list[str]]:
@@ -57,9 +102,14 @@ def _expand(text: str, is_output: Callable[[Path], bool]) -> list[Path]:
         cure = "Settings are flags here, such as --device cpu" if "=" in text else "Check the spelling"
         raise UserError(f"No file or folder matches {text}. {cure}.")
     files = (file for match in matches for file in (images_in(match) if match.is_dir() else [match]))
-    images = [file for file in files if _is_image(file) and not is_output(file)]
+    # A stray video among photos would be thousands of frames, so videos have to be asked for.
+    asks_for_videos = path.suffix.lower() in VIDEO_SUFFIXES
+    images = [file for file in files if (asks_for_videos or _is_image(file)) and not is_output(file)]
     if not images:
-        raise UserError(f"{text} holds no images to predict. Give files such as .jpg, .png or .tif.")
+        raise UserError(
+            f"{text} holds no images to predict. Give files such as .jpg, .png or .tif, "
+            "or videos by their own names or as '*.mp4'."
+        )
     return images
 
 

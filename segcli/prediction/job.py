@@ -1,87 +1,108 @@
 """Predicts many files into one folder."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import torch
 
 from segcli import console, memory
 from segcli.data.notes import counted
 from segcli.errors import UserError
-from segcli.prediction.destination import AREAS_HEADER, Destination, taking_turns
-from segcli.prediction.inputs import find_images, output_names
-from segcli.prediction.outputs import require_writable, write_outputs
+from segcli.files import remove_partials
+from segcli.objects import ObjectRules
+from segcli.prediction.collected import STARTS, Collector, ImageResult
+from segcli.prediction.destination import Destination, taking_turns
+from segcli.prediction.inputs import find_images, output_names, read_frames
+from segcli.prediction.outputs import Writer, require_writable
 from segcli.prediction.segmenter import Segmenter
-from segcli.prediction.tables import write_csv
 
 SMALL_TILE = 256
 
 
 @dataclass
 class Outcome:
+    inputs: int = 0
     masks: int = 0
     bad_inputs: int = 0
     out_of_memory: int = 0
     files: set[Path] = field(default_factory=set)
+    objects: Counter[str] = field(default_factory=Counter)
+    pixel_sizes: Counter[str] = field(default_factory=Counter)
+    units: set[str] = field(default_factory=set)
 
 
-def predict_files(segmenter: Segmenter, inputs: Sequence[str], destination: Destination) -> Outcome:
+def predict_files(
+    segmenter: Segmenter, inputs: Sequence[str], destination: Destination, rules: ObjectRules
+) -> Outcome:
     """Report each input that fails, and go on."""
     sources, problems = find_images(inputs, destination.holds)
     if not sources:
         raise UserError("\n".join(problems))
     names = output_names(sources)
     require_writable(destination.folder)
-    outcome = Outcome(bad_inputs=len(problems))
+    outcome = Outcome(len(sources) + len(problems), bad_inputs=len(problems))
     with taking_turns(destination.folder):
         destination.refuse_to_overwrite(sources, names)
         destination.remove_partials(names)
+        remove_partials(destination.folder / name for name in STARTS)
         for problem in problems:
             console.error(problem)
         _note_names(sources, [destination.path("mask", name) for name in names])
+        if tables := [name for name in destination.collected if (destination.folder / name).exists()]:
+            console.note(f"Replacing {', '.join(tables)}, which will hold the images of this call alone.")
         try:
-            _predict_each(segmenter, dict(zip(sources, names, strict=True)), destination, outcome)
+            _predict_each(
+                Writer(segmenter, destination, rules), dict(zip(sources, names, strict=True)), outcome
+            )
         finally:
             # A run that is cut short leaves old and new results side by side too.
             _warn_of_earlier_results(destination, outcome.files)
     return outcome
 
 
-def _predict_each(
-    segmenter: Segmenter, names: dict[Path, str], destination: Destination, outcome: Outcome
-) -> None:
-    classes, areas = segmenter.spec.classes, []
-    with console.progress("Predicting", len(names)) as bar:
-        for source, name in names.items():
-            try:
-                mask, files = write_outputs(segmenter, source, destination, name)
-            except UserError as error:
-                outcome.bad_inputs += 1
-                # The reader names the setting of training, which predict takes as a flag.
-                message = str(error).replace("data.max_pixels", "--max-pixels")
-                console.error(message if source.name in message else f"{source}: {message}")
-            except Exception as error:
-                if not memory.ran_out(error):
-                    raise
-                outcome.out_of_memory += 1
-                console.error(f"{source}: memory ran out. {_how_to_save_memory(segmenter.options.tile)}")
-            else:
+def _predict_each(writer: Writer, names: dict[Path, str], outcome: Outcome) -> None:
+    destination, segmenter = writer.destination, writer.segmenter
+    collector = Collector(destination.folder, destination.collected, segmenter.spec)
+    with collector, console.progress("Predicting", len(names)) as bar:
+        for number, (source, name) in enumerate(names.items()):
+            for result, share in _results(writer, source, name, outcome):
+                collector.add(result)
                 outcome.masks += 1
-                outcome.files.update(files)
-                pixels = torch.bincount(mask.flatten(), minlength=len(classes)).tolist()
-                areas.append((str(source), destination.path("mask", name).name, pixels))
-            bar.advance()
-    if destination.areas and areas:
-        rows = (
-            (source, mask_name, name, count, count / total)
-            for source, mask_name, pixels in areas
-            for total in [sum(pixels)]
-            for name, count in zip(classes, pixels, strict=True)
-        )
-        write_csv(destination.areas_path, AREAS_HEADER, rows)
-        outcome.files.add(destination.areas_path)
+                outcome.files.update(result.files)
+                outcome.pixel_sizes[str(result.pixel_size)] += 1
+                outcome.units.add(result.pixel_size.unit)
+                for found in result.annotated.classes:
+                    outcome.objects[segmenter.spec.classes[found.index]] += len(found)
+                if result.frame:
+                    bar.update(number + share * result.frame, f"frame {result.frame}")
+            bar.update(number + 1)
+        collected = collector.finish()
+    outcome.files.update(collected)
+
+
+def _results(
+    writer: Writer, source: Path, name: str, outcome: Outcome
+) -> Iterator[tuple[ImageResult, float]]:
+    """Those of each frame. A fault is reported, and ends this input alone."""
+    frame_names = []
+    try:
+        for image, share in read_frames(source, writer.segmenter.spec):
+            if image.frame:
+                frame_names.append(f"{name}#{image.frame:04}")
+                writer.destination.refuse_to_overwrite([source], frame_names[-1:])
+            yield writer.write(image, source, frame_names[-1] if image.frame else name), share
+    except UserError as error:
+        outcome.bad_inputs += 1
+        # The reader names the setting of training, which predict takes as a flag.
+        message = str(error).replace("data.max_pixels", "--max-pixels")
+        console.error(message if source.name in message else f"{source}: {message}")
+    except Exception as error:
+        if not memory.ran_out(error):
+            raise
+        outcome.out_of_memory += 1
+        console.error(f"{source}: memory ran out. {_how_to_save_memory(writer.segmenter.options.tile)}")
+    writer.destination.remove_partials(frame_names)
 
 
 def _how_to_save_memory(tile: int | None) -> str:

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from segcli import checkpoint, devices, onnx_file
 from segcli.errors import UserError
 from segcli.files import expand_home
-from segcli.prediction.inputs import read_input
+from segcli.objects import ObjectRules
+from segcli.prediction.answers import answer
+from segcli.prediction.inputs import Input, read_input
 from segcli.prediction.network import Network
 from segcli.prediction.segmenter import Options, Segmenter
 
@@ -38,23 +39,50 @@ class Predictor:
         tile: int | None = None,
         flip: bool = False,
         scales: Sequence[float] = (1.0,),
-    ) -> "Predictor":
+    ) -> Self:
         """Open a run folder, a checkpoint or an ONNX export, with the options of `segcli predict`."""
         return cls(open_model(expand_home(path), device, Options(tile, flip, tuple(scales))))
 
-    def predict(self, image: ImageLike) -> NDArray[np.integer]:
-        """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored."""
-        return self._segmenter.mask(self._read(image)).numpy()
+    def predict(self, image: ImageLike, *, no_data: int | None = None) -> NDArray[np.integer]:
+        """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored.
+
+        With `no_data`, pixels that are transparent or hold no data get that value in place of a class.
+        """
+        read = self._read(image)
+        mask = self._segmenter.mask(read.pixels).numpy()
+        if no_data is None:
+            return mask
+        missing = False if read.no_data is None else read.no_data
+        return np.where(missing, np.array([no_data], np.min_scalar_type(no_data)), mask)
 
     def probabilities(self, image: ImageLike) -> NDArray[np.float32]:
         """K×H×W class probabilities. Unlike a mask, these take much memory for a large image."""
-        pixels = self._read(image)
+        pixels = self._read(image).pixels
         probabilities = torch.empty(len(self.classes), *pixels.shape[1:])
         for (rows, columns), logits in self._segmenter.blocks(pixels):
             probabilities[:, rows, columns] = logits.softmax(0)
         return probabilities.numpy()
 
-    def _read(self, image: ImageLike) -> Tensor:
+    def objects(
+        self,
+        image: ImageLike,
+        *,
+        pixel_size: str | None = None,
+        min_area: str | float | None = None,
+        split_touching: bool = False,
+    ) -> list[dict[str, Any]]:
+        """A record for each object, with the columns of `segcli predict --objects`."""
+        from segcli.objects.measuring import survey
+
+        rules, read = ObjectRules.parse(pixel_size, min_area, split_touching), self._read(image)
+        file = expand_home(image) if isinstance(image, str | PathLike) else None
+        finder = rules.finder(file)
+        mask, confidence = answer(self._segmenter, read, with_confidence=True)
+        assert confidence is not None
+        found = survey(mask, confidence, self._segmenter.spec, finder)
+        return [{"image": file and str(file), **record} for each in found for record in each.records()]
+
+    def _read(self, image: ImageLike) -> Input:
         source = expand_home(image) if isinstance(image, str | PathLike) else image
         return read_input(source, self._segmenter.spec)
 

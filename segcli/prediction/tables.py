@@ -1,6 +1,7 @@
 """CSV files in which users' text stays text."""
 
 import csv
+import io
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,27 +11,26 @@ from segcli.files import atomic_write
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        # Quoting all text keeps a name whole where the spreadsheet also splits at semicolons.
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_cell, header))
-        writer.writerows(map(_cell, row) for row in rows)
+Row = Iterable[str | float]
 
 
-def has_header(path: Path, header: Sequence[str]) -> bool:
-    """Whether the file starts as `write_csv` starts it."""
-    expected = ",".join(f'"{name}"' for name in header).encode()
-    try:
-        with path.open("rb") as file:
-            return file.readline(len(expected) + 2).rstrip() == expected
-    except OSError:
-        return False
+def csv_text(rows: Iterable[Row]) -> str:
+    text = io.StringIO()
+    # Quoting all text keeps a name whole where the spreadsheet also splits at semicolons.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_text(csv_text([header, *rows]), encoding="utf-8", newline="")
 
 
 def _cell(value: str | float) -> str | float:
     if isinstance(value, str):
         text = printable(value)
         return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
-    return round(value, 6) if math.isfinite(value) else ""
+    if isinstance(value, int):
+        return int(value)
+    # Six decimals would leave nothing of a small area in a large unit.
+    return "" if not math.isfinite(value) else round(value, 6) if abs(value) >= 1 else float(f"{value:.6g}")

@@ -59,7 +59,7 @@ def read_history(path: Path) -> History:
 
 
 def training_charts(history: History) -> list[Chart]:
-    """The charts for which the history has any values."""
+    """The charts for which the history has enough values to make a curve."""
     losses = {"Validation": "loss", "Training": "train_loss"}
     scores = {
         "mIoU": "mean_iou",
@@ -74,7 +74,7 @@ def _chart(title: str, history: History, fields: dict[str, str], factor: int) ->
     lines = {}
     for label, field in fields.items():
         known = [line for line in history if line.get(field) is not None]
-        if finite := [line for line in known if math.isfinite(line[field])]:
+        if len(finite := [line for line in known if math.isfinite(line[field])]) > 1:
             lines[label] = [(line["step"], line[field] * factor) for line in finite]
     if not lines:
         return None

@@ -47,7 +47,9 @@ def render_examples(
     scored = [counts for counts in evaluation.images if counts.pixels]
     ranked = sorted(scored, key=lambda counts: counts.mean_iou)
     worst = ranked[: min(EXAMPLES_PER_END, (len(ranked) + 1) // 2)]
-    best = ranked[len(worst) :][::-1][:EXAMPLES_PER_END]
+    # An image of one class throughout scores best, and shows nothing.
+    varied = [counts for counts in ranked[len(worst) :] if np.count_nonzero(counts.truth) > 1]
+    best = varied[::-1][:EXAMPLES_PER_END]
     examples = []
     for position, counts in enumerate(worst + best):
         image, truth = split.load(counts.index)
@@ -66,14 +68,14 @@ def _pictures(image: Tensor, truth: Tensor, prediction: Tensor, spec: DataSpec) 
     errors = np.array(photo.convert("L").point(lambda grey: 150 + grey * 2 // 5).convert("RGB"))
     errors[(true != predicted) & ~ignored] = ERROR_COLOR
     return {
-        "Image": _data_uri(photo, "jpeg", quality=85),
-        "Truth": _data_uri(Image.fromarray(colors[np.where(ignored, -1, true)]), "png"),
-        "Prediction": _data_uri(Image.fromarray(colors[predicted]), "png"),
-        "Errors": _data_uri(Image.fromarray(errors), "jpeg", quality=80, subsampling=0),
+        "Image": data_uri(photo, "jpeg", quality=85),
+        "Truth": data_uri(Image.fromarray(colors[np.where(ignored, -1, true)]), "png"),
+        "Prediction": data_uri(Image.fromarray(colors[predicted]), "png"),
+        "Errors": data_uri(Image.fromarray(errors), "jpeg", quality=80, subsampling=0),
     }
 
 
-def _data_uri(picture: Image.Image, kind: str, **options: int) -> str:
+def data_uri(picture: Image.Image, kind: str, **options: int) -> str:
     buffer = io.BytesIO()
     picture.save(buffer, kind, **options)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from segcli.console import duration, printable
 from segcli.data import DataSpec
 from segcli.evaluation import Evaluation
-from segcli.evaluation.scores import percent, ratio
+from segcli.evaluation.objects import ObjectScores
+from segcli.evaluation.scores import percent, percent_range, ratio
 from segcli.files import atomic_write
 from segcli.report.charts import History, training_charts
 from segcli.report.examples import ERROR_COLOR, Example
+from segcli.report.misses import PREDICTED_COLOR, MissPicture
 
 MATRIX_CLASSES = 40
 
@@ -28,23 +31,35 @@ def write_report(
     history: History = (),
     evaluation: Evaluation | None = None,
     examples: Sequence[Example] = (),
+    objects: ObjectScores | None = None,
+    misses: Sequence[MissPicture] = (),
     title: str = "Training run",
+    model: str = "",
     split: str = "val",
     step: int | None = None,
 ) -> None:
     """Write the page atomically. `evaluation` and `examples` are of `split`, taken at `step`."""
+    rows = objects.rows() if objects else []
     page = _template().render(
         title=title,
+        model=model,
+        objects=objects,
+        object_rows=rows,
+        size_ranges=sorted(
+            {(size["from_pixels"], size["to_pixels"]) for row in rows for size in row["missed_by_size"]}
+        ),
+        misses=misses,
+        predicted_color=_hex(PREDICTED_COLOR),
         split=split,
         step=step,
         latest=history[-1] if history else {},
         charts=training_charts(history),
         evaluation=evaluation,
-        names=spec.classes,
+        names=spec.titles,
         colors=[_hex(color) for color in spec.colors],
         error_color=_hex(ERROR_COLOR),
         examples=examples,
-        settings=_grouped(settings),
+        settings=_grouped({**settings, "objects": asdict(objects.matching) if objects else {}}),
         **({} if evaluation is None else _confusion(evaluation)),
     )
     with atomic_write(path) as temporary:
@@ -60,9 +75,18 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, printable=printable, duration=duration)
+    environment.filters.update(
+        percent=percent, percent_range=percent_range, share=_share, printable=printable, duration=duration
+    )
     environment.tests["known"] = math.isfinite
     return environment.get_template("report.html")
+
+
+def _share(share: float) -> str:
+    """In percent, with two digits of even the rarest class."""
+    if 0 < share < 0.01:
+        return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-")
+    return percent(share)
 
 
 def _confusion(evaluation: Evaluation) -> dict[str, Any]:

@@ -164,7 +164,7 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
     for line in (
         f"data    {config.data.root or 'built-in shapes'}: {counts}; {len(dataset.spec.classes)} classes",
         *(f"        {guess}" for guess in dataset.guesses),
-        f"model   {config.model.name}, {parameters / 1e6:.2f} M parameters, "
+        f"model   {config.model.title}, {parameters / 1e6:.2f} M parameters, "
         f"on {learner.device}{processes} in {str(learner.dtype).removeprefix('torch.')}{mixed}",
         f"recipe  {length}, batches of {setup.batches.batch_size} at {height}×{width}, "
         f"{config.loss.name} loss, {config.train.optimizer} at {config.train.lr:g}",

@@ -8,6 +8,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from scipy import ndimage
 
 import segcli
 from segcli import checkpoint
@@ -92,7 +93,8 @@ def test_extra_files_agree_with_the_mask(cli, tiny_run, tmp_path, photo, tile):
     np.testing.assert_array_equal(probabilities.argmax(0), mask)
     np.testing.assert_allclose(pixels("out/confidence/=a.png"), probabilities.max(0) * 255, atol=0.51)
     blend = (np.array(predictor.colors)[mask] + np.asarray(photo)) / 2
-    np.testing.assert_allclose(pixels("out/overlays/=a.png"), blend, atol=1.5)
+    inside = ndimage.maximum_filter(mask, 3) == mask
+    np.testing.assert_allclose(pixels("out/overlays/=a.png")[inside], blend[inside], atol=1.5)
     rows = list(csv.DictReader((tmp_path / "out/areas/areas.csv").read_text().splitlines()))
     assert [(row["image"], row["class"], int(row["pixels"])) for row in rows] == [
         ("'=a.png", name, (mask == index).sum()) for index, name in enumerate(predictor.classes)

@@ -92,10 +92,28 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
 def test_a_run_without_validation_gets_its_loss_curve(tmp_path):
     history = [{"step": 5, "train_loss": 0.5, "loss": None}, {"step": 9, "train_loss": float("nan")}]
+    assert training_charts(history) == []  # One dot is no curve.
+    history.append({"step": 12, "train_loss": 0.4})
     write_report(tmp_path / "r.html", spec=spec_of(), settings={}, history=history)
     page = Page(tmp_path / "r.html")
-    assert [tag for tag, _ in page.tags if tag in ("polyline", "circle", "table")] == ["polyline", "circle"]
+    assert [tag for tag, _ in page.tags if tag in ("polyline", "circle", "table")] == [
+        "polyline",
+        "circle",
+        "circle",
+    ]
     assert "no scores" in page.text
+
+
+def test_a_rare_class_that_is_never_found_gets_its_share_and_advice(tmp_path):
+    spec, empty = spec_of(2), torch.zeros(100, 100, dtype=torch.int64)
+    truths = [empty.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(1)), empty]
+    split = split_of(spec, [(random_image(100, 100), truth) for truth in truths])
+    evaluation = count(lambda index: (truths[index], empty, 0.0), split, spec)
+    examples = render_examples(evaluation, split, spec, lambda *_: empty)
+    write_report(tmp_path / "r.html", spec=spec, settings={}, evaluation=evaluation, examples=examples)
+    text = Page(tmp_path / "r.html").text
+    assert all(words in text for words in ("0.005", "c1 has an IoU of 0", "train longer"))
+    assert "Best images" not in text
 
 
 def test_the_matrix_of_many_classes_stays_small(tmp_path):
@@ -106,7 +124,7 @@ def test_the_matrix_of_many_classes_stays_small(tmp_path):
     assert (tmp_path / "r.html").stat().st_size < 300_000
 
 
-@pytest.mark.parametrize("losses", [[0.0], [3.0, 3.0], [1e-7, 2e-7], [0.31, 8e5]])
+@pytest.mark.parametrize("losses", [[0.0, 0.0], [3.0, 3.0], [1e-7, 2e-7], [0.31, 8e5]])
 def test_every_point_lies_inside_its_axes(losses):
     (chart,) = training_charts([{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)])
     for step, loss in chart.lines["Validation"]:

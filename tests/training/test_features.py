@@ -205,10 +205,7 @@ def test_it_learns_from_features_that_are_computed_once(cli, train, encoded, tmp
     assert "16 views of 16 of the 16 training images" in told and len(encoded) == 16 + 4
     losses = [line["train_loss"] for line in metrics(tmp_path / "run")]
     assert losses[-1] < 0.8 * losses[0]
-    assert (
-        "16 views were cached already"
-        in train("train.max_steps=40", "seed=1", "loss=focal", name="again").err
-    )
+    assert "found in the cache: 16;" in train("train.max_steps=40", "seed=1", "loss=focal", name="again").err
     assert len(encoded) == 16 + 4
 
     # The checkpoint alone gives what the cache did.

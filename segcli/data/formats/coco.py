@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from segcli.config.data import DataConfig
@@ -23,14 +24,14 @@ _KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 
 
 def draw(
-    record: tuple[Any, Any, list[tuple[str, Any, Any]]], size: painting.Size, how: Decoding
+    record: tuple[Any, Any, list[tuple[str, Any, Any, bool]]], size: painting.Size, how: Decoding
 ) -> Iterator[painting.Patch]:
-    """`record` is the stated height and width, and each object's class, segmentation and bounding box."""
+    """`record` is the stated height and width, and each object's class, segmentation, box and `iscrowd`."""
     painting.check_stated_size(record[0], record[1], size)
-    for name, shape, box in record[2]:
+    for name, shape, box, crowd in record[2]:
         if isinstance(shape, dict):
             painting.check_stated_size(shape["size"][0], shape["size"][1], size)
-            yield painting.run_lengths(name, shape["counts"], size)
+            yield replace(painting.run_lengths(name, shape["counts"], size), one_object=not crowd)
         elif shape:
             yield painting.polygons(name, shape if isinstance(shape[0], list) else [shape], size, how)
         elif box:
@@ -92,10 +93,11 @@ def _read(tree: Tree, file: str, finding: Finding, categories: dict[str, float],
             raise UserError(
                 f"{tree.path(file)}: an object has category_id {category}, which `categories` lacks."
             )
-        objects[_id(item["image_id"])].append((names[category], item.get("segmentation"), item.get("bbox")))
+        shape = item.get("segmentation"), item.get("bbox"), bool(item.get("iscrowd"))
+        objects[_id(item["image_id"])].append((names[category], *shape))
     # Roboflow adds the project itself as a category, the parent of the real ones.
     parents = {c.get("supercategory") for c in document["categories"] if c.get("supercategory") != c["name"]}
-    parents -= {name for group in objects.values() for name, _, _ in group}
+    parents -= {name for group in objects.values() for name, *_ in group}
     for number, label in names.items():
         if label not in parents:
             categories.setdefault(label, int(number) if number.isdigit() else float("inf"))

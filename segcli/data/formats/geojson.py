@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -119,7 +119,7 @@ def draw(
             shapes = dict(enumerate(layer.index.geometries))
         for number, shape in shapes.items():
             name = file_class or class_of(layer.properties[number], attribute)
-            yield from _patches(name, shape, size, how)
+            yield from (replace(patch, group=(path, number)) for patch in _patches(name, shape, size, how))
 
 
 def _patches(name: str, shape: Any, size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:

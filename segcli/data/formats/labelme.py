@@ -34,6 +34,7 @@ def draw(path: str, size: painting.Size, how: Decoding) -> Iterator[painting.Pat
         # A background shape is LabelMe's eraser: it covers all that was drawn before it.
         erases = is_background(patch.name) and how.revision > 1
         patch.layer, layer = layer + erases, layer + 2 * erases
+        patch.group = shape.get("group_id")
         yield patch
 
 

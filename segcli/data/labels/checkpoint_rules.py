@@ -27,7 +27,9 @@ def rules_for(
         plain(name): index
         for name, index in (*rules.aliases.items(), *zip(spec.classes, range(len(spec.classes)), strict=True))
     }
+    background = next((index for name, index in by_name.items() if is_background(name)), 0)
     if has_shapes(census):
+        by_name.setdefault("background", background)
         rules = replace(rules, threshold=None)
         totals = census.totals("index")
         classes = {label: _shape_class(str(label), rules, remap, by_name) for label in totals}
@@ -49,7 +51,7 @@ def rules_for(
         if index is None or index != rules.class_of(label)
     }
     if any(mask.named or mask.bands for mask in census.masks) and UNCOVERED not in rules.table:
-        added[UNCOVERED] = next((index for name, index in by_name.items() if is_background(name)), 0)
+        added[UNCOVERED] = background
     return replace(rules, table={**rules.table, **added})
 
 

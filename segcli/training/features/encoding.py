@@ -74,7 +74,7 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
         if setup.val is not None and len(val) < len(setup.val):
             lines.append(f"validation on {len(val)} of its {len(setup.val)} images; `eval` scores them all")
     lines.append(
-        f"{max(count - computed, 0)} views were cached already; "
+        f"found in the cache: {max(count - computed, 0)}; "
         f"{console.duration(monotonic() - began)} spent; kept in {cache.folder}"
     )
     return replace(

@@ -61,6 +61,7 @@ class Records:
             settings=settings,
             history=progress.history,
             title=self.folder.path.resolve().name,
+            model=self.template.config.model.title,
             **self.best_shown,
         )
 

@@ -1,0 +1,87 @@
+"""The commands as Python functions. They run the same jobs as the command line."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from segcli import checkpoint
+from segcli.config.values import as_overrides
+from segcli.files import expand_home
+from segcli.prediction import Options, Predictor
+
+Place = str | PathLike[str]
+
+
+class Model(Predictor):
+    """A trained model, with all that can be done with it."""
+
+    path: Path
+    """The run folder or the file that it was opened from."""
+    _device: str
+    _options: Options
+
+    @classmethod
+    def load(
+        cls,
+        path: Place,
+        *,
+        device: str = "auto",
+        tile: int | None = None,
+        flip: bool = False,
+        scales: Sequence[float] = (1.0,),
+    ) -> Self:
+        model = super().load(path, device=device, tile=tile, flip=flip, scales=scales)
+        model.path, model._device = expand_home(path).absolute(), device
+        model._options = Options(tile, flip, tuple(scales))
+        return model
+
+    def __repr__(self) -> str:
+        return f"<segcli model {self.path}: {', '.join(self.classes)}>"
+
+    def evaluate(
+        self,
+        data: Place | None = None,
+        split: str | None = None,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        objects: bool = False,
+        pixel_size: str | None = None,
+        min_area: str | float | None = None,
+        split_touching: bool = False,
+        match_iou: float | None = None,
+    ) -> dict[str, Any]:
+        """The fields of `segcli eval --json`."""
+        from segcli.evaluation import job
+
+        matching = job.matching_for(objects, pixel_size, min_area, split_touching, match_iou)
+        overrides = [f"device={self._device}", *as_overrides(settings or {})]
+        request = job.Request(self.path, _path(data), split, overrides, self._options, matching=matching)
+        return job.run(request).to_json()
+
+    def export(
+        self, path: Place | None = None, *, format: str | None = None, size: tuple[int, int] | None = None
+    ) -> Path:
+        """Writes and verifies a file, as `segcli export` does. `size` is a height and a width."""
+        from segcli.export import export
+
+        return export(checkpoint.load(self.path), _path(path), format, size).path
+
+
+def train(
+    data: Place | None, out: Place | None, time: str | None, settings: Mapping[str, Any], resume: bool
+) -> Model:
+    from segcli.training import job
+    from segcli.training.planning.request import Request
+
+    overrides = as_overrides(settings) + ([] if time is None else [f"train.time={time}"])
+    outcome = job.train(Request(overrides, None, _path(data), _path(out), resume))
+    if outcome.stopped_by:
+        raise KeyboardInterrupt(
+            f"Saved at step {outcome.progress.step}. Go on with out='{outcome.path}', resume=True."
+        )
+    return Model.load(outcome.path, device=outcome.config.device)
+
+
+def _path(place: Place | None) -> Path | None:
+    return None if place is None else expand_home(place)

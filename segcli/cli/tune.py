@@ -1,0 +1,112 @@
+"""`segcli tune`."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from segcli import console
+from segcli.cli.common import command
+from segcli.cli.eval import MatchIou
+from segcli.cli.predict import MinArea, PixelSize, SplitTouching
+from segcli.cli.tables import print_table
+from segcli.errors import UserError
+from segcli.files import expand_home
+
+
+class Level(StrEnum):
+    pixel = "pixel"
+    object = "object"
+    image = "image"
+
+
+def tune(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or checkpoint.")],
+    class_name: Annotated[str, typer.Option("--class", metavar="NAME", help="The class to tune.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new checkpoint, such as tuned.safetensors.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="data.*, device or backend.")
+    ] = None,
+    level: Annotated[
+        Level, typer.Option(metavar="KIND", help="What is counted: pixel, object or image.")
+    ] = Level.pixel,
+    recall: Annotated[
+        float | None, typer.Option(metavar="0.95", help="The share that must be found.")
+    ] = None,
+    precision: Annotated[
+        float | None, typer.Option(metavar="0.95", help="The share of the findings that must be right.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Labelled images. By default, those of training.")
+    ] = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="By default, val.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    pixel_size: PixelSize = None,
+    min_area: MinArea = None,
+    split_touching: SplitTouching = False,
+    match_iou: MatchIou = None,
+) -> None:
+    """Set a class's threshold for a wanted recall or precision, and show what that costs."""
+    goals = {
+        name: least for name, least in (("recall", recall), ("precision", precision)) if least is not None
+    }
+    if len(goals) != 1:
+        raise UserError("Give one goal: either --recall or --precision, such as --recall 0.95.")
+    ((score, least),) = goals.items()
+    if not 0 < least <= 1:
+        raise UserError(f"--{score} is {least:g}. Give a share above 0 and up to 1, such as 0.95.")
+    console.starting()
+    from segcli.evaluation import job, thresholds
+    from segcli.evaluation.objects import Matching
+    from segcli.prediction import Options
+
+    matching = Matching.parse(pixel_size, min_area, split_touching, match_iou)
+    if level is Level.pixel and matching != Matching():
+        raise UserError(
+            "The options for objects do not apply to pixels. Add --level object or --level image."
+        )
+    request = job.Request(expand_home(model), data, split, overrides or [], Options())
+    result = thresholds.tune(
+        request, thresholds.Goal(class_name, level.value, score, least, matching), expand_home(out)
+    )
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        _show(result)
+        given = {"--data": data, "--pixel-size": pixel_size, "--min-area": min_area, "--match-iou": match_iou}
+        flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
+        flags += ["--split-touching"] * split_touching + (overrides or [])
+        console.result(
+            "The threshold was chosen on these images, which flatters it. If you have a test split:"
+        )
+        console.result(f"  {command('eval', out, '--split', 'test', '--objects', *flags)}")
+
+
+def _show(result: dict[str, Any]) -> None:
+    from segcli.data.notes import counted
+    from segcli.evaluation.scores import percent, percent_range
+
+    before, after = result["before"], result["after"]
+    console.result(
+        f"{result['class']}: the threshold goes from {before['threshold']:.5g} to {after['threshold']:.5g}.\n"
+        f"Split {result['split']}, {counted(result['images'], 'image')}, in percent with 95% intervals\n"
+    )
+    rows = [
+        (
+            f"{level}s, {moment}",
+            *(
+                cell
+                for score in ("recall", "precision")
+                for cell in (percent(scores[score]), percent_range(scores[f"{score}_interval"]))
+            ),
+            scores["missed"],
+            scores["false"],
+        )
+        for level in Level
+        for moment in ("before", "after")
+        if (scores := result[moment].get(level))
+    ]
+    print_table(("", "Recall", "", "Precision", "", "Missed", "False"), rows)
+    console.result(f"\nWrote {result['out']}")

@@ -1,0 +1,11 @@
+"""Which class holds no objects."""
+
+from segcli.data.labels.tables import is_background
+from segcli.data.spec import IGNORE, DataSpec
+
+
+def background_of(spec: DataSpec) -> int | None:
+    """The class of that name, or among unnamed classes that of 0 or black. A street scene has none."""
+    named = (index for index, name in enumerate(spec.classes) if is_background(name))
+    index = next(named, None if spec.labels.named else spec.labels.class_of(0))
+    return None if index == IGNORE else index

@@ -1,0 +1,5 @@
+"""From masks to objects: finding, measuring, outlining and matching them."""
+
+from segcli.objects.rules import Finder, ObjectRules
+
+__all__ = ["Finder", "ObjectRules"]

@@ -1,0 +1,46 @@
+import csv
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from segcli.data.calibration import PixelSize
+from segcli.data.spec import LabelRules
+from segcli.objects import Finder
+from segcli.objects.measuring import survey
+from tests.prediction.helpers import spec_of
+
+SPEC = replace(spec_of(), classes=("background", "pore", "=crack"), labels=LabelRules(named=True))
+PIXELS = PixelSize()
+UTM_KEYS = (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32633)
+
+
+def picture_of(mask, seed=0):
+    """What the `predict` fixture's model turns back into `mask`."""
+    picture = np.random.default_rng(seed).integers(1, 256, (*mask.shape, 3), dtype=np.uint8)
+    picture[..., 0] = mask * 100
+    return picture
+
+
+def disc(x, y, radius, size=(64, 64)):
+    rows, columns = np.indices(size)
+    return np.hypot(columns - x, rows - y) <= radius
+
+
+def records(mask, pixel=PIXELS, fewest=0, split=False):
+    mask = np.asarray(mask, np.uint8)
+    found = survey(mask, np.full(mask.shape, 255, np.uint8), SPEC, Finder(pixel, fewest, split))
+    return [record for each in found for record in each.records()]
+
+
+def rows(path="out/objects/objects.csv"):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def placed(side=0.5, corner=(500_000, 4_000_000), keys=UTM_KEYS):
+    return [
+        (33550, "d", 3, (side, side, 0.0), True),
+        (33922, "d", 6, (0, 0, 0, *corner, 0), True),
+        (34735, "H", len(keys), keys, True),
+    ]
