@@ -1,7 +1,7 @@
 name: dinov2
 card:
   network: segcli.models.zoo.dinov2.Dinov2
-  summary: the most accurate, above all with few labels
+  summary: usually the most accurate, above all with few labels
   defaults:
     widths: [32, 48, 64, 96]
     encoder: vit_small_patch14_dinov2

@@ -167,7 +167,7 @@ def _choose(totals: np.ndarray, goal: Goal, split: str) -> int:
             f"No threshold gives {goal.class_name} a {goal.score} of {percent(goal.least)}% by {goal.level}s "
             f"on '{split}'. The most is {math.floor(wanted.max() * 1000) / 10}%. "
             "Ask for less, or train longer or on more labels."
-            + " --min-area leaves out objects that are too small to matter."
+            + " --min-area leaves out specks, and a lower --match-iou accepts a rougher outline."
             * (goal.level != "pixel")
         )
     return int(np.lexsort((-np.abs(LOGITS), wanted, other, wanted >= goal.least))[-1])
