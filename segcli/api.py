@@ -8,7 +8,7 @@ from typing import Any, Self
 from segcli import checkpoint
 from segcli.config.values import as_overrides
 from segcli.files import expand_home
-from segcli.prediction import Options, Predictor
+from segcli.prediction import Predictor
 
 Place = str | PathLike[str]
 
@@ -19,7 +19,6 @@ class Model(Predictor):
     path: Path
     """The run folder or the file that it was opened from."""
     _device: str
-    _options: Options
 
     @classmethod
     def load(
@@ -33,7 +32,6 @@ class Model(Predictor):
     ) -> Self:
         model = super().load(path, device=device, tile=tile, flip=flip, scales=scales)
         model.path, model._device = expand_home(path).absolute(), device
-        model._options = Options(tile, flip, tuple(scales))
         return model
 
     def __repr__(self) -> str:
@@ -56,7 +54,8 @@ class Model(Predictor):
 
         matching = job.matching_for(objects, pixel_size, min_area, split_touching, match_iou)
         overrides = [f"device={self._device}", *as_overrides(settings or {})]
-        request = job.Request(self.path, _path(data), split, overrides, self._options, matching=matching)
+        options = self._segmenter.options
+        request = job.Request(self.path, _path(data), split, overrides, options, matching=matching)
         return job.run(request).to_json()
 
     def export(

@@ -32,6 +32,7 @@ def compare(
     """Rank runs by their best validation mIoU, and say whether two really differ."""
     console.starting()
     from segcli.config.values import as_typed
+    from segcli.evaluation.scores import percent
     from segcli.training.planning.sweep import rank
 
     entries = rank(runs)
@@ -57,7 +58,7 @@ def compare(
         scores = [entry.scores.get(name) for name in ("mean_iou", "pixel_accuracy")]
         cells = [
             place,
-            *("n/a" if s is None else f"{100 * s:.1f}" for s in scores),
+            *map(percent, scores),
             entry.step,
             " ".join(settings),
             Path(entry.run).name if shared else entry.run,

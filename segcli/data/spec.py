@@ -96,13 +96,10 @@ class DataSpec:
     @property
     def titles(self) -> tuple[str, ...]:
         """The classes for people to read. A bare number would pass for a class's index."""
+        if self.labels.named:
+            return tuple(self.classes)
         return tuple(
-            name
-            if self.labels.named
-            else f"value {name}"
-            if name.isdigit()
-            else name.replace("#", "colour #")
-            for name in self.classes
+            f"value {name}" if name.isdigit() else name.replace("#", "colour #") for name in self.classes
         )
 
     def to_json(self) -> dict[str, Any]:

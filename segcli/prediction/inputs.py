@@ -70,7 +70,9 @@ def _input(picture: Picture, spec: DataSpec, source: object) -> Input:
         not transparent.any() or picture.pixels.shape[2:] == (spec.channels,) != (3,)
     ):
         transparent = None
-    no_data = transparent if valid is None else ~valid if transparent is None else ~valid | transparent
+    no_data = transparent
+    if valid is not None:
+        no_data = ~valid if transparent is None else ~valid | transparent
     return Input(pixels, no_data, transparent, picture.orientation != 1)
 
 

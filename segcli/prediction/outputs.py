@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -125,9 +125,10 @@ class Writer:
 
     def _dpi(self, source: Path) -> tuple[float, float] | None:
         """The calibration, if a PNG can hold it: as whole pixels per metre."""
-        pixel = self.rules.pixel_size or PixelSize()
-        with suppress(UserError):  # Only measuring needs it, and has refused it by now.
+        try:
             pixel = self.rules.pixel_size or stated_in_tiff(source)
+        except UserError:  # Only measuring needs it, and has refused it by now.
+            return None
         width, height = (side * METRES.get(pixel.unit, 0) for side in (pixel.width, pixel.height))
         fits = 1e-9 <= min(width, height) <= max(width, height) <= 1e-2
         return (METRES["in"] / width, METRES["in"] / height) if fits else None
