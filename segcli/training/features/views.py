@@ -21,6 +21,13 @@ from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 from segcli.training.sampling.batches import class_chances
 
 
+def evenly_spaced(length: int, side: int) -> list[slice]:
+    """The fewest windows of that side that cover an axis."""
+    side = min(side, length)
+    starts = np.linspace(0, length - side, -(-length // side)).astype(int).tolist()
+    return [slice(start, start + side) for start in starts]
+
+
 class Views:
     def __init__(self, split: Split, config: AugmentConfig, largest: Size) -> None:
         self.split, self.config, self.chances = split, config, class_chances(split)
@@ -70,15 +77,7 @@ class Views:
     def _tiles_of(self, index: int, mask: Tensor) -> list[tuple[slice, slice]]:
         """Evenly spaced windows that cover the image. Those with rare classes come first."""
         if index not in self._tiles:
-            rows, columns = (
-                [
-                    slice(start, start + side)
-                    for start in np.linspace(0, whole - side, count).astype(int).tolist()
-                ]
-                for whole, side, count in zip(
-                    mask.shape, self.sizes[index].tolist(), self.grids[index], strict=True
-                )
-            )
+            rows, columns = map(evenly_spaced, mask.shape, self.sizes[index].tolist())
             tiles, labels = list(product(rows, columns)), mask.numpy()
             counts = [
                 np.bincount(labels[tile].ravel() - IGNORE, minlength=len(self.chances) + 1) for tile in tiles

@@ -1,0 +1,139 @@
+"""A small classifier of single pixels, from a frozen encoder's features and the colours around each pixel.
+
+It fits in seconds, so it serves where a whole model would take too long: to spread strokes, and to audit.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segcli.data import IGNORE
+from segcli.models.base import SegNet
+from segcli.models.vit import WINDOW
+from segcli.prediction.regions import Region
+from segcli.training.features.views import evenly_spaced
+
+STEP = 2  # Every second pixel of every second row is classified.
+SURROUNDINGS = (3, 9)  # The sides, in steps, of the squares that a pixel is compared with.
+MOST_SAMPLED = 60_000  # pixels, which take 140 MB
+HIDDEN, DROPOUT = 48, 0.1
+BATCH, STEPS, RATE, WEIGHT_DECAY = 512, 400, 4e-3, 0.05
+
+
+class Tile(NamedTuple):
+    region: Region  # in the image at every `STEP`
+    tokens: Tensor  # rows × columns × channels
+    colours: Tensor  # h × w × channels: the standardised pixel, then how it differs from its surroundings
+    steps_per_token: int
+
+
+class Sample(NamedTuple):
+    tokens: Tensor
+    colours: Tensor
+    labels: Tensor
+
+
+def joined(samples: Sequence[Sample]) -> Sample:
+    return Sample._make(map(torch.cat, zip(*samples, strict=True)))
+
+
+def tiles_of(image: Tensor, model: SegNet) -> Iterator[Tile]:
+    """Cut as the first views of training are, so that both find the same features in the cache."""
+    assert model.feature_stride is not None
+    device, side = model.normalize.mean.device, WINDOW * model.feature_stride
+    for rows, columns in product(*(evenly_spaced(length, side) for length in image.shape[1:])):
+        part = image[None, :, rows, columns].to(device)
+        with torch.no_grad():
+            tokens = (model.feature_cache or model.encoder)(model.encoder_input(part))[0]
+        # A tile that starts between two steps is out by a pixel, and must not reach past the image.
+        pixels = model.normalize(part)[:, :, ::STEP, ::STEP].cpu()
+        around = [pixels - _box_mean(pixels, width) for width in SURROUNDINGS]
+        top, left = rows.start // STEP, columns.start // STEP
+        yield Tile(
+            (slice(top, top + pixels.shape[2]), slice(left, left + pixels.shape[3])),
+            tokens.permute(1, 2, 0).cpu(),
+            torch.cat([pixels, *around], 1)[0].permute(1, 2, 0),
+            model.feature_stride // STEP,
+        )
+
+
+def _box_mean(pixels: Tensor, width: int) -> Tensor:
+    for window in ((width, 1), (1, width)):
+        padding = [side // 2 for side in window]
+        pixels = F.avg_pool2d(pixels, window, 1, padding, count_include_pad=False)
+    return pixels
+
+
+def sample(tile: Tile, mask: Tensor, count: int, random: np.random.Generator) -> Sample:
+    """Up to `count` labelled pixels, with each class by the root of its size. `mask` is the whole image's."""
+    labels = stepped(mask)[tile.region].numpy()
+    rows, columns = np.nonzero(labels != IGNORE)
+    classes = labels[rows, columns]
+    waits = random.exponential(size=len(classes)) * np.sqrt(np.bincount(classes))[classes]
+    chosen = waits.argpartition(count)[:count] if count < len(waits) else slice(None)
+    places = torch.from_numpy(np.stack([rows[chosen], columns[chosen]]))
+    last = torch.tensor(tile.tokens.shape[:2])[:, None] - 1
+    between = ((places + 0.5) / tile.steps_per_token - 0.5).clamp(min=0).minimum(last)
+    before, after, (down, across) = between.floor().long(), between.ceil().long(), between.frac()[..., None]
+    upper, lower = (
+        tile.tokens[row, before[1]].lerp(tile.tokens[row, after[1]], across) for row in (before[0], after[0])
+    )
+    colours = tile.colours[places[0], places[1]]
+    return Sample(upper.lerp(lower, down).half(), colours, torch.from_numpy(classes[chosen]).long())
+
+
+def stepped(mask: Tensor) -> Tensor:
+    """The labels of the classified pixels. One that has none takes a neighbour's, so no thin line is lost."""
+    labels = mask[::STEP, ::STEP]
+    if not (labels == IGNORE).any():
+        return labels
+    nearby = F.max_pool2d(mask[None].float(), STEP, ceil_mode=True)[0].to(mask.dtype)
+    return torch.where(labels == IGNORE, nearby, labels)
+
+
+class Probe(nn.Module):
+    shares: Tensor  # of each class in the sample that it was fitted on
+
+    def __init__(self, sample: Sample, classes: int) -> None:
+        super().__init__()
+        self.from_tokens = nn.Linear(sample.tokens.shape[1], HIDDEN + classes)
+        self.from_colours = nn.Linear(sample.colours.shape[1], HIDDEN, bias=False)
+        self.classifier = nn.Linear(HIDDEN, classes)
+        counts = torch.bincount(sample.labels, minlength=classes)
+        self.shares = counts / counts.sum()
+        self.centre, self.spread = (each[::8].float() for each in (sample.tokens, sample.colours))
+        self.centre, self.spread = self.centre.mean(0), self.spread.square().mean(0).sqrt() + 1e-3
+
+    @classmethod
+    def fit(cls, sample: Sample, classes: int) -> "Probe":
+        with torch.random.fork_rng([]), torch.enable_grad():
+            torch.manual_seed(0)
+            probe = cls(sample, classes)
+            optimizer = torch.optim.AdamW(probe.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
+            for step, chosen in enumerate(torch.randint(len(sample.labels), (STEPS, BATCH))):
+                optimizer.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
+                kept = F.dropout(torch.ones_like(probe.centre), DROPOUT)
+                mixed = probe.from_tokens((sample.tokens[chosen] - probe.centre).mul_(kept / 4))
+                F.cross_entropy(probe._classify(mixed, sample.colours[chosen]), sample.labels[chosen]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return probe.requires_grad_(False)
+
+    def logits(self, tile: Tile) -> Tensor:
+        """h × w × classes. The first layer is linear, so it can run before the tokens are interpolated."""
+        mixed = self.from_tokens((tile.tokens - self.centre) / 4).permute(2, 0, 1)[None]
+        mixed = F.interpolate(mixed, scale_factor=tile.steps_per_token, mode="bilinear")[0].permute(1, 2, 0)
+        return self._classify(mixed[: tile.colours.shape[0], : tile.colours.shape[1]], tile.colours)
+
+    def offsets(self, shares: Tensor) -> Tensor:
+        """What to add to the logits where the classes have these shares, rather than the sample's."""
+        return torch.where(self.shares > 0, (shares.clamp(min=1e-9) / self.shares).log(), -30).float()
+
+    def _classify(self, mixed: Tensor, colours: Tensor) -> Tensor:
+        hidden = (mixed[..., :HIDDEN] + self.from_colours(colours / self.spread)).relu()
+        return mixed[..., HIDDEN:] + self.classifier(hidden)
