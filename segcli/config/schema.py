@@ -89,6 +89,8 @@ class TrainConfig:
     average: float = 0.0  # decay per step of a moving average of the weights; 0 keeps none
 
     init: str | None = None  # a run or checkpoint to fine-tune
+    teacher: str | None = None  # a run or checkpoint whose answers are learnt too
+    unlabelled: str | None = None  # a folder of images without labels
     precision: str = "auto"
     freeze_batch_norm: bool = False
     recalibrate: bool = True  # measure batch norm's statistics afresh at the end

@@ -265,7 +265,10 @@ def _assemble(
     whole = Split(spec, [item.example for item in items], names, sizes, counts[:, :-1], counts[:, -1], budget)
     splits = {name: whole.subset(chosen) for name, chosen in indices.items()}
     everything = whole.subset(sorted(index for chosen in indices.values() for index in chosen))
-    return Dataset(spec, layout, splits, everything, fingerprint, notes.warnings, notes.guesses, own_val)
+    scanned = dict(zip(names, items, strict=True))
+    return Dataset(
+        spec, layout, splits, everything, fingerprint, notes.warnings, notes.guesses, own_val, scanned
+    )
 
 
 def _warn_of_absent_classes(

@@ -92,6 +92,8 @@ class DataSpec:
     """The bands in order, if each came in a file of its own."""
     mixed_depths: bool = False
     """Whether 8-bit images were trained on as stored, among deeper ones."""
+    usual: tuple[tuple[float, float], ...] = ()
+    """The range of each trait of the training images, outside which `predict` flags an image."""
 
     @property
     def titles(self) -> tuple[str, ...]:

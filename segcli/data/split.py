@@ -14,6 +14,8 @@ from segcli.data.spec import DataSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from segcli.data.scan import Scanned
+
 
 class Example(Protocol):
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
@@ -107,3 +109,5 @@ class Dataset:
     guesses: list[str] = field(default_factory=list)
     own_val: bool = True
     """Whether the validation split came with the data, rather than being drawn from it."""
+    scanned: dict[str, Scanned] = field(default_factory=dict)
+    """What the scan found in each image, by its name."""

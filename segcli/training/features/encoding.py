@@ -1,7 +1,6 @@
 """Computes the features before the first step, for as many images as the run can afford."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -21,7 +20,7 @@ from segcli.training.features.views import Views
 from segcli.training.learning import recalibration
 from segcli.training.planning import recipe
 from segcli.training.preparation import Setup, plan_schedule
-from segcli.training.processes.cluster import Cluster
+from segcli.training.processes.sharing import share_out
 
 # What the training views and the validation images may take, of the time that is left and of the cache.
 TIME_SHARES, CACHE_SHARES = (0.28, 0.08), (0.6, 0.3)
@@ -57,7 +56,7 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
 
     wanted = progress.views or _most_views(setup, views, cache)
     resumed, seconds = bool(progress.views), TIME_SHARES[0] * left
-    count = progress.views = _share_out("features", store, wanted, seconds, cluster, all_need_all=True)
+    count = progress.views = share_out("features", store, wanted, seconds, cluster, all_need_all=True)
     computed = round(cluster.sum(cache.computed)[0])
     files, spooled = zip(*(stored[number] for number in range(count)), strict=True)
     pool = spool.split(list(spooled))
@@ -114,7 +113,7 @@ def _affordable_validation(setup: Setup, val: Split, cache: FeatureCache, second
     wanted = progress.val_images or max(int((needed <= CACHE_SHARES[1] * feature_cache.CAP_BYTES).sum()), 1)
     segmenter = Segmenter(Network.from_model(model, setup.learner.device), val.spec)
     with evaluating(model):
-        progress.val_images = _share_out(
+        progress.val_images = share_out(
             "validation features",
             lambda number: segmenter.mask(val.load(int(order[number]))[0]),
             wanted,
@@ -122,31 +121,3 @@ def _affordable_validation(setup: Setup, val: Split, cache: FeatureCache, second
             setup.learner.cluster,
         )
     return val.subset(sorted(order[: progress.val_images].tolist()))
-
-
-def _share_out(
-    label: str,
-    work: Callable[[int], object],
-    count: int,
-    seconds: float,
-    cluster: Cluster,
-    all_need_all: bool = False,
-) -> int:
-    """Has the processes do `work(0)`, `work(1)` and so on. Returns how many were done when time was up."""
-    began, done = monotonic(), 0
-    with cluster.showing(label, 1.0) as bar:
-        while done < count:
-            with cluster.together():
-                if done + cluster.rank < count:
-                    work(done + cluster.rank)
-            turn = range(done, done := min(done + cluster.size, count))
-            if all_need_all:
-                with cluster.together():
-                    for number in set(turn) - {turn.start + cluster.rank}:
-                        work(number)  # A look-up where the processes share a disk.
-            spent = monotonic() - began
-            if cluster.max(spent >= seconds)[0]:
-                break
-            if bar is not None:
-                bar.update(max(done / count, spent / max(seconds, 1e-9)), f"{done} done")
-    return done
