@@ -29,6 +29,8 @@ class DataConfig:
     """What to do with an image that has no mask: skip, or use it as pure background."""
     empty: str = "background"
     """What to do with an image whose labels hold no object: use it as pure background, or skip it."""
+    partial: bool = False
+    """Whether the labels are strokes: what nobody drew, and 0 in a mask, is then unknown."""
     exclude: Any = None
     """Files and folders to leave out, with wildcards: `blurred,*_old.jpg`."""
     allow_outside: bool = False
@@ -85,6 +87,10 @@ class DataConfig:
             require(pattern is None or "*" in pattern, f"data.{key}", pattern, "put a * for the shared part")
         is_level = re.fullmatch(r"auto|none|[1-9][0-9]*", str(self.threshold).lower()) is not None
         require(is_level, "data.threshold", self.threshold, "use auto, none or a whole number above 0")
+        if self.partial:
+            unknown = "with data.partial=true, what nobody drew is unknown. Drop one of the two"
+            require(self.unpaired == "skip", "data.unpaired", self.unpaired, unknown)
+            require(not str(self.threshold).isdigit(), "data.threshold", self.threshold, unknown)
         within("data.channels", self.channels, 1)
         require(0 < self.scale <= 1, "data.scale", self.scale, "use a value above 0 and up to 1")
         within("data.max_pixels", self.max_pixels, 1)

@@ -16,6 +16,7 @@ from segcli.data.images import check_depth, decoding_for
 from segcli.data.labels.checkpoint_rules import rules_for
 from segcli.data.labels.class_list import settle_classes
 from segcli.data.labels.mask_census import Census, MaskFacts
+from segcli.data.labels.strokes import warn_of_full_masks
 from segcli.data.labels.table_search import chosen_table, find_table
 from segcli.data.labels.tables import ClassTable, Row
 from segcli.data.masks import UNCOVERED, RawMask
@@ -59,8 +60,12 @@ def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset |
 def _read(config: DataConfig, spec: DataSpec | None) -> tuple[Dataset | None, Notes]:
     notes = Notes()
     how = Decoding(config.exif, pages=config.channels, line_width=config.line_width)
-    how = replace(decoding_for(spec) if spec else how, max_pixels=config.max_pixels)
+    how = replace(decoding_for(spec) if spec else how, max_pixels=config.max_pixels, partial=config.partial)
     try:
+        if config.root is None and config.partial:
+            raise UserError(
+                "The built-in set has full masks. Give your strokes with --data, or drop data.partial."
+            )
         if config.root is None:
             finding, items = Finding(layout="generated"), _generated()
             content = _content_digest(items)
@@ -117,7 +122,11 @@ def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> li
         for remark, count in result[1].remarks.items():
             remarks[remark].append(name)
             objects[remark] += count
-    if how.revision > 1 and 0 < objects[BOXES_REMARK] == sum(item.mask.objects for item in items):
+    if (
+        how.revision > 1
+        and not how.partial
+        and 0 < objects[BOXES_REMARK] == sum(item.mask.objects for item in items)
+    ):
         raise UserError(
             f"{items[0].label_file}: these labels hold boxes but no outlines. "
             "Label the objects with polygons or a brush."
@@ -130,12 +139,14 @@ def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> li
 
 def _without_empty(items: list[Scanned], config: DataConfig, notes: Notes) -> list[Scanned]:
     """Tools also export the images that nobody has labelled yet."""
-    empty = {item.name: item for item in items if item.mask.labels in ([UNCOVERED], [0])}
+    nothing: tuple[list[Label], ...] = ([],) if config.partial else ([UNCOVERED], [0])
+    empty = {item.name: item for item in items if item.mask.labels in nothing}
     which = f"{len(empty):,} of {counted(len(items), 'image')} ({some(empty, 3)})"
-    if config.empty == "skip" and empty:
+    if empty and (config.partial or config.empty == "skip"):
+        what, key = ("stroke", "data.partial=true") if config.partial else ("object", "data.empty=skip")
         if len(empty) == len(items):
-            raise UserError("No image holds an object, so data.empty=skip leaves none. Check data.masks.")
-        notes.guesses.append(f"Skipped, holding no object: {which} (data.empty).")
+            raise UserError(f"No image holds any {what}, so {key} leaves none. Check data.masks.")
+        notes.guesses.append(f"Skipped, holding no {what}: {which} ({key.partition('=')[0]}).")
         return [item for item in items if item.name not in empty]
     drawn = [item for item in empty.values() if item.mask.named]
     if 2 * len(drawn) > len(items) and config.unpaired == "skip":
@@ -219,6 +230,8 @@ def _assemble(
         to_check: Sequence[ClassTable | None] = tables
         for table in to_check or [None]:
             rules = rules_for(census, table, config, spec, notes)
+    if config.partial:
+        warn_of_full_masks(census, len(class_names), notes)
     counts = _count_classes(census.masks, rules, len(class_names))
     candidates = Candidates(
         names,
@@ -259,7 +272,7 @@ def _assemble(
             mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
         )
     notes.warnings[:] = dict.fromkeys(notes.warnings)
-    spec = replace(spec, labels=rules, max_pixels=config.max_pixels)
+    spec = replace(spec, labels=rules, max_pixels=config.max_pixels, partial=config.partial)
     sizes = [(image.height, image.width) for image in images]
     budget = MemoryBudget(config.cache_mb << 20)
     whole = Split(spec, [item.example for item in items], names, sizes, counts[:, :-1], counts[:, -1], budget)

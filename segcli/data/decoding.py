@@ -45,6 +45,7 @@ class Decoding:
     """The page to take from a stack."""
     line_width: int | None = None
     revision: int = REVISION
+    partial: bool = False
 
 
 @dataclass

@@ -21,7 +21,14 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 def decoding_for(spec: DataSpec) -> Decoding:
     pages = spec.channels if spec.pages_are_bands else None
-    return Decoding(spec.exif, spec.max_pixels, pages, line_width=spec.line_width, revision=spec.revision)
+    return Decoding(
+        spec.exif,
+        spec.max_pixels,
+        pages,
+        line_width=spec.line_width,
+        revision=spec.revision,
+        partial=spec.partial,
+    )
 
 
 def valid_pixels(picture: Picture) -> np.ndarray | None:

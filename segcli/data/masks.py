@@ -1,7 +1,8 @@
 """Label sources, and the step from their raw labels to class indices."""
 
 import os
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -29,12 +30,16 @@ class RawMask:
     """Warnings, worded so that the files they apply to can follow, with the objects that each concerns."""
     objects: int = 0
     """The number of shapes that were drawn."""
+    strokes: Counter[str] = field(default_factory=Counter)
+    """Of those, the lines and points, by class."""
     bands: int = 0
     """If the file has a band for each class, their number. That code stands for no band."""
     no_data: int | None = None
     """The value that the file itself calls no data."""
     valid: np.ndarray | None = None
     """H×W, false where the image or the mask holds no data. Such pixels are ignored."""
+    layered: bool = False
+    """Whether these are strokes on a transparent layer, where black is a colour like any other."""
 
     def label(self, code: int, palette: str = "index") -> Label:
         if self.names is not None:
@@ -46,6 +51,25 @@ class RawMask:
         if self.palette is not None and palette == "color":
             return color_label(self.palette[code].tolist())
         return code
+
+    def keep(self, valid: np.ndarray) -> None:
+        """Ignores the other pixels."""
+        self.valid = valid if self.valid is None else valid & self.valid
+
+    def drawn(self) -> np.ndarray:
+        """H×W, true where partial labels say anything."""
+        if self.names is not None:
+            return np.array([name != UNCOVERED for name in self.names])[self.codes]
+        if self.bands:
+            return self.codes != self.bands
+        if self.layered:
+            return np.ones(self.codes.shape, bool)
+        blank = 0
+        if self.palette is not None and self.palette[0].any():
+            # A program that made the palette itself may have put black anywhere in it.
+            commonest = np.bincount(self.codes.ravel()).argmax()
+            blank = 0 if self.palette[commonest].any() else int(commonest)
+        return self.codes != blank
 
 
 class LabelSource(Protocol):
@@ -71,6 +95,8 @@ class MaskFiles:
     def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
         if not self.files:
             return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
+        if how.partial and len(self.files) == 1:
+            return _load_strokes(self.files[0], how)
         whole = load_mask(self.files[0], how)
         for path in self.files[1:]:
             part = load_mask(path, how)
@@ -111,7 +137,21 @@ def _as_colors(mask: RawMask) -> RawMask:
 
 
 def load_mask(path: str | os.PathLike[str], how: Decoding) -> RawMask:
+    return _as_mask(decode(path, how), path, how)
+
+
+def _load_strokes(path: str, how: Decoding) -> RawMask:
     picture = decode(path, how)
+    if picture.transparent is None or not picture.transparent.any():
+        return _as_mask(picture, path, how)
+    colors = picture.pixels[..., :-1] if picture.alpha else picture.pixels
+    mask = _as_mask(replace(picture, pixels=colors, alpha=False), path, how)
+    mask.layered = True
+    mask.keep(~picture.transparent)
+    return mask
+
+
+def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
     mask = _from_picture(picture, path, how)
     mask.valid = picture.valid
     if picture.no_data is not None and picture.no_data >= 0 and picture.no_data.is_integer():
@@ -193,7 +233,8 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
     labels = [mask.label(code, rules.palette) for code in distinct.tolist()]
     classes = [rules.class_of(label) for label in labels]
     if strict_for is not None and None in classes:
-        strays = np.bincount(places, lengths) * [index is None for index in classes]
+        kept = None if mask.valid is None else mask.valid.ravel()
+        strays = np.bincount(np.repeat(places, lengths), kept) * [index is None for index in classes]
         if strays.sum() >= STRAY_SHARE * mask.codes.size:
             raise UserError(
                 f"{strict_for}: holds the label {labels[strays.argmax()]}, which the model's class table "
@@ -208,5 +249,8 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
 
 def read_mask(path: str | os.PathLike[str], spec: DataSpec) -> np.ndarray:
     """A mask file as int16 class indices, by the rules that the training masks were read by."""
-    mask = load_mask(path, Decoding(spec.exif, spec.max_pixels, revision=spec.revision))
+    how = Decoding(spec.exif, spec.max_pixels, revision=spec.revision, partial=spec.partial)
+    mask = MaskFiles((os.fspath(path),)).read((0, 0), how)
+    if spec.partial:
+        mask.keep(mask.drawn())
     return to_classes(mask, spec.labels, strict_for=path)

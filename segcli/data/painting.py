@@ -39,6 +39,8 @@ class Patch:
     """The same for patches that are parts of one object."""
     one_object: bool = True
     """False where it may hold many, as a brush's layer does."""
+    stroke_of: str = ""
+    """For a line or a point, its class, also where it is left out."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def paint(patches: Sequence[Patch], size: Size) -> RawMask:
         window = canvas[max(patch.top, 0) :, max(patch.left, 0) :][: covered.shape[0], : covered.shape[1]]
         window[covered[: window.shape[0], : window.shape[1]]] = code
     remarks = dict(Counter(patch.remark for patch in patches if patch.remark))
-    return RawMask(canvas, names=list(codes), remarks=remarks, objects=len(patches))
+    strokes = Counter(patch.stroke_of for patch in patches if patch.stroke_of)
+    return RawMask(canvas, names=list(codes), remarks=remarks, objects=len(patches), strokes=strokes)
 
 
 class OtherSizeError(ValueError):
@@ -198,16 +201,29 @@ def _strokes(name: str, parts: Sequence[np.ndarray], size: Size, line_width: int
     return Patch(name, np.asarray(canvas) > 0, top, left)
 
 
-def line_remark(width: int) -> str:
-    return f"Lines are drawn {width} pixels wide (data.line_width)"
+def line_remark(width: int, how: Decoding) -> str:
+    return "" if how.partial else f"Lines are drawn {width} pixels wide (data.line_width)"
 
 
 def line(name: str, coordinates: Any, size: Size, how: Decoding) -> Patch:
     points, width = points_of(coordinates, size), how.line_width or _LINE_WIDTH
     check_length([points])
-    return replace(
-        _strokes(name, [points], size, width), remark=outside_remark(points, size) or line_remark(width)
-    )
+    remark = outside_remark(points, size) or line_remark(width, how)
+    return replace(_strokes(name, [points], size, width), remark=remark, stroke_of=name)
+
+
+def dots(name: str, kind: str, coordinates: Any, size: Size, how: Decoding) -> Patch:
+    """Points outline nothing, so only partial labels have a use for them."""
+    if not how.partial:
+        return replace(left_out(kind), stroke_of=name)
+    points, radius = points_of(coordinates, size), (how.line_width or _LINE_WIDTH) / 2
+    top, left, height, width = bounds(points, size, margin=radius)
+    covered = np.zeros((height, width), bool)
+    for x, y in (np.floor(points) - (left, top)).tolist():
+        row, column, rows, columns = bounds(np.array([[x, y]]), (height, width), margin=radius)
+        down, across = np.ogrid[row : min(row + rows, height), column : min(column + columns, width)]
+        covered[down, across] |= np.hypot(across - x, down - y) <= radius
+    return Patch(name, covered, top, left, remark=outside_remark(points, size), stroke_of=name)
 
 
 def box(name: str, outline: Any, size: Size, how: Decoding) -> Patch:

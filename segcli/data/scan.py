@@ -125,6 +125,7 @@ def mask_facts(mask: RawMask) -> MaskFacts:
         mask.bands,
         mask.no_data,
         codes.size - int(counts.sum()),
+        dict(mask.strokes),
     )
 
 

@@ -50,7 +50,9 @@ class FilePair:
                 f"{mask.codes.shape[1]}×{mask.codes.shape[0]}. {cure}"
             )
         if how.revision > 1 and (valid := valid_pixels(picture)) is not None:
-            mask.valid = valid if mask.valid is None else valid & mask.valid
+            mask.keep(valid)
+        if how.partial:
+            mask.keep(mask.drawn())
         return mask
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:

@@ -94,6 +94,8 @@ class DataSpec:
     """Whether 8-bit images were trained on as stored, among deeper ones."""
     usual: tuple[tuple[float, float], ...] = ()
     """The range of each trait of the training images, outside which `predict` flags an image."""
+    partial: bool = False
+    """Whether the labels are strokes, outside of which every pixel is ignored."""
 
     @property
     def titles(self) -> tuple[str, ...]:

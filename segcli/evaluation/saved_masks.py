@@ -45,7 +45,7 @@ class SavedMasks:
     """`values` is what the files hold: a key of READINGS, or "auto" for the only one that fits them all."""
 
     def __init__(self, folder: Path, split: Split, spec: DataSpec, values: str = "auto") -> None:
-        self._split, self._spec = split, spec
+        self._split, self._spec = split, replace(spec, partial=False)  # Predictions cover every pixel.
         self._files = pair_files(folder, split.names)
         self.values = self._guess_values(folder) if values == "auto" else values
 

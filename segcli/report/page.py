@@ -51,6 +51,7 @@ def write_report(
         misses=misses,
         predicted_color=_hex(PREDICTED_COLOR),
         split=split,
+        partial=spec.partial,
         step=step,
         latest=history[-1] if history else {},
         charts=training_charts(history),

@@ -88,7 +88,9 @@ def test_nearly_equal_greys(tmp_path):
 
 def test_strokes(tmp_path):
     assert said(
-        read(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)])).warnings, "strokes", "data.ignore=0"
+        read(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)])).warnings,
+        "strokes",
+        "data.partial=true",
     )
     assert list(pixels_of(read(tmp_path, ignore="0")).values()) == [9, 9, 750]
 

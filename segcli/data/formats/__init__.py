@@ -52,7 +52,15 @@ FORMATS = {
         Format("labelme", labelme.find, "LabelMe JSON", _JSON, labelme.SIGN.search, ("line_width",)),
         Format("cvat", cvat.find, "CVAT XML", (".xml",), cvat.SIGN.search, ("line_width",)),
         Format("yolo", yolo.find, "YOLO polygon", (".txt",), yolo.SIGN.search, ()),
-        Format("labelstudio", label_studio.find, "Label Studio JSON", _JSON, label_studio.SIGN.search, (), 2),
+        Format(
+            "labelstudio",
+            label_studio.find,
+            "Label Studio JSON",
+            _JSON,
+            label_studio.SIGN.search,
+            ("line_width",),
+            2,
+        ),
         Format("via", via.find, "VIA JSON", _JSON, via.SIGN.search, _NAMED_LINES, 2),
         Format(
             "geojson", geojson.find, "GeoJSON", (".geojson", ".json"), geojson.SIGN.search, _NAMED_LINES, 2

@@ -37,6 +37,8 @@ def _draw(kind: str, fields: dict[str, str], size: painting.Size, how: Decoding)
         return painting.polygons(name, [re.split("[,;]", fields["points"])], size, how)
     if kind == "polyline" and how.revision > 1:
         return painting.line(name, re.split("[,;]", fields["points"]), size, how)
+    if kind == "points":
+        return painting.dots(name, kind, re.split("[,;]", fields["points"]), size, how)
     if kind == "mask":
         top, left, height, width = (int(fields[key]) for key in ("top", "left", "height", "width"))
         if not (0 < height <= size[0] + 1 and 0 < width <= size[1] + 1):

@@ -133,6 +133,8 @@ def _patches(name: str, shape: Any, size: painting.Size, how: Decoding) -> Itera
         yield painting.polygons(name, [shapely.get_coordinates(shape.exterior)], size, how, holes)
     elif shape.geom_type == "LineString" and not shape.is_empty:
         yield painting.line(name, shapely.get_coordinates(shape), size, how)
+    elif shape.geom_type == "Point" and not shape.is_empty:
+        yield painting.dots(name, shape.geom_type, shapely.get_coordinates(shape), size, how)
     else:
         yield painting.left_out(shape.geom_type)
 

@@ -1,4 +1,4 @@
-"""Label Studio's JSON export: polygons, brush strokes, ellipses and rectangles."""
+"""Label Studio's JSON export: polygons, brush strokes, ellipses, rectangles and points."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from segcli.data.pairing.words import split_of
 from segcli.data.textfiles import read_json
 
 SIGN = re.compile(r'^\W*\[.*"(annotations|completions)"\s*:\s*\[', re.DOTALL)
-_SHAPES = ("polygon", "brush", "magicwand", "rectangle", "ellipse")
+_SHAPES = ("polygon", "brush", "magicwand", "rectangle", "ellipse", "keypoint")
 
 
 def draw(results: list[dict[str, Any]], size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
@@ -30,9 +30,9 @@ def draw(results: list[dict[str, Any]], size: painting.Size, how: Decoding) -> I
             painting.check_stated_size(result.get("original_height"), result.get("original_width"), size)
             names = result["value"].get(f"{kind}labels") or labels.get(result.get("id")) or []
             patch = _draw(clean_name(names[0] if names else "object"), kind, result["value"], size, how)
-            if len(names) > 1:
+            if patch.name and len(names) > 1:
                 patch.remark = "Of a region's several labels, the first is its class"
-            elif not names:
+            elif patch.name and not names:
                 patch.remark = "Regions without a label are read as the class `object`"
             yield patch
         elif "original_width" in result and not (result.get("id") and result["id"] in drawn):
@@ -49,6 +49,8 @@ def _draw(name: str, kind: str, value: dict[str, Any], size: painting.Size, how:
         return painting.cropped(name, alpha > alpha.max() // 2)
     # This is a rectangle's top left corner and an ellipse's centre, and each turns about it.
     x, y, degrees = value["x"] * across, value["y"] * down, value.get("rotation") or 0
+    if kind == "keypoint":
+        return painting.dots(name, "keypointlabels", [x, y], size, how)
     if kind == "ellipse":
         outline = painting.ellipse(x, y, value["radiusX"] * across, value["radiusY"] * down)
         return painting.polygons(name, [painting.turned(outline, degrees)], size, how)

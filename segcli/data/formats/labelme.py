@@ -64,14 +64,15 @@ def _draw(shape: dict[str, Any], size: tuple[int, int], path: str, how: Decoding
             pen.ellipse([*(centre - radius), *(centre + radius)], fill=1, outline=1)
     elif kind in ("line", "linestrip"):
         pen.line(outline, fill=1, width=line_width)
-        remark = remark or painting.line_remark(line_width)
+        remark = remark or painting.line_remark(line_width, how)
     elif kind not in ("polygon", "rotation", "oriented_rectangle"):
         raise ValueError(f"unknown shape_type {kind}")
     elif len(points) >= 3:
         pen.polygon(outline, fill=1, outline=1)
     else:
         remark = "Polygons of fewer than three points cover no pixel"
-    return painting.Patch(name, np.asarray(canvas) > 0, top, left, remark=remark)
+    stroke_of = name if kind in ("point", "points", "line", "linestrip") else ""
+    return painting.Patch(name, np.asarray(canvas) > 0, top, left, remark=remark, stroke_of=stroke_of)
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:

@@ -30,6 +30,8 @@ def draw(
                 yield painting.polygons(name, [points], size, how)
             else:
                 yield painting.line(name, points, size, how)
+        elif kind == "point":
+            yield painting.dots(name, kind, [shape["cx"], shape["cy"]], size, how)
         elif kind == "rect":
             x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
             yield painting.box(name, painting.box_corners(x, y, x + width, y + height), size, how)

@@ -9,6 +9,7 @@ from segcli.data.labels.class_list import has_shapes
 from segcli.data.labels.label_names import LabelNames, report_unknown
 from segcli.data.labels.mask_census import Census
 from segcli.data.labels.remap_settings import IGNORED, RemapSettings, as_label, is_name
+from segcli.data.labels.strokes import renumbered, table_of_strokes
 from segcli.data.labels.tables import ClassTable, is_background, is_ignored, plain
 from segcli.data.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.notes import Notes
@@ -20,6 +21,15 @@ def rules_for(
 ) -> LabelRules:
     """The checkpoint's rules, with whatever these files need added. On its own data, just those rules."""
     rules, remap = spec.labels, RemapSettings.of(config)
+    files, other_form = census.of_kind(drawn=False), config.partial != spec.partial
+    if table and config.partial and files.masks:
+        table = table_of_strokes(table, files, remap, notes)
+    if other_form:
+        rules = renumbered(files, spec, config.partial, notes)
+        # The model's data.ignore counts as its own masks did.
+        remap = replace(
+            remap, rules=tuple(r for r in remap.rules if spec.labels.class_of(as_label(r[0])) != IGNORE)
+        )
     if remap.remap_text == rules.remap:  # The rules have it built in.
         remap = replace(remap, rules=tuple(rule for rule in remap.rules if rule[1] == IGNORED), rest=None)
     remap = remap.ignoring(census.no_data - {0})
@@ -29,12 +39,12 @@ def rules_for(
     }
     background = next((index for name, index in by_name.items() if is_background(name)), 0)
     if has_shapes(census):
-        by_name.setdefault("background", background)
+        if not spec.partial:
+            by_name.setdefault("background", background)
         rules = replace(rules, threshold=None)
         totals = census.totals("index")
         classes = {label: _shape_class(str(label), rules, remap, by_name) for label in totals}
     else:
-        files = census.of_kind(drawn=False)
         rules = _for_these_files(files, config, rules)
         totals = files.totals(rules.palette)
         classes = _value_classes(totals, table, replace(spec, labels=rules), remap, by_name, notes)
@@ -50,8 +60,9 @@ def rules_for(
         for label, index in classes.items()
         if index is None or index != rules.class_of(label)
     }
-    if any(mask.named or mask.bands for mask in census.masks) and UNCOVERED not in rules.table:
-        added[UNCOVERED] = background
+    if any(UNCOVERED in mask.labels for mask in census.masks) and UNCOVERED not in rules.table:
+        # The first class of strokes is no background, unless it is called so.
+        added[UNCOVERED] = background if not spec.partial or any(map(is_background, by_name)) else IGNORE
     return replace(rules, table={**rules.table, **added})
 
 
@@ -71,6 +82,7 @@ def _for_these_files(census: Census, config: DataConfig, rules: LabelRules) -> L
         rules.threshold is None
         and rules.table.keys() - {UNCOVERED} == {0, 255}
         and str(config.threshold) == "auto"
+        and not config.partial
     ):
         cut = census.soft_cut(modes[-1] if "color" not in modes else "color")
         rules = replace(rules, threshold=cut, palette="color" if cut else rules.palette)

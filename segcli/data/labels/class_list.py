@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from segcli.config.data import DataConfig
 from segcli.data.display import default_color
-from segcli.data.labels.doubts import warn_of_doubts
+from segcli.data.labels.doubts import warn_of_doubts, warn_of_strokes
 from segcli.data.labels.label_names import LabelNames, name_shapes, name_values, report_unknown
 from segcli.data.labels.mask_census import Census
 from segcli.data.labels.remap_settings import (
@@ -37,7 +37,7 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
     remap = RemapSettings.of(config)
     drawn = has_shapes(census)
     if drawn:
-        naming = name_shapes(census, table, notes)
+        naming = name_shapes(census, table, config.partial, notes)
     else:
         stated = remap.ignoring(census.no_data - {0})
         if stated != remap:
@@ -55,7 +55,15 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
     if naming.unknown and remap.rest is None:
         report_unknown(census, naming, notes)
     names, rules = _merge(naming, remap, drawn, census, notes)
-    if len(names) < 2:
+    if config.partial:
+        rules.table.pop(UNCOVERED, None)
+    if len(names) < 2 and config.partial:
+        notes.problems.append(
+            f"The strokes, such as {census.files[0]}, mark {counted(len(names), 'class')} ({some(names)}), "
+            "but training needs two. Draw on the background too, or, if all the rest is background, "
+            "set data.partial=false."
+        )
+    elif len(names) < 2:
         notes.problems.append(
             f"The masks, such as {census.files[0]}, hold {counted(len(names), 'class')} "
             f"({some(names) or 'all is ignored'}), but training needs two. If one is ignored by mistake, "
@@ -69,6 +77,8 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
         if len(names) > MAX_CLASSES:
             raise UserError(f"{problem} The limit is {MAX_CLASSES:,} classes.")
         notes.warnings.append(problem)
+    if not config.partial:
+        warn_of_strokes(census, rules, bool(naming.unknown), notes)
     warn_of_doubts(census, names, rules, notes)
     colors = chosen_colors(config, len(names)) if not notes.problems else None
     return Classes(tuple(names), colors or _colors(names, naming, rules), rules)

@@ -8,6 +8,7 @@ from segcli.config.data import DataConfig
 from segcli.data.labels import table_fitting
 from segcli.data.labels.mask_census import Census
 from segcli.data.labels.remap_settings import IGNORED, RemapSettings, is_name
+from segcli.data.labels.strokes import table_of_strokes
 from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored, plain
 from segcli.data.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.notes import Notes, counted, some
@@ -31,7 +32,7 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), plain(name)), name
 
 
-def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> LabelNames:
+def name_shapes(census: Census, table: ClassTable | None, partial: bool, notes: Notes) -> LabelNames:
     totals = census.totals("index")
     drawn = sorted(map(str, totals), key=_natural_order)
     if table and table.tentative and not {plain(row.name) for row in table.rows} >= set(map(plain, drawn)):
@@ -40,6 +41,8 @@ def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Label
     background = next((row for row in listed if is_background(row.name)), Row("background"))
     rows: dict[Label, Row] = {UNCOVERED: background, **{row.name: row for row in listed}}
     by_plain_name = {plain(row.name): row for row in (background, *listed)}
+    if partial and not any(map(is_background, drawn)):
+        rows = {label: row for label, row in rows.items() if row != background}
     unknown: Counter[Label] = Counter()
     for name in drawn:
         if name not in rows and (plain(name) in by_plain_name or is_ignored(name)):
@@ -52,7 +55,8 @@ def name_shapes(census: Census, table: ClassTable | None, notes: Notes) -> Label
             f"Some class names differ only in spelling ({some(alike)}). data.remap merges classes."
         )
     source = table.source if table else "the labels, sorted by name"
-    notes.guesses.append(f"The classes are the background and those of {source} (data.classes).")
+    which = "those" if partial else "the background and those"
+    notes.guesses.append(f"The classes are {which} of {source} (data.classes).")
     return LabelNames(rows, True, unknown=unknown, source=source)
 
 
@@ -62,6 +66,8 @@ def name_values(
     modes = census.palette_modes(config)
     if table is None and (bands := max(mask.bands for mask in census.masks)):
         table = ClassTable(tuple(Row(f"band {band + 1}", band) for band in range(bands)), "the masks' bands")
+    if table and config.partial:
+        table = table_of_strokes(table, census, remap, notes)
     same = _indices_among_greys(census, remap, notes) if config.palette == "auto" else {}
     modes = ["index"] if same else modes
     soft_mode = "color" if "color" in modes else "index"
@@ -84,7 +90,7 @@ def name_values(
     if naming is None:
         naming = _by_sorting(census, table, totals, remap, notes)
     naming.threshold = threshold
-    if not remap.rules and not census.has_palettes and (table is None or len(table.rows) <= 2):
+    if not (remap.rules or census.has_palettes or config.partial) and (table is None or len(table.rows) <= 2):
         _refuse_erased_foreground(census, naming, totals[naming.palette], notes)
     if census.has_palettes:
         how = "index" if naming.palette == "index" else "colour"
@@ -135,7 +141,7 @@ def _threshold(
     _refuse_jpeg_colors(census, palette, remap)
     if table and not table.tentative and sum(not is_ignored(row.name) for row in table.rows) > 2:
         return None
-    if (cut := census.soft_cut(palette)) is not None:
+    if not config.partial and (cut := census.soft_cut(palette)) is not None:
         notes.guesses.append(
             "The masks have two classes with edges blurred by JPEG or anti-aliasing. They are cut at the "
             f"middle: levels from {cut} up are foreground (data.threshold)."
@@ -242,7 +248,8 @@ def _by_table(
         if not table.has_values and not table.has_colors:
             other = f"If the names start at 0 and {last} is unlabelled, set data.ignore={last}."
         notes.warnings.append(
-            f"{table.source} names no class for 0, which is read as the background. {other}"
+            f"{table.source} names no class for 0, which is read as the background. {other} "
+            "If the masks are strokes, set data.partial=true."
         )
     rows = {**fit.rows, **_void_rows(void, notes)}
     return LabelNames(

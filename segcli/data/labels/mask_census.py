@@ -34,7 +34,9 @@ class MaskFacts(NamedTuple):
     bands: int
     no_data: int | None
     without_data: int
-    """Pixels that the image or the mask holds no data for. `counts` leaves them out."""
+    """Pixels that hold no data, or that partial labels leave open. `counts` leaves them out."""
+    strokes: dict[str, int]
+    """The number of lines and points of each class."""
 
     def read_by(self, palette: str) -> list[Label]:
         return self.colors if palette == "color" and self.colors is not None else self.labels

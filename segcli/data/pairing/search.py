@@ -47,7 +47,8 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     if FORMATS[best.layout].title:
         rule = "A polygon covers the pixels whose centres it encloses. "
         best.notes.guesses.append(
-            f"Pixels outside every shape are background. {'' if best.layout in ('labelme', 'rle') else rule}"
+            f"Pixels outside every shape are {'unknown' if config.partial else 'background'} (data.partial). "
+            f"{'' if best.layout in ('labelme', 'rle') else rule}"
             "Where shapes overlap and the file states no order, the smaller wins."
         )
     if tree.skipped:
@@ -269,7 +270,11 @@ def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Pair]:
             Pair(file, MaskFiles(()), splits.get(tree.files[file][0], split_of(tree.files[file][0])))
             for file in lone
         ]
-    if lone:
+    if lone and config.partial:
+        finding.notes.guesses.append(
+            f"Skipped, having no labels: {counted(len(lone), 'image')} ({some(lone, 3)})."
+        )
+    elif lone:
         finding.notes.warnings.append(
             f"Left out: {counted(len(lone), 'image')} without a mask ({some(lone, 10)}). "
             "data.unpaired=background uses such images as pure background."

@@ -32,7 +32,8 @@ def class_weights(config: LossConfig, split: Split) -> list[float] | None:
         return choice
     if choice == "none":
         return None
-    weights = median_frequency(split.class_pixels, np.prod(split.sizes, axis=1))
+    image_pixels = split.class_pixels.sum(1) if split.spec.partial else np.prod(split.sizes, axis=1)
+    weights = median_frequency(split.class_pixels, image_pixels)
     if choice == "sqrt":
         weights = np.minimum(np.sqrt(weights), LARGEST_SQRT_WEIGHT)
     return [float(weight) for weight in weights]

@@ -61,6 +61,9 @@ class Batches(Dataset[Batch]):
                 index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
             else:
                 index = self._shuffled(first + slot)
+                # Most crops would hold no stroke.
+                if self.split.spec.partial and (drawn := self.split.class_pixels[index]).any():
+                    label = int(random.choice(len(drawn), p=drawn / drawn.sum()))
             for tensor, part in zip(batch, self._crop(index, label, random), strict=True):
                 if tensor is not None and part is not None:
                     tensor[slot] = part
