@@ -37,6 +37,7 @@ class Checkpoint:
     scores: dict[str, float | None] = field(default_factory=dict)
     # By class name, for the record: `segcli tune` has built each into the class's bias.
     thresholds: dict[str, float] = field(default_factory=dict)
+    temperature: float = 1.0  # for the record too: the classifiers' weights have been divided by it
     # What resuming needs. Only a run's last checkpoint has these.
     progress: dict[str, Any] | None = None
     training: dict[str, Tensor] = field(default_factory=dict)
@@ -95,6 +96,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
             "step": checkpoint.step,
             "scores": checkpoint.scores,
             "progress": checkpoint.progress,
+            "temperature": checkpoint.temperature,
             **({"thresholds": checkpoint.thresholds} if checkpoint.thresholds else {}),
         },
         allow_nan=False,
@@ -176,6 +178,7 @@ def load(path: str | PathLike[str], *, cure: str = _DAMAGE_CURE) -> Checkpoint:
             training=subset(tensors, "training."),
             path=file,
             thresholds=dict(values.get("thresholds", {})),
+            temperature=float(values.get("temperature", 1)),
             **{
                 key: values[key]
                 for key in ("class_weights", "step", "scores", "progress", "format", "version")

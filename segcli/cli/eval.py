@@ -158,6 +158,8 @@ def _print_scores(outcome: "Outcome") -> None:
     console.result(f"Pixel accuracy  {percent(evaluation.pixel_accuracy):>5}")
     console.result(f"Class accuracy  {percent(evaluation.mean_accuracy):>5}  (the mean of the recalls)")
     console.result(f"Boundary F1     {percent(evaluation.boundary_f1):>5}")
+    if math.isfinite(error := evaluation.confidence.error):
+        console.result(f"Calibration     {percent(error):>5}  (the mean gap between confidence and accuracy)")
     if math.isfinite(evaluation.loss):
         console.result(f"Loss            {evaluation.loss:.3f}")
 

@@ -46,6 +46,8 @@ def info(
             "step": f"{found['step']}{', resumable' if found['resumable'] else ''}",
             "validation": scores or "none at this step",
         }
+        if found["temperature"] != 1:
+            rows["temperature"] = f"{found['temperature']:g}, built into the weights"
         if found["thresholds"]:
             rows["thresholds"] = ", ".join(
                 f"{name} {value:.5g}" for name, value in found["thresholds"].items()
@@ -94,5 +96,6 @@ def _model(path: Path) -> dict[str, Any]:
         "resumable": saved.progress is not None,
         "scores": saved.scores,
         "thresholds": saved.thresholds,
+        "temperature": saved.temperature,
         "config": asdict(saved.config),
     }

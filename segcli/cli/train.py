@@ -1,6 +1,7 @@
 """`segcli train`."""
 
 import inspect
+import json
 import os
 import shlex
 from collections.abc import Callable, Sequence
@@ -54,6 +55,14 @@ def train(
         Path | None,
         typer.Option(metavar="MODEL", help="Fine-tune this run or checkpoint; classes may differ."),
     ] = None,
+    teacher: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL", help="Also learn this model's answers. Default: model=mobile."),
+    ] = None,
+    unlabelled: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Also learn from these images. Default: model=dinov2."),
+    ] = None,
     devices: Annotated[int, typer.Option(min=1, metavar="N", help="Train on N devices of this machine.")] = 1,
     multirun: Annotated[
         bool, typer.Option("--multirun", "-m", help="Run every combination of KEY=a,b and rank the results.")
@@ -64,14 +73,16 @@ def train(
             metavar="N", help="Cross-validate: train N runs, each for --time, and score every image."
         ),
     ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Train a model, and write its checkpoints, metrics and report to a run folder."""
     started = monotonic()
     settings = list(overrides or [])
     if time is not None:
         settings.append(f"train.time={time}")
-    if init is not None:
-        settings.append(f"train.init='{expand_home(init).resolve()}'")
+    for key, place in {"init": init, "teacher": teacher, "unlabelled": unlabelled}.items():
+        if place is not None:
+            settings.append(f"train.{key}='{expand_home(place).resolve()}'")
     alone = launch.process_count() == 1
     if (multirun or folds is not None) and (devices > 1 or not alone):
         raise UserError(
@@ -85,17 +96,17 @@ def train(
     if alone and not multirun and not resume:
         _check_early(settings, config, data)
     if devices > 1:
-        flags = _flags(data=data, out=out, config=config)
-        raise typer.Exit(launch.launch(["train", *flags, *["--resume"] * resume, *settings], devices))
+        flags = _flags(data=data, out=out, config=config) + ["--resume"] * resume + ["--json"] * as_json
+        raise typer.Exit(launch.launch(["train", *flags, *settings], devices))
 
     from segcli.training.planning.request import Request
 
     request = Request(settings, config, data, out and expand_home(out), resume)
     try:
         if folds is not None:
-            stopped_by = _cross_validate(request, folds)
+            stopped_by = _cross_validate(request, folds, as_json)
         else:
-            stopped_by = _sweep(request) if multirun else _train_once(request, started)
+            stopped_by = _sweep(request, as_json) if multirun else _train_once(request, started, as_json)
     except Interrupted as interruption:
         stopped_by = interruption.signal
         if os.environ.get("RANK", "0") == "0":
@@ -106,7 +117,7 @@ def train(
 
 def refuse_settings_as_flags(words: Sequence[str]) -> None:
     """Other trainers take `--epochs 10`, so say how that is written here."""
-    flags = {*inspect.signature(train).parameters, "help"}
+    flags = {*inspect.signature(train).parameters, "help", "json"}
     for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
         name = flag[2:].replace("-", "_")
         if name not in flags:
@@ -144,7 +155,7 @@ def _check_folds(folds: int, multirun: bool, settings: Sequence[str], file: Path
             raise UserError(f"--folds chooses the validation images itself. Leave out {key}.")
     if given_value(given_layers(settings, None, None), "data.folds") is not None:
         raise UserError("--folds sets data.folds. Leave that out.")
-    if start := given_value(layers, "train.init"):
+    if start := given_value(layers, "train.init") or given_value(layers, "train.teacher"):
         console.warn(f"If {start} was trained on some of these images, the folds' scores will be too good.")
 
 
@@ -152,30 +163,35 @@ def _flags(**paths: Path | None) -> list[str]:
     return [f"--{name}={path}" for name, path in paths.items() if path is not None]
 
 
-def _train_once(request: "Request", started: float) -> int:
+def _train_once(request: "Request", started: float, as_json: bool) -> int:
     """Returns the signal that stopped the run, or 0."""
     from segcli.training import job
     from segcli.training.processes.cluster import join
 
     with join() as cluster:
         outcome = job.train(request, started, cluster)
-        if cluster.leads:
-            (_show_how_to_resume if outcome.stopped_by else _sum_up)(outcome)
+        if cluster.leads and outcome.stopped_by:
+            _show_how_to_resume(outcome)
+        if cluster.leads and as_json:
+            print(json.dumps(outcome.to_json()))
+        elif cluster.leads and not outcome.stopped_by:
+            _sum_up(outcome)
     return outcome.stopped_by
 
 
-def _sweep(request: "Request") -> int:
+def _sweep(request: "Request", as_json: bool) -> int:
     from segcli.training.planning.sweep import combinations
 
     return _train_each(
-        request, combinations(request.overrides), "sweep", ["-m"], lambda _, runs: compare(runs)
+        request, combinations(request.overrides), "sweep", ["-m"], lambda _, runs: compare(runs, as_json)
     )
 
 
-def _cross_validate(request: "Request", folds: int) -> int:
+def _cross_validate(request: "Request", folds: int, as_json: bool) -> int:
     def sum_up(folder: Path, runs: list[Path]) -> None:
         if len(runs) == folds:
-            _show_folds(folder, runs, [each for each in request.overrides if each.startswith("device=")])
+            device = [each for each in request.overrides if each.startswith("device=")]
+            _show_folds(folder, runs, device, as_json)
 
     choices = {
         f"fold-{fold}": [*request.overrides, f"data.folds={folds}", f"data.fold={fold}"]
@@ -184,11 +200,14 @@ def _cross_validate(request: "Request", folds: int) -> int:
     return _train_each(request, choices, "folds", ["--folds", str(folds)], sum_up)
 
 
-def _show_folds(folder: Path, runs: list[Path], settings: list[str]) -> None:
+def _show_folds(folder: Path, runs: list[Path], settings: list[str], as_json: bool) -> None:
     from segcli.evaluation.scores import percent, percent_range
     from segcli.evaluation.several_runs import FOLDS_FILE, pool_folds
 
     result = pool_folds(folder, runs, settings)
+    if as_json:
+        print(json.dumps(result))
+        return
     print_table(
         ("Run", "Images", "mIoU"), ((f["run"], f["images"], percent(f["mean_iou"])) for f in result["folds"])
     )

@@ -8,6 +8,12 @@ from typing import Any
 import yaml
 
 DEFAULT_MODEL, DEFAULT_MODEL_WITH_DATA = "mini", "resnet18"
+# The settings that name a place, and the model that the first one given makes the default.
+DEFAULT_MODEL_BY_PLACE = {
+    "train.teacher": "mobile",
+    "train.unlabelled": "dinov2",
+    "data.root": DEFAULT_MODEL_WITH_DATA,
+}
 
 
 @dataclass(frozen=True)

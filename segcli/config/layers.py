@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from segcli.config.cards import DEFAULT_MODEL_WITH_DATA, choices
+from segcli.config.cards import DEFAULT_MODEL_BY_PLACE, choices
 from segcli.config.checks import one_of
 from segcli.config.schema import Config
 from segcli.config.values import as_typed, construct, keys_of, parse_yaml, unknown_key
@@ -84,12 +84,14 @@ def _resolve(layers: list[Layer], file: Path | None) -> Config:
                 merged[name] = value
             else:
                 section.update(value)
-    data, model = merged.setdefault("data", {}), merged.setdefault("model", {})
-    if isinstance(data, dict) and isinstance(model, dict) and isinstance(data.get("root"), str):
-        # A run from Windows still opens here. Its data folder is refused only when it is read.
-        if not on_missing_drive(Path(data["root"])):
-            data["root"] = str(expand_home(data["root"]).resolve())
-        model.setdefault("name", DEFAULT_MODEL_WITH_DATA)
+    model = merged.setdefault("model", {})
+    for key, default in DEFAULT_MODEL_BY_PLACE.items():
+        head, _, name = key.partition(".")
+        if isinstance(model, dict) and isinstance(place := given_value([merged], key), str):
+            # A run from Windows still opens here. Its folders are refused only when they are read.
+            if not on_missing_drive(Path(place)):
+                merged[head][name] = str(expand_home(place).resolve())
+            model.setdefault("name", default)
     try:
         return construct(Config, merged)
     except UserError as error:

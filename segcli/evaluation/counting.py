@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segcli.data import IGNORE, DataSpec, Split
+from segcli.evaluation.confidence import Confidence
 from segcli.evaluation.scores import Counts, Evaluation, ImageCounts
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
@@ -54,20 +56,25 @@ def evaluate_segmenter(
     advance: Callable[[], object] | None = None,
     observe: Observer | None = None,
 ) -> Evaluation:
+    confidence = Confidence.none()
+
     def compare(index: int) -> tuple[Tensor, Tensor, float]:
+        nonlocal confidence
         image, truth = split.load(index)
         prediction = segmenter.empty_mask(image)
         loss_sum = math.nan if criterion is None else 0.0
         for block in segmenter.blocks(image):
             prediction[block.region] = block.labels()
+            confidence += Confidence.of(block.logits, truth[block.region])
             if criterion is not None:
                 target = truth[block.region].to(block.logits.device).long()
                 loss_sum += float(criterion.pixel_sum(block.logits[None], target[None]))
         return truth, prediction, loss_sum
 
-    return count(
+    counted = count(
         compare, split, segmenter.spec, boundary=boundary, indices=indices, advance=advance, observe=observe
     )
+    return replace(counted, confidence=confidence)
 
 
 def count(

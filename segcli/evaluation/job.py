@@ -118,8 +118,8 @@ def _score_checkpoint(request: Request) -> Outcome:
     loaded = checkpoint.load(request.model)
     opened = open_checkpoint(request, loaded)
     config = opened.config
-    criterion = Criterion(config.loss, loaded.class_weights).to(opened.segmenter.network.device)
-    outcome = _score_model(request, opened, criterion)
+    criterion = Criterion(config.loss, loaded.class_weights, loaded.temperature)
+    outcome = _score_model(request, opened, criterion.to(opened.segmenter.network.device))
     settings = outcome.settings | {"model": asdict(config.model), "loss": asdict(config.loss)}
     return replace(outcome, settings=settings | {"thresholds": loaded.thresholds}, step=loaded.step)
 

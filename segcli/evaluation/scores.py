@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from segcli.evaluation.confidence import Confidence
 from segcli.evaluation.intervals import bootstrap
 
 Counts = NDArray[np.int64]
@@ -81,12 +82,14 @@ class Evaluation:
     confusion: Counts
     """Rows are the truth, columns the prediction."""
     images: tuple[ImageCounts, ...]
+    confidence: Confidence = field(default_factory=Confidence.none)
 
     def __add__(self, other: "Evaluation") -> "Evaluation":
         images = sorted(self.images + other.images, key=lambda image: image.index)
         if self.classes != other.classes or len({image.index for image in images}) < len(images):
             raise ValueError("Only shards with the same classes and different images add up.")
-        return Evaluation(self.classes, self.confusion + other.confusion, tuple(images))
+        confusion, confidence = self.confusion + other.confusion, self.confidence + other.confidence
+        return replace(self, confusion=confusion, images=tuple(images), confidence=confidence)
 
     @property
     def pixels(self) -> Counts:
@@ -163,6 +166,7 @@ class Evaluation:
             "mean_iou": or_null(self.mean_iou),
             "mean_iou_interval": list(interval) if interval else None,
             "boundary_f1": or_null(self.boundary_f1),
+            "calibration_error": or_null(self.confidence.error),
             "confusion": self.confusion.tolist(),
             "classes": [
                 {key: or_null(cell) if isinstance(cell, float) else cell for key, cell in row.items()}

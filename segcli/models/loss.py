@@ -43,9 +43,12 @@ _PIXEL_SUMS: dict[str, Callable[..., Tensor]] = {"nll": _nll, "focal": _focal}
 class Criterion(nn.Module):
     weight: Tensor | None
 
-    def __init__(self, config: LossConfig, class_weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, config: LossConfig, class_weights: Sequence[float] | None = None, temperature: float = 1.0
+    ) -> None:
+        """The `temperature` of a calibrated model is undone, so that its loss compares with training's."""
         super().__init__()
-        self.config = config
+        self.config, self.temperature = config, temperature
         weight = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
         self.register_buffer("weight", weight)
 
@@ -54,6 +57,7 @@ class Criterion(nn.Module):
     ) -> Tensor:
         """The loss summed over pixels. `generator` draws the pixels for `loss.num_gradients`."""
         shared = {"weight": self.weight, "ignore_index": IGNORE, "resample_target": Fraction(1, stride)}
+        logits = logits if self.temperature == 1 else logits * self.temperature
         return _PIXEL_SUMS[self.config.name](self.config, generator, logits, target, **shared)
 
     def divisor(self, target: Tensor, geometry: Geometry) -> int:

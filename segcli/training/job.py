@@ -7,25 +7,30 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from segcli import backends, console
 from segcli.config import Config
 from segcli.errors import JobError, UserError
 from segcli.training.features import encoding
 from segcli.training.loop import Loop
-from segcli.training.planning.request import Request, Start
+from segcli.training.planning.request import Request, Start, own_teacher
 from segcli.training.preparation import Setup, describe_counts, prepare
 from segcli.training.processes import faults, launch
 from segcli.training.processes.cluster import Cluster
-from segcli.training.processes.stopping import stop_requests
+from segcli.training.processes.stopping import StopRequest, stop_requests
 from segcli.training.recording import run_folder
 from segcli.training.recording.monitor import Monitor
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import Records
-from segcli.training.recording.run_folder import RunFolder
+from segcli.training.recording.run_folder import TEACHER, RunFolder
 from segcli.training.sampling.loader import stream
+from segcli.training.targets import filling
 
 MOST_WORKERS = 8
+STROKE_ADVICE = (
+    "This model learns from the drawn pixels alone. model=dinov2 first spreads them over each image."
+)
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,25 @@ class Outcome:
     config: Config
     stopped_by: int  # a signal number, or 0 for a run that reached its end
 
+    def to_json(self) -> dict[str, Any]:
+        fields = {key: getattr(self.progress, key) for key in ("step", "seconds", "images", "best")}
+        return {
+            "run": str(self.path),
+            "model": self.config.model.name,
+            "finished": not self.stopped_by,
+        } | fields
+
 
 def train(request: Request, started: float | None = None, cluster: Cluster | None = None) -> Outcome:
     """Run or resume a training. `started` is the `time.monotonic()` from which a time budget counts."""
     started = monotonic() if started is None else started
     cluster = cluster or Cluster()
-    with faults.explained(), stop_requests(watch_parent=launch.by_launcher()) as stop, ExitStack() as held:
+    with faults.explained(), stop_requests(watch_parent=launch.by_launcher()) as stop:
+        return _run(request, started, cluster, stop)
+
+
+def _run(request: Request, started: float, cluster: Cluster, stop: StopRequest) -> Outcome:
+    with ExitStack() as held:
         restarted = cluster.restarted()
         start, found = cluster.from_leader(lambda: _begin(request, restarted, held))
         held.enter_context(backends.use(start.config.backend))
@@ -51,15 +69,29 @@ def train(request: Request, started: float | None = None, cluster: Cluster | Non
 
         with cluster.together():
             records = _open_records(setup, folder) if cluster.leads else None
-        lines: list[str] = []
-        if encoding.applies(setup.learner.model):
-            with _logging_failure(records):
+
+        def say(label: str, lines: list[str]) -> None:
+            with cluster.together():
+                for number, line in enumerate(lines if cluster.leads else []):
+                    folder.say(f"{'' if number else label:<8}{line}")
+
+        with _logging_failure(records):
+            if filling.needs_own_teacher(setup, folder.path):
+                say("teacher", ["A first model learns from the labels alone, and then answers for the rest."])
+                first_run = cluster.from_leader(lambda: own_teacher(config, folder.path / TEACHER))
+                if stopped_by := _run(first_run, monotonic(), cluster, stop).stopped_by:
+                    return Outcome(folder.path, progress, config, stopped_by)
+                stop.patient = False
+            if filling.applies(setup):
+                elapsed = progress.seconds + monotonic() - started
+                setup, lines = filling.with_filled_masks(setup, folder.path, elapsed)
+                say("targets", lines)
+            if encoding.applies(setup.learner.model):
                 setup, lines = encoding.with_cached_features(setup, monotonic() - started)
+                say("cache", lines)
         with cluster.together():
             if records is not None:
-                for number, line in enumerate(lines):
-                    folder.say(f"{'' if number else 'cache':<8}{line}")
-                records.val = setup.val
+                records.template, records.val = setup.template, setup.val
                 if progress.history:
                     records.publish(progress)
             size = setup.batches.batch_size
@@ -151,6 +183,13 @@ def _logging_failure(records: Records | None) -> Iterator[None]:
         raise
 
 
+def _describe_pool(setup: Setup) -> list[str]:
+    if setup.pool is None:
+        return []
+    images = f"{setup.template.config.train.unlabelled}: {len(setup.pool.split)} unlabelled"
+    return [f"        {line}" for line in (images, *setup.pool.notes)]
+
+
 def _introduce(setup: Setup, folder: RunFolder) -> None:
     config, dataset, learner, schedule = setup.template.config, setup.dataset, setup.learner, setup.schedule
     progress, counts = setup.progress, describe_counts(setup.progress.images)
@@ -164,6 +203,7 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
     for line in (
         f"data    {config.data.root or 'built-in shapes'}: {counts}; {len(dataset.spec.classes)} classes",
         *(f"        {guess}" for guess in dataset.guesses),
+        *_describe_pool(setup),
         f"model   {config.model.title}, {parameters / 1e6:.2f} M parameters, "
         f"on {learner.device}{processes} in {str(learner.dtype).removeprefix('torch.')}{mixed}",
         f"recipe  {length}, batches of {setup.batches.batch_size} at {height}×{width}, "
@@ -171,6 +211,7 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
         *([f"        frozen: {', '.join(config.train.freeze)}"] if config.train.freeze else []),
         f"run     {folder.path}",
         *setup.notes,
+        *[STROKE_ADVICE] * (dataset.spec.partial and not filling.applies(setup)),
     ):
         folder.say(line)
     for warning in dataset.warnings:

@@ -146,6 +146,10 @@ class Loop:
         if evaluation is not None:
             scores = {name: getattr(evaluation, name) for name in SCORES}
             line |= {name: score if math.isfinite(score) else None for name, score in scores.items()}
+            if (
+                not self.spec.partial
+            ):  # People draw strokes where they are sure, which would flatter the model.
+                line["temperature"] = evaluation.confidence.best_temperature
         elif self.val is not None:
             return  # stopped halfway; the resumed run begins with this validation
         if offsets is not None:

@@ -4,8 +4,10 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from segcli import checkpoint, console
@@ -16,6 +18,7 @@ from segcli.errors import UserError, first_line
 from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
+from segcli.prediction.unfamiliar import usual_ranges
 from segcli.training.learning import biases, recalibration
 from segcli.training.learning.learner import Learner
 from segcli.training.planning import recipe
@@ -28,6 +31,8 @@ from segcli.training.processes.cluster import Cluster
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import tensorboard_writer_type
 from segcli.training.sampling.batches import Batches
+from segcli.training.targets.teacher import open_teacher
+from segcli.training.targets.unlabelled import Pool, open_pool
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Setup:
     progress: Progress
     notes: list[str]
     resumed: bool
+    pool: Pool | None
 
 
 def prepare(start: Start, cluster: Cluster) -> Setup:
@@ -53,10 +59,15 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         _check_requirements(config, device, cluster)
         with _silenced(not cluster.leads):
             dataset = _open(config, saved)
-        spec, split, val = dataset.spec, dataset.splits["train"], dataset.splits.get("val")
+            if config.train.teacher is not None and saved is None:
+                open_teacher(config.train.teacher, dataset.spec)
+            pool = open_pool(Path(config.train.unlabelled), dataset) if config.train.unlabelled else None
+        spec, split, val = dataset.spec, _joined(dataset.splits["train"], pool), dataset.splits.get("val")
+        if saved is None:
+            spec = replace(spec, usual=usual_ranges(split))
         sizes = recipe.scaled_sizes(split, spec)
         config = recipe.complete(config, sizes, cluster.size)
-        weights = class_weights(config.loss, split)
+        weights = class_weights(config.loss, split) if saved is None else saved.class_weights
 
         torch.manual_seed(config.seed)
         fetch = saved is None and start.init is None and cluster.leads
@@ -90,7 +101,41 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         progress.processes = cluster.size
     template = Checkpoint(config, spec, {}, weights)
     return Setup(
-        template, dataset, learner, batches, undistorted, val, schedule, progress, notes, saved is not None
+        template, dataset, learner, batches, undistorted, val, schedule, progress, notes, bool(saved), pool
+    )
+
+
+def with_split(setup: Setup, split: Split) -> Setup:
+    """The run on other masks, from which the class weights, the margins and the sampling then follow."""
+    config, learner = setup.template.config, setup.learner
+    if (weights := class_weights(config.loss, split)) is not None:
+        learner.criterion.weight = torch.tensor(weights, device=learner.device)
+    for model in (learner.model, learner.result):
+        if model.margins is not None:
+            model.margins.copy_(biases.margins(split))
+    batches, undistorted = (
+        Batches(split, split.spec, each, setup.batches.augmenter.crop, learner.model.geometry)
+        for each in (config, recalibration.undistorted(config))
+    )
+    return replace(
+        setup,
+        template=replace(setup.template, class_weights=weights),
+        batches=batches,
+        undistorted=undistorted,
+        schedule=plan_schedule(config, batches, setup.val, learner.cluster.size),
+    )
+
+
+def _joined(labelled: Split, pool: Pool | None) -> Split:
+    if pool is None:
+        return labelled
+    return replace(
+        labelled,
+        examples=[*labelled.examples, *pool.split.examples],
+        names=labelled.names + pool.split.names,
+        sizes=labelled.sizes + pool.split.sizes,
+        class_pixels=np.concatenate([labelled.class_pixels, pool.split.class_pixels]),
+        ignored=np.concatenate([labelled.ignored, pool.split.ignored]),
     )
 
 

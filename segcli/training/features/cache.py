@@ -16,6 +16,7 @@ from torch import Tensor
 
 from segcli.errors import JobError, UserError
 from segcli.files import atomic_write, cache_folder, write_failure
+from segcli.models.base import SegNet
 from segcli.models.vit import VitEncoder
 
 CAP_BYTES = 8 * 10**9
@@ -110,6 +111,12 @@ class FeatureCache:
             with suppress(OSError):  # Another run may have just removed it.
                 found.append((file, file.stat()))
         return found
+
+
+def serve_from_cache(model: SegNet) -> None:
+    """For a model on the CPU whose encoder no longer learns. One without such features stays as it is."""
+    if isinstance(model.encoder, VitEncoder) and model.feature_stride is not None:
+        model.feature_cache = FeatureCache(model.encoder, model.feature_stride)
 
 
 def _checksum(file: Path, values: memoryview) -> bytes:

@@ -119,7 +119,9 @@ class Probe(nn.Module):
                 optimizer.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
                 kept = F.dropout(torch.ones_like(probe.centre), DROPOUT)
                 mixed = probe.from_tokens((sample.tokens[chosen] - probe.centre).mul_(kept / 4))
-                F.cross_entropy(probe._classify(mixed, sample.colours[chosen]), sample.labels[chosen]).backward()
+                F.cross_entropy(
+                    probe._classify(mixed, sample.colours[chosen]), sample.labels[chosen]
+                ).backward()
                 optimizer.step()
                 optimizer.zero_grad()
         return probe.requires_grad_(False)
@@ -129,6 +131,9 @@ class Probe(nn.Module):
         mixed = self.from_tokens((tile.tokens - self.centre) / 4).permute(2, 0, 1)[None]
         mixed = F.interpolate(mixed, scale_factor=tile.steps_per_token, mode="bilinear")[0].permute(1, 2, 0)
         return self._classify(mixed[: tile.colours.shape[0], : tile.colours.shape[1]], tile.colours)
+
+    def sample_logits(self, sample: Sample) -> Tensor:
+        return self._classify(self.from_tokens((sample.tokens - self.centre) / 4), sample.colours)
 
     def offsets(self, shares: Tensor) -> Tensor:
         """What to add to the logits where the classes have these shares, rather than the sample's."""

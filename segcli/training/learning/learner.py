@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from segcli.checkpoint import Checkpoint, load_weights, subset
-from segcli.config import Config
+from segcli.config import Config, TrainConfig
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.training.learning.objectives import objectives_for
@@ -34,6 +34,10 @@ def cpu_has_bfloat16() -> bool:
     """Without these instructions, torch emulates bfloat16 more slowly than it computes in float32."""
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
+
+
+def wants_bfloat16(config: TrainConfig, device: torch.device) -> bool:
+    return device.type == "cpu" and config.precision == "auto" and cpu_has_bfloat16()
 
 
 def _distribute(model: nn.Module, group: Any) -> DistributedDataParallel:
@@ -58,7 +62,7 @@ class Learner:
         self.network.to(device).train()
         if device.type == "cuda":
             self.network.to(memory_format=torch.channels_last)
-        if device.type == "cpu" and train.precision == "auto" and cpu_has_bfloat16():
+        if wants_bfloat16(train, device):
             model.prefer_bfloat16()
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
         group = cluster.gradient_group(device) if cluster.size > 1 else None

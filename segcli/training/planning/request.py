@@ -1,7 +1,8 @@
 """From what the user typed to the config of a new, resumed or fine-tuning run."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segcli import checkpoint
@@ -10,9 +11,10 @@ from segcli.config import Config, amend, compose, flatten
 from segcli.config.layers import given_layers, given_value
 from segcli.config.values import as_typed
 from segcli.errors import UserError
-from segcli.training.recording.run_folder import CONFIG
+from segcli.training.recording.run_folder import CONFIG, holds_run
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
+OWN_TEACHER_SHARE = 0.25
 _MODEL_KEYS = ("model.name", "model.encoder", "model.pretrained", "model.encoder_addition")
 # The `train` settings that the recipe works out, and the settings that each follows from.
 _WORKED_OUT = {
@@ -74,9 +76,8 @@ class Request:
         before = compose(file=run / CONFIG)
         config = self._continued(before)
         _refuse_changes(before, config, None)
-        init = None if config.train.init is None else checkpoint.load(config.train.init)
         notes = [f"{run} has no checkpoint yet, so it starts at step 0.", *_describe_changes(before, config)]
-        return Start(config, init=init, notes=notes)
+        return Start(config, init=_init_of(config), notes=notes)
 
     def _settings(self) -> list[str]:
         """The overrides, such that a length replaces any weaker source's length, of whichever kind."""
@@ -126,6 +127,30 @@ class Request:
         return replace(config, train=replace(train, **kept))
 
 
+@dataclass(frozen=True)
+class _Settled(Request):
+    config: Config = field(default_factory=Config)
+
+    def new_run(self) -> Start:
+        return Start(self.config, init=_init_of(self.config))
+
+
+def _init_of(config: Config) -> Checkpoint | None:
+    return None if config.train.init is None else checkpoint.load(config.train.init)
+
+
+def own_teacher(config: Config, out: Path) -> Request:
+    """The first part of a run with unlabelled images and no teacher: the same run, shorter and without them."""
+    train = config.train
+    shorter = replace(
+        train,
+        unlabelled=None,
+        time=f"{OWN_TEACHER_SHARE * train.seconds:.3f}s" if train.seconds else None,
+        max_steps=train.max_steps and math.ceil(OWN_TEACHER_SHARE * train.max_steps),
+    )
+    return _Settled(out=out, resume=holds_run(out), config=replace(config, train=shorter))
+
+
 def _load_last(run: Path) -> Checkpoint:
     cure = f"Restore it, or start a new run from the best weights with --init {run}."
     saved = checkpoint.load(run / LAST, cure=cure)
@@ -148,6 +173,8 @@ def _refuse_changes(before: Config, after: Config, trained: Path | None) -> None
     allowed = set(CHANGEABLE)
     if len({(config.train.batch_size or 0) * config.train.accumulate for config in (before, after)}) == 1:
         allowed |= {"train.batch_size", "train.accumulate"}  # each step still sees the same samples
+    if before.train.unlabelled and after.train.unlabelled:
+        allowed.add("train.unlabelled")  # the folder may have moved; its images are known by their content
     if refused := [text for key, text in _changes(before, after).items() if key not in allowed]:
         other = f"start a new run from its weights with --init {trained}" if trained else "leave --resume out"
         raise UserError(f"--resume cannot change {'; '.join(refused)}. Leave that out, or {other}.")

@@ -50,7 +50,7 @@ class Records:
         """Bring the other files up to the last checkpoint. `evaluation` is of the current weights."""
         is_best = progress.best_step == progress.step
         if is_best:
-            checkpoint.save(self._snapshot(progress), self.folder.path / BEST)
+            checkpoint.save(self._calibrated(progress), self.folder.path / BEST)
         self.folder.write_metrics(progress.history)
         if self.val is not None and progress.history and (is_best or not self.best_shown):
             self._show_best(self.val, progress, evaluation if is_best else None)
@@ -86,6 +86,12 @@ class Records:
         return replace(
             self.template, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
         )
+
+    def _calibrated(self, progress: Progress) -> Checkpoint:
+        """The logits are linear in the classifiers, so every runtime gets the temperature with the weights."""
+        snapshot, temperature = self._snapshot(progress), progress.history[-1].get("temperature", 1.0)
+        divided = {key: snapshot.weights[key] / temperature for key in self.learner.result.class_tensors()}
+        return replace(snapshot, weights=snapshot.weights | divided, temperature=temperature)
 
     def _show_best(self, val: Split, progress: Progress, evaluation: Evaluation | None) -> None:
         model, device, spec = self.learner.result, self.learner.device, self.template.spec

@@ -17,6 +17,7 @@ from segcli.errors import UserError
 from segcli.files import PARTIAL_PREFIX, atomic_write, write_failure
 
 CONFIG, METRICS, LOG, REPORT, LOCK = "config.yaml", "metrics.jsonl", "train.log", "report.html", ".lock"
+TARGETS, TEACHER = "targets", "teacher"
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,9 @@ def holds_run(path: Path) -> bool:
 def require_unused(path: Path) -> None:
     """Accept a folder that is new or empty, or whose run ended before its first checkpoint."""
     entries = _entries(path)
-    if LAST in entries:
+    if LAST in entries or entries >= {LOCK, CONFIG, TEACHER}:
         raise UserError(f"{path} already holds a run. Continue it with --resume, or choose another --out.")
-    if entries - {"lost+found", *((LOCK, CONFIG, LOG) if LOCK in entries else ())}:
+    if entries - {"lost+found", *((LOCK, CONFIG, LOG, TARGETS) if LOCK in entries else ())}:
         raise UserError(
             f"{path} is not empty, and a run never overwrites files. Choose a new or empty --out."
         )

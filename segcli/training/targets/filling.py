@@ -1,0 +1,152 @@
+"""Fills the training masks before the first step, for as many images as the run can afford."""
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+import torch
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as T
+
+from segcli import console
+from segcli.checkpoint import Checkpoint
+from segcli.data import IGNORE, Split
+from segcli.data.notes import counted
+from segcli.data.split import MemoryBudget
+from segcli.errors import UserError
+from segcli.prediction import evaluating
+from segcli.training.features.cache import serve_from_cache
+from segcli.training.learning.learner import wants_bfloat16
+from segcli.training.preparation import Setup, with_split
+from segcli.training.processes.sharing import share_out
+from segcli.training.recording.run_folder import TARGETS, TEACHER
+from segcli.training.targets import strokes
+from segcli.training.targets.store import Counts, Store, count_pixels
+from segcli.training.targets.teacher import Teacher, open_teacher
+
+TIME_SHARE = 0.35  # of what is left
+TRUE_SHARE = 0.5  # of a labelled image's pixels, which keep their own label under a teacher
+
+Fill = Callable[[int], tuple[np.ndarray, np.ndarray]]
+"""From an image's index: the likeliest labels, which are counted, and those to train on."""
+
+
+def applies(setup: Setup) -> bool:
+    spreads = setup.template.spec.partial and setup.learner.model.feature_stride is not None
+    return _has_teacher(setup) or spreads
+
+
+def needs_own_teacher(setup: Setup, run: Path) -> bool:
+    return setup.pool is not None and setup.template.config.train.teacher is None and not _stored(setup, run)
+
+
+def _has_teacher(setup: Setup) -> bool:
+    return setup.pool is not None or setup.template.config.train.teacher is not None
+
+
+def _stored(setup: Setup, run: Path) -> Counts | None:
+    """Without a checkpoint, nothing says that the data is still that of the stored masks."""
+    return setup.learner.cluster.from_leader(Store(run / TARGETS).counts) if setup.resumed else None
+
+
+def with_filled_masks(setup: Setup, run: Path, elapsed: float) -> tuple[Setup, list[str]]:
+    """The run on the filled masks, and what to tell the user."""
+    split, store, began = setup.batches.split, Store(run / TARGETS), monotonic()
+    labelled = len(setup.dataset.splits["train"])
+    keys = [*map(str, range(labelled)), *(setup.pool.digests if setup.pool else ())]
+    if (counts := _stored(setup, run)) is None:
+        seconds = TIME_SHARE * ((setup.template.config.train.seconds or math.inf) - elapsed)
+        counts = _compute(setup, run, keys, seconds)
+    elif lost := len(counts.keys() - keys):
+        raise UserError(
+            f"{setup.template.config.train.unlabelled} has lost {counted(lost, 'image')} since {run} began. "
+            f"Put them back, or start a new run from these weights with --init {run}."
+        )
+    used = [index for index, key in enumerate(keys) if index < labelled or key in counts]
+    reached = {"labelled": sum(key in counts for key in keys[:labelled]), "unlabelled": len(used) - labelled}
+    parts = [
+        f"{count} of the {counted(total, f'{kind} image')}"
+        for (kind, count), total in zip(reached.items(), (labelled, len(keys) - labelled), strict=True)
+        if total
+    ]
+    what = "the teacher's answers for" if _has_teacher(setup) else "strokes spread over"
+    lines = [f"{what} {' and '.join(parts)}; {console.duration(monotonic() - began)} spent"]
+    if len(counts) < len(keys):
+        lines.append("a new run with more time reaches more")
+    return with_split(setup, store.filled(split, keys, counts).subset(used)), lines
+
+
+def _compute(setup: Setup, run: Path, keys: list[str], seconds: float) -> Counts:
+    cluster, store, counts = setup.learner.cluster, Store(run / TARGETS), Counts()
+    split = replace(setup.batches.split, budget=MemoryBudget(0))
+    labelled = len(setup.dataset.splits["train"])
+    # Time may run out, and an image without labels gains the most.
+    order = sorted(np.random.default_rng(0).permutation(len(keys)).tolist(), key=lambda i: i < labelled)
+    if _has_teacher(setup):
+        with cluster.together():
+            teacher = open_teacher(setup.template.config.train.teacher or str(run / TEACHER), split.spec)
+            fill = _taught(setup, split, teacher)
+    else:
+        fill, order = _spread(setup, split, order, seconds)
+        seconds = math.inf
+
+    def work(number: int) -> None:
+        likeliest, mask = fill(order[number])
+        store.add(keys[order[number]], mask)
+        counts[keys[order[number]]] = count_pixels(likeliest, len(split.spec.classes))
+
+    share_out("targets", work, len(order), seconds, cluster)
+    counts = {key: pixels for part in cluster.gather(counts) for key, pixels in part.items()}
+    cluster.from_leader(lambda: store.finish(counts))
+    return counts
+
+
+def _taught(setup: Setup, split: Split, saved: Checkpoint) -> Fill:
+    device, labelled = setup.learner.device, len(setup.dataset.splits["train"])
+    if wants_bfloat16(setup.template.config.train, device):
+        saved.model.prefer_bfloat16()
+    if device.type == "cpu":
+        serve_from_cache(saved.model)
+    teacher = Teacher.on(device, saved, split.spec)
+
+    def fill(index: int) -> tuple[np.ndarray, np.ndarray]:
+        image, own = split.load(index)
+        random = torch.Generator().manual_seed(zlib.crc32(f"{setup.template.config.seed} {index}".encode()))
+        first, drawn = teacher.labels(image, random)
+        if index >= labelled:
+            kept = own == IGNORE
+        elif split.spec.partial:
+            kept = own != IGNORE
+        else:
+            kept = (own == IGNORE) | (torch.rand(own.shape, generator=random) < TRUE_SHARE)
+        return torch.where(kept, own, first).numpy(), torch.where(kept, own, drawn).numpy()
+
+    return fill
+
+
+def _spread(setup: Setup, split: Split, order: Sequence[int], seconds: float) -> tuple[Fill, list[int]]:
+    """Also returns the images whose strokes there was time to learn from."""
+    model, cluster, samples = setup.learner.result, setup.learner.cluster, {}
+    if setup.learner.device.type == "cpu":
+        serve_from_cache(model)
+
+    def look(number: int) -> None:
+        samples[number] = strokes.samples_of(*split.load_scaled(order[number]), model, len(order), number)
+
+    with evaluating(model):
+        # Spreading takes about as long again.
+        count = share_out("strokes", look, len(order), seconds / 2, cluster)
+    samples = {number: each for part in cluster.gather(samples) for number, each in part.items()}
+    spreader = strokes.Spreader.fit([samples[number] for number in range(count)], model)
+
+    def fill(index: int) -> tuple[np.ndarray, np.ndarray]:
+        with evaluating(model):
+            spread = spreader.spread(*split.load_scaled(index))
+        mask = T.resize(spread[None], list(split.sizes[index]), InterpolationMode.NEAREST_EXACT)[0].numpy()
+        return mask, mask
+
+    return fill, list(order[:count])

@@ -1,0 +1,80 @@
+"""Filled masks in a run's folder, so that a resumed run trains on the same ones and needs no teacher.
+
+Each file is a mask's int16 values, compressed. The index is written last, and holds their pixel counts.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from segcli.data import IGNORE, DataSpec, Split
+from segcli.data.split import Example
+from segcli.errors import UserError
+from segcli.files import atomic_write, write_failure
+
+INDEX = "index.json"
+Counts = dict[str, list[int]]
+"""By each mask's key: its ignored pixels, then each class's."""
+
+
+@dataclass(frozen=True)
+class Filled:
+    source: Example
+    file: Path
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        image, own = self.source.arrays(spec)
+        try:
+            values = np.frombuffer(zlib.decompress(self.file.read_bytes()), "<i2")
+            return image, values.reshape(own.shape).astype(np.int16)
+        except (OSError, ValueError, zlib.error) as error:
+            raise _damaged(self.file, error) from None
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def add(self, key: str, mask: np.ndarray) -> None:
+        try:
+            self.folder.mkdir(exist_ok=True)
+            self._file(key).write_bytes(zlib.compress(mask.astype("<i2").tobytes(), 1))
+        except OSError as error:
+            raise write_failure(self._file(key), error) from error
+
+    def finish(self, counts: Counts) -> None:
+        with atomic_write(self.folder / INDEX) as temporary:
+            temporary.write_text(json.dumps(counts), encoding="utf-8")
+
+    def counts(self) -> Counts | None:
+        try:
+            return dict(json.loads((self.folder / INDEX).read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            raise _damaged(self.folder / INDEX, error) from None
+
+    def filled(self, split: Split, keys: list[str], counts: Counts) -> Split:
+        """`split` with the masks that are here in place of its own."""
+        examples, pixels = list(split.examples), np.column_stack([split.ignored, split.class_pixels])
+        for index, key in enumerate(keys):
+            if key in counts:
+                examples[index], pixels[index] = Filled(examples[index], self._file(key)), counts[key]
+        return replace(split, examples=examples, class_pixels=pixels[:, 1:], ignored=pixels[:, 0])
+
+    def _file(self, key: str) -> Path:
+        return self.folder / f"{key}.z"
+
+
+def count_pixels(mask: np.ndarray, classes: int) -> list[int]:
+    return np.bincount(mask.ravel() - IGNORE, minlength=classes + 1).tolist()
+
+
+def _damaged(file: Path, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot read {file} ({getattr(error, 'strerror', None) or error}). Delete {file.parent}, and "
+        "--resume makes it anew. On several machines, --out must be a folder that all of them share."
+    )

@@ -1,0 +1,71 @@
+"""A trained model's answers as labels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from segcli import checkpoint
+from segcli.checkpoint import Checkpoint
+from segcli.data import DataSpec
+from segcli.data.notes import some
+from segcli.errors import UserError
+from segcli.prediction import Network, Segmenter
+
+# Above 1, a teacher's first choice is drawn more often than its probability says.
+SHARPNESS = 2.0
+
+
+def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
+    teacher = checkpoint.load(path)
+    theirs, ours = teacher.spec.classes, spec.classes
+    if set(theirs) != set(ours):
+        differences = {
+            "lacks": [name for name in ours if name not in theirs],
+            "also has": [name for name in theirs if name not in ours],
+        }
+        raise UserError(
+            f"The teacher {path} has other classes than this data: it "
+            f"{', and '.join(f'{verb} {some(names)}' for verb, names in differences.items() if names)}. "
+            "Give the data settings that it was trained with, or train a teacher on this data."
+        )
+    if teacher.spec.channels != spec.channels:
+        raise UserError(
+            f"The teacher {path} takes {teacher.spec.channels}-channel images, but this data has "
+            f"{spec.channels}. Set data.channels={teacher.spec.channels}, or train a teacher on this data."
+        )
+    if teacher.spec.eight_bit != spec.eight_bit:
+        raise UserError(
+            f"The teacher {path} was trained on images of another bit depth than this data has. "
+            "Train a teacher on this data."
+        )
+    return teacher
+
+
+@dataclass(frozen=True)
+class Teacher:
+    segmenter: Segmenter
+    order: list[int]  # the teacher's index of each of the student's classes
+
+    @classmethod
+    def on(cls, device: torch.device, teacher: Checkpoint, spec: DataSpec) -> "Teacher":
+        segmenter = Segmenter(Network.from_model(teacher.model.to(device), device), teacher.spec)
+        return cls(segmenter, [teacher.spec.classes.index(name) for name in spec.classes])
+
+    def labels(self, image: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Its first choices, and labels drawn from its two likeliest classes by their odds.
+
+        Over a few pixels the drawn labels teach what its probabilities would, and they take a mask's room,
+        its augmentations and its losses.
+        """
+        first, drawn = (torch.empty(image.shape[1:], dtype=torch.int16) for _ in range(2))
+        for region, logits in self.segmenter.blocks(image):
+            logits = logits[self.order]
+            top, best = logits.max(0, keepdim=True)
+            runner_up, second = logits.scatter_(0, best, -torch.inf).max(0)
+            odds = (SHARPNESS * (top[0] - runner_up)).sigmoid().cpu()
+            first[region] = best[0]
+            drawn[region] = torch.where(
+                torch.rand(odds.shape, generator=random) < odds, first[region], second.cpu()
+            )
+        return first, drawn
