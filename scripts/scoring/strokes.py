@@ -1,4 +1,4 @@
-"""Strokes drawn by a program from full masks, as a hurried person might: inside regions, and off their edges."""
+"""Strokes drawn by a program from full masks, as a hurried person might: inside regions, off their edges."""
 
 import numpy as np
 from scipy import ndimage

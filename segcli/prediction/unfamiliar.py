@@ -24,7 +24,7 @@ BAND_NAMES = ("red", "green", "blue")
 
 
 def traits(image: Tensor, spec: DataSpec) -> np.ndarray:
-    """In the training set's standard deviations. Contrast and grain are logarithms, as they act as factors."""
+    """In the training set's standard deviations. Contrast and grain are logarithms."""
     step = math.isqrt(image[0].numel()) // SAMPLED_SIDE | 1
     mean, std = (torch.tensor(values)[:, None, None] for values in (spec.mean, spec.std))
     pixels, neighbours = ((image[:, ::step, start::step] - mean) / std for start in (0, image.shape[2] > 1))

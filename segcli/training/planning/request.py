@@ -140,7 +140,7 @@ def _init_of(config: Config) -> Checkpoint | None:
 
 
 def own_teacher(config: Config, out: Path) -> Request:
-    """The first part of a run with unlabelled images and no teacher: the same run, shorter and without them."""
+    """For a run with unlabelled images and no teacher: the same run, shorter and without them."""
     train = config.train
     shorter = replace(
         train,

@@ -88,7 +88,7 @@ class Records:
         )
 
     def _calibrated(self, progress: Progress) -> Checkpoint:
-        """The logits are linear in the classifiers, so every runtime gets the temperature with the weights."""
+        """The logits are linear in the classifiers, so the temperature can travel with the weights."""
         snapshot, temperature = self._snapshot(progress), progress.history[-1].get("temperature", 1.0)
         divided = {key: snapshot.weights[key] / temperature for key in self.learner.result.class_tensors()}
         return replace(snapshot, weights=snapshot.weights | divided, temperature=temperature)
