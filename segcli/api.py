@@ -59,12 +59,22 @@ class Model(Predictor):
         return job.run(request).to_json()
 
     def export(
-        self, path: Place | None = None, *, format: str | None = None, size: tuple[int, int] | None = None
+        self,
+        path: Place | None = None,
+        *,
+        format: str | None = None,
+        size: tuple[int, int] | None = None,
+        output: str = "logits",
+        int8: bool = False,
     ) -> Path:
         """Writes and verifies a file, as `segcli export` does. `size` is a height and a width."""
+        from segcli import console
         from segcli.export import export
 
-        return export(checkpoint.load(self.path), _path(path), format, size).path
+        exported = export(checkpoint.load(self.path), _path(path), format, size, output=output, int8=int8)
+        for warning in exported.warnings:
+            console.warn(warning)
+        return exported.path
 
 
 def train(

@@ -19,7 +19,8 @@ from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
 
 FORMAT = 1
-INPUT, OUTPUT = "image", "logits"
+INPUT = "image"
+OUTPUTS = LOGITS, MASK = "logits", "mask"
 
 
 def describe(name: str, spec: DataSpec, model: SegNet) -> dict[str, str]:
@@ -37,12 +38,17 @@ def describe(name: str, spec: DataSpec, model: SegNet) -> dict[str, str]:
     return plain | {key: json.dumps(value) for key, value in values.items()}
 
 
-def open_session(source: Path | bytes) -> Any:
-    """An onnxruntime session on the CPU, with as many threads as torch has."""
-    # onnxruntime reports its use to its makers unless this is set before it loads.
+def runtime() -> Any:
+    """The onnxruntime module, which reports its use to its makers unless told otherwise before it loads."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
+    return onnxruntime
+
+
+def open_session(source: Path | bytes) -> Any:
+    """An onnxruntime session on the CPU, with as many threads as torch has."""
+    onnxruntime = runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # Errors arrive as exceptions too.
@@ -52,7 +58,10 @@ def open_session(source: Path | bytes) -> Any:
 
 
 class OnnxModel(nn.Module):
-    """Maps N×C×H×W pixel values to N×K×H×W logits, as `FullSize(model)` does."""
+    """Maps N×C×H×W pixel values to N×K×H×W logits, as `FullSize(model)` does.
+
+    A file that gives only a mask has no logits. Its class then gets 1, and the others 0.
+    """
 
     def __init__(self, path: Path, session: Any, metadata: Mapping[str, str]) -> None:
         super().__init__()
@@ -72,15 +81,25 @@ class OnnxModel(nn.Module):
         )
         height, width = session.get_inputs()[0].shape[2:]
         self.size = (height, width) if isinstance(height, int) else None
+        self.output = session.get_outputs()[0].name
 
     def forward(self, image: Tensor) -> Tensor:
+        found = self.run(image)
+        if self.output != MASK:
+            return found
+        return torch.zeros(len(image), len(self.spec.classes), *image.shape[2:]).scatter_(
+            1, found[:, None].long(), 1
+        )
+
+    def run(self, image: Tensor) -> Tensor:
+        """The file's output as it is."""
         if self.size is not None and (len(image), *image.shape[2:]) != (1, *self.size):
             raise UserError(
                 f"{self.path} takes one image of height {self.size[0]} and width {self.size[1]}, not "
                 f"{len(image)} of height {image.shape[2]} and width {image.shape[3]}. "
                 "Export the model without --size, so that it takes any size."
             )
-        return torch.from_numpy(self._session.run([OUTPUT], {INPUT: image.float().numpy(force=True)})[0])
+        return torch.from_numpy(self._session.run([self.output], {INPUT: image.float().numpy(force=True)})[0])
 
 
 def load(path: str | os.PathLike[str]) -> OnnxModel:

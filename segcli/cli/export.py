@@ -1,5 +1,6 @@
 """`segcli export checkpoint`: write a model for use elsewhere."""
 
+import json
 import math
 import re
 from enum import StrEnum
@@ -9,20 +10,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from segcli import console
+from segcli.cli.tables import print_table
 from segcli.errors import UserError
 
 if TYPE_CHECKING:
     from segcli.data import DataSpec
     from segcli.export import Exported
+    from segcli.export.int8 import Report
 
 LONGEST_SIDE = 8192
-LOW_AGREEMENT = 0.99
 
 
 class Format(StrEnum):
     onnx = "onnx"
     pt2 = "pt2"
     safetensors = "safetensors"
+
+
+class Output(StrEnum):
+    logits = "logits"
+    mask = "mask"
 
 
 def export_checkpoint(
@@ -40,6 +47,13 @@ def export_checkpoint(
             help="Fix the input to one image of this size, such as 360x480. By default, any batch and size.",
         ),
     ] = None,
+    output: Annotated[
+        Output, typer.Option(help="What an ONNX file gives: a score for each class, or class indices.")
+    ] = Output.logits,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise an ONNX file on the run's images, and score it.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the summary.")] = False,
 ) -> None:
     """Write a model as ONNX, pt2 or weights, and check the file against the checkpoint."""
     fixed_size = None if size is None else _parse_size(size)
@@ -49,8 +63,13 @@ def export_checkpoint(
     from segcli.export import export
 
     loaded = checkpoint.load(model)
-    exported = export(loaded, out, format and format.value, fixed_size)
-    _print(exported, loaded.spec, fixed_size)
+    exported = export(loaded, out, format and format.value, fixed_size, output=output.value, int8=int8)
+    if as_json:
+        print(json.dumps(exported.to_json(), indent=2))
+    else:
+        _print(exported, loaded.spec, fixed_size)
+    for warning in exported.warnings:
+        console.warn(warning)
 
 
 def _parse_size(text: str) -> tuple[int, int]:
@@ -65,38 +84,56 @@ def _parse_size(text: str) -> tuple[int, int]:
 
 
 def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None) -> None:
-    import torch
-
     from segcli.data.notes import counted
 
-    comparison, images = exported.comparison, exported.samples.images
+    fields, report, error = exported.to_json(), exported.int8, exported.comparison.logit_error
     batch, sides = ("N", "H×W") if size is None else ("1", "{}×{}".format(*size))
-    height, width = images[0].shape[2:]
-    error = comparison.logit_error
-    size_in_bytes = exported.path.stat().st_size
+    classes, images = (
+        len(spec.classes),
+        counted(len(exported.samples.images), f"{fields['checked_on']} image"),
+    )
     # Rounded down, so that 100% means every pixel.
-    equal = math.floor(comparison.equal_pixels * 10_000) / 10_000
+    equal = math.floor(fields["agreement"] * 10_000) / 10_000
     rows = {
-        "size": f"{size_in_bytes / 1e6:.1f} MB" if size_in_bytes >= 1e6 else f"{size_in_bytes / 1e3:.0f} kB",
+        "size": _bytes(fields["bytes"]),
         "input": f"image, float32 {batch}×{spec.channels}×{sides}, pixel values as stored",
-        "output": f"logits, float32 {batch}×{len(spec.classes)}×{sides}",
-        "speed": f"{comparison.seconds * 1000:.1f} ms for 1×{spec.channels}×{height}×{width} "
-        f"in {exported.runtime}, on {counted(torch.get_num_threads(), 'CPU thread')}",
-        "agreement": f"{equal:.2%} of pixels in {counted(len(images), exported.samples.kind + ' image')}; "
-        + (f"logits within {error:.0e} of their range" if error else "logits equal"),
+        "output": f"logits, float32 {batch}×{classes}×{sides}",
+        "speed": f"{fields['milliseconds']:.1f} ms for {'×'.join(map(str, fields['timed_shape']))} "
+        f"in {exported.runtime}, on {counted(fields['threads'], 'CPU thread')}",
+        "agreement": f"{equal:.2%} of pixels in {images}",
     }
+    if exported.output == Output.mask:
+        rows["output"] = f"mask, {'uint8' if classes <= 256 else 'int32'} {batch}×{sides}, class indices"
+    if report:
+        rows["size"] += f" (float: {_bytes(report.float_bytes)})"
+        rows["speed"] += f" (float: {report.float_seconds * 1000:.1f} ms)"
+    else:
+        rows["agreement"] += f"; logits within {error:.0e} of their range" if error else "; logits equal"
     if exported.format == "safetensors":
         del rows["input"], rows["output"]
     console.result(f"Wrote {exported.path}")
     for label, text in rows.items():
         console.result(f"  {label:<10} {text}")
-    if spec.scale != 1 and exported.format == "safetensors":
-        console.warn(
-            f"This model was trained with data.scale={spec.scale:g}, which weights alone cannot apply. "
-            "Resize each image by that factor before you pass it in."
+    if report:
+        _print_scores(report)
+
+
+def _print_scores(report: "Report") -> None:
+    from segcli.data.notes import counted
+    from segcli.evaluation.scores import percent
+
+    console.result(f"\nIoU in percent, on {counted(len(report.scores.images), 'image')} of {report.split}\n")
+    rows = [
+        (
+            name,
+            percent(before),
+            percent(after),
+            "" if math.isnan(after - before) else f"{100 * (after - before):+z.1f}",
         )
-    if equal < LOW_AGREEMENT:
-        console.warn(
-            "The file computes the same model, but rounding decides near-ties differently in each runtime. "
-            "Training with model.encoder_addition=true makes a model less sensitive to them."
-        )
+        for name, before, after in [*report.rows(), report.mean()]
+    ]
+    print_table(("Class", "float", "int8", "Change"), rows)
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"

@@ -6,9 +6,7 @@ argmaxes, each of which must name a maximum, and then every logit must match.
 """
 
 import itertools
-import statistics
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,6 +24,8 @@ from segcli.prediction import Network, Segmenter
 
 # As a share of a map's largest value. Rounding stays a hundred times below it.
 LIMIT = 1e-3
+
+Run = Callable[[Tensor], Tensor]
 
 
 class Runner(Protocol):
@@ -48,20 +48,35 @@ class Mismatch(Exception):
 class Comparison:
     logit_error: float  # the largest difference with the argmaxes shared, as a share of the largest logit
     equal_pixels: float  # the share of pixels whose class is the one that `predict` gives
-    seconds: float  # for the first image
 
 
 @torch.no_grad()
 def compare(model: SegNet, spec: DataSpec, runner: Runner, samples: Samples) -> Comparison:
     """Raises Mismatch unless the file gives the model's logits for all the samples."""
-    images = samples.images
-    batches = images if samples.odd_batch is None else [*images, samples.odd_batch]
-    error = max(logit_error(WholeImage(model, spec), runner, batch) for batch in batches)
+    error = max(logit_error(WholeImage(model, spec), runner, batch) for batch in samples.batches)
+    return Comparison(error, equal_pixels(model, spec, runner.run, samples.images))
+
+
+@torch.no_grad()
+def equal_pixels(model: SegNet, spec: DataSpec, run: Run, images: Sequence[Tensor]) -> float:
+    """The share of pixels to which `run` gives the class that `predict` gives."""
     predict = Segmenter(Network.from_model(model, torch.device("cpu")), spec).mask
     stored = torch.uint8 if spec.eight_bit else torch.float32
-    equal = [runner.run(image)[0].max(0).indices == predict(image[0].to(stored)) for image in images]
-    share = sum(int(same.sum()) for same in equal) / sum(same.numel() for same in equal)
-    return Comparison(error, share, statistics.median(_seconds(runner, images[0]) for _ in range(3)))
+    equal = [run(image)[0].max(0).indices == predict(image[0].to(stored)) for image in images]
+    return sum(int(same.sum()) for same in equal) / sum(same.numel() for same in equal)
+
+
+def require_same_classes(masks: Run, logits: Run, samples: Samples) -> None:
+    """Raises Mismatch unless each index in the masks names a largest logit."""
+    for batch in samples.batches:
+        found, expected = masks(batch), logits(batch)
+        if found.shape != expected[:, 0].shape:
+            raise Mismatch(f"its mask has shape {tuple(found.shape)}, not {tuple(expected[:, 0].shape)}")
+        if (
+            _share(expected.amax(1, keepdim=True) - expected.gather(1, found[:, None].long()), expected)
+            > LIMIT
+        ):
+            raise Mismatch("its mask does not hold the classes with the largest logits")
 
 
 @torch.no_grad()
@@ -101,9 +116,3 @@ def _sharing(argmaxes: Mapping[str, Tensor]) -> Substitute:
 
 def _share(difference: Tensor, values: Tensor) -> float:
     return float(difference.abs().max() / values.abs().max().clamp(min=torch.finfo(values.dtype).tiny))
-
-
-def _seconds(runner: Runner, image: Tensor) -> float:
-    started = time.perf_counter()
-    runner.run(image)
-    return time.perf_counter() - started

@@ -11,14 +11,17 @@ from segcli.files import expand_home
 FORMATS = ("onnx", "pt2", "safetensors")
 
 
-def resolve(checkpoint: Path, out: Path | None, format: str | None) -> tuple[Path, str]:
-    """The file to write and its format. Each follows from the other where only one is given."""
+def resolve(checkpoint: Path, out: Path | None, format: str | None, variant: str = "") -> tuple[Path, str]:
+    """The file to write and its format. Each follows from the other where only one is given.
+
+    `variant` ends the default name, so that such a file does not replace the plain one.
+    """
     if format not in (None, *FORMATS):
         raise UserError(f"There is no format {format}. Choose from {', '.join(FORMATS)}.")
     out = checkpoint.parent if out is None else expand_home(out)
     if out.is_dir():
         format = format or "onnx"
-        out = out / _default_name(checkpoint, format)
+        out = out / _default_name(checkpoint, format, variant)
     suffix = out.suffix[1:].lower()
     if format is None and suffix not in FORMATS:
         raise UserError(
@@ -35,9 +38,9 @@ def resolve(checkpoint: Path, out: Path | None, format: str | None) -> tuple[Pat
     return out, format
 
 
-def _default_name(checkpoint: Path, format: str) -> str:
+def _default_name(checkpoint: Path, format: str, variant: str) -> str:
     stem = "model" if checkpoint.name == BEST else checkpoint.stem
-    return f"{stem}-weights.safetensors" if format == "safetensors" else f"{stem}.{format}"
+    return f"{stem}-weights.safetensors" if format == "safetensors" else f"{stem}{variant}.{format}"
 
 
 def _is_checkpoint(path: Path, checkpoint: Path) -> bool:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from segcli import __version__, onnx_file
 from segcli.checkpoint import Checkpoint
-from segcli.export.onnx_ops import OPSET, translations
+from segcli.export.onnx_edits import join_slices
+from segcli.export.onnx_ops import OPSET, enlarge, translations
 from segcli.export.tracing import ARGMAX, Size, trace, tracing
 from segcli.export.whole_image import WholeImage
-from segcli.onnx_file import INPUT, OUTPUT
+from segcli.onnx_file import INPUT, LOGITS
 
 # The version that came with opset 18. Older runtimes refuse a newer one, though nothing here needs it.
 IR_VERSION = 8
@@ -22,15 +23,16 @@ IR_VERSION = 8
 def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size: Size | None) -> None:
     with tracing():
         program = torch.onnx.export(
-            trace(WholeImage(checkpoint.model, checkpoint.spec), checkpoint.spec.channels, size),
+            trace(WholeImage(checkpoint.model, checkpoint.spec, enlarge), checkpoint.spec.channels, size),
             input_names=[INPUT],
-            output_names=[OUTPUT],
+            output_names=[LOGITS],
             opset_version=OPSET,
             custom_translation_table=translations(),
             verbose=False,
         )
     assert program is not None
     model = program.model
+    join_slices(model)
     _forget_origins(model.graph)
     batch, *sides = ("batch", "height", "width") if size is None else (1, *size)
     model.graph.inputs[0].shape = ir.Shape([batch, checkpoint.spec.channels, *sides])
@@ -68,6 +70,6 @@ class Runner:
 
     def probe(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         logits, *argmaxes = map(
-            torch.from_numpy, self._probed.run([OUTPUT, *self._names], {INPUT: image.numpy()})
+            torch.from_numpy, self._probed.run([LOGITS, *self._names], {INPUT: image.numpy()})
         )
         return logits, dict(zip(self._names, argmaxes, strict=True))

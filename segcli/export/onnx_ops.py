@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from onnxscript import FLOAT, INT64, UINT8, ir, opset18
+from torch import Tensor
 
 from segcli.export.tracing import ARGMAX, end_padding
 
@@ -32,11 +33,10 @@ def translations() -> dict[Any, Callable[..., Any]]:
         ceil_mode: bool,
         tolerance: float = 0.0,
     ) -> tuple[FLOAT, UINT8]:
-        cells = _window_cells(x, kernel, stride, padding, ceil_mode)
-        y = op.Max(*cells)
+        *corners, y = _corner_maxima(x, kernel, stride, padding, ceil_mode, tolerance)
         lowest_winner = op.Sub(y, _float(tolerance)) if tolerance else y
         # The argmax is the length of the first run of losers. Where would be slower in onnxruntime.
-        losers = (op.Cast(op.Less(cell, lowest_winner), to=FLOAT.dtype) for cell in cells[:-1])
+        losers = (op.Cast(op.Less(corner, lowest_winner), to=FLOAT.dtype) for corner in corners)
         runs = list(itertools.accumulate(losers, op.Mul)) or [op.Sub(y, y)]
         argmax = runs[0] if len(runs) == 1 else op.Sum(*runs)
         argmax.name = f"{ARGMAX}{next(numbers)}"
@@ -51,38 +51,71 @@ def translations() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _window_cells(
-    x: FLOAT, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], ceil_mode: bool
+def enlarge(logits: Tensor, stride: int) -> Tensor:
+    """`dense.enlarge` as one Resize, to trace in its place. Torch has no name for this alignment."""
+    batch, classes, rows, columns = logits.shape
+    return torch.onnx.ops.symbolic(
+        "Resize",
+        (logits, None, torch.tensor([1.0, 1.0, stride, stride])),
+        {"mode": "linear", "coordinate_transformation_mode": "asymmetric"},
+        dtype=logits.dtype,
+        shape=(batch, classes, rows * stride, columns * stride),
+        version=OPSET,
+    )
+
+
+def _corner_maxima(
+    x: FLOAT,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    tolerance: float,
 ) -> list[FLOAT]:
-    """For each place in the window, in row-major order, that cell of every window."""
-    x = _pad(x, padding, end_padding(kernel, stride, padding, ceil_mode), -np.inf)
-    cells = []
-    for place in itertools.product(*map(range, kernel)):
-        ends = [offset + 1 - length or END for offset, length in zip(place, kernel, strict=True)]
-        cells.append(op.Slice(x, _ints(place), _ints(ends), _ints([2, 3]), _ints(stride)))
-    return cells
+    """For each cell of the window, in row-major order, the maximum from the window's corner to that cell.
+
+    The first of them to win is that of the first cell to win. MaxPool is far quicker than a strided Slice.
+    """
+    if any(padding):
+        # A value that always loses. An infinite one would ruin the scales of any quantisation.
+        lowest = op.Sub(_float(-1 - tolerance), op.Mul(op.ReduceMax(op.Abs(x), keepdims=0), _float(2)))
+        x = op.Pad(x, _ints([0, 0, *padding, 0, 0, 0, 0]), lowest)
+    ends, maxima = end_padding(kernel, stride, padding, ceil_mode), []
+    for corner in itertools.product(*(range(1, length + 1) for length in kernel)):
+        # A smaller window must overhang the edge by less, or there would be more of them.
+        overhang = [end - length + part for end, length, part in zip(ends, kernel, corner, strict=True)]
+        cuts = [cells if cells < 0 else END for cells in overhang]
+        inside = op.Slice(x, _ints([0, 0]), _ints(cuts), _ints([2, 3])) if min(overhang) < 0 else x
+        pads = [0, 0, *(max(cells, 0) for cells in overhang)]
+        maximum, _ = op.MaxPool(inside, kernel_shape=corner, strides=stride, pads=pads)
+        maxima.append(maximum)
+    return maxima
 
 
 def _unpool(
     y: FLOAT, argmax: UINT8, size: INT64, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
 ) -> FLOAT:
-    """Interleaves stride² maps. This needs a square stride and ceil-mode pooling, as all models have."""
-    step = stride[0]
-    spill = [(length - 1) // step for length in kernel]  # how many later windows one window reaches into
-    codes = _as_float(argmax)
-    phases: dict[tuple[int, ...], list[FLOAT]] = {
-        phase: [] for phase in itertools.product(range(step), repeat=2)
-    }
-    for code, (row, column) in enumerate(itertools.product(*map(range, kernel))):
-        values = op.Mul(y, op.Cast(op.Equal(codes, _float(code)), to=FLOAT.dtype))
-        down, right = row // step, column // step
-        phases[row % step, column % step].append(
-            _pad(values, [down, right], [spill[0] - down, spill[1] - right])
-        )
-    gap = _pad(op.Sub(y, y), [0, 0], spill)  # for the cells between windows, where the stride is the larger
-    maps = [op.Sum(*parts) if len(parts) > 1 else (parts or [gap])[0] for parts in phases.values()]
-    x = op.DepthToSpace(op.Concat(*maps, axis=1), blocksize=step) if step > 1 else maps[0]
+    """Repeats each value over its window, and keeps it where the argmax names the cell.
+
+    This needs ceil-mode pooling, as all models have.
+    """
+    spill = (np.array(kernel) - 1) // stride  # how many later windows one window reaches into
+    codes, parts = _as_float(argmax), []
+    for shift in np.ndindex(*spill + 1):
+        rows, columns = np.indices(stride) + np.multiply(shift, stride)[:, None, None]
+        cells = np.where((rows < kernel[0]) & (columns < kernel[1]), rows * kernel[1] + columns, -1)
+        values, named = (_pad(each, shift, spill - shift) for each in (y, codes))
+        every_cell = op.Tile(_float(cells), op.Shape(named, start=2))
+        kept = op.Cast(op.Equal(_repeat(named, stride), every_cell), to=FLOAT.dtype)
+        parts.append(op.Mul(_repeat(values, stride), kept))
+    x = op.Sum(*parts) if len(parts) > 1 else parts[0]
     return op.Slice(x, _ints(padding), op.Add(size, _ints(padding)) if any(padding) else size, _ints([2, 3]))
+
+
+def _repeat(x: FLOAT, times: Sequence[int]) -> FLOAT:
+    # Counting from the middle of a cell would be the same, but is not onnxruntime's fast path.
+    alignment = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return op.Resize(x, None, _float(np.array([1, 1, *times])), mode="nearest", **alignment)
 
 
 def _as_float(argmax: Any) -> FLOAT:
@@ -121,10 +154,8 @@ def _lrn(x: FLOAT, size: int, alpha: float, beta: float, k: float) -> FLOAT:
     return op.Mul(x, op.Pow(op.Add(sums, _float(k)), _float(-beta)))
 
 
-def _pad(x: FLOAT, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> FLOAT:
-    if not any((*before, *after)):
-        return x
-    return op.Pad(x, _ints([0, 0, *before, 0, 0, *after]), _float(value))
+def _pad(x: FLOAT, before: Sequence[int], after: Sequence[int]) -> FLOAT:
+    return op.Pad(x, _ints([0, 0, *before, 0, 0, *after])) if any((*before, *after)) else x
 
 
 def _ints(values: Sequence[int]) -> INT64:

@@ -1,5 +1,7 @@
-"""The images on which an exported file is compared with its model."""
+"""The images on which an exported file is calibrated, and compared with its model."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,12 +9,13 @@ from torch import Tensor
 
 from segcli import console
 from segcli.checkpoint import Checkpoint
-from segcli.data import DataSpec, open_dataset, shapes
+from segcli.data import DataSpec, Split, open_dataset, shapes
 from segcli.errors import UserError
 from segcli.export.tracing import Size
 from segcli.models.dense import reflect
 
 COUNT = 4
+CALIBRATION_IMAGES, CALIBRATED_CLASSES = 48, 16
 LONGEST_SIDE = 512  # Larger images are cropped: more pixels would cost memory and show nothing new.
 ODD_SIZE = (37, 53)
 
@@ -22,16 +25,21 @@ class Samples(NamedTuple):
     images: list[Tensor]  # 1×C×H×W each
     odd_batch: Tensor | None  # shows that the batch and the size really are open
 
+    @property
+    def batches(self) -> list[Tensor]:
+        return self.images if self.odd_batch is None else [*self.images, self.odd_batch]
+
 
 def choose(checkpoint: Checkpoint, size: Size | None) -> Samples:
     try:
         kind, images = "validation", _validation_images(checkpoint)
     except UserError as error:
-        cause = str(error).splitlines()[0].partition(". ")[0].rstrip(".")
-        console.note(f"The run's validation images are out of reach ({cause}), so generated ones stand in.")
+        console.note(
+            f"The run's validation images are out of reach ({_cause(error)}), so generated ones stand in."
+        )
         kind, images = "generated", [_generated(index, checkpoint.spec) for index in range(COUNT)]
-    fitted = [_fit(image, size or _capped(image, checkpoint.spec.scale)) for image in images]
-    odd_batch = None if size else torch.cat([_fit(images[index], ODD_SIZE) for index in (0, -1)])
+    fitted = [fit(image, size or _capped(image, checkpoint.spec.scale)) for image in images]
+    odd_batch = None if size else torch.cat([fit(images[index], ODD_SIZE) for index in (0, -1)])
     return Samples(kind, fitted, odd_batch)
 
 
@@ -39,9 +47,43 @@ def _validation_images(checkpoint: Checkpoint) -> list[Tensor]:
     split = open_dataset(checkpoint.config.data, checkpoint.spec).splits.get("val")
     if split is None:
         raise UserError("its data has no validation split")
-    # Spread over the split, since neighbours are often frames of one video.
-    indices = sorted({index * len(split) // COUNT for index in range(COUNT)})
-    return [split.load(index)[0] for index in indices]
+    return [split.load(index)[0] for index in spread(split, COUNT)]
+
+
+def spread(split: Split, count: int) -> list[int]:
+    """At most `count` indices, far apart, since neighbours are often frames of one video."""
+    return sorted({index * len(split) // count for index in range(count)})
+
+
+def own_splits(checkpoint: Checkpoint) -> dict[str, Split]:
+    """The data that the run was trained on, for which nothing can stand in."""
+    config = checkpoint.config.data
+    try:
+        dataset = open_dataset(replace(config, cache_mb=0), checkpoint.spec)
+        if "train" not in dataset.splits:
+            raise UserError("it has no training split")
+    except UserError as error:
+        raise UserError(
+            f"--int8 calibrates on the training images of {checkpoint.path}, which are out of reach "
+            f"({_cause(error)}). Put the data back at {config.root}, or export without --int8."
+        ) from None
+    return dataset.splits
+
+
+def for_calibration(split: Split, size: Size | None) -> Iterator[Tensor]:
+    """Images from all over the split, and a view of each rare class, whose values would else be clipped."""
+    for index in spread(split, CALIBRATION_IMAGES):
+        image, _ = split.load(index)
+        yield fit(image, size or _capped(image, split.spec.scale))
+    totals = split.class_pixels.sum(0)
+    for label in [label for label in totals.argsort() if totals[label]][:CALIBRATED_CLASSES]:
+        image, mask = split.load(int(split.class_pixels[:, label].argmax()))
+        places = (mask == label).nonzero()
+        yield fit(image, size or _capped(image, split.spec.scale), places[len(places) // 2].tolist())
+
+
+def _cause(error: UserError) -> str:
+    return str(error).splitlines()[0].partition(". ")[0].rstrip(".")
 
 
 def _generated(index: int, spec: DataSpec) -> Tensor:
@@ -59,9 +101,10 @@ def _capped(image: Tensor, scale: float) -> Size:
     return min(image.shape[1], longest), min(image.shape[2], longest)
 
 
-def _fit(image: Tensor, size: Size) -> Tensor:
-    """A float32 batch of one: the middle of the image, extended by reflection where it is too small."""
+def fit(image: Tensor, size: Size, centre: Sequence[int] | None = None) -> Tensor:
+    """A float32 batch of one: the part around `centre` or the middle, reflected where it is too small."""
     for dim, length in enumerate(size, start=1):
         spare = image.shape[dim] - length
-        image = image.narrow(dim, spare // 2, length) if spare >= 0 else reflect(image, dim, 0, -spare)
+        start = spare // 2 if centre is None else min(max(centre[dim - 1] - length // 2, 0), spare)
+        image = image.narrow(dim, start, length) if spare >= 0 else reflect(image, dim, 0, -spare)
     return image.float().contiguous()[None]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from segcli.data import DataSpec
 from segcli.models.base import SegNet
-from segcli.models.dense import FullSize
+from segcli.models.dense import Enlarge, FullSize, enlarge
 
 # 8-bit images are resized in fixed point. Sums of such weights are also exact in float32, in any order.
 WEIGHT_STEPS = 2**16
@@ -19,9 +19,9 @@ WEIGHT_STEPS = 2**16
 class WholeImage(nn.Module):
     """Logits at the image's own size, also from a model that was trained on shrunken images."""
 
-    def __init__(self, model: SegNet, spec: DataSpec) -> None:
+    def __init__(self, model: SegNet, spec: DataSpec, enlarge: Enlarge = enlarge) -> None:
         super().__init__()
-        self.network = FullSize(model)
+        self.network = FullSize(model, enlarge)
         self.eight_bit = spec.eight_bit
         self.scale = Fraction(spec.scale).limit_denominator(10_000)
         self.train(model.training)

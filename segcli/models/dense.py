@@ -1,5 +1,6 @@
 """Logits for every pixel, from a model whose own output is cropped or strided."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,12 +19,23 @@ def reflect(x: Tensor, dim: int, before: int, after: int) -> Tensor:
     return x.index_select(dim, torch.minimum(position, period - position))
 
 
+def enlarge(logits: Tensor, stride: int) -> Tensor:
+    """Puts the outputs `stride` pixels apart from the corner on. The result may reach past the image."""
+    # One repeated output past the end serves the pixels after the last labelled one.
+    logits = F.pad(logits, (0, 1, 0, 1), mode="replicate")
+    size = [(length - 1) * stride + 1 for length in logits.shape[2:]]
+    return F.interpolate(logits, size=size, mode="bilinear", align_corners=True)
+
+
+Enlarge = Callable[[Tensor, int], Tensor]
+
+
 class FullSize(nn.Module):
     """Gives N×K×H×W logits: each output at the pixel that it was trained on, and linear in between."""
 
-    def __init__(self, model: SegNet) -> None:
+    def __init__(self, model: SegNet, enlarge: Enlarge = enlarge) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.enlarge = model, enlarge
         self.train(model.training)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -35,7 +47,4 @@ class FullSize(nn.Module):
         logits = self.model(image)
         if geometry.stride == 1:
             return logits
-        # One repeated output past the end serves the pixels after the last labelled one.
-        logits = F.pad(logits, (0, 1, 0, 1), mode="replicate")
-        size = [(length - 1) * geometry.stride + 1 for length in logits.shape[2:]]
-        return F.interpolate(logits, size=size, mode="bilinear", align_corners=True)[..., :height, :width]
+        return self.enlarge(logits, geometry.stride)[..., :height, :width]

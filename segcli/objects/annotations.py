@@ -155,8 +155,9 @@ class CocoText:
                 "bbox": [left, top, right - left, bottom - top],
                 # As in COCO itself, where this is what tells a reader to expect run lengths.
                 "iscrowd": int(isinstance(segmentation, dict)),
-                "score": round(record.get("confidence", 1), 4),
             }
+            if (score := record.get("confidence", 1)) is not None:
+                annotation["score"] = round(score, 4)
             yield "," * (self._count > 1) + "\n" + json.dumps(annotation)
 
     def end(self) -> str:

@@ -62,7 +62,9 @@ class ClassObjects:
             yield dict(zip(FIELDS, row, strict=True))
 
 
-def survey(mask: np.ndarray, confidence: np.ndarray, spec: DataSpec, finder: Finder) -> list[ClassObjects]:
+def survey(
+    mask: np.ndarray, confidence: np.ndarray | None, spec: DataSpec, finder: Finder
+) -> list[ClassObjects]:
     """Those of each class that has any. Values past the classes are no data; `confidence` is 0 to 255."""
     found, first, background = [], 1, background_of(spec)
     at_edge = _beside_the_unknown(mask >= len(spec.classes))
@@ -78,7 +80,9 @@ def survey(mask: np.ndarray, confidence: np.ndarray, spec: DataSpec, finder: Fin
                 "class": np.full(count, spec.classes[index], object),
                 "object": np.arange(first, first + count),
                 "unit": np.full(count, finder.pixel.unit, object),
-                "confidence": np.bincount(numbers[inside], confidence[inside])[1:] / columns["pixels"] / 255,
+                "confidence": np.full(count, None)
+                if confidence is None
+                else np.bincount(numbers[inside], confidence[inside])[1:] / columns["pixels"] / 255,
                 "touches_edge": np.isin(np.arange(1, count + 1), numbers[at_edge]),
                 "perimeter": _perimeters(numbers, count, finder.pixel),
             }

@@ -27,6 +27,7 @@ def answer(
 ) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
     """The mask, and the highest probability from 0 to 255. Probabilities are handed on region by region."""
     mask = segmenter.empty_mask(image.pixels)
+    with_confidence = with_confidence and not segmenter.network.mask_file
     confidence = torch.empty(mask.shape, dtype=torch.uint8) if with_confidence else None
     no_data = None if image.no_data is None else torch.from_numpy(np.ascontiguousarray(image.no_data))
     for block in segmenter.blocks(image.pixels):

@@ -36,6 +36,8 @@ def predict_files(
     segmenter: Segmenter, inputs: Sequence[str], destination: Destination, rules: ObjectRules
 ) -> Outcome:
     """Report each input that fails, and go on."""
+    for extra in sorted(destination.extras & {"confidence", "probabilities"}):
+        segmenter.network.require_probabilities(f"--{extra}")
     sources, problems = find_images(inputs, destination.holds)
     if not sources:
         raise UserError("\n".join(problems))

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from segcli import backends
 from segcli.backends import conv
+from segcli.errors import UserError
 from segcli.models.base import SegNet
 from segcli.models.dense import FullSize
 
@@ -29,6 +31,8 @@ class Network:
     """Values per input pixel in the largest feature map."""
     fusable: bool = False
     """Whether the fused CPU convolutions, which keep fewer maps, can run all of it."""
+    mask_file: Path | None = None
+    """The export behind `run`, if that gives only a mask. The logits then mark the class, and no more."""
 
     @classmethod
     def from_model(cls, model: SegNet, device: torch.device) -> "Network":
@@ -36,6 +40,13 @@ class Network:
         geometry, (width, fusable) = model.geometry, model.cost
         fusable = fusable and device.type == "cpu"
         return cls(FullSize(model), geometry.total_stride, geometry.reach, device, width, fusable)
+
+    def require_probabilities(self, use: str) -> None:
+        if self.mask_file:
+            raise UserError(
+                f"{self.mask_file} gives only a mask, and has no probabilities for {use}. "
+                "Use the checkpoint, or export it without --output mask."
+            )
 
     def working_floats(self) -> int:
         """About how many values per input pixel one pass holds at its peak, without the logits."""

@@ -78,7 +78,7 @@ class Writer:
             array_path = draft("probabilities") if "probabilities" in paths else None
             mask, confidence = self._predict(image, "confidence" in paths or finder is not None, array_path)
             no_data = None if image.no_data is None else no_data_value(spec)
-            found = survey(mask, confidence, spec, finder) if finder and confidence is not None else []
+            found = survey(mask, confidence, spec, finder) if finder else []
             file_name = name + (".png" if image.frame else source.suffix)
             annotated = annotations.Annotated(file_name, mask.shape, spec, found, image.transparent)
             if "labelme" in paths:

@@ -1,6 +1,7 @@
 """Prediction from Python."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -57,6 +58,7 @@ class Predictor:
 
     def probabilities(self, image: ImageLike) -> NDArray[np.float32]:
         """K×H×W class probabilities. Unlike a mask, these take much memory for a large image."""
+        self._segmenter.network.require_probabilities("probabilities()")
         pixels = self._read(image).pixels
         probabilities = torch.empty(len(self.classes), *pixels.shape[1:])
         for (rows, columns), logits in self._segmenter.blocks(pixels):
@@ -78,7 +80,6 @@ class Predictor:
         file = expand_home(image) if isinstance(image, str | PathLike) else None
         finder = rules.finder(file)
         mask, confidence = answer(self._segmenter, read, with_confidence=True)
-        assert confidence is not None
         found = survey(mask, confidence, self._segmenter.spec, finder)
         return [{"image": file and str(file), **record} for each in found for record in each.records()]
 
@@ -114,4 +115,5 @@ def from_onnx(model: onnx_file.OnnxModel, device: str, options: Options) -> Segm
         options = Options(0, options.flip)
     geometry = model.geometry
     network = Network(model, geometry.total_stride, geometry.reach, torch.device("cpu"), model.width)
+    network = replace(network, mask_file=model.path if model.output == onnx_file.MASK else None)
     return Segmenter(network, model.spec, options)

@@ -73,6 +73,10 @@ class Segmenter:
     spec: DataSpec
     options: Options = field(default_factory=Options)
 
+    def __post_init__(self) -> None:
+        if self.options.flip or self.options.scales != (1,):
+            self.network.require_probabilities("--flip or --scales")
+
     @torch.no_grad()
     def blocks(self, image: Tensor) -> Iterator[Block]:
         """Logits that cover a C×H×W image at its own size, each pixel once."""

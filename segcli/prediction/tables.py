@@ -26,7 +26,9 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
         temporary.write_text(csv_text([header, *rows]), encoding="utf-8", newline="")
 
 
-def _cell(value: str | float) -> str | float:
+def _cell(value: str | float | None) -> str | float:
+    if value is None:
+        return ""
     if isinstance(value, str):
         text = printable(value)
         return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text

@@ -32,8 +32,8 @@ def nudge_weights(model):
 
 
 def swap_unpooled_cells(model):
-    cells = [node for node in nodes(model, "Concat") if len(node.input) == 4][-1].input
-    cells[1], cells[2] = cells[2], cells[1]
+    (cells,) = (each for each in model.graph.initializer if each.name == nodes(model, "Tile")[-1].input[0])
+    cells.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(cells).T, cells.name))
 
 
 def pick_wrong_cells(model):

@@ -12,7 +12,11 @@ from segcli.config.cards import cards
 from segcli.errors import UserError
 from segcli.models.dense import FullSize
 
-TINY_ENCODERS = {"resnet18": {"encoder": "test_resnet"}, "dinov2": {"encoder": "test_vit"}}
+TINY_ENCODERS = {
+    "resnet18": {"encoder": "test_resnet"},
+    "dinov2": {"encoder": "test_vit"},
+    "mobile": {"encoder": "test_efficientnet"},
+}
 NARROW = {
     name: {"widths": [4, 4, 8, 8, 8][: len(card.defaults["widths"])], **TINY_ENCODERS.get(name, {})}
     for name, card in cards().items()
@@ -165,6 +169,7 @@ def test_an_encoder_that_rounds_sizes_down_gets_a_padded_input():
         ("resnet18", {"pool_window": 3}, "pools 2×2"),
         ("dinov2", {"encoder": "test_resnet"}, "not a plain vision transformer"),
         ("dinov2", {"patch": 14}, "not one of 8, 16"),
+        ("mobile", {"encoder": "test_resnet"}, "MobileNet or EfficientNet"),
         ("resnet18", {"encoder": "resnet1"}, "Did you mean resnet1"),
         ("resnet18", {"encoder": "hf-hub:someone/resnet18"}, "not a timm model"),
     ],

@@ -64,7 +64,9 @@ def empty_hub_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
 
 
-@pytest.mark.parametrize("settings", ["model=resnet18", "model=dinov2", "model=vgg16 model.pretrained=true"])
+@pytest.mark.parametrize(
+    "settings", ["model=resnet18", "model=dinov2", "model=mobile", "model=vgg16 model.pretrained=true"]
+)
 def test_missing_weights_are_reported_before_the_data_is_read(cli, empty_hub_cache, tmp_path, settings):
     refused = cli("train", "--data", tmp_path / "not-read", *settings.split())
     assert (

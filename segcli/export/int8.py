@@ -1,0 +1,118 @@
+"""Static 8-bit quantisation of an ONNX file, and what it costs in accuracy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from segcli import console, onnx_file
+from segcli.data import IGNORE, Split
+from segcli.data.notes import some
+from segcli.evaluation.counting import count
+from segcli.evaluation.scores import Evaluation, or_null, percent
+from segcli.export import samples
+from segcli.export.tracing import quietly
+from segcli.prediction import Options
+from segcli.prediction.predictor import from_onnx
+
+SCORED_IMAGES = 200
+TOLERATED_LOSS = 0.01  # of IoU
+# These stay in 8 bits where all their maps already are. Converting a map only for them would not pay.
+FOLLOWERS = ("Relu", "Clip", "Add", "MaxPool", "Resize", "Slice", "Concat")
+
+
+def quantise(path: Path, images: Iterable[Tensor]) -> None:
+    """Rewrite the file with 8-bit convolutions, whose ranges are those that `images` reach."""
+    onnx_file.runtime()
+    from onnxruntime import quantization
+
+    feeds = ({onnx_file.INPUT: image.numpy()} for image in images)
+    with quietly():
+        quantization.quantize_static(
+            path,
+            path,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            nodes_to_quantize=_quantised_nodes(onnx.load(path).graph),
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            # Without VNNI, x86 processors saturate on weights that use all 8 bits.
+            reduce_range=True,
+        )
+
+
+def _quantised_nodes(graph: onnx.GraphProto) -> list[str]:
+    names, maps = [], set[str]()
+    for node in graph.node:
+        data = node.input if node.op_type in ("Add", "Concat") else node.input[:1]
+        if node.op_type == "Conv" or (node.op_type in FOLLOWERS and maps.issuperset(data)):
+            names.append(node.name)
+            maps.update(node.output)
+    return names
+
+
+@dataclass(frozen=True)
+class Report:
+    """An int8 file beside the float one that it was made from."""
+
+    split: str
+    scores: Evaluation
+    float_scores: Evaluation
+    float_seconds: float
+    float_bytes: int
+
+    def rows(self) -> list[tuple[str, float, float]]:
+        """Each class's name, and its IoU in float and in int8."""
+        return list(zip(self.scores.classes, self.float_scores.iou, self.scores.iou, strict=True))
+
+    def mean(self) -> tuple[str, float, float]:
+        return "mean", self.float_scores.mean_iou, self.scores.mean_iou
+
+    def warnings(self, seconds: float) -> list[str]:
+        found = []
+        rows = [self.mean(), *self.rows()]
+        if lost := [f"{name} ({percent(a - b)})" for name, a, b in rows if a - b > TOLERATED_LOSS]:
+            found.append(
+                f"int8 loses more than a point of IoU: {some(lost, 8)}. "
+                "If that matters, export without --int8."
+            )
+        if seconds >= self.float_seconds:
+            found.append(
+                f"int8 is not faster on this processor: {seconds * 1000:.1f} ms, against "
+                f"{self.float_seconds * 1000:.1f} ms in float. Time both files where they will run."
+            )
+        return found
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "split": self.split,
+            "images": len(self.scores.images),
+            "mean_iou": or_null(self.scores.mean_iou),
+            "float_mean_iou": or_null(self.float_scores.mean_iou),
+            "float_milliseconds": self.float_seconds * 1000,
+            "float_bytes": self.float_bytes,
+            "classes": [
+                {"name": name, "iou": or_null(iou), "float_iou": or_null(float_iou)}
+                for name, float_iou, iou in self.rows()
+            ],
+        }
+
+
+def score(model: onnx_file.OnnxModel, split: Split, label: str) -> Evaluation:
+    """As `eval` would score the file. One of a fixed size is scored on the middle of each image."""
+    segmenter, indices = from_onnx(model, "cpu", Options()), samples.spread(split, SCORED_IMAGES)
+
+    def compare(index: int) -> tuple[Tensor, Tensor, float]:
+        image, truth = split.load(index)
+        if size := model.size:
+            height, width = truth.shape
+            image, truth = samples.fit(image, size)[0], samples.fit(truth[None], size)[0, 0].to(truth.dtype)
+            truth[height:] = truth[:, width:] = IGNORE  # where a small image was extended
+        return truth, segmenter.mask(image), torch.nan
+
+    with console.progress(label, len(indices)) as bar:
+        return count(compare, split, segmenter.spec, boundary=False, indices=indices, advance=bar.advance)
