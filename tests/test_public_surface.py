@@ -36,7 +36,7 @@ def python_lines():
     for name in ("train", "check"):
         yield from signature_lines(name, getattr(segcli, name))
     yield from (f"python {name}" for name in segcli.__all__ if name.endswith("Error"))
-    for name in ("predict", "probabilities", "objects", "evaluate", "export"):
+    for name in ("predict", "probabilities", "objects", "unlike_training", "evaluate", "export"):
         yield from signature_lines(f"load().{name}", getattr(Model, name))
 
 

@@ -1,5 +1,6 @@
 """`segcli predict`, and the prediction options that `segcli eval` shares."""
 
+import json
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from segcli import console
-from segcli.errors import JobError, UserError
+from segcli.errors import UserError
 from segcli.files import expand_home
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _HOW, _EXTRAS = "How to predict", "Extra files, each in its own sub-folder"
 OBJECTS_PANEL = "What counts as an object"
+MOST_LISTED = 10
 
 Tile = Annotated[
     int | None,
@@ -108,6 +110,7 @@ def predict(
             rich_help_panel=_HOW,
         ),
     ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Write a mask for each image, and on request its objects and their outlines."""
     console.starting()
@@ -137,15 +140,37 @@ def predict(
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
     outcome = predict_files(segmenter, inputs, destination, rules)
-    if outcome.masks:
+    _warn_of_unfamiliar(outcome)
+    if outcome.masks and not as_json:
         console.result(f"Wrote {counted(outcome.masks, 'mask')} to {out}")
         if objects:
             _sum_up_objects(outcome, out)
         for form in dict.fromkeys(annotations or []):
             console.result(f"Wrote their outlines to {out / form.value}")
-    if failed := outcome.bad_inputs + outcome.out_of_memory:
-        failure = JobError if outcome.out_of_memory else UserError
-        raise failure(f"{failed} of the {outcome.inputs} inputs failed; each is named above.")
+    failed = outcome.bad_inputs + outcome.out_of_memory
+    problems = [f"{failed} of the {outcome.inputs} inputs failed; each is named above."] * bool(failed)
+    if as_json:
+        unfamiliar = [each._asdict() for each in outcome.unfamiliar]
+        print(
+            json.dumps(
+                {"out": str(out), "masks": outcome.masks, "unfamiliar": unfamiliar, "problems": problems}
+            )
+        )
+    if failed:
+        console.error(problems[0])
+        raise typer.Exit(1 if outcome.out_of_memory else 2)
+
+
+def _warn_of_unfamiliar(outcome: "Outcome") -> None:
+    if not (found := outcome.unfamiliar):
+        return
+    lines = [f"  {image}{f', frame {frame}' * bool(frame)}: {reason}" for image, frame, reason in found]
+    if len(lines) > MOST_LISTED:
+        lines[MOST_LISTED:] = [f"  and {len(lines) - MOST_LISTED:,} more, which --json lists"]
+    console.warn(
+        f"Unlike the training images, so check their masks: {len(found):,} of {outcome.masks:,}. "
+        "If such images are to be expected, label a few and train on them too.\n" + "\n".join(lines)
+    )
 
 
 def _sum_up_objects(outcome: "Outcome", out: Path) -> None:

@@ -65,7 +65,8 @@ def evaluate_segmenter(
         loss_sum = math.nan if criterion is None else 0.0
         for block in segmenter.blocks(image):
             prediction[block.region] = block.labels()
-            confidence += Confidence.of(block.logits, truth[block.region])
+            if segmenter.network.mask_file is None:
+                confidence += Confidence.of(block.logits, truth[block.region])
             if criterion is not None:
                 target = truth[block.region].to(block.logits.device).long()
                 loss_sum += float(criterion.pixel_sum(block.logits[None], target[None]))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from segcli import console, memory
 from segcli.data.notes import counted
@@ -16,8 +17,17 @@ from segcli.prediction.destination import Destination, taking_turns
 from segcli.prediction.inputs import find_images, output_names, read_frames
 from segcli.prediction.outputs import Writer, require_writable
 from segcli.prediction.segmenter import Segmenter
+from segcli.prediction.unfamiliar import unlike_training
 
 SMALL_TILE = 256
+
+
+class Unfamiliar(NamedTuple):
+    """An image that is unlike the training images."""
+
+    image: str
+    frame: int | None
+    reason: str
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Outcome:
     objects: Counter[str] = field(default_factory=Counter)
     pixel_sizes: Counter[str] = field(default_factory=Counter)
     units: set[str] = field(default_factory=set)
+    unfamiliar: list[Unfamiliar] = field(default_factory=list)
 
 
 def predict_files(
@@ -93,6 +104,8 @@ def _results(
             if image.frame:
                 frame_names.append(f"{name}#{image.frame:04}")
                 writer.destination.refuse_to_overwrite([source], frame_names[-1:])
+            if reason := unlike_training(image.pixels, writer.segmenter.spec):
+                outcome.unfamiliar.append(Unfamiliar(str(source), image.frame, reason))
             yield writer.write(image, source, frame_names[-1] if image.frame else name), share
     except UserError as error:
         outcome.bad_inputs += 1

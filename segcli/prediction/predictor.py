@@ -19,6 +19,7 @@ from segcli.prediction.answers import answer
 from segcli.prediction.inputs import Input, read_input
 from segcli.prediction.network import Network
 from segcli.prediction.segmenter import Options, Segmenter
+from segcli.prediction.unfamiliar import unlike_training
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
 
@@ -82,6 +83,10 @@ class Predictor:
         mask, confidence = answer(self._segmenter, read, with_confidence=True)
         found = survey(mask, confidence, self._segmenter.spec, finder)
         return [{"image": file and str(file), **record} for each in found for record in each.records()]
+
+    def unlike_training(self, image: ImageLike) -> str | None:
+        """How the image differs from the training images, such as "darker, smoother", or None."""
+        return unlike_training(self._read(image).pixels, self._segmenter.spec)
 
     def _read(self, image: ImageLike) -> Input:
         source = expand_home(image) if isinstance(image, str | PathLike) else image

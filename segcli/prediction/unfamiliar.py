@@ -60,7 +60,7 @@ def unlike_training(image: Tensor, spec: DataSpec) -> str | None:
         )
         if not low <= value <= high
     ]
-    return ", ".join(words[:3]) or None
+    return ", ".join(words) or None
 
 
 def _trait(number: int) -> tuple[str, str, float]:

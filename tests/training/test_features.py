@@ -7,9 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import timm
 import torch
-from safetensors.torch import save_file
 
 import segcli
 from scripts.reliability.kill_check import differences
@@ -24,6 +22,7 @@ from segcli.training.features.views import Views
 from segcli.training.learning import biases, recalibration
 from segcli.training.planning.request import Start
 from segcli.training.preparation import prepare
+from segcli.training.processes import sharing
 from segcli.training.processes.cluster import Cluster
 from tests.prediction.helpers import random_image, spec_of, split_of
 from tests.reliability.helpers import last, metrics, stopping_after, with_splits
@@ -41,19 +40,10 @@ def data(tmp_path_factory):
     return with_splits(shapes.write_folder(tmp_path_factory.mktemp("data"), 20, 48), training=16)
 
 
-@pytest.fixture(scope="module")
-def settings(tmp_path_factory):
-    torch.manual_seed(0)
-    file = tmp_path_factory.mktemp("vit") / "model.safetensors"
-    save_file(timm.create_model("test_vit").state_dict(), file)
-    model = "model=dinov2", "model.encoder=test_vit", f"model.weights={file}", "model.widths=[8,8,8,8]"
-    return *model, "train.batch_size=4", "train.crop=32", "train.precision=float32", "device=cpu"
-
-
 @pytest.fixture
-def train(cli, settings, data, tmp_path):
+def train(cli, tiny_dinov2, data, tmp_path):
     def run(*arguments, name="run", code=0):
-        finished = cli("train", "--data", data, "--out", tmp_path / name, *settings, *arguments)
+        finished = cli("train", "--data", data, "--out", tmp_path / name, *tiny_dinov2, *arguments)
         assert finished.code == code, finished.err
         return finished
 
@@ -182,14 +172,16 @@ def test_images_with_a_rare_class_come_early():
 
 
 @pytest.mark.parametrize("crop", ["32", "[20,70]"])
-def test_each_crop_comes_with_the_features_of_its_own_pixels(settings, data, monkeypatch, cache_folder, crop):
+def test_each_crop_comes_with_the_features_of_its_own_pixels(
+    tiny_dinov2, data, monkeypatch, cache_folder, crop
+):
     def patch_means(encoder, image):
         means = torch.nn.functional.avg_pool2d(image[:, :1], 8, ceil_mode=True)
         return means.expand(-1, encoder.out_channels, -1, -1)
 
     monkeypatch.setattr(VitEncoder, "forward", patch_means)
     config = compose(
-        [*settings, f"train.crop={crop}", "augment.color=false", "augment.scale=false"], data_dir=data
+        [*tiny_dinov2, f"train.crop={crop}", "augment.color=false", "augment.scale=false"], data_dir=data
     )
     setup, _ = encoding.with_cached_features(prepare(Start(config), Cluster()), 0)
     model, batch = setup.learner.model, setup.batches[0]
@@ -237,11 +229,11 @@ def test_margins_move_the_predictions_and_not_what_is_learnt(train, tmp_path, mo
 
 def test_short_of_time_it_uses_part_of_the_data_and_says_so(cli, train, monkeypatch, tmp_path):
     ticks = itertools.count()
-    monkeypatch.setattr(encoding, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
+    monkeypatch.setattr(sharing, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
     told = train("train.max_steps=30", "--time", "40m").err
     assert "6 views of 6 of the 16 training images, about 38% of the training pixels" in told
     assert "validation on 2 of its 4 images" in told
-    monkeypatch.setattr(encoding, "monotonic", lambda: 0)
+    monkeypatch.setattr(sharing, "monotonic", lambda: 0)
     told = train("--resume", "train.max_steps=32", "--time", "40m").err
     assert "6 views of 6" in told and "validation on 2 of" in told and "--init" in told
     assert "only part of the validation split" in cli("compare", tmp_path / "run").err
@@ -257,8 +249,8 @@ def test_it_resumes_to_the_same_bits_without_its_cache(cli, train, tmp_path, cac
     assert differences(tmp_path / "run", tmp_path / "whole") == []
 
 
-def test_two_processes_share_the_features_out(settings, data, tmp_path):
-    command = "train", "--data", data, "--out", tmp_path / "run", *settings, "train.max_steps=6"
+def test_two_processes_share_the_features_out(tiny_dinov2, data, tmp_path):
+    command = "train", "--data", data, "--out", tmp_path / "run", *tiny_dinov2, "train.max_steps=6"
     statuses, outputs = train_pair(*command)
     assert statuses == [0, 0], outputs
     assert "16 views of 16" in outputs[0] and outputs[1] == "" and last(tmp_path / "run").step == 6

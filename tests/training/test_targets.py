@@ -1,0 +1,197 @@
+"""Training on masks that a teacher fills, or that are spread from strokes."""
+
+import itertools
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import segcli
+from scripts.reliability.kill_check import differences
+from scripts.scoring.strokes import draw_strokes
+from segcli import checkpoint
+from segcli.config import compose
+from segcli.data import IGNORE, open_dataset, shapes
+from segcli.prediction import Network, Segmenter
+from segcli.training.loop import Loop
+from segcli.training.processes import sharing
+from segcli.training.targets.teacher import SHARPNESS, Teacher
+from segcli.training.targets.unlabelled import open_pool
+from tests.conftest import TINY
+from tests.data.helpers import save
+from tests.prediction.helpers import CPU, random_image, spec_of
+from tests.reliability.helpers import SHORT, last, stopping_after
+from tests.reliability.ranks import train_pair
+
+
+@pytest.fixture
+def pool(tmp_path):
+    for number in range(6):
+        save(tmp_path / f"pool/{number}.png", shapes.draw(100 + number, 48)[0])
+    return tmp_path / "pool"
+
+
+@pytest.fixture
+def train(cli, tiny_data, tmp_path):
+    def run(*arguments, name="run", code=0):
+        finished = cli("train", "--data", tiny_data, "--out", tmp_path / name, *TINY, *arguments)
+        assert finished.code == code, finished.err
+        return finished
+
+    return run
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """Each run's training masks, by their images' names."""
+    runs, run = [], Loop.run
+
+    def keeping(loop):
+        split = loop.undistorted.split
+        # Of an image's views, the first shows it as it is.
+        runs.append({name: split.load(split.names.index(name))[1] for name in split.names})
+        run(loop)
+
+    monkeypatch.setattr(Loop, "run", keeping)
+    return runs
+
+
+def test_the_flags_choose_the_default_model(tmp_path):
+    def model(*settings):
+        return compose(settings, data_dir=tmp_path).model.name
+
+    assert model("train.unlabelled=a") == "dinov2"
+    assert model("train.unlabelled=a", "train.teacher=b") == model("train.teacher=b") == "mobile"
+    assert model("train.teacher=b", "model=mini") == "mini"
+
+
+def test_labels_are_drawn_by_the_teacher_s_odds_in_the_student_s_order():
+    logits = torch.tensor([0.0, 0.5, -9]).view(1, 3, 1, 1)
+    network = Network(lambda image: logits.expand(1, 3, *image.shape[2:]), 1, 0, CPU)
+    teacher = Teacher(Segmenter(network, spec_of()), order=[2, 0, 1])
+    first, drawn = teacher.labels(random_image(100, 100), torch.Generator().manual_seed(0))
+    assert (first == 2).all() and drawn.unique().tolist() == [1, 2]
+    assert (drawn == 2).numpy().mean() == pytest.approx(1 / (1 + np.exp(-SHARPNESS * 0.5)), abs=0.02)
+
+
+def test_a_student_trains_on_the_teacher_s_answers(train, tiny_run, pool, trained_on, tmp_path):
+    result = train("--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", "--json")
+    assert "answers for 19 of the 19 labelled images and 6 of the 6 unlabelled images" in result.err
+    assert (result.json()["run"], result.json()["finished"]) == (str(tmp_path / "run"), True)
+    teacher = segcli.load(tiny_run)
+    for file in pool.iterdir():
+        assert (trained_on[0][file.name].numpy() == teacher.predict(file)).mean() > 0.9
+    assert last(tmp_path / "run").class_weights != last(tiny_run).class_weights
+
+
+def test_it_resumes_to_the_same_bits_without_its_teacher(cli, train, tiny_run, pool, tmp_path):
+    teacher, run = shutil.copytree(tiny_run, tmp_path / "teacher"), tmp_path / "run"
+    arguments = "--teacher", teacher, "--unlabelled", pool, *SHORT
+    train(*arguments, name="whole")
+    with stopping_after(5):
+        train(*arguments, code=1)
+    shutil.rmtree(teacher)
+    moved = pool.rename(tmp_path / "moved")
+    lost = (moved / "0.png").rename(tmp_path / "0.png")
+    resume = "train", "--out", run, "--resume", "--unlabelled", moved
+    assert "has lost 1 image" in cli(*resume).err
+    lost.rename(moved / "0.png")
+    assert cli(*resume).code == 0
+    assert differences(run, tmp_path / "whole") == []
+    for file in run.glob("targets/*.z"):
+        file.write_bytes(file.read_bytes()[:-9])
+    assert f"Delete {run / 'targets'}" in cli(*resume, "train.max_steps=9").err
+
+
+def test_without_a_teacher_it_trains_its_own_and_resumes_inside_that(cli, train, pool, tmp_path):
+    arguments, run = ("--unlabelled", pool, *SHORT), tmp_path / "run"
+    train(*arguments, name="whole")
+    assert last(tmp_path / "whole/teacher").step == 2
+    with stopping_after(1):
+        assert "--resume" in train(*arguments, code=1).err
+    assert "--resume" in train(*arguments, code=2).err
+    assert cli("train", "--out", run, "--resume").code == 0
+    assert differences(run, tmp_path / "whole") == []
+
+
+def test_two_processes_share_the_targets_out(tiny_data, pool, tmp_path):
+    run = tmp_path / "run"
+    statuses, outputs = train_pair(
+        "train", "--data", tiny_data, "--out", run, "--unlabelled", pool, *TINY, *SHORT
+    )
+    assert statuses == [0, 0], outputs
+    assert "6 of the 6 unlabelled" in outputs[0] and outputs[1] == "" and last(run).step == 8
+
+
+def test_short_of_time_it_begins_with_the_unlabelled_images(train, tiny_run, pool, trained_on, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(sharing, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
+    told = train("--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", "--time", "20m").err
+    assert "0 of the 19 labelled images and 4 of the 6 unlabelled" in told
+    assert len(trained_on[0]) == 19 + 4
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [("data.classes=[a,b,c,d]", "it lacks a, b"), ("data.channels=1", "data.channels=3")],
+)
+def test_a_teacher_must_fit_the_data(train, tiny_run, tmp_path, setting, cause):
+    error = train("--teacher", tiny_run, setting, code=2).err
+    assert str(tiny_run) in error and cause in error and not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_cannot_serve_is_named(train, pool, tmp_path):
+    assert "is not a folder" in train("--unlabelled", tmp_path / "absent", code=2).err
+    (tmp_path / "empty").mkdir()
+    assert "holds no images" in train("--unlabelled", tmp_path / "empty", code=2).err
+    (pool / "broken.png").write_bytes(b"no image")
+    assert "broken.png" in train("--unlabelled", pool, code=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_no_validation_or_test_image_gets_in(tiny_data, pool):
+    data = shutil.copytree(tiny_data, pool / "data")
+    dataset = open_dataset(compose(data_dir=data).data)
+    held_out = data / dataset.splits["val"].names[0]
+    shutil.copy(held_out, pool / "copy.png")
+    Image.open(held_out).save(pool / "saved again.jpg", quality=95)
+    shutil.copy(pool / "0.png", pool / "twice.png")
+    for unread in ("test/a.png", "valid/b.png", "masks/c.png"):
+        save(pool / unread, "Reading this would be an error.")
+    assert open_pool(pool, dataset).split.names == [f"{number}.png" for number in range(6)]
+
+
+def test_strokes_are_spread_and_stay_as_drawn(cli, tiny_dinov2, tmp_path, trained_on):
+    random, truths = np.random.default_rng(0), {}
+    for number in range(4):
+        truth = np.zeros((63, 65), np.uint8)
+        truth[10 + number : 40, 20 : 50 + number] = 1
+        image = np.array([[40, 90, 160], [200, 120, 30]])[truth] + random.integers(30, size=(63, 65, 3))
+        save(tmp_path / f"data/images/{number}.png", image.astype(np.uint8))
+        save(tmp_path / f"data/masks/{number}.png", draw_strokes(truth, random))
+        truths[f"images/{number}.png"] = truth
+    arguments = (
+        "train",
+        "--data",
+        tmp_path / "data",
+        "data.partial=true",
+        "data.val_share=0",
+        "train.max_steps=1",
+    )
+    assert "model=dinov2 first spreads" in cli(*arguments, *TINY, "--out", tmp_path / "plain").err
+    told = cli(*arguments, *tiny_dinov2, "train.max_steps=12", "--out", tmp_path / "spread").err
+    assert "strokes spread over 4 of" in told
+    drawn, spread = trained_on
+    for name, truth in truths.items():
+        assert (drawn[name] == IGNORE).float().mean() > 0.7
+        assert (spread[name].numpy() == truth).mean() > 0.95
+        assert torch.equal(spread[name][drawn[name] != IGNORE], drawn[name][drawn[name] != IGNORE])
+
+
+def test_a_teacher_for_another_bit_depth_is_refused(train, tiny_run, tmp_path):
+    saved = checkpoint.load(tiny_run)
+    checkpoint.save(replace(saved, spec=replace(saved.spec, eight_bit=False)), tmp_path / "deep.safetensors")
+    assert "bit depth" in train("--teacher", tmp_path / "deep.safetensors", code=2).err
