@@ -162,6 +162,10 @@ def _print_scores(outcome: "Outcome") -> None:
         console.result(f"Calibration     {percent(error):>5}  (the mean gap between confidence and accuracy)")
     if math.isfinite(evaluation.loss):
         console.result(f"Loss            {evaluation.loss:.3f}")
+    if outcome.split.spec.partial:
+        console.result(
+            "\nThe scores cover drawn pixels only. If the labels are full masks, add data.partial=false."
+        )
 
 
 def _print_objects(scores: "ObjectScores") -> None:

@@ -31,6 +31,8 @@ class DataConfig:
     """What to do with an image whose labels hold no object: use it as pure background, or skip it."""
     partial: bool = False
     """Whether the labels are strokes: what nobody drew, and 0 in a mask, is then unknown."""
+    predictions: str = "train"
+    """Labels that segcli predicted and nobody corrected: train on them only, skip them, or trust them."""
     exclude: Any = None
     """Files and folders to leave out, with wildcards: `blurred,*_old.jpg`."""
     allow_outside: bool = False
@@ -80,6 +82,7 @@ class DataConfig:
     def __post_init__(self) -> None:
         one_of("data.unpaired", self.unpaired, ("skip", "background"))
         one_of("data.empty", self.empty, ("background", "skip"))
+        one_of("data.predictions", self.predictions, ("train", "skip", "trust"))
         one_of("data.run_order", self.run_order, ("columns", "rows"))
         within("data.line_width", self.line_width, 1, 1000)
         one_of("data.palette", self.palette, ("auto", "index", "color"))

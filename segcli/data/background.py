@@ -1,6 +1,6 @@
 """Which class holds no objects."""
 
-from segcli.data.labels.tables import is_background
+from segcli.data.labels.tables import UNNAMED_BACKGROUND, is_background
 from segcli.data.spec import IGNORE, DataSpec
 
 
@@ -9,3 +9,12 @@ def background_of(spec: DataSpec) -> int | None:
     named = (index for index, name in enumerate(spec.classes) if is_background(name))
     index = next(named, None if spec.labels.named else spec.labels.class_of(0))
     return None if index == IGNORE else index
+
+
+def class_names(spec: DataSpec) -> list[str]:
+    """With the background under a name by which it is known as that."""
+    background = background_of(spec)
+    return [
+        UNNAMED_BACKGROUND if index == background and not is_background(name) else name
+        for index, name in enumerate(spec.classes)
+    ]

@@ -10,7 +10,7 @@ from hashlib import sha256
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import shapes, statistics
+from segcli.data import held_out, predictions, shapes, statistics
 from segcli.data.decoding import Decoding, Picture
 from segcli.data.images import check_depth, decoding_for
 from segcli.data.labels.checkpoint_rules import rules_for
@@ -36,15 +36,20 @@ from segcli.errors import UserError
 _DIGEST_LENGTH = 16
 
 
-def open_dataset(config: DataConfig, spec: DataSpec | None = None) -> Dataset:
-    """Runs every check. With `spec`, reads by a checkpoint's rules and refuses what contradicts them."""
-    dataset, notes = inspect(config, spec)
+def open_dataset(config: DataConfig, spec: DataSpec | None = None, init: DataSpec | None = None) -> Dataset:
+    """Runs every check. With `spec`, reads by a checkpoint's rules and refuses what contradicts them.
+
+    `init` is that of a model to fine-tune. It keeps its validation images and the order of its classes.
+    """
+    dataset, notes = inspect(config, spec, init)
     notes.raise_problems(most=100)
     assert dataset is not None
     return dataset
 
 
-def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset | None, Notes]:
+def inspect(
+    config: DataConfig, spec: DataSpec | None = None, init: DataSpec | None = None
+) -> tuple[Dataset | None, Notes]:
     """As much of the data set as can be read, and all that there is to say about it."""
     if spec is not None:
         spec = replace(spec, exif=spec.exif and config.exif, line_width=config.line_width or spec.line_width)
@@ -54,10 +59,12 @@ def inspect(config: DataConfig, spec: DataSpec | None = None) -> tuple[Dataset |
             if dataset is not None and not _is_foreign(spec, dataset.fingerprint[:_DIGEST_LENGTH]):
                 return dataset, notes
             spec = replace(spec, revision=REVISION)
-    return _read(config, spec)
+    return _read(config, spec, init)
 
 
-def _read(config: DataConfig, spec: DataSpec | None) -> tuple[Dataset | None, Notes]:
+def _read(
+    config: DataConfig, spec: DataSpec | None, init: DataSpec | None = None
+) -> tuple[Dataset | None, Notes]:
     notes = Notes()
     how = Decoding(config.exif, pages=config.channels, line_width=config.line_width)
     how = replace(decoding_for(spec) if spec else how, max_pixels=config.max_pixels, partial=config.partial)
@@ -74,13 +81,15 @@ def _read(config: DataConfig, spec: DataSpec | None) -> tuple[Dataset | None, No
             tree = Tree(config, how.revision)
             finding = find_pairs(tree, config, strict=spec is None)
             notes.extend(finding.notes)
-            items = _without_empty(_scan_files(tree, finding, how, notes), config, notes)
+            items = predictions.one_label_each(_scan_files(tree, finding, how, notes), notes)
+            items = _without_empty(items, config, notes)
             content = _content_digest(items)
             foreign = _is_foreign(spec, content)
+            items = predictions.sort_out(items, config, foreign, notes)
             tables = _tables(tree, finding, config, spec, foreign, notes)
             if items and how.revision > 1 and config.val_share != 0 and not foreign:
                 items = cut_lone_scene(items, how, notes)
-        dataset = _assemble(finding, items, content, tables, config, spec, notes) if items else None
+        dataset = _assemble(finding, items, content, tables, config, spec, init, notes) if items else None
     except UserError as error:
         notes.problems.append(str(error))
         return None, notes
@@ -211,6 +220,7 @@ def _assemble(
     tables: list[ClassTable],
     config: DataConfig,
     spec: DataSpec | None,
+    init: DataSpec | None,
     notes: Notes,
 ) -> Dataset:
     layout, revision = finding.layout, spec.revision if spec else REVISION
@@ -221,7 +231,7 @@ def _assemble(
         channels = images[0].bands
     statistics.check_images(names, images, channels, notes)
     if spec is None:
-        classes = settle_classes(census, next(iter(tables), None), config, notes)
+        classes = settle_classes(census, next(iter(tables), None), config, notes, init)
         class_names, rules = classes.names, classes.rules
     else:
         class_names = spec.classes
@@ -233,6 +243,8 @@ def _assemble(
     if config.partial:
         warn_of_full_masks(census, len(class_names), notes)
     counts = _count_classes(census.masks, rules, len(class_names))
+    uncorrected = {i for i, item in enumerate(items) if item.mask.untouched and config.predictions != "trust"}
+    all_uncorrected = len(uncorrected) == len(items)
     candidates = Candidates(
         names,
         [image.digest for image in images],
@@ -240,8 +252,12 @@ def _assemble(
         counts[:, :-1],
         [item.whole for item in items],
         [image.thumbnail for image in images] if revision > 1 else [],
+        () if all_uncorrected else uncorrected,
+        held_out.pinned(config, spec, init),
     )
-    indices, own_val = partition(candidates, config, notes, training=not _is_foreign(spec, content))
+    indices, own_val, pinned_val = partition(
+        candidates, config, notes, training=not _is_foreign(spec, content)
+    )
     fingerprint = (
         content + sha256(json.dumps(indices).encode() + counts.astype("<i8").tobytes()).hexdigest()[:8]
     )
@@ -270,9 +286,15 @@ def _assemble(
             line_width=config.line_width,
             band_files=finding.band_names if channels == images[0].bands else (),
             mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
+            held_out=held_out.keys_of(
+                images[i].digest for i in indices.get("val", ()) if i not in uncorrected
+            ),
+            split_settings=held_out.split_settings(config),
         )
     notes.warnings[:] = dict.fromkeys(notes.warnings)
-    spec = replace(spec, labels=rules, max_pixels=config.max_pixels, partial=config.partial)
+    spec = replace(
+        spec, labels=rules, max_pixels=config.max_pixels, partial=config.partial, uncorrected=all_uncorrected
+    )
     sizes = [(image.height, image.width) for image in images]
     budget = MemoryBudget(config.cache_mb << 20)
     whole = Split(spec, [item.example for item in items], names, sizes, counts[:, :-1], counts[:, -1], budget)
@@ -280,7 +302,16 @@ def _assemble(
     everything = whole.subset(sorted(index for chosen in indices.values() for index in chosen))
     scanned = dict(zip(names, items, strict=True))
     return Dataset(
-        spec, layout, splits, everything, fingerprint, notes.warnings, notes.guesses, own_val, scanned
+        spec,
+        layout,
+        splits,
+        everything,
+        fingerprint,
+        notes.warnings,
+        notes.guesses,
+        own_val,
+        scanned,
+        pinned_val,
     )
 
 

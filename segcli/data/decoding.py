@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from segcli.config.data import MAX_PIXELS
+from segcli.data import seals
 from segcli.data.limits import MAX_BANDS
 from segcli.data.spec import REVISION
 from segcli.errors import UserError
@@ -64,6 +65,8 @@ class Picture:
     """H×W, false where a GeoTIFF's own mask says that there is no data."""
     transparent: np.ndarray | None = None
     """H×W, true where the picture is wholly transparent."""
+    seal: str | None = None
+    """The seal, as JSON, if segcli wrote the picture. Earlier releases left it empty."""
 
 
 class StackError(UserError):
@@ -128,6 +131,7 @@ def from_pillow(image: Image.Image, exif: bool) -> Picture:
     alpha = image.mode in ("LA", "RGBA")
     picture = Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation)
     picture.transparent = None if transparent is None else _upright(transparent, orientation)
+    picture.seal = image.info.get(seals.KEY, "" if image.info.get("Software") == SOFTWARE else None)
     if image.info.get("Software") == SOFTWARE and picture.transparent is not None:
         picture.valid = ~picture.transparent  # In a predicted mask, it stands for no data.
     return picture
@@ -250,6 +254,7 @@ def _decode_tiff(file: Any, how: Decoding) -> Picture:
             if other.keyframe.is_mask and other.shape == (height, width):
                 valid = other.asarray(maxworkers=1) > 0
         stated = page.tags.valueof(NODATA_TAG)
+        picture.seal = page.description if page.software == SOFTWARE else None
         orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1)) if how.exif else 1
     picture.pixels = _upright(picture.pixels, orientation)
     picture.orientation = orientation

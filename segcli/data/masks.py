@@ -1,5 +1,6 @@
 """Label sources, and the step from their raw labels to class indices."""
 
+import json
 import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from segcli.data.decoding import Decoding, Picture, decode
+from segcli.data.seals import Seal, pixels_digest
 from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules, color_label
 from segcli.errors import UserError
 
@@ -40,6 +42,7 @@ class RawMask:
     """H×W, false where the image or the mask holds no data. Such pixels are ignored."""
     layered: bool = False
     """Whether these are strokes on a transparent layer, where black is a colour like any other."""
+    seal: Seal | None = None
 
     def label(self, code: int, palette: str = "index") -> Label:
         if self.names is not None:
@@ -62,7 +65,7 @@ class RawMask:
             return np.array([name != UNCOVERED for name in self.names])[self.codes]
         if self.bands:
             return self.codes != self.bands
-        if self.layered:
+        if self.layered or self.seal:
             return np.ones(self.codes.shape, bool)
         blank = 0
         if self.palette is not None and self.palette[0].any():
@@ -96,7 +99,7 @@ class MaskFiles:
         if not self.files:
             return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
         if how.partial and len(self.files) == 1:
-            return _load_strokes(self.files[0], how)
+            return _as_strokes(decode(self.files[0], how), self.files[0], how)
         whole = load_mask(self.files[0], how)
         for path in self.files[1:]:
             part = load_mask(path, how)
@@ -140,9 +143,8 @@ def load_mask(path: str | os.PathLike[str], how: Decoding) -> RawMask:
     return _as_mask(decode(path, how), path, how)
 
 
-def _load_strokes(path: str, how: Decoding) -> RawMask:
-    picture = decode(path, how)
-    if picture.transparent is None or not picture.transparent.any():
+def _as_strokes(picture: Picture, path: object, how: Decoding) -> RawMask:
+    if picture.seal is not None or picture.transparent is None or not picture.transparent.any():
         return _as_mask(picture, path, how)
     colors = picture.pixels[..., :-1] if picture.alpha else picture.pixels
     mask = _as_mask(replace(picture, pixels=colors, alpha=False), path, how)
@@ -156,7 +158,31 @@ def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
     mask.valid = picture.valid
     if picture.no_data is not None and picture.no_data >= 0 and picture.no_data.is_integer():
         mask.no_data = int(picture.no_data)
+    if picture.seal is not None and how.revision > 2:
+        mask.seal, own_values = seal_of(picture, path)
+        if (
+            mask.seal.classes
+            and (how.partial or not own_values)
+            and (mask.palette is not None or mask.codes.itemsize == 2)
+        ):
+            others = range(len(mask.seal.classes), int(mask.codes.max()) + 1)
+            mask = RawMask(
+                mask.codes, names=[*mask.seal.classes, *map(str, others)], valid=mask.valid, seal=mask.seal
+            )
     return mask
+
+
+def seal_of(picture: Picture, path: object) -> tuple[Seal, bool]:
+    """A predicted mask's seal, and whether its indices are the values of the masks that the model saw."""
+    if not picture.seal:
+        return Seal((), untouched=True), True
+    try:
+        stored = json.loads(picture.seal)
+        return Seal.read(stored, pixels_digest(picture.pixels)), bool(stored["own_values"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{path}: the note that segcli left in it is damaged. Save it without metadata."
+        ) from None
 
 
 def _from_bands(pixels: np.ndarray) -> RawMask:
@@ -250,7 +276,9 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
 def read_mask(path: str | os.PathLike[str], spec: DataSpec) -> np.ndarray:
     """A mask file as int16 class indices, by the rules that the training masks were read by."""
     how = Decoding(spec.exif, spec.max_pixels, revision=spec.revision, partial=spec.partial)
-    mask = MaskFiles((os.fspath(path),)).read((0, 0), how)
+    picture = decode(path, how)
+    # The rules know values, not the names that a seal gives them.
+    mask = (_as_strokes if spec.partial else _as_mask)(replace(picture, seal=None), path, how)
     if spec.partial:
         mask.keep(mask.drawn())
     return to_classes(mask, spec.labels, strict_for=path)

@@ -12,8 +12,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from segcli.data.decoding import Decoding
+from segcli.data.labels.tables import is_background
 from segcli.data.limits import MAX_OUTLINE
 from segcli.data.masks import UNCOVERED, RawMask
+from segcli.data.seals import Seal
 from segcli.errors import UserError
 
 Size = tuple[int, int]
@@ -48,7 +50,8 @@ class Shapes:
     """One image's part of an annotation file, and the format's function that turns it into patches."""
 
     files: tuple[str, ...]
-    draw: Callable[[Any, Size, Decoding], Iterable[Patch]]
+    draw: Callable[[Any, Size, Decoding], Iterable[Patch | Seal]]
+    """It also gives the seal, if the labels began as a prediction."""
     record: Any
     image: str = ""
     """What the file calls the image, if it labels several."""
@@ -61,7 +64,17 @@ class Shapes:
 
     def read(self, size: Size, how: Decoding) -> RawMask:
         with malformed(self.files[0] + f", image {self.image}" * bool(self.image)):
-            return paint(list(self.draw(self.record, size, how)), size)
+            drawn = list(self.draw(self.record, size, how))
+            mask = paint([patch for patch in drawn if isinstance(patch, Patch)], size)
+        mask.seal = next((seal for seal in drawn if isinstance(seal, Seal) and how.revision > 2), None)
+        if mask.seal is not None and mask.names is not None:
+            # A prediction leaves out its background alone, also where other labels are strokes.
+            background = next(filter(is_background, mask.seal.classes), None)
+            if background is None and mask.seal.classes:
+                mask.keep(mask.drawn())
+            elif background is not None and how.partial:
+                mask.names[0] = background
+        return mask
 
     def numbers(self, size: Size, how: Decoding) -> np.ndarray:
         """H×W, with a number for each object in place of its class."""
@@ -70,6 +83,7 @@ class Shapes:
         patches = [
             replace(patch, name=str(place) if patch.group is None else repr((patch.name, patch.group)))
             for place, patch in enumerate(self.draw(self.record, size, how))
+            if isinstance(patch, Patch)
         ]
         mask = paint(patches, size)
         holds_many = np.isin(mask.names or [], [patch.name for patch in patches if not patch.one_object])

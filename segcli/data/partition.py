@@ -3,13 +3,15 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import NamedTuple
 
 import numpy as np
 
 from segcli.config.data import DataConfig
+from segcli.data.held_out import image_key
 from segcli.data.lookalikes import lookalikes
 from segcli.data.notes import Notes, counted, some
 from segcli.errors import UserError
@@ -31,25 +33,62 @@ class Candidates:
     """The stack or scene that each is part of, or ""."""
     thumbnails: Sequence[str]
     """Empty if near-duplicates are not to be looked for."""
+    uncorrected: Collection[int] = ()
+    """The images whose labels are not to be scored on."""
+    pinned: frozenset[str] = frozenset()
+    """The keys of the images that an earlier model was validated on."""
 
 
-def partition(
-    images: Candidates, config: DataConfig, notes: Notes, training: bool = True
-) -> tuple[dict[str, list[int]], bool]:
-    """The indices of each split, and whether the validation split is the data's own."""
+class Division(NamedTuple):
+    indices: dict[str, list[int]]
+    own_val: bool
+    """Whether the validation split is the data's own."""
+    pinned_val: bool
+    """Whether it is that of the earlier model."""
+
+
+def partition(images: Candidates, config: DataConfig, notes: Notes, training: bool = True) -> Division:
     splits = _given_splits(images, notes, training)
+    held = {index for index, digest in enumerate(images.digests) if image_key(digest) in images.pinned}
+    # An image that is meant for scoring does not train either, since it may be corrected later.
+    unscored = [index for index in splits["train"] if index in images.uncorrected and index not in held]
+    splits = {name: [i for i in indices if i not in images.uncorrected] for name, indices in splits.items()}
     own_val = bool(splits["val"]) and config.val_share is None and config.fold is None
     pool = sorted(splits["train"] + splits["val"])
     alike = list(lookalikes(images.thumbnails))
+    chosen = held.intersection(pool)
+    pinned_val = not own_val and 0 < len(chosen) < len(pool) + len(unscored)
     if not own_val and pool:
-        chosen = set() if config.val_share == 0 else _draw(images, pool, alike, config, notes)
+        if not pinned_val:
+            chosen = set() if config.val_share == 0 else _draw(images, pool, alike, config, notes)
         splits["train"] = [index for index in pool if index not in chosen]
         splits["val"] = sorted(chosen)
+    splits["train"] = sorted(splits["train"] + unscored)
+    if images.pinned:
+        _compare_validation(images, splits, pinned_val, training, notes)
     _warn_of_leaks("image", images.digests, images.names, splits, notes)
     _warn_of_lookalikes(images, alike, splits, own_val, notes)
     if config.groups:
         _warn_of_leaks("group", _groups(images.names, config), images.names, splits, notes)
-    return {name: indices for name, indices in splits.items() if indices}, own_val
+    return Division({name: indices for name, indices in splits.items() if indices}, own_val, pinned_val)
+
+
+def _compare_validation(
+    images: Candidates, splits: dict[str, list[int]], pinned_val: bool, training: bool, notes: Notes
+) -> None:
+    before, now = images.pinned, {image_key(images.digests[index]) for index in splits["val"]}
+    earlier = f"the model's {counted(len(before), 'validation image')}"
+    if pinned_val and now == before:
+        notes.guesses.append(f"Validation keeps {earlier}, so scores compare (data.split_seed draws anew).")
+    elif now != before and not before.isdisjoint(map(image_key, images.digests)):
+        changes = ((len(before - now), "missing from val"), (len(now - before), "new"))
+        notes.warnings.append(
+            f"Scores do not compare with those on {earlier}: "
+            f"{', '.join(f'{count:,} {change}' for count, change in changes if count)}. "
+            "To compare, put the images and their labels back as they were."
+        )
+    elif now != before and training:
+        notes.warnings.append(f"None of {earlier} is in this data, so scores do not compare with its own.")
 
 
 def _given_splits(images: Candidates, notes: Notes, training: bool) -> dict[str, list[int]]:

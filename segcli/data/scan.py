@@ -126,6 +126,8 @@ def mask_facts(mask: RawMask) -> MaskFacts:
         mask.no_data,
         codes.size - int(counts.sum()),
         dict(mask.strokes),
+        list(mask.seal.classes) if mask.seal else [],
+        mask.seal is not None and mask.seal.untouched,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from segcli.config.data import MAX_PIXELS
 
 IGNORE = -1
-REVISION = 2
+REVISION = 3
 """Raised when the same files come out with other labels or splits. Checkpoints keep their own."""
 
 Color = tuple[int, int, int]
@@ -96,6 +96,12 @@ class DataSpec:
     """The range of each trait of the training images, outside which `predict` flags an image."""
     partial: bool = False
     """Whether the labels are strokes, outside of which every pixel is ignored."""
+    uncorrected: bool = False
+    """Whether every label is a prediction that nobody has corrected."""
+    held_out: tuple[str, ...] = ()
+    """The validation images, by digests of their pixels."""
+    split_settings: str = ""
+    """The settings by which those were chosen."""
 
     @property
     def titles(self) -> tuple[str, ...]:

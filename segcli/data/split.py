@@ -111,3 +111,5 @@ class Dataset:
     """Whether the validation split came with the data, rather than being drawn from it."""
     scanned: dict[str, Scanned] = field(default_factory=dict)
     """What the scan found in each image, by its name."""
+    pinned_val: bool = False
+    """Whether the validation images are those that a checkpoint remembers."""

@@ -52,7 +52,12 @@ class Outcome:
     step: int | None = None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {"split": self.split_name, **self.evaluation.to_json()}
+        fields = {
+            "split": self.split_name,
+            "partial": self.split.spec.partial,
+            "uncorrected": self.split.spec.uncorrected,
+            **self.evaluation.to_json(),
+        }
         for index, row in enumerate(fields["classes"]):
             row |= self.objects.of_class(index) if self.objects else {}
         return fields
@@ -141,7 +146,9 @@ def _score_onnx(request: Request) -> Outcome:
     _require_effect(request, "an ONNX file", ["data.*", "device"])
     model = onnx_file.load(request.model)
     spec, scale = model.spec, model.built_in_scale
-    trained = Config(data=DataConfig(exif=spec.exif, max_pixels=spec.max_pixels, scale=scale))
+    trained = Config(
+        data=DataConfig(exif=spec.exif, max_pixels=spec.max_pixels, scale=scale, partial=spec.partial)
+    )
     config = amend(trained, request.overrides, data_dir=request.data)
     if config.data.scale != scale:
         raise UserError(
@@ -162,7 +169,7 @@ def _with_data(request: Request, config: Config, segmenter: Segmenter, same_fold
     dataset = _open(replace(config.data, cache_mb=0), spec, request.quiet)
     changed = dataset.fingerprint != spec.fingerprint
     name, split = _pick_split(dataset, request.split, other_data=changed and not same_folder)
-    if changed and same_folder and not dataset.own_val and name == "val":
+    if changed and same_folder and not (dataset.own_val or dataset.pinned_val) and name == "val":
         console.warn("The data or its settings changed since training, so val may hold training images.")
     return Opened(config, segmenter, name, split)
 

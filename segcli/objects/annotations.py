@@ -11,10 +11,12 @@ from scipy import ndimage
 from shapely.geometry import mapping
 from shapely.ops import orient
 
-from segcli.data import DataSpec
-from segcli.data.background import background_of
+from segcli.data import DataSpec, seals
+from segcli.data.background import background_of, class_names
+from segcli.data.formats import coco
+from segcli.data.formats import geojson as geojson_format
+from segcli.data.formats import labelme as labelme_format
 from segcli.data.georeference import Georeference
-from segcli.data.labels.tables import is_background
 from segcli.objects.measuring import ClassObjects, Runs
 from segcli.objects.outlines import column_runs, outline, through_pixels
 
@@ -44,15 +46,6 @@ class Annotated:
             yield from ((None, {}, runs, index) for index in range(len(runs.starts) - 1))
 
 
-def class_names(spec: DataSpec) -> list[str]:
-    """With the background under a name by which it is known as that."""
-    background = background_of(spec)
-    return [
-        "_background_" if index == background and not is_background(name) else name
-        for index, name in enumerate(spec.classes)
-    ]
-
-
 def labelme(image: Annotated) -> dict[str, Any]:
     """LabelMe has no holes, so each is a background shape. Shapes are drawn in order, the largest first."""
     names, background = class_names(image.spec), background_of(image.spec)
@@ -68,23 +61,25 @@ def labelme(image: Annotated) -> dict[str, Any]:
                 rings += [(hole, names[background], None, False) for hole in part.interiors]
             rings.append((part.exterior, name, group, True))
     rings.sort(key=lambda ring: (-shapely.Polygon(ring[0]).area, ring[3]))
+    shapes: list[dict[str, Any]] = [
+        {
+            "label": name,
+            "points": through_pixels(ring),
+            "group_id": group,
+            "shape_type": "polygon",
+            "flags": {},
+        }
+        for ring, name, group, _ in rings
+    ]
     return {
         "version": LABELME_VERSION,
-        "flags": {},
-        "shapes": [
-            {
-                "label": name,
-                "points": through_pixels(ring),
-                "group_id": group,
-                "shape_type": "polygon",
-                "flags": {},
-            }
-            for ring, name, group, _ in rings
-        ],
+        "flags": {seals.CHECKED: False},
+        "shapes": shapes,
         "imagePath": image.file_name,
         "imageData": None,
         "imageHeight": image.size[0],
         "imageWidth": image.size[1],
+        seals.KEY: seals.stamp(labelme_format.digest(shapes), names),
     }
 
 
@@ -117,7 +112,8 @@ def geojson(image: Annotated, place: Georeference | None) -> dict[str, Any]:
     document: dict[str, Any] = {"type": "FeatureCollection"}
     if place is not None and place.epsg:
         document["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{place.epsg}"}}
-    return document | {"features": features}
+    seal = seals.stamp(geojson_format.digest(features), class_names(image.spec))
+    return document | {"features": features, seals.KEY: seal}
 
 
 class CocoText:
@@ -130,12 +126,13 @@ class CocoText:
         # Tools take the id 0 for the background.
         self._first_id = int(background != 0)
         self._categories = {index: name for index, name in enumerate(spec.classes) if index != background}
+        self._classes = class_names(spec)
         self._unknown, self._count = len(spec.classes), 0
         self._images: list[dict[str, Any]] = []
 
     def add(self, image: Annotated) -> Iterator[str]:
         (height, width), number = image.size, len(self._images) + 1
-        self._images.append({"id": number, "file_name": image.file_name, "height": height, "width": width})
+        objects = []
         for index, record, runs, place in image.objects():
             if index is None:
                 index = self._unknown
@@ -159,10 +156,14 @@ class CocoText:
             if (score := record.get("confidence", 1)) is not None:
                 annotation["score"] = round(score, 4)
             yield "," * (self._count > 1) + "\n" + json.dumps(annotation)
+            objects.append((self._categories[index], segmentation))
+        entry = {"id": number, "file_name": image.file_name, "height": height, "width": width}
+        self._images.append(entry | {seals.KEY: {"digest": coco.digest(objects)}})
 
     def end(self) -> str:
         """All but the closing brace."""
         categories = [
             {"id": index + self._first_id, "name": name} for index, name in self._categories.items()
         ]
-        return f'\n],\n"categories": {json.dumps(categories)},\n"images": {json.dumps(self._images)}'
+        rest = {"categories": categories, "images": self._images, seals.KEY: {"classes": self._classes}}
+        return "\n]" + "".join(f',\n"{key}": {json.dumps(value)}' for key, value in rest.items())

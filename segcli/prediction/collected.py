@@ -12,10 +12,11 @@ import numpy as np
 
 from segcli.console import printable
 from segcli.data import DataSpec
-from segcli.data.background import background_of
+from segcli.data.background import background_of, class_names
 from segcli.data.calibration import PixelSize
+from segcli.data.seals import CLASSES_HEADER
 from segcli.files import atomic_write
-from segcli.objects.annotations import Annotated, CocoText, class_names
+from segcli.objects.annotations import Annotated, CocoText
 from segcli.objects.measuring import FIELDS
 from segcli.prediction.tables import Row, csv_text
 
@@ -25,9 +26,6 @@ COCO, LABELME_CLASSES, GEOJSON_CLASSES = (
     "labelme/classes.yaml",
     "geojson/classes.yaml",
 )
-_CLASSES_START = (
-    "# The classes in the model's order. Delete this line to keep segcli from replacing the file.\n"
-)
 # How each file starts, which also shows that segcli wrote it. Its folder has the name of its option.
 STARTS = {
     AREAS: csv_text([("image", "mask", "class", "pixels", "share")]),
@@ -36,8 +34,8 @@ STARTS = {
         [("image", "class", "count", "area", "unit", "share", "mean_area", "largest_area", "frame")]
     ),
     COCO: CocoText.START,
-    LABELME_CLASSES: _CLASSES_START,
-    GEOJSON_CLASSES: _CLASSES_START,
+    LABELME_CLASSES: CLASSES_HEADER,
+    GEOJSON_CLASSES: CLASSES_HEADER,
 }
 
 

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import tifffile
 from PIL import PngImagePlugin
 
 from segcli import console
+from segcli.data import seals
 from segcli.data.decoding import SOFTWARE
 from segcli.data.georeference import world_file
 from segcli.errors import UserError
@@ -103,22 +106,30 @@ class Destination:
         """Only an image's own earlier results may be replaced: never an input, and never other files."""
         inputs = {_identity(source): source for source in sources}
         for source, name in zip(sources, names, strict=True):
-            for kind, path in self.paths(source, name).items():
-                if (identity := _identity(path)) is None:
-                    continue
-                if identity in inputs:
+            for path in self.paths(source, name).values():
+                if (identity := _identity(path)) is not None and identity in inputs:
                     raise UserError(
                         f"{path} would overwrite the input {inputs[identity]}. Choose another --out."
                     )
-                is_copy = kind == "world" and filecmp.cmp(path, world_file(str(source)) or "", shallow=False)
-                if not is_copy and not self.is_result(kind, name):
-                    raise _not_a_result(path)
+            self.refuse_edits(source, name)
             mask = self.path("mask", name)
             if _identity(mask) and _png_text(mask).get("Source") != _source_key(source, self.folder):
                 raise UserError(
                     f"{mask} was predicted from another file than {source}. Choose another --out, or delete "
                     "the earlier results. Images that share a stem get their own names within one call."
                 )
+        self.refuse_edited_tables()
+
+    def refuse_edits(self, source: Path, name: str) -> None:
+        for kind, path in self.paths(source, name).items():
+            if _identity(path) is None:
+                continue
+            is_copy = kind == "world" and filecmp.cmp(path, world_file(str(source)) or "", shallow=False)
+            is_painted_on = kind in ("mask", "geotiff") and _is_painted_on(path)
+            if is_painted_on or not (is_copy or self.is_result(kind, name)):
+                raise _not_a_result(path)
+
+    def refuse_edited_tables(self) -> None:
         for name in self.collected:
             if _identity(self.folder / name) and not is_collected(self.folder, name):
                 raise _not_a_result(self.folder / name)
@@ -155,6 +166,20 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 def is_predicted_mask(path: Path) -> bool:
     return _png_text(path).get("Software") == SOFTWARE
+
+
+def _is_painted_on(path: Path) -> bool:
+    """Some editors keep a picture's text, so only its pixels can tell."""
+    try:
+        if path.suffix == ".tif":
+            with tifffile.TiffFile(path) as tiff:
+                seal = tiff.pages.first.description
+                return bool(seal) and seals.pixels_digest(tiff.asarray()) not in seal
+        with PngImagePlugin.PngImageFile(path) as picture:
+            seal = str(picture.info.get(seals.KEY, ""))
+            return bool(seal) and seals.pixels_digest(np.asarray(picture)) not in seal
+    except (OSError, SyntaxError, ValueError, RuntimeError):  # Nothing that can be read is lost.
+        return False
 
 
 def _not_a_result(path: Path) -> UserError:

@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from segcli.data.decoding import NODATA_TAG
+from segcli.data.decoding import NODATA_TAG, SOFTWARE
 from segcli.data.georeference import georeference
 from segcli.errors import UserError
 
@@ -47,7 +47,12 @@ def turned_error(path: Path) -> UserError:
 
 
 def write_geotiff(
-    path: Path, mask: NDArray[Any], colors: Sequence[Sequence[int]], tags: list[Tag], no_data: int | None
+    path: Path,
+    mask: NDArray[Any],
+    colors: Sequence[Sequence[int]],
+    tags: list[Tag],
+    no_data: int | None,
+    seal: str,
 ) -> None:
     colormap = np.zeros((3, np.iinfo(mask.dtype).max + 1), dtype=np.uint16)
     colormap[:, : len(colors)] = np.array(colors).T * 257
@@ -60,6 +65,8 @@ def write_geotiff(
         colormap=colormap,
         compression="zlib",
         metadata=None,
+        software=SOFTWARE,
+        description=seal,
         extratags=tags,
     )
 

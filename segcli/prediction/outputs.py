@@ -15,7 +15,8 @@ from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from segcli import console
-from segcli.data import IGNORE, DataSpec, overlay
+from segcli.data import IGNORE, DataSpec, overlay, seals
+from segcli.data.background import class_names
 from segcli.data.calibration import METRES, PixelSize, stated_in_tiff
 from segcli.data.georeference import Georeference, georeference, world_file
 from segcli.errors import UserError
@@ -87,10 +88,11 @@ class Writer:
                 draft("geojson").write_text(
                     json.dumps(annotations.geojson(annotated, place)), encoding="ascii"
                 )
+            seal = _seal(mask, spec)
             if "world" in paths:
                 shutil.copyfile(world_file(str(source)) or "", draft("world"))
             if tags:
-                write_geotiff(draft("geotiff"), mask, spec.colors, tags, no_data)
+                write_geotiff(draft("geotiff"), mask, spec.colors, tags, no_data, seal)
             text, dpi = self.destination.signature(source, name, drafts), self._dpi(source)
             if confidence is not None and "confidence" in paths:
                 picture, clear = Image.fromarray(confidence), None if no_data is None else 0
@@ -99,7 +101,15 @@ class Writer:
                 _save_png(
                     draft("overlays"), _overlay_picture(image, mask, spec), text, dpi=dpi, compress_level=1
                 )
-            _save_png(draft("mask"), _mask_picture(mask, spec.colors), text, dpi=dpi, transparency=no_data)
+            _save_png(
+                draft("mask"),
+                _mask_picture(mask, spec.colors),
+                text | {seals.KEY: seal},
+                dpi=dpi,
+                transparency=no_data,
+            )
+            # Somebody may have saved a correction since the run began.
+            self.destination.refuse_edits(source, name)
             # The old extras go, then the mask arrives, then the new extras. A stop in between may leave
             # a file missing, but none beside a mask that it does not belong to.
             for kind in paths.keys() - {"mask"}:
@@ -163,6 +173,11 @@ class _ArrayFile:
             for row, run in enumerate(runs, rows.start):
                 self._file.seek(self._start + 4 * ((index * height + row) * width + columns.start))
                 self._file.write(run.data)
+
+
+def _seal(mask: NDArray[Any], spec: DataSpec) -> str:
+    own_values = all(spec.labels.class_of(index) == index for index in range(len(spec.classes)))
+    return json.dumps(seals.stamp(seals.pixels_digest(mask), class_names(spec)) | {"own_values": own_values})
 
 
 def _mask_picture(indices: NDArray[Any], colors: Sequence[Sequence[int]]) -> Image.Image:

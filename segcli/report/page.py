@@ -52,6 +52,7 @@ def write_report(
         predicted_color=_hex(PREDICTED_COLOR),
         split=split,
         partial=spec.partial,
+        uncorrected=spec.uncorrected,
         step=step,
         latest=history[-1] if history else {},
         charts=training_charts(history),

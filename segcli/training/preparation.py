@@ -58,7 +58,7 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         device = cluster.pick_device(config.device)
         _check_requirements(config, device, cluster)
         with _silenced(not cluster.leads):
-            dataset = _open(config, saved)
+            dataset = _open(config, saved, start.init)
             if config.train.teacher is not None and saved is None:
                 open_teacher(config.train.teacher, dataset.spec)
             pool = open_pool(Path(config.train.unlabelled), dataset) if config.train.unlabelled else None
@@ -173,8 +173,8 @@ def describe_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items())
 
 
-def _open(config: Config, saved: Checkpoint | None) -> Dataset:
-    dataset = open_dataset(config.data, None if saved is None else saved.spec)
+def _open(config: Config, saved: Checkpoint | None, init: Checkpoint | None) -> Dataset:
+    dataset = open_dataset(config.data, saved.spec if saved else None, init.spec if init else None)
     where = config.data.root or "the built-in set"
     if "train" not in dataset.splits or not dataset.splits["train"].class_pixels.any():
         raise UserError(f"{where} has no labelled training images. `segcli check` shows its splits.")

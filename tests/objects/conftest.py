@@ -14,6 +14,9 @@ def predict(cli, tmp_path, monkeypatch):
     def logits(image):
         return -(image[:, :1] - 100 * torch.arange(3).view(1, 3, 1, 1)).abs() / 20
 
-    segmenter = Segmenter(Network(logits, 1, 0, CPU), SPEC)
-    monkeypatch.setattr("segcli.prediction.open_model", lambda *_: segmenter)
-    return lambda *arguments: cli("predict", "model", *arguments, "--out", "out")
+    def run(*arguments, spec=SPEC):
+        segmenter = Segmenter(Network(logits, 1, 0, CPU), spec)
+        monkeypatch.setattr("segcli.prediction.open_model", lambda *_: segmenter)
+        return cli("predict", "model", *arguments, "--out", "out")
+
+    return run

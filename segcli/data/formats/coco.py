@@ -2,12 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from segcli.config.data import DataConfig
-from segcli.data import painting
+from segcli.data import painting, seals
 from segcli.data.decoding import Decoding
 from segcli.data.labels.tables import ClassTable, Row, clean_name
 from segcli.data.notes import counted, some
@@ -24,9 +26,13 @@ _KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 
 
 def draw(
-    record: tuple[Any, Any, list[tuple[str, Any, Any, bool]]], size: painting.Size, how: Decoding
-) -> Iterator[painting.Patch]:
-    """`record` is the stated height and width, and each object's class, segmentation, box and `iscrowd`."""
+    record: tuple[Any, Any, list[tuple[str, Any, Any, bool]], seals.Seal | None],
+    size: painting.Size,
+    how: Decoding,
+) -> Iterator[painting.Patch | seals.Seal]:
+    """`record` is the height and width, each object's class, outline, box and `iscrowd`, and the seal."""
+    if record[3] is not None:
+        yield record[3]
     painting.check_stated_size(record[0], record[1], size)
     for name, shape, box, crowd in record[2]:
         if isinstance(shape, dict):
@@ -37,6 +43,16 @@ def draw(
         elif box:
             left, top, width, height = map(float, box)
             yield painting.box(name, painting.box_corners(left, top, left + width, top + height), size, how)
+
+
+def digest(objects: Iterable[tuple[str, Any]]) -> str:
+    """Of each object's class and segmentation."""
+    return seals.shapes_digest(
+        (f"{name} {shape['counts']}", [])
+        if isinstance(shape, dict)
+        else (name, np.hstack([[], *(shape or [])]))
+        for name, shape in objects
+    )
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
@@ -121,7 +137,11 @@ def _read(tree: Tree, file: str, finding: Finding, categories: dict[str, float],
         split = _split(file) or split_of(parts_of(name)[0])
         if _split(file) is None and any(_split(tree.relative(o.files[0])) for o in owners[name].values()):
             continue
-        record = image.get("height"), image.get("width"), objects[number]
+        seal = None
+        if seals.KEY in image:
+            stored = {"classes": [], **document.get(seals.KEY, {}), **image[seals.KEY]}
+            seal = seals.Seal.read(stored, digest(entry[:2] for entry in objects[number]))
+        record = image.get("height"), image.get("width"), objects[number], seal
         labels = painting.Shapes((tree.path(file),), draw, record, image["file_name"], number)
         first = owners[name].setdefault(split, labels)
         if first is labels:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
+from segcli.data import painting, seals
 from segcli.data.decoding import Decoding
 from segcli.data.formats.attributes import class_attribute, class_of
 from segcli.data.georeference import Georeference, georeference, world_file
@@ -36,6 +36,7 @@ class Layer:
     """A shapely STRtree of their geometries."""
     properties: list[dict[str, Any]]
     crs: str | None
+    seal: seals.Seal | None
 
 
 def _features(document: Any) -> list[dict[str, Any]]:
@@ -57,7 +58,21 @@ def _layer(path: str, modified: int) -> Layer:
     crs = (
         document["crs"]["properties"]["name"] if isinstance(document, dict) and document.get("crs") else None
     )
-    return Layer(index, [feature.get("properties") or {} for feature in features], crs)
+    is_sealed = isinstance(document, dict) and seals.KEY in document
+    seal = seals.Seal.read(document[seals.KEY], digest(features)) if is_sealed else None
+    return Layer(index, [feature.get("properties") or {} for feature in features], crs, seal)
+
+
+def digest(features: list[dict[str, Any]]) -> str:
+    import shapely.geometry
+
+    return seals.shapes_digest(
+        (
+            " ".join(class_of(feature.get("properties") or {}, key) for key in ("classification", "class")),
+            shapely.get_coordinates(shapely.geometry.shape(feature["geometry"])),
+        )
+        for feature in features
+    )
 
 
 @lru_cache(maxsize=8)
@@ -96,7 +111,7 @@ def _on_map(layer: Layer, place: Georeference, size: painting.Size) -> dict[int,
 
 def draw(
     record: tuple[dict[str, str], str, str | None, bool], size: painting.Size, how: Decoding
-) -> Iterator[painting.Patch]:
+) -> Iterator[painting.Patch | seals.Seal]:
     """`record` is each file's class, the image, the class's attribute, and whether the files are its own."""
     import shapely
 
@@ -104,6 +119,8 @@ def draw(
     place = georeference(image)
     for path, file_class in classes.items():
         layer = _layer(path, Path(path).stat().st_mtime_ns)
+        if layer.seal is not None and len(classes) == 1:
+            yield layer.seal
         placed = _on_map(layer, place, size) if place else {}
         frame = (-_MARGIN, -_MARGIN, size[1] + _MARGIN, size[0] + _MARGIN)
         shapes = {number: shapely.clip_by_rect(shape, *frame) for number, shape in placed.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
+from segcli.data import painting, seals
 from segcli.data.decoding import Decoding, decode
 from segcli.data.images import bands_of
 from segcli.data.labels.tables import clean_name, is_background
@@ -25,17 +25,26 @@ _LINE_WIDTH = 10
 _POINT_RADIUS = 5
 
 
-def draw(path: str, size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
+def draw(path: str, size: painting.Size, how: Decoding) -> Iterator[painting.Patch | seals.Seal]:
     document = read_json(path)
     painting.check_stated_size(document.get("imageHeight"), document.get("imageWidth"), size)
+    if sealed := seals.KEY in document:
+        approved = bool((document.get("flags") or {}).get(seals.CHECKED))
+        yield seals.Seal.read(document[seals.KEY], digest(document["shapes"]), approved)
     layer = 0
     for shape in document["shapes"]:
+        if sealed and shape.get("shape_type") == "polygon" and len(shape["points"]) < 3:
+            shape["points"] *= 3  # LabelMe drops the repeated corners of a predicted pixel or line.
         patch = _draw(shape, size, path, how)
         # A background shape is LabelMe's eraser: it covers all that was drawn before it.
         erases = is_background(patch.name) and how.revision > 1
         patch.layer, layer = layer + erases, layer + 2 * erases
         patch.group = shape.get("group_id")
         yield patch
+
+
+def digest(shapes: list[dict[str, Any]]) -> str:
+    return seals.shapes_digest((shape["label"], shape["points"]) for shape in shapes)
 
 
 def embedded_image(path: str) -> bytes:

@@ -38,9 +38,9 @@ def rules_for(
         for name, index in (*rules.aliases.items(), *zip(spec.classes, range(len(spec.classes)), strict=True))
     }
     background = next((index for name, index in by_name.items() if is_background(name)), 0)
+    if not spec.partial and (has_shapes(census) or not rules.named):
+        by_name.setdefault("background", background)
     if has_shapes(census):
-        if not spec.partial:
-            by_name.setdefault("background", background)
         rules = replace(rules, threshold=None)
         totals = census.totals("index")
         classes = {label: _shape_class(str(label), rules, remap, by_name) for label in totals}
@@ -60,7 +60,7 @@ def rules_for(
         for label, index in classes.items()
         if index is None or index != rules.class_of(label)
     }
-    if any(UNCOVERED in mask.labels for mask in census.masks) and UNCOVERED not in rules.table:
+    if census.has_uncovered and UNCOVERED not in rules.table:
         # The first class of strokes is no background, unless it is called so.
         added[UNCOVERED] = background if not spec.partial or any(map(is_background, by_name)) else IGNORE
     return replace(rules, table={**rules.table, **added})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from segcli.config.data import DataConfig
+from segcli.data.background import class_names
 from segcli.data.display import default_color
 from segcli.data.labels.doubts import warn_of_doubts, warn_of_strokes
 from segcli.data.labels.label_names import LabelNames, name_shapes, name_values, report_unknown
@@ -19,7 +20,7 @@ from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.limits import MAX_CLASSES
 from segcli.data.masks import UNCOVERED
 from segcli.data.notes import Notes, counted, some
-from segcli.data.spec import IGNORE, Color, Label, LabelRules, label_color
+from segcli.data.spec import IGNORE, Color, DataSpec, Label, LabelRules, label_color
 from segcli.errors import UserError, nearest
 
 # More values than this, with no table to name them, are more likely objects than classes.
@@ -33,11 +34,13 @@ class Classes:
     rules: LabelRules
 
 
-def settle_classes(census: Census, table: ClassTable | None, config: DataConfig, notes: Notes) -> Classes:
+def settle_classes(
+    census: Census, table: ClassTable | None, config: DataConfig, notes: Notes, init: DataSpec | None = None
+) -> Classes:
     remap = RemapSettings.of(config)
     drawn = has_shapes(census)
     if drawn:
-        naming = name_shapes(census, table, config.partial, notes)
+        naming = name_shapes(census, table, config.partial, class_names(init) if init else (), notes)
     else:
         stated = remap.ignoring(census.no_data - {0})
         if stated != remap:
@@ -46,7 +49,7 @@ def settle_classes(census: Census, table: ClassTable | None, config: DataConfig,
             )
         remap = stated
         naming = name_values(census.of_kind(drawn=False), table, config, remap, notes)
-        _add_shapes(census, naming)
+        _add_shapes(census, naming, config.partial, notes)
 
     if drawn:  # A name that the table lacks is known once a rule says what to do with it.
         for name in sorted(naming.unknown.keys() & remap.renames(any_text=True).keys()):
@@ -88,21 +91,45 @@ def has_shapes(census: Census) -> bool:
     return all(mask.named for mask in census.masks)
 
 
-def _add_shapes(census: Census, naming: LabelNames) -> None:
+def _add_shapes(census: Census, naming: LabelNames, partial: bool, notes: Notes) -> None:
     """Shapes among mask files, and pixels in none of a mask's bands, join the classes by name."""
     by_name = {plain(row.name): row for row in naming.rows.values()}
     background = next((row for row in by_name.values() if is_background(row.name)), None)
-    if any(mask.bands for mask in census.masks) and any(UNCOVERED in mask.labels for mask in census.masks):
+    if any(mask.bands for mask in census.masks) and census.has_uncovered:
         naming.rows = {UNCOVERED: background or Row("background"), **naming.rows}
-    drawn = census.of_kind(drawn=True).totals("index")
-    for label, count in drawn.items():
+    shapes = census.of_kind(drawn=True)
+    drawn, predicted = shapes.totals("index"), [plain(name) for name in census.model_classes]
+    background = background or (None if naming.named or partial else naming.rows.get(0))
+    # Then a name that the masks lack is a new class, and not another name for one of their values.
+    same_names = bool(predicted) and all(
+        plain(row.name) in predicted or row == background or is_ignored(row.name) for row in by_name.values()
+    )
+    objects = [label for label in drawn if not is_background(str(label))]
+    for label, count in sorted(
+        drawn.items(), key=lambda item: [*predicted, plain(str(item[0]))].index(plain(str(item[0])))
+    ):
         name = str(label)
         if plain(name) in by_name or is_ignored(name):
             naming.rows[label] = by_name.get(plain(name), Row(name))
-        elif len(drawn) == 1 and not naming.named and "foreground" in by_name:
+        elif background and is_background(name):
+            naming.rows[label] = background
+        elif same_names and not naming.named:
+            naming.rows[label] = Row(name)
+        elif len(objects) == 1 and not naming.named and "foreground" in by_name:
             naming.rows[label] = by_name["foreground"]
-        else:
+        elif naming.named:
             naming.unknown[label] = count
+        else:
+            listed = ",".join(census.model_classes) or "background,cat,dog"
+            raise UserError(
+                f"{shapes.file_with(label, 'index')} calls a class {name}, but no table says which value of "
+                f"the masks that is. Name the masks' values in order, as in 'data.classes=[{listed}]'."
+            )
+    if background is None and naming.named and any(m.objects and UNCOVERED in m.labels for m in shapes.masks):
+        notes.warnings.append(
+            f"No class is called background, so what no shape covers is {_background(naming.rows)}. "
+            "If it is unlabelled, cover it with a shape called `ignore`."
+        )
 
 
 def _renames(naming: LabelNames, remap: RemapSettings, drawn: bool) -> dict[str, str]:

@@ -2,14 +2,23 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from segcli.config.data import DataConfig
 from segcli.data.labels import table_fitting
 from segcli.data.labels.mask_census import Census
-from segcli.data.labels.remap_settings import IGNORED, RemapSettings, is_name
+from segcli.data.labels.remap_settings import IGNORED, RemapSettings, as_label, is_name
 from segcli.data.labels.strokes import table_of_strokes
-from segcli.data.labels.tables import ClassTable, Row, is_background, is_ignored, plain
+from segcli.data.labels.tables import (
+    UNNAMED_BACKGROUND,
+    ClassTable,
+    Row,
+    class_key,
+    is_background,
+    is_ignored,
+    plain,
+)
 from segcli.data.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.notes import Notes, counted, some
 from segcli.data.spec import Label, brightness, color_label, label_color
@@ -32,17 +41,38 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), plain(name)), name
 
 
-def name_shapes(census: Census, table: ClassTable | None, partial: bool, notes: Notes) -> LabelNames:
+def name_shapes(
+    census: Census, table: ClassTable | None, partial: bool, earlier: Sequence[str], notes: Notes
+) -> LabelNames:
+    """`earlier` are the classes of a model to fine-tune. They give the order where no table does."""
     totals = census.totals("index")
     drawn = sorted(map(str, totals), key=_natural_order)
     if table and table.tentative and not {plain(row.name) for row in table.rows} >= set(map(plain, drawn)):
         table = None
-    listed = list(table.rows) if table else [Row(name) for name in drawn]
+    predicted, source = census.model_classes, "the labels, sorted by name"
+    if table:
+        listed, source = list(table.rows), table.source
+    else:
+        names = [*predicted, *(name for name in drawn if plain(name) not in map(plain, predicted))]
+        listed = [Row(name) for name in names]
     background = next((row for row in listed if is_background(row.name)), Row("background"))
     rows: dict[Label, Row] = {UNCOVERED: background, **{row.name: row for row in listed}}
     by_plain_name = {plain(row.name): row for row in (background, *listed)}
-    if partial and not any(map(is_background, drawn)):
+    # Strokes have a background only if it is drawn, and a street scene's predictions have none.
+    has_background = (
+        census.has_uncovered or any(map(is_background, (*drawn, *predicted))) or not (partial or predicted)
+    )
+    if not has_background:
         rows = {label: row for label, row in rows.items() if row != background}
+    order = (
+        earlier
+        if earlier and not table
+        else predicted or ([row.name for row in listed] if table and partial else [])
+    )
+    places = {class_key(name): place for place, name in enumerate(order)}
+    if any(class_key(name) in places for name in drawn if not is_background(name)) or predicted:
+        rows = dict(sorted(rows.items(), key=lambda item: places.get(class_key(item[1].name), len(places))))
+        source = source if table else "the labels, in the model's order"
     unknown: Counter[Label] = Counter()
     for name in drawn:
         if name not in rows and (plain(name) in by_plain_name or is_ignored(name)):
@@ -54,8 +84,7 @@ def name_shapes(census: Census, table: ClassTable | None, partial: bool, notes: 
         notes.warnings.append(
             f"Some class names differ only in spelling ({some(alike)}). data.remap merges classes."
         )
-    source = table.source if table else "the labels, sorted by name"
-    which = "those" if partial else "the background and those"
+    which = "those" if partial or not has_background else "the background and those"
     notes.guesses.append(f"The classes are {which} of {source} (data.classes).")
     return LabelNames(rows, True, unknown=unknown, source=source)
 
@@ -64,6 +93,12 @@ def name_values(
     census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
 ) -> LabelNames:
     modes = census.palette_modes(config)
+    if (
+        table
+        and table.tentative
+        and not any(is_name(as_label(row.name)) for row in table.rows if row.name != UNNAMED_BACKGROUND)
+    ):
+        table = None  # It came with the predictions of a model whose classes have no names.
     if table is None and (bands := max(mask.bands for mask in census.masks)):
         table = ClassTable(tuple(Row(f"band {band + 1}", band) for band in range(bands)), "the masks' bands")
     if table and config.partial:

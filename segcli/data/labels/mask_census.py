@@ -37,6 +37,10 @@ class MaskFacts(NamedTuple):
     """Pixels that hold no data, or that partial labels leave open. `counts` leaves them out."""
     strokes: dict[str, int]
     """The number of lines and points of each class."""
+    model_classes: list[str]
+    """If the file began as a prediction, the classes of that model."""
+    untouched: bool
+    """Whether it is a prediction that nobody has corrected or approved."""
 
     def read_by(self, palette: str) -> list[Label]:
         return self.colors if palette == "color" and self.colors is not None else self.labels
@@ -51,6 +55,18 @@ class Census:
         """Only the shapes, or only the mask files."""
         kept = [index for index, mask in enumerate(self.masks) if mask.named == drawn]
         return Census([self.files[index] for index in kept], [self.masks[index] for index in kept])
+
+    @property
+    def model_classes(self) -> list[str]:
+        """Those of the models that predicted any of the files. A later round's model has the longer list."""
+        lists = sorted(
+            {tuple(mask.model_classes) for mask in self.masks}, key=lambda names: (-len(names), names)
+        )
+        return list(dict.fromkeys(name for names in lists for name in names))
+
+    @property
+    def has_uncovered(self) -> bool:
+        return any(UNCOVERED in mask.labels for mask in self.masks)
 
     @property
     def no_data(self) -> set[int]:

@@ -51,10 +51,12 @@ def renumbered(census: Census, spec: DataSpec, partial: bool, notes: Notes) -> L
     rules, count = spec.labels, len(spec.classes)
     labels = census.totals("index")
     values, first = _values(labels), int(partial)
-    others = {label: index for label, index in rules.table.items() if not isinstance(label, int)}
+    others: dict[Label, int] = {
+        label: index for label, index in rules.table.items() if not isinstance(label, int)
+    }
     others.pop(UNCOVERED, None)
     if not partial and count == 2 and values == {0, 255}:
-        numbers = {0: 0, 255: 1}
+        numbers: dict[Label, int] = {0: 0, 255: 1}
     elif not values or max(values) >= count + first or any(isinstance(label, str) for label in labels):
         # They are the model's own values or colours.
         return replace(

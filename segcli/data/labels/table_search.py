@@ -14,6 +14,7 @@ from segcli.data.labels.tables import ClassTable, NotATableError, Row, parse_int
 from segcli.data.labels.text_tables import parse_text_table
 from segcli.data.limits import MAX_TABLE_BYTES
 from segcli.data.notes import Notes
+from segcli.data.seals import CLASSES_HEADER
 from segcli.data.textfiles import head, read_json, read_lines, read_yaml
 from segcli.errors import UserError
 from segcli.files import expand_home
@@ -77,6 +78,7 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
     stems = {stem for _, stem, suffix in files.values() if suffix in IMAGE_SUFFIXES}
     sure: list[ClassTable] = []
     likely: list[ClassTable] = []
+    predicted: list[ClassTable] = []
     for file, (_, stem, suffix) in files.items():
         if suffix not in _SUFFIXES or stem in stems:
             continue
@@ -96,13 +98,19 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
             if not held and not isinstance(error, NotATableError) and not _lists_images(head(path), stems):
                 notes.warnings.append(f"Not used as a class table: {error}")
             continue
+        if suffix in _YAML and head(path).startswith(CLASSES_HEADER.strip()):
+            predicted.append(replace(table, tentative=True))
+            continue
         repetitive = not is_sure and 2 * len({row.name for row in table.rows}) < len(table.rows)
         if not repetitive and not (suffix in _TEXT and _lists_images(head(path), stems)):
             (sure if is_sure else likely).append(table)
     if tables := sure or likely:
         return _merge(tables)
     public = public_tables.by_folders({folder for folder, _, _ in files.values()})
-    return public or (_by_content(root, files, stems, notes) if by_content else None)
+    others = {file: parts for file, parts in files.items() if all(file != t.source for t in predicted)}
+    found = public or (_by_content(root, others, stems, notes) if by_content else None)
+    # What came with predictions lists a model's classes, which need not be the values of any mask.
+    return found or max(predicted, key=lambda table: len(table.rows), default=None)
 
 
 def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> ClassTable | None:

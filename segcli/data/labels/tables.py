@@ -8,6 +8,8 @@ from segcli.data.limits import MAX_CLASSES
 from segcli.data.spec import Color
 from segcli.errors import UserError
 
+UNNAMED_BACKGROUND = "_background_"
+"""What predictions call a background that has only a value."""
 _IGNORED_NAMES = frozenset({"void", "unlabeled", "unlabelled", "ignore"})
 _HEX = re.compile(r"(?:#|0x)([0-9a-f]{6})(?:[0-9a-f]{2})?", re.IGNORECASE)
 _TRIPLE = re.compile(
@@ -79,6 +81,11 @@ def is_ignored(name: str) -> bool:
 
 def is_background(name: str) -> bool:
     return plain(name) in ("background", "bg")
+
+
+def class_key(name: str) -> str:
+    """The same for every name of one class."""
+    return "background" if is_background(name) else plain(name)
 
 
 def parse_integer(text: object) -> int | None:

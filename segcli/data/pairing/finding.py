@@ -33,6 +33,8 @@ class Finding:
     notes: Notes = field(default_factory=Notes)
     layout: str = ""
     band_names: tuple[str, ...] = ()
+    rivals: list[Pair] = field(default_factory=list)
+    """Predicted files for images that have other labels. Only the scan can tell which to use."""
 
     def add(self, image: str | None, written: str, labels: LabelSource, stated_split: str | None) -> None:
         """Pairs labels with the image that their file calls `written`, or notes that it is missing."""

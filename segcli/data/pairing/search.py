@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import replace
 
 from segcli.config.checks import one_of
@@ -11,7 +10,7 @@ from segcli.data.decoding import count_pages
 from segcli.data.formats import FORMATS, lists
 from segcli.data.masks import MaskFiles
 from segcli.data.notes import Notes, counted, some
-from segcli.data.pairing import unread
+from segcli.data.pairing import corrections, unread
 from segcli.data.pairing.finding import Finding, Pair
 from segcli.data.pairing.tree import Tree, excludes, has_name, parts_of, selects
 from segcli.data.pairing.ultralytics import Project, read_project
@@ -41,9 +40,10 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
             if any(selects(pattern, f) for f in tree.images)
         )
         tree.chosen_masks = next(fitting, None)
-    best = _best_finding(tree, config)
+    sealed = corrections.sealed_files(tree, config)
+    best = _best_finding(tree, config, bool(sealed))
     if strict:
-        _check_settings(tree, best, config)
+        _check_settings(tree, best, config, bool(sealed))
     if FORMATS[best.layout].title:
         rule = "A polygon covers the pixels whose centres it encloses. "
         best.notes.guesses.append(
@@ -54,7 +54,7 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     if tree.skipped:
         best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
     if tree.revision > 1:
-        _add_other_kind(tree, best, config)
+        corrections.add_other_kind(tree, best, sealed, config)
         _mention_unread(tree, best, config)
         _refuse_double_labels(best)
         _drop_unwanted(tree, best, config)
@@ -63,6 +63,8 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     unpaired = _unpaired(tree, best, config)
     best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
     _split_by_file_names(best.pairs, best.notes)
+    splits = {pair.name: pair.split for pair in best.pairs}
+    best.pairs += [replace(pair, split=splits[pair.name]) for pair in best.rivals if pair.name in splits]
     best.pairs.sort(key=lambda pair: pair.name)
     if tree.revision > 1:
         best.pairs = _as_pages(tree, best.pairs, config, best.notes)
@@ -74,13 +76,16 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     return best
 
 
-def _best_finding(tree: Tree, config: DataConfig) -> Finding:
+def _best_finding(tree: Tree, config: DataConfig, corrected: bool) -> Finding:
     """That of the first format that explains most of the pictures, or else the one with the most pairs."""
     one_of("data.layout", config.layout, ("auto", *FORMATS))
     best, failures = Finding(), Notes()
-    for layout, entry in FORMATS.items():
+    # Corrected files are added to the older labels, however far they outnumber those.
+    for layout, entry in sorted(FORMATS.items(), key=lambda item: corrected and item[0] == "labelme"):
         if config.layout not in ("auto", layout) or entry.revision > tree.revision:
             continue
+        if corrected and layout == "labelme" and best.pairs:
+            break
         try:
             finding = entry.find(tree, config)
         except UserError as error:
@@ -98,8 +103,9 @@ def _best_finding(tree: Tree, config: DataConfig) -> Finding:
     return best
 
 
-def _check_settings(tree: Tree, finding: Finding, config: DataConfig) -> None:
+def _check_settings(tree: Tree, finding: Finding, config: DataConfig, corrected: bool) -> None:
     particular = {key for entry in FORMATS.values() for key in entry.settings}
+    particular -= set(FORMATS["labelme"].settings if corrected else ())
     for key in sorted(particular - set(FORMATS[finding.layout].settings)):
         if str(getattr(config, key)) != str(getattr(DataConfig, key)):
             raise UserError(
@@ -111,29 +117,10 @@ def _check_settings(tree: Tree, finding: Finding, config: DataConfig) -> None:
             raise UserError(f"data.exclude={written} fits no file in {tree.root}. Correct or drop it.")
 
 
-def _add_other_kind(tree: Tree, finding: Finding, config: DataConfig) -> None:
-    """Among masks, a few images are often labelled or corrected in LabelMe, and the reverse."""
-    other = {"folders": "labelme", "labelme": "folders"}.get(finding.layout)
-    taken = finding.accounted | {pair.name for pair in finding.pairs}
-    if other is None or config.layout != "auto" or taken.issuperset(tree.images):
-        return
-    places = {parts_of(pair.name)[0] for pair in finding.pairs}
-    with suppress(UserError):  # The images are then reported as having no labels.
-        found = FORMATS[other].find(tree, config)
-        pairs = [pair for pair in found.pairs if pair.name not in taken and parts_of(pair.name)[0] in places]
-        if pairs:
-            finding.pairs += pairs
-            finding.accounted.update(tree.relative(path) for pair in pairs for path in pair.labels.files)
-            finding.notes.guesses.append(
-                f"Masks and LabelMe JSON are read together: {counted(len(pairs), 'image')}, such as "
-                f"{pairs[0].name}, by {tree.relative(pairs[0].labels.files[0])} and the like (data.layout)."
-            )
-
-
 def _mention_unread(tree: Tree, finding: Finding, config: DataConfig) -> None:
     if config.layout != "auto" or config.masks or config.mask_pattern:
         return
-    used = {tree.relative(path) for pair in finding.pairs for path in pair.labels.files}
+    used = {tree.relative(path) for pair in finding.pairs + finding.rivals for path in pair.labels.files}
     for kind, files in unread.kinds_of(tree, (file for file in tree.files if file not in used)).items():
         if kind is unread.LABELME_3 and not FORMATS[finding.layout].title:
             raise UserError(

@@ -1,5 +1,6 @@
 """The files under a data folder, and the search for those that an annotation file names."""
 
+import copy
 import os
 import posixpath
 import re
@@ -58,6 +59,7 @@ class Tree:
         self.skipped: list[str] = []
         """Folders of visualisations."""
         self._linked: set[str] = set()
+        self._hidden: set[str] = set()
         self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
         self._mask_pattern = config.mask_pattern if self.revision > 1 else None
         self._walk("", frozenset({self._real_root}), linked=False)
@@ -88,6 +90,14 @@ class Tree:
         arrays = [file for file in self.with_suffix(".npy") if self._is_named_as_mask(file)]
         pictured = {self.files[f][1] for f in self.images if self._is_named_as_mask(f)} if arrays else set()
         return [file for file in arrays if self.files[file][1] not in pictured]
+
+    def without(self, files: set[str]) -> "Tree":
+        rest = copy.copy(self)
+        rest.files = {file: parts for file, parts in self.files.items() if file not in files}
+        rest.images = [file for file in self.images if file not in files]
+        rest._hidden = files
+        vars(rest).pop("_by_stem", None)
+        return rest
 
     def path(self, file: str) -> str:
         return self._prefix + file
@@ -186,7 +196,7 @@ class Tree:
         return found
 
     def _existing(self, candidates: list[str]) -> str | None:
-        for candidate in candidates:
+        for candidate in (candidate for candidate in candidates if candidate not in self._hidden):
             if os.path.isfile(self._real_root / candidate):  # noqa: PTH113 - Path raises on overlong names.
                 return Path(os.path.relpath(self._real_root / candidate, self._real_root)).as_posix()
         return None

@@ -4,8 +4,18 @@ import torch
 
 from segcli.checkpoint import Checkpoint
 from segcli.data import DataSpec
+from segcli.data.background import background_of
 from segcli.errors import UserError
 from segcli.models.base import SegNet
+
+
+def _shared_classes(spec: DataSpec, source: DataSpec) -> dict[int, int]:
+    """For each class that the source knows, its index there. Backgrounds match under any name."""
+    shared = {
+        index: source.classes.index(name) for index, name in enumerate(spec.classes) if name in source.classes
+    }
+    ours, theirs = background_of(spec), background_of(source)
+    return shared if ours is None or theirs is None else {ours: theirs} | shared
 
 
 @torch.no_grad()
@@ -17,7 +27,7 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
             f"Set data.channels={source.spec.channels}, or train without --init."
         )
     ours, by_class = model.state_dict(), model.class_tensors()
-    shared = [name for name in spec.classes if name in source.spec.classes]
+    shared = _shared_classes(spec, source.spec)
     for key in sorted(ours.keys() | source.weights.keys()):
         own, theirs = ours.get(key), source.weights.get(key)
         per_class = int(key in by_class)
@@ -27,8 +37,7 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
                 "With --init, leave the model settings out: they come from the checkpoint."
             )
         if per_class:
-            for name in shared:
-                own[spec.classes.index(name)] = theirs[source.spec.classes.index(name)]
+            own[list(shared)] = theirs[list(shared.values())].to(own.dtype)
         elif not key.startswith("normalize."):
             own.copy_(theirs)
     return f"Starting from {source.path}; it knows {len(shared)} of the {len(spec.classes)} classes by name."

@@ -1,0 +1,165 @@
+"""Partial labels: what nobody drew is unknown."""
+
+import numpy as np
+import pytest
+
+from segcli.config.data import DataConfig
+from segcli.data import read_mask
+from segcli.errors import UserError
+from tests.data.helpers import (
+    H,
+    W,
+    assert_stripes,
+    block,
+    paletted,
+    pixels_of,
+    read,
+    refusal,
+    said,
+    save,
+    stripes,
+    write_pairs,
+    write_photos,
+)
+
+STROKES = block(side=3) + block(20, 2, 2, 2)
+REST = H * W - 13
+RED, BLUE, BLACK = (200, 0, 0), (0, 0, 200), (0, 0, 0)
+
+
+def colored(*colors):
+    return np.array(colors, np.uint8)[STROKES]
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (STROKES, {"1": 9, "2": 4}),
+        (STROKES * 127 + (STROKES == 2), {"127": 9, "255": 4}),
+        (paletted(STROKES, [BLACK, RED, BLUE]), {"1": 9, "2": 4}),
+        (paletted((STROKES + 2) % 3, [RED, BLUE, BLACK]), {"background": 9, "foreground": 4}),
+        (colored(BLACK, BLUE, RED), {"#0000c8": 9, "#c80000": 4}),
+        (colored((255, 255, 255, 0), (*BLUE, 255), (*RED, 90)), {"#0000c8": 9, "#c80000": 4}),
+        (colored((*BLACK, 0), (*BLACK, 255), (*RED, 255)), {"background": 9, "foreground": 4}),
+    ],
+)
+def test_every_kind_of_mask(tmp_path, mask, expected):
+    dataset = read(write_pairs(tmp_path, [mask]), partial=True)
+    assert pixels_of(dataset) == expected | {None: REST}
+    np.testing.assert_array_equal(
+        read_mask(tmp_path / "masks/000.png", dataset.spec), STROKES.astype(int) - 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "expected", "doubt"),
+    [
+        ("cat\ndog", {"cat": 9, "dog": 4}, False),
+        ("background\ncat", {"background": 9, "cat": 4}, False),
+        ("cat\ndog\nfox", {"cat": 9, "dog": 4, "fox": 0}, False),
+        ("unlabelled\ncat\ndog", {"cat": 9, "dog": 4}, False),
+        ("0,background\n1,cat\n2,dog", {"cat": 9, "dog": 4}, False),
+        ("background\ncat\ndog", {"cat": 9, "dog": 4}, True),
+    ],
+)
+def test_class_tables(tmp_path, table, expected, doubt):
+    save(tmp_path / "classes.txt", table)
+    dataset = read(write_pairs(tmp_path, [STROKES]), partial=True)
+    assert pixels_of(dataset) == expected | {None: REST}
+    assert said(dataset.warnings, "taken for 0") == doubt
+
+
+def labelme_strokes(root):
+    shapes = [
+        {"label": "dog", "shape_type": "linestrip", "points": [[2, 4], [11, 4]]},
+        {"label": "cat", "shape_type": "point", "points": [[20, 15]]},
+    ]
+    save(root / "images/p0.json", {"shapes": shapes, "imagePath": "p0.png"})
+
+
+def cvat_strokes(root):
+    shapes = '<polyline label="dog" points="2,4;11,4"/><points label="cat" points="20,15"/>'
+    labels = "".join(f"<label><name>{name}</name></label>" for name in ("background", "cat", "dog"))
+    meta = f"<meta><task><labels>{labels}</labels></task></meta>"
+    save(root / "annotations.xml", f'<annotations>{meta}<image name="p0.png">{shapes}</image></annotations>')
+
+
+def via_strokes(root):
+    shapes = {
+        "dog": {"name": "polyline", "all_points_x": [2, 11], "all_points_y": [4, 4]},
+        "cat": {"name": "point", "cx": 20, "cy": 15},
+    }
+    regions = [
+        {"shape_attributes": shape, "region_attributes": {"class": name}} for name, shape in shapes.items()
+    ]
+    save(root / "via.json", {"p0": {"filename": "p0.png", "regions": regions}})
+
+
+def geojson_strokes(root):
+    shapes = {"dog": ("LineString", [[2, 4], [11, 4]]), "cat": ("MultiPoint", [[20, 15]])}
+    features = [
+        {"type": "Feature", "geometry": {"type": kind, "coordinates": points}, "properties": {"class": name}}
+        for name, (kind, points) in shapes.items()
+    ]
+    save(root / "images/p0.geojson", {"type": "FeatureCollection", "features": features})
+
+
+@pytest.mark.parametrize("write", [labelme_strokes, cvat_strokes, via_strokes, geojson_strokes])
+def test_lines_and_points(tmp_path, write):
+    write(write_photos(tmp_path, 1))
+    assert said(read(tmp_path).warnings, "lines or points", "data.partial=true")
+    dataset = read(tmp_path, partial=True, line_width=3)
+    dot = 97 if write is labelme_strokes else 9
+    assert pixels_of(dataset) == {"cat": dot, "dog": 30, None: H * W - 30 - dot}
+    assert not said(dataset.warnings, "left out")
+
+
+def test_label_studio_points(tmp_path):
+    points = [
+        {"type": "keypointlabels", "value": {"x": x, "y": 50, "keypointlabels": [name]}}
+        for name, x in (("cat", 25), ("background", 0))
+    ]
+    save(tmp_path / "export.json", [{"data": {"image": "p0.png"}, "annotations": [{"result": points}]}])
+    dataset = read(write_photos(tmp_path, 1), partial=True)
+    assert list(pixels_of(dataset).items()) == [("background", 6), ("cat", 9), (None, H * W - 15)]
+
+
+def test_images_without_a_stroke_are_skipped(tmp_path):
+    dataset = read(write_pairs(tmp_path, [STROKES, block(value=0), STROKES]), partial=True)
+    assert len(dataset.everything) == 2 and said(dataset.guesses, "no stroke", "001.png")
+
+
+def test_refusals(tmp_path):
+    for setting in ({"unpaired": "background"}, {"threshold": 128}):
+        with pytest.raises(UserError, match=r"data\.partial=true"):
+            DataConfig(partial=True, **setting)
+    assert "Draw on the background too" in refusal(write_pairs(tmp_path, [block(value=255)]), partial=True)
+    assert "any stroke" in refusal(write_pairs(tmp_path, [block(value=0)]), partial=True)
+
+
+def test_small_objects_under_a_table_are_not_taken_for_strokes(tmp_path):
+    save(tmp_path / "classes.txt", "background\ncat\ndog")
+    assert not said(read(write_pairs(tmp_path, [STROKES])).warnings, "data.partial")
+
+
+@pytest.mark.parametrize("values", [[0, 1], [0, 255]])
+@pytest.mark.parametrize("classes", ["auto", ["cat", "dog"]])
+def test_a_model_of_strokes_reads_full_masks(tmp_path, values, classes):
+    spec = read(write_pairs(tmp_path / "strokes", [STROKES]), partial=True, classes=classes).spec
+    full = write_pairs(tmp_path / "full", [stripes(values)])
+    dataset = read(full, spec, classes=classes)
+    assert_stripes(dataset, [0, 1])
+    assert not dataset.spec.partial
+
+
+@pytest.mark.parametrize("mask", [stripes([0, 1, 2]), block(side=3)])
+def test_full_masks_read_as_strokes_draw_a_warning(tmp_path, mask):
+    spec = read(write_pairs(tmp_path / "strokes", [STROKES]), partial=True).spec
+    dataset = read(write_pairs(tmp_path / "full", [mask]), spec, partial=True)
+    assert said(dataset.warnings, "full masks", "data.partial=false")
+
+
+def test_a_model_of_full_masks_reads_strokes(tmp_path):
+    spec = read(write_pairs(tmp_path / "full", [stripes([0, 1])])).spec
+    dataset = read(write_pairs(tmp_path / "strokes", [STROKES]), spec, partial=True)
+    assert pixels_of(dataset) == {"background": 9, "foreground": 4, None: REST}
