@@ -90,6 +90,7 @@ def _predict_each(writer: Writer, names: dict[Path, str], outcome: Outcome) -> N
                 if result.frame:
                     bar.update(number + share * result.frame, f"frame {result.frame}")
             bar.update(number + 1)
+        destination.refuse_edited_tables()
         collected = collector.finish()
     outcome.files.update(collected)
 
