@@ -152,6 +152,14 @@ def test_a_model_of_strokes_reads_full_masks(tmp_path, values, classes):
     assert not dataset.spec.partial
 
 
+def test_full_masks_with_a_void_value_after_the_classes(tmp_path):
+    spec = read(write_pairs(tmp_path / "strokes", [STROKES]), partial=True).spec
+    full = write_pairs(tmp_path / "full", [stripes([0, 1, 2])])
+    assert "data.ignore=2" in refusal(full, spec)
+    assert_stripes(read(full, spec, ignore="2"), [0, 1, -1])
+    assert_stripes(read(full, spec, ignore="0"), [-1, 0, 1])
+
+
 @pytest.mark.parametrize("mask", [stripes([0, 1, 2]), block(side=3)])
 def test_full_masks_read_as_strokes_draw_a_warning(tmp_path, mask):
     spec = read(write_pairs(tmp_path / "strokes", [STROKES]), partial=True).spec

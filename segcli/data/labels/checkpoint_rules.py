@@ -25,11 +25,11 @@ def rules_for(
     if table and config.partial and files.masks:
         table = table_of_strokes(table, files, remap, notes)
     if other_form:
-        rules = renumbered(files, spec, config.partial, notes)
         # The model's data.ignore counts as its own masks did.
         remap = replace(
             remap, rules=tuple(r for r in remap.rules if spec.labels.class_of(as_label(r[0])) != IGNORE)
         )
+        rules = renumbered(files, spec, config.partial, remap, notes)
     if remap.remap_text == rules.remap:  # The rules have it built in.
         remap = replace(remap, rules=tuple(rule for rule in remap.rules if rule[1] == IGNORED), rest=None)
     remap = remap.ignoring(census.no_data - {0})

@@ -36,6 +36,7 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
                 f"{table.source} starts with {rows[0].name}, which is taken for 0, so no stroke marks it. "
                 "If it is drawn as 1, write each class's value before its name, as in `1,background`."
             )
+        notes.guesses.append(f"The names in {table.source} count from {first} (data.partial).")
         rows = tuple(replace(row, value=value) for value, row in enumerate(rows, first))
         for row in rows:
             if row.value and remap.translate(row.value) == IGNORED and not is_ignored(row.name):
@@ -46,18 +47,21 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
     return replace(table, rows=tuple(row for row in rows if row.value != 0) or table.rows)
 
 
-def renumbered(census: Census, spec: DataSpec, partial: bool, notes: Notes) -> LabelRules:
+def renumbered(
+    census: Census, spec: DataSpec, partial: bool, remap: RemapSettings, notes: Notes
+) -> LabelRules:
     """The rules for full masks where the model saw strokes, or the reverse."""
     rules, count = spec.labels, len(spec.classes)
     labels = census.totals("index")
-    values, first = _values(labels), int(partial)
+    values, first = {value for value in _values(labels) if remap.translate(value) is None}, int(partial)
+    are_no_indices = not values or (max(values) >= count + first and 0 not in values)
     others: dict[Label, int] = {
         label: index for label, index in rules.table.items() if not isinstance(label, int)
     }
     others.pop(UNCOVERED, None)
     if not partial and count == 2 and values == {0, 255}:
         numbers: dict[Label, int] = {0: 0, 255: 1}
-    elif not values or max(values) >= count + first or any(isinstance(label, str) for label in labels):
+    elif are_no_indices or any(isinstance(label, str) for label in labels):
         # They are the model's own values or colours.
         return replace(
             rules, table={label: index for label, index in rules.table.items() if label != UNCOVERED}
