@@ -110,14 +110,14 @@ class Probe(nn.Module):
         self.centre, self.spread = self.centre.mean(0), self.spread.square().mean(0).sqrt() + 1e-3
 
     @classmethod
-    def fit(cls, sample: Sample, classes: int) -> "Probe":
+    def fit(cls, sample: Sample, classes: int, rate: float = RATE, dropout: float = DROPOUT) -> "Probe":
         with torch.random.fork_rng([]), torch.enable_grad():
             torch.manual_seed(0)
             probe = cls(sample, classes)
-            optimizer = torch.optim.AdamW(probe.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
+            optimizer = torch.optim.AdamW(probe.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
             for step, chosen in enumerate(torch.randint(len(sample.labels), (STEPS, BATCH))):
-                optimizer.param_groups[0]["lr"] = RATE * (1 - step / STEPS)
-                kept = F.dropout(torch.ones_like(probe.centre), DROPOUT)
+                optimizer.param_groups[0]["lr"] = rate * (1 - step / STEPS)
+                kept = F.dropout(torch.ones_like(probe.centre), dropout)
                 mixed = probe.from_tokens((sample.tokens[chosen] - probe.centre).mul_(kept / 4))
                 F.cross_entropy(
                     probe._classify(mixed, sample.colours[chosen]), sample.labels[chosen]

@@ -82,36 +82,49 @@ def with_filled_masks(setup: Setup, run: Path, elapsed: float) -> tuple[Setup, l
 
 def _compute(setup: Setup, run: Path, keys: list[str], seconds: float) -> Counts:
     cluster, store, counts = setup.learner.cluster, Store(run / TARGETS), Counts()
-    split = replace(setup.batches.split, budget=MemoryBudget(0))
-    labelled = len(setup.dataset.splits["train"])
-    # Time may run out, and an image without labels gains the most.
-    order = sorted(np.random.default_rng(0).permutation(len(keys)).tolist(), key=lambda i: i < labelled)
+    split, deadline = replace(setup.batches.split, budget=MemoryBudget(0)), monotonic() + seconds
+
+    def go_through(fill: Fill, indices: Sequence[int], label: str, seconds: float) -> None:
+        done = Counts()
+
+        def work(number: int) -> None:
+            likeliest, mask = fill(indices[number])
+            store.add(keys[indices[number]], mask)
+            done[keys[indices[number]]] = count_pixels(likeliest, len(split.spec.classes))
+
+        share_out(label, work, len(indices), seconds, cluster)
+        for part in cluster.gather(done):
+            counts.update(part)
+
+    order = np.random.default_rng(0).permutation(len(keys)).tolist()
     if _has_teacher(setup):
         with cluster.together():
-            teacher = open_teacher(setup.template.config.train.teacher or str(run / TEACHER), split.spec)
-            fill = _taught(setup, split, teacher)
+            saved = open_teacher(setup.template.config.train.teacher or str(run / TEACHER), split.spec)
+            teacher = _ready(setup, saved)
+        # Time may run out, and an image without labels gains the most.
+        count = len(setup.dataset.splits["train"])
+        unlabelled, labelled = [i for i in order if i >= count], [i for i in order if i < count]
+        go_through(_taught(setup, split, teacher), unlabelled + labelled, "targets", seconds)
+        if saved.config.augment.scale and len(counts) == len(keys):
+            again = _taught(setup, split, teacher.looking_twice(saved.config.augment.hflip))
+            go_through(again, unlabelled, "a second look", deadline - monotonic())
     else:
-        fill, order = _spread(setup, split, order, seconds)
-        seconds = math.inf
-
-    def work(number: int) -> None:
-        likeliest, mask = fill(order[number])
-        store.add(keys[order[number]], mask)
-        counts[keys[order[number]]] = count_pixels(likeliest, len(split.spec.classes))
-
-    share_out("targets", work, len(order), seconds, cluster)
-    counts = {key: pixels for part in cluster.gather(counts) for key, pixels in part.items()}
+        go_through(*_spread(setup, split, order, seconds), "spreading", math.inf)
     cluster.from_leader(lambda: store.finish(counts))
     return counts
 
 
-def _taught(setup: Setup, split: Split, saved: Checkpoint) -> Fill:
-    device, labelled = setup.learner.device, len(setup.dataset.splits["train"])
+def _ready(setup: Setup, saved: Checkpoint) -> Teacher:
+    device = setup.learner.device
     if wants_bfloat16(setup.template.config.train, device):
         saved.model.prefer_bfloat16()
     if device.type == "cpu":
         serve_from_cache(saved.model)
-    teacher = Teacher.on(device, saved, split.spec)
+    return Teacher.on(device, saved, setup.template.spec)
+
+
+def _taught(setup: Setup, split: Split, teacher: Teacher) -> Fill:
+    labelled = len(setup.dataset.splits["train"])
 
     def fill(index: int) -> tuple[np.ndarray, np.ndarray]:
         image, own = split.load(index)
@@ -135,13 +148,18 @@ def _spread(setup: Setup, split: Split, order: Sequence[int], seconds: float) ->
         serve_from_cache(model)
 
     def look(number: int) -> None:
-        samples[number] = strokes.samples_of(*split.load_scaled(order[number]), model, len(order), number)
+        views = [split.load_scaled(order[number])]
+        if setup.template.config.augment.hflip:  # Or the probe would learn where in an image the strokes lie.
+            views.append((views[0][0].flip(-1), views[0][1].flip(-1)))
+        samples[number] = [
+            strokes.samples_of(*view, model, len(order) * len(views), number) for view in views
+        ]
 
     with evaluating(model):
         # Spreading takes about as long again.
         count = share_out("strokes", look, len(order), seconds / 2, cluster)
     samples = {number: each for part in cluster.gather(samples) for number, each in part.items()}
-    spreader = strokes.Spreader.fit([samples[number] for number in range(count)], model)
+    spreader = strokes.Spreader.fit([each for number in range(count) for each in samples[number]], model)
 
     def fill(index: int) -> tuple[np.ndarray, np.ndarray]:
         with evaluating(model):

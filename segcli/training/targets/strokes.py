@@ -24,6 +24,7 @@ from segcli.training.features.probe import (
 )
 
 ANYWHERE_SAMPLED = 10_000
+RATE, DROPOUT = 1e-3, 0.4  # Strokes touch few patches, which the usual probe would learn by heart.
 # Small classes get as many strokes as large ones, and the probe is too sure for the plain correction of 1.
 SHARE_CORRECTION = 2.0
 DISTANCES = (1, 2, 4, 8)  # to the neighbours that are averaged, in the probe's steps
@@ -56,7 +57,7 @@ class Spreader:
     @classmethod
     def fit(cls, samples: Sequence[Samples], model: SegNet) -> "Spreader":
         drawn, anywhere = map(joined, zip(*samples, strict=True))
-        probe = Probe.fit(drawn, model.num_classes)
+        probe = Probe.fit(drawn, model.num_classes, RATE, DROPOUT)
         shares = probe.sample_logits(anywhere).softmax(1).mean(0)
         return cls(model, probe, SHARE_CORRECTION * probe.offsets(shares))
 

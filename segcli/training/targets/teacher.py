@@ -1,8 +1,9 @@
 """A trained model's answers as labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from segcli import checkpoint
@@ -14,6 +15,7 @@ from segcli.prediction import Network, Segmenter
 
 # Above 1, a teacher's first choice is drawn more often than its probability says.
 SHARPNESS = 2.0
+SECOND_LOOK_ZOOM = 4 / 3
 
 
 def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
@@ -51,6 +53,18 @@ class Teacher:
     def on(cls, device: torch.device, teacher: Checkpoint, spec: DataSpec) -> "Teacher":
         segmenter = Segmenter(Network.from_model(teacher.model.to(device), device), teacher.spec)
         return cls(segmenter, [teacher.spec.classes.index(name) for name in spec.classes])
+
+    def looking_twice(self, mirrored: bool) -> "Teacher":
+        """Averaged with its answer for an enlarged copy. The mean is better than the teacher itself."""
+        once, axes = self.segmenter.network, [-1] * mirrored
+
+        def run(image: Tensor) -> Tensor:
+            enlarged = F.interpolate(image, scale_factor=SECOND_LOOK_ZOOM, mode="bilinear").flip(axes)
+            second = F.interpolate(once.run(enlarged).flip(axes), image.shape[2:], mode="bilinear")
+            return (once.run(image) + second) / 2
+
+        twice = replace(once, run=run, width=round(once.width * SECOND_LOOK_ZOOM**2))
+        return replace(self, segmenter=replace(self.segmenter, network=twice))
 
     def labels(self, image: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
         """Its first choices, and labels drawn from its two likeliest classes by their odds.
