@@ -44,7 +44,7 @@ def shapes_digest(shapes: Iterable[tuple[str, Any]]) -> str:
     digests = []
     for name, coordinates in shapes:
         points = np.asarray(coordinates, np.float64).reshape(-1, 2).round(_DECIMALS) + 0.0  # Never -0.
-        content = json.dumps(name).encode() + np.unique(points, axis=0).astype("<f8").tobytes()
+        content = json.dumps(name).encode() + np.unique(points.view(complex)).astype("<c16").tobytes()
         digests.append(hashlib.sha256(content).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 

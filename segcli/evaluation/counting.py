@@ -103,7 +103,7 @@ def count(
                 predicted=confusion.sum(0),
                 correct=confusion.diagonal().copy(),
                 loss_sum=loss_sum,
-                boundary_f1=_boundary_f1(truth, prediction) if boundary else math.nan,
+                boundary_f1=_boundary_f1(truth, prediction) if boundary and not spec.partial else math.nan,
             )
         )
         if observe is not None:

@@ -59,6 +59,11 @@ class ObjectScores:
     """Grows by one image at a time."""
 
     def __init__(self, split: Split, matching: Matching) -> None:
+        if split.spec.partial:
+            raise UserError(
+                "Strokes do not outline objects, so objects cannot be scored on them. "
+                "Give full masks with --data DIR data.partial=false."
+            )
         self.split, self.matching, self.background = split, matching, background_of(split.spec)
         self.matches: list[list[Matches]] = [[] for _ in split.spec.classes]
         """By class, for the images that have it in the truth or the prediction."""

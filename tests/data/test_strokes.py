@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
+from segcli import models
+from segcli.config import compose
 from segcli.config.data import DataConfig
 from segcli.data import read_mask
 from segcli.errors import UserError
+from segcli.training.sampling.batches import Batches
+from tests.conftest import TINY
 from tests.data.helpers import (
     H,
     W,
@@ -127,6 +131,42 @@ def test_label_studio_points(tmp_path):
 def test_images_without_a_stroke_are_skipped(tmp_path):
     dataset = read(write_pairs(tmp_path, [STROKES, block(value=0), STROKES]), partial=True)
     assert len(dataset.everything) == 2 and said(dataset.guesses, "no stroke", "001.png")
+
+
+def test_every_crop_holds_a_stroke(tmp_path):
+    split = read(write_pairs(tmp_path, [np.pad(STROKES, 100)]), partial=True).splits["train"]
+    config = compose(["augment.rare_classes=0", "train.batch_size=50", "augment.scale=false"])
+    batch = Batches(split, split.spec, config, (16, 16), models.build("mini", 2, widths=[4]).geometry)[0]
+    assert (batch.target >= 0).flatten(1).any(1).all()
+
+
+def test_two_rounds_on_the_command_line(tmp_path, cli):
+    data, first, second = (
+        write_pairs(tmp_path / "data", [STROKES] * 6),
+        tmp_path / "first",
+        tmp_path / "second",
+    )
+    settings = "--data", data, "data.partial=true", *TINY, "train.max_steps=2"
+    assert cli("train", *settings, "--out", first).code == 0
+    assert "drawn pixels only" in (first / "report.html").read_text(encoding="utf-8")
+    assert "drawn pixels only" in cli("eval", first).out
+    assert "do not outline objects" in cli("eval", first, "--objects").err
+    before = cli("eval", first, "--json").json()
+    assert before["partial"] and before["boundary_f1"] is None
+    assert np.sum(before["confusion"]) == 13 * before["images"]
+
+    write_pairs(data, [STROKES] * 30)
+    assert cli("train", *settings, "--out", second, "--init", first).code == 0
+    assert (
+        cli("eval", second, "--json").json()["images"]
+        == before["images"]
+        < len(read(data, partial=True).splits["val"])
+    )
+    assert cli("train", "--resume", "--out", second, "train.max_steps=3").code == 0
+
+    full = write_pairs(tmp_path / "full", [stripes([0, 1])])
+    scores = cli("eval", second, "--data", full, "data.partial=false", "--json").json()
+    assert not scores["partial"] and np.sum(scores["confusion"]) == H * W
 
 
 def test_refusals(tmp_path):

@@ -154,6 +154,42 @@ def test_corrections_that_outnumber_the_masks(predict):
     assert len(read(root, predictions="trust").everything) == 6
 
 
+def voc_set(root):
+    save(root / "JPEGImages/a.png", photo())
+    save(root / "SegmentationClass/a.png", stripes([0, 1, 2]))
+    save(root / "classes.txt", "\n".join(NAMES))
+
+
+def coco_set(root):
+    save(root / "images/a.png", photo())
+    objects = [{"image_id": 1, "category_id": 1, "segmentation": [[2, 2, 12, 2, 12, 12]]}]
+    categories = [{"id": 1, "name": "pore"}, {"id": 2, "name": "=crack"}]
+    images = [{"id": 1, "file_name": "a.png"}]
+    save(root / "coco.json", {"images": images, "annotations": objects, "categories": categories})
+
+
+def yolo_set(root):
+    save(root / "images/a.png", photo())
+    save(root / "labels/a.txt", "0 0.1 0.1 0.5 0.1 0.5 0.5")
+    save(root / "data.yaml", "names: [pore, =crack]")
+
+
+@pytest.mark.parametrize("write", [voc_set, coco_set, yolo_set])
+@pytest.mark.parametrize("folder", ["data/round2", "data/images"])
+def test_corrections_join_any_format(predict, write, folder):
+    write(Path("data"))
+    dataset = read(next_round(predict, count=2, folder=folder), predictions="trust")
+    assert len(dataset.everything) == 3 and dataset.spec.classes == SPEC.classes
+    np.testing.assert_array_equal(labels_of(dataset, "n0"), PREDICTED)
+
+
+def test_strokes_are_still_suspected_beside_predictions(predict):
+    spec = read(
+        write_pairs(Path("data"), [block(side=2) + block(9, 9, 2, 2) + block(20, 9, 2, 3)]), partial=True
+    ).spec
+    assert said(read(next_round(predict, spec)).warnings, "data.partial=true")
+
+
 def test_an_image_with_two_labels(predict):
     older_masks()
     root = next_round(predict, folder="data/images")

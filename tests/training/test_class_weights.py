@@ -5,6 +5,7 @@ from segcli.config import LossConfig, compose
 from segcli.data import open_dataset
 from segcli.errors import UserError
 from segcli.training.planning.class_weights import class_weights, median_frequency
+from tests.data.helpers import block, read, write_pairs
 
 
 def test_frequency_counts_only_the_images_that_contain_the_class():
@@ -22,6 +23,15 @@ def test_camvid_gets_its_published_weights():
     class_pixels[0] += pixels - images
     published = [0.2793, 0.2017, 4.7865, 0.1490, 1, 0.4217, 3.8467, 1.9736, 0.7889, 6.3747, 8.8587]
     assert median_frequency(class_pixels, np.full(367, 480 * 360)) == pytest.approx(published, abs=5e-5)
+
+
+def test_strokes_are_weighed_among_the_drawn_pixels(tmp_path):
+    write_pairs(tmp_path, [block(side=2) + block(20, 2, 4, 2), block(side=2)])
+    split = read(tmp_path, partial=True, val_share=0).splits["train"]
+    frequency = np.array([8 / 24, 16 / 20])
+    assert class_weights(LossConfig(class_weights="median"), split) == pytest.approx(
+        frequency.mean() / frequency
+    )
 
 
 def test_the_choices(tiny_data):

@@ -39,6 +39,7 @@ def warn_of_doubts(census: Census, names: list[str], rules: LabelRules, notes: N
 
 def warn_of_strokes(census: Census, rules: LabelRules, table_lacks_some: bool, notes: Notes) -> None:
     """Where the labels look like strokes, though they are read as covering every pixel."""
+    census = census.where(lambda mask: not mask.model_classes)  # Predictions are complete in any case.
     totals = census.totals(rules.palette)
     whole = max(sum(sum(mask.counts) for mask in census.masks), 1)
     undrawn = 1 - (totals.total() - totals[0]) / whole

@@ -1,7 +1,7 @@
 """What the masks of a whole set hold, and what kind of masks that makes them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,7 +53,10 @@ class Census:
 
     def of_kind(self, drawn: bool) -> "Census":
         """Only the shapes, or only the mask files."""
-        kept = [index for index, mask in enumerate(self.masks) if mask.named == drawn]
+        return self.where(lambda mask: mask.named == drawn)
+
+    def where(self, wanted: Callable[[MaskFacts], bool]) -> "Census":
+        kept = [index for index, mask in enumerate(self.masks) if wanted(mask)]
         return Census([self.files[index] for index in kept], [self.masks[index] for index in kept])
 
     @property
