@@ -29,7 +29,7 @@ def draw(path: str, size: painting.Size, how: Decoding) -> Iterator[painting.Pat
     document = read_json(path)
     painting.check_stated_size(document.get("imageHeight"), document.get("imageWidth"), size)
     if sealed := seals.KEY in document:
-        approved = bool((document.get("flags") or {}).get(seals.CHECKED))
+        approved = (document.get("flags") or {}).get(seals.CHECKED) is True
         yield seals.Seal.read(document[seals.KEY], digest(document["shapes"]), approved)
     layer = 0
     for shape in document["shapes"]:
