@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import typer
+from PIL import Image
 
 import segcli
 from segcli.api import Model
 from segcli.cli.app import app
 from segcli.config import Config, flatten
+from tests.conftest import TINY
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 ROOT = Path(__file__).parents[1]
@@ -64,9 +66,12 @@ def field_lines(prefix, value):
 def surface(cli, tiny_run, tiny_data, tmp_path_factory):
     model, out = segcli.load(tiny_run), tmp_path_factory.mktemp("surface")
     goal = ("--class", model.classes[1], "--level", "image", "--recall", 0.5)
-    assert cli("predict", tiny_run, tiny_data / "images", "--out", out, "--objects", "--areas").code == 0
+    Image.new("RGB", (48, 48)).save(black := tmp_path_factory.mktemp("unfamiliar") / "black.png")
+    inputs, run = (tiny_data / "images", black), tmp_path_factory.mktemp("run")
     tuned = out / "tuned.safetensors"
     outputs = {
+        "predict": cli("predict", tiny_run, *inputs, "--out", out, "--objects", "--areas", "--json").json(),
+        "train": cli("train", "--data", tiny_data, "--out", run, *TINY, "train.max_steps=1", "--json").json(),
         "eval": cli("eval", tiny_run, "--objects", "--json").json(),
         "tune": cli("tune", tiny_run, *goal, "--out", tuned, "--json").json(),
         "check": cli("check", "--data", tiny_data, "--json").json(),

@@ -1,8 +1,9 @@
-"""Measures the runs in scripts/scoring/runs.yaml, one after another, and rewrites the docs' table."""
+"""Measures the runs in scripts/scoring/runs.yaml in turn, and rewrites the docs' table and plots."""
 
 import argparse
 from pathlib import Path
 
+from scripts.scoring.plots import plots
 from scripts.scoring.results import read_results, read_runs, record
 from scripts.scoring.table import PAGE, table, with_table
 
@@ -23,21 +24,27 @@ def main() -> None:
     options = parser.parse_args()
     chosen = []
     for words in options.rows:
-        if not (matches := [row for row in rows if set(words.split()) <= set(row.name.split())]):
+        matches = [row for row in rows if set(words.split()) <= set(row.name.split())]
+        if not (matches := [row for row in matches if row.name == words] or matches):
             parser.error(f"No row has the words '{words}'. The rows: {'; '.join(row.name for row in rows)}")
         chosen += matches
     if chosen and options.data is None:
         parser.error("Measuring needs --data.")
     done = set() if chosen else {(result.row, result.seed) for result in read_results()}
     if options.data is not None:
-        from scripts.scoring.measure import measure
+        from scripts.scoring.measure import measure, run_folder
 
         for row in chosen or rows:
             for seed in row.seeds:
                 if (row.name, seed) not in done:
+                    if row.teacher and not run_folder(row.teacher, 0, options.out).exists():
+                        teacher = next(each for each in rows if each.name == row.teacher)
+                        record(measure(teacher, 0, sets[teacher.data], options.data, options.out))
                     record(measure(row, seed, sets[row.data], options.data, options.out))
     results = read_results()
     PAGE.write_text(with_table(PAGE.read_text(encoding="utf-8"), rows, results), encoding="utf-8")
+    for file, drawing in plots().items():
+        file.write_text(drawing, encoding="utf-8")
     print(table(rows, results), end="")
 
 

@@ -7,13 +7,17 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
+from PIL import Image
 
+import segcli
 from scripts.scoring.results import DataSet, Result, Row
-from scripts.scoring.table import OBJECT_F1, SCORES
+from scripts.scoring.strokes import draw_strokes
+from scripts.scoring.table import CALIBRATION, INT8, OBJECT_F1, SCORES
 from segcli import checkpoint
 from segcli.config import compose
-from segcli.data import open_dataset
+from segcli.data import Split, open_dataset
 from segcli.evaluation import evaluate
 from segcli.evaluation.objects import Matching, ObjectScores
 from segcli.training.learning.learner import cpu_has_bfloat16
@@ -33,8 +37,13 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
 
         peer, steps = train_peer(row.model, config, dataset)
     else:
-        run = out / "-".join([*row.name.split(), str(seed)])
+        run = run_folder(row.name, seed, out)
         shutil.rmtree(run, ignore_errors=True)
+        if data_set.strokes:
+            folder = _in_strokes(dataset.splits["train"], out / f"{row.data} drawn")
+            settings += ["data.partial=true", "data.ignore=auto"]
+        settings += [f"--teacher={run_folder(row.teacher, 0, out)}"] if row.teacher else []
+        settings += [f"--unlabelled={data / data_set.folder / 'train'}"] * row.unlabelled
         peak_gb = _train([f"--data={folder}", f"--out={run}", f"model={row.model}", *settings])
         steps = checkpoint.load(run / checkpoint.LAST).step
     model = peer if row.model in PEERS else checkpoint.load(run).model
@@ -44,6 +53,10 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
     observe = objects.add if data_set.objects else None
     found = evaluate(model, images, dataset.spec, None, device=torch.device("cpu"), observe=observe)
     scores = {name: round(getattr(found, name), 4) for name in SCORES}
+    scores[CALIBRATION] = round(found.confidence.error, 4)
+    if row.int8:
+        quantised = segcli.load(segcli.load(run).export(int8=True))
+        scores[INT8] = round(quantised.evaluate(folder, split)["mean_iou"], 4)
     if data_set.objects:
         scores[OBJECT_F1] = round(
             objects.of_class(dataset.spec.classes.index(data_set.objects))["objects"]["f1"], 4
@@ -51,6 +64,10 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
     name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
     cpu = f"{name} with {vectors}{' and bfloat16' * cpu_has_bfloat16()}, {torch.get_num_threads()} threads"
     return Result(row.name, seed, cpu, torch.__version__.partition("+")[0], steps, peak_gb, split, scores)
+
+
+def run_folder(row: str, seed: int, out: Path) -> Path:
+    return out / "-".join([*(word.lstrip("-") for word in row.split()), str(seed)])
 
 
 def _train(arguments: list[str]) -> float:
@@ -71,4 +88,16 @@ def _thinned(camvid: Path, every: int, target: Path) -> Path:
         (target / name).mkdir(parents=True)
         for file in sorted((camvid / name).iterdir())[::step]:
             shutil.copy(file, target / name)
+    return target
+
+
+def _in_strokes(split: Split, target: Path) -> Path:
+    shutil.rmtree(target, ignore_errors=True)
+    random = np.random.default_rng(0)
+    for index, name in enumerate(split.names):
+        image, mask = split.load(index)
+        pictures = {"images": image.permute(1, 2, 0).numpy(), "masks": draw_strokes(mask.numpy(), random)}
+        for kind, pixels in pictures.items():
+            (target / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(target / kind / f"{Path(name).stem}.png")
     return target

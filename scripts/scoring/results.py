@@ -15,6 +15,7 @@ class DataSet:
     settings: list[str] = field(default_factory=list)
     every: int = 1  # Above 1, only every such training image is kept, and no validation split.
     objects: str | None = None  # the class whose object F1 is scored too
+    strokes: bool = False  # whether those images' masks are replaced by simulated strokes
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,17 @@ class Row:
     time: str
     seeds: list[int] = field(default_factory=lambda: [0])
     settings: list[str] = field(default_factory=list)
+    teacher: str | None = None  # the name of the row whose first run teaches
+    unlabelled: bool = False  # whether the training images that `every` leaves out are used without labels
+    int8: bool = False  # whether the int8 export is scored too
+
+    @property
+    def options(self) -> list[str]:
+        return [*self.settings, *["--teacher"] * bool(self.teacher), *["--unlabelled"] * self.unlabelled]
 
     @property
     def name(self) -> str:
-        return " ".join([self.data, self.model, self.time, *self.settings])
+        return " ".join([self.data, self.model, self.time, *self.options])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 sets:
   CamVid: {folder: camvid, settings: [data=camvid]}
   CamVid-10: {folder: camvid, every: 37, settings: [data=camvid, data.val_share=0]}
+  CamVid-10-strokes: {folder: camvid, every: 37, strokes: true, settings: [data=camvid, data.val_share=0]}
   leaves: {folder: leaves}
   pores: {folder: pores, objects: defect}
   membrane: {folder: membrane}
@@ -10,15 +11,24 @@ runs:
   - {data: CamVid, model: resnet18, time: 10m}
   - {data: CamVid, model: mini, time: 10m, settings: [loss=nll, train.optimizer=adamw, train.fit_biases=false]}
   - {data: CamVid, model: mini, time: 10m, settings: [loss=focal, train.optimizer=adamw, train.fit_biases=false]}
+  - {data: CamVid, model: vgg16, time: 10m}
+  - {data: CamVid, model: dinov2, time: 5m}
+  - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true}
+  - {data: CamVid, model: mobile, time: 15m}
   - {data: CamVid, model: dinov2, time: 1h}
   - {data: CamVid, model: resnet18, time: 1h}
   - {data: CamVid, model: basic, time: 1h}
   - {data: CamVid-10, model: dinov2, time: 3m, seeds: [0, 1, 2]}
   - {data: CamVid-10, model: resnet18, time: 3m}
+  - {data: CamVid-10, model: dinov2, time: 6m}
+  - {data: CamVid-10, model: dinov2, time: 6m, unlabelled: true}
+  - {data: CamVid-10, model: mobile, time: 10m, teacher: CamVid-10 dinov2 6m, unlabelled: true}
+  - {data: CamVid-10-strokes, model: dinov2, time: 6m}
   - {data: leaves, model: dinov2, time: 4m}
   - {data: leaves, model: resnet18, time: 4m}
   - {data: pores, model: dinov2, time: 4m}
   - {data: pores, model: resnet18, time: 4m}
+  - {data: pores, model: mobile, time: 4m}
   - {data: membrane, model: dinov2, time: 4m}
   - {data: membrane, model: resnet18, time: 4m}
   - {data: membrane, model: unet, time: 4m}

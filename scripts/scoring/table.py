@@ -8,12 +8,24 @@ from scripts.scoring.results import Result, Row
 PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
 START, END = "<!-- scripts/accuracy writes this table -->\n", "<!-- end of the table -->\n"
 SCORES = {"mean_iou": "mIoU", "pixel_accuracy": "G", "mean_accuracy": "C", "boundary_f1": "BF"}
-OBJECT_F1 = "object_f1"
+OBJECT_F1, CALIBRATION, INT8 = "object_f1", "calibration_error", "int8_mean_iou"
 
 
 def table(rows: list[Row], results: list[Result]) -> str:
     """A line for each row that has been measured, with the means over its seeds."""
-    header = ["Data", "Model", "Time", "Seeds", "Steps", *SCORES.values(), "OF", "GB", "Machine"]
+    header = [
+        "Data",
+        "Model",
+        "Time",
+        "Seeds",
+        "Steps",
+        *SCORES.values(),
+        "OF",
+        "CE",
+        "int8",
+        "GB",
+        "Machine",
+    ]
     lines = [_line(header), "|---|---|" + "--:|" * (len(header) - 3) + "---|"]
     machines: dict[str, str] = {}
     for row in rows:
@@ -23,11 +35,11 @@ def table(rows: list[Row], results: list[Result]) -> str:
         peaks = [run.peak_gb for run in runs if run.peak_gb is not None]
         cells = [
             row.data if runs[0].split == "test" else f"{row.data} ({runs[0].split})",
-            f"`{' '.join([row.model, *row.settings])}`",
+            f"`{' '.join([row.model, *row.options])}`",
             row.time,
             str(len(runs)),
             f"{fmean(run.steps for run in runs):,.0f}",
-            *(_score(runs, name) for name in (*SCORES, OBJECT_F1)),
+            *(_score(runs, name) for name in (*SCORES, OBJECT_F1, CALIBRATION, INT8)),
             f"{max(peaks):.1f}" if peaks else "",
             letter,
         ]

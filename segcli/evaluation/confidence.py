@@ -40,7 +40,7 @@ class Confidence:
         confidence = below.exp().sum(0).reciprocal().nan_to_num(0).double().numpy()
         places = np.minimum(confidence * BINS, BINS - 1).astype(int)
         excess = confidence - (chosen == labels).numpy()
-        bins = np.stack([np.bincount(places, weights, BINS) for weights in (None, excess)])
+        bins = np.stack([np.bincount(places, weights, BINS) for weights in (None, excess)], dtype=np.float64)
         return cls(bins, torch.stack(losses).double().numpy())
 
     def __add__(self, other: "Confidence") -> "Confidence":

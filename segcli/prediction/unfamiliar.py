@@ -53,13 +53,11 @@ def unlike_training(image: Tensor, spec: DataSpec) -> str | None:
     if not spec.usual:
         return None
     bands = BAND_NAMES if spec.channels == 3 else [f"band {number + 1}" for number in range(spec.channels)]
-    words = [
-        _trait(number)[1 if value > high else 0].format(name)
-        for number, (value, (low, high), name) in enumerate(
-            zip(traits(image, spec).tolist(), spec.usual, ("", "", "", *bands), strict=True)
-        )
-        if not low <= value <= high
-    ]
+    words, found = [], zip(traits(image, spec).tolist(), spec.usual, ("", "", "", *bands), strict=True)
+    for number, (value, (low, high), band) in enumerate(found):
+        if not low <= value <= high:
+            less, more, _ = _trait(number)
+            words.append((more if value > high else less).format(band))
     return ", ".join(words) or None
 
 

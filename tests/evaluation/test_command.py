@@ -60,7 +60,7 @@ def test_eval_scores_the_masks_that_predict_writes(cli, scores, tiny_run, tiny_d
     assert cli("predict", tiny_run, tiny_data / "images", "--out", tmp_path, "--overlays", *options).code == 0
     of_model = cli("eval", tiny_run, "--json", *options).json()
     of_masks = cli("eval", tmp_path, "--data", tiny_data, "--split", "val", "--json").json()
-    assert of_masks == of_model | {"loss": None}
+    assert of_masks == of_model | {"loss": None, "calibration_error": None}
     assert (of_model == scores) == (not options)
 
 
