@@ -7,7 +7,11 @@ card:
     encoder: mobilenetv4_conv_small.e2400_r224_in1k
     pretrained: true
     encoder_addition: true
-    output_stride: 2
+    output_stride: 4
   recipe:
     lr_factor: 2
     deep_supervision: 0.4
+    # The first maps are the largest, so their backward pass costs the most and teaches the least.
+    frozen_in_short_runs: [stage1, stage2]
+    tuned_for_other_bands: [stage1, stage2]
+    freezing_needs_default: [encoder]

@@ -7,7 +7,6 @@ every pooling window in them is a tie.
 """
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scripts.benchmarks.runtimes import in_openvino
 from segcli import checkpoint
 from segcli.data import DataSpec, Split, open_dataset
 from segcli.evaluation.counting import confusion_matrix
@@ -32,15 +32,11 @@ def flatten(image: Tensor, spec: DataSpec) -> Tensor:
     return flat
 
 
-def in_openvino(path: Path, like: Segmenter) -> Segmenter:
-    # Importing openvino reports to its makers, unless this package is missing.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = openvino.Core().compile_model(path, "CPU", settings)
-    network = replace(like.network, run=lambda image: torch.from_numpy(compiled(image.numpy())[0]))
-    return replace(like, network=network)
+def with_openvino(path: Path, like: Segmenter) -> Segmenter:
+    run = in_openvino(path)
+    return replace(
+        like, network=replace(like.network, run=lambda image: torch.from_numpy(run(image.numpy())))
+    )
 
 
 def measure(
@@ -83,7 +79,7 @@ def main() -> None:
             "onnxruntime": open_model(path, "cpu", Options()),
         }
         if arguments.openvino:
-            runtimes["OpenVINO"] = in_openvino(path, runtimes["onnxruntime"])
+            runtimes["OpenVINO"] = with_openvino(path, runtimes["onnxruntime"])
         megabytes = path.stat().st_size / 1e6
         print(f"{loaded.config.model.name}, step {loaded.step}, images: {count}, {megabytes:.1f} MB")
     print(f"{'images':<10} {'runtime':<12} {'mIoU':>7} {'equal pixels':>13} {'worst image':>12}")

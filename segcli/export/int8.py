@@ -6,8 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import onnx
 import torch
+from onnxscript import ir
 from torch import Tensor
 
 from segcli import console, onnx_file
@@ -16,6 +16,7 @@ from segcli.data.notes import some
 from segcli.evaluation.counting import count
 from segcli.evaluation.scores import Evaluation, or_null, percent
 from segcli.export import samples
+from segcli.export.onnx_edits import enlargement
 from segcli.export.tracing import quietly
 from segcli.prediction import Options
 from segcli.prediction.predictor import from_onnx
@@ -37,7 +38,7 @@ def quantise(path: Path, images: Iterable[Tensor]) -> None:
             path,
             path,
             SimpleNamespace(get_next=lambda: next(feeds, None)),
-            nodes_to_quantize=_quantised_nodes(onnx.load(path).graph),
+            nodes_to_quantize=_quantised_nodes(ir.load(path, format="protobuf").graph),
             activation_type=quantization.QuantType.QUInt8,
             per_channel=True,
             # Without VNNI, x86 processors saturate on weights that use all 8 bits.
@@ -45,14 +46,23 @@ def quantise(path: Path, images: Iterable[Tensor]) -> None:
         )
 
 
-def _quantised_nodes(graph: onnx.GraphProto) -> list[str]:
-    names, maps = [], set[str]()
-    for node in graph.node:
-        data = node.input if node.op_type in ("Add", "Concat") else node.input[:1]
-        if node.op_type == "Conv" or (node.op_type in FOLLOWERS and maps.issuperset(data)):
+def _quantised_nodes(graph: ir.Graph) -> list[str | None]:
+    """The last enlargement stays in float, since 8 bits would be coarser there, and no faster."""
+    names, maps = [], set[ir.Value | None]()
+    for node in graph:
+        data = node.inputs if node.op_type in ("Add", "Concat") else node.inputs[:1]
+        follows = node.op_type in FOLLOWERS and maps.issuperset(data) and not enlargement(node)
+        if follows or (node.op_type == "Conv" and not _quicker_in_float(node, graph.inputs[0])):
             names.append(node.name)
-            maps.update(node.output)
+            maps.update(node.outputs)
     return names
+
+
+def _quicker_in_float(conv: Any, image: Any) -> bool:
+    """True for a convolution of the image's few channels, unless its result is pooled next."""
+    channels = conv.inputs[1].shape[1] * conv.attributes.get_int("group", 1)
+    readers = [reader for node in conv.successors() for reader in (node, *node.successors())]
+    return channels == image.shape[1] and all(reader.op_type != "MaxPool" for reader in readers)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """Changes to a finished ONNX graph. Each spares the runtime a copy of a large map."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from onnxscript import ir
+from numpy.typing import ArrayLike
+from onnxscript import ir, optimizer
 
+from segcli.export.onnx_ops import END
 from segcli.onnx_file import MASK
 
 
@@ -32,24 +36,60 @@ def end_in_mask(path: Path) -> None:
     batch, classes, *sides = logits.shape
     kind = ir.DataType.UINT8 if isinstance(classes, int) and classes <= 256 else ir.DataType.INT32
 
-    def add(operator: str, *inputs: ir.Value | None, **attributes: int | ir.Tensor) -> ir.Value:
-        graph.append(node := ir.node(operator, inputs, attributes, name=f"{MASK}_{operator}"))
+    def add(operator: str, *inputs: ir.Value | ArrayLike | None, **attributes: Any) -> ir.Value:
+        values = [
+            each if isinstance(each, ir.Value | None) else add("Constant", value=ir.Tensor(np.array(each)))
+            for each in inputs
+        ]
+        graph.append(node := ir.node(operator, values, attributes, name=f"{MASK}_{len(graph)}"))
         node.outputs[0].name = node.name
         return node.outputs[0]
 
-    last = logits.producer()
-    assert last is not None
     # A last cut to the image's size is quicker on the indices than on the logits.
-    cut = last.inputs[1:] if last.op_type == "Slice" else None
-    indices = add("ArgMax", _source(last) if cut else logits, axis=1, keepdims=1)
-    indices = add("Slice", indices, *cut) if cut else indices
-    class_axis = add("Constant", value=ir.Tensor(np.array([1], np.int64)))
-    mask = add("Cast", add("Squeeze", indices, class_axis), to=kind.value)
+    cut = last if (last := logits.producer()) and last.op_type == "Slice" else None
+    whole = _source(cut) if cut else logits
+    if (resize := whole.producer()) and (stride := enlargement(resize)):
+        indices = _classes_between(add, _source(resize), stride)
+    else:
+        indices = add("ArgMax", whole, axis=1)
+    indices = add("Slice", indices, *cut.inputs[1:]) if cut else indices
+    mask = add("Cast", add("Squeeze", indices, [1]), to=kind.value)
     mask.name, mask.dtype, mask.shape = MASK, kind, ir.Shape([batch, *sides])
     graph.outputs[0] = mask
-    if cut:
-        graph.remove(last, safe=True)
+    optimizer.remove_unused_nodes(model)
     path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def enlargement(node: ir.Node) -> int | None:
+    """The stride, if the node is that of `onnx_ops.enlarge`."""
+    alignment = [node.attributes.get_string(name) for name in ("mode", "coordinate_transformation_mode")]
+    if node.op_type != "Resize" or alignment != ["linear", "asymmetric"]:
+        return None
+    scales = node.inputs[2] and ir.convenience.get_const_tensor(node.inputs[2])
+    return None if scales is None else int(scales.numpy()[-1])
+
+
+def _classes_between(add: Callable[..., ir.Value], logits: ir.Value, stride: int) -> ir.Value:
+    """The argmax of the enlarged logits, with a matrix product for the far slower Resize.
+
+    Each of a cell's stride² pixels is a fixed mix of the outputs at the cell's four corners.
+    """
+    padded = add("Pad", logits, [0, 0, 0, 0, 0, 0, 1, 1], mode="edge")
+    corners = [
+        add(
+            "Reshape",
+            add("Slice", padded, start, [-1 if at == 0 else END for at in start], [2, 3]),
+            [0, 0, 1, -1],
+        )
+        for start in np.ndindex(2, 2)
+    ]
+    shares = np.arange(stride, dtype=np.float32) / stride
+    along = np.stack([1 - shares, shares], 1)
+    mixed = add("MatMul", np.kron(along, along), add("Concat", *corners, axis=2))
+    # Not every runtime has DepthToSpace for integers.
+    indices = add("Cast", add("ArgMax", mixed, axis=1, keepdims=0), to=ir.DataType.FLOAT.value)
+    cells = add("Concat", [0, 0], add("Shape", logits, start=2), axis=0)
+    return add("DepthToSpace", add("Reshape", indices, cells), blocksize=stride)
 
 
 def _source(node: ir.Node) -> ir.Value:

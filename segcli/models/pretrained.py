@@ -1,5 +1,6 @@
 """Published encoder weights, from the Hugging Face hub or a local file."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ _TIMM_NAMES = {
 
 def create_encoder(config: ModelConfig, in_channels: int) -> Any:
     """The feature pyramid of the timm model `config.encoder`. timm adapts it to other channel counts."""
+    # timm would warn that the weights of ImageNet's classifier go unused.
+    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
     name = str(config.encoder)
     create = partial(_timm_model, name, in_chans=in_channels, features_only=True)
     try:

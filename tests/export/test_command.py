@@ -83,6 +83,9 @@ def test_weights_rebuild_the_model(cli, run):
         ("--out notes.txt/a.onnx", "Cannot write"),
         ("--size 0x5", "360x480"),
         ("--size big", "360x480"),
+        ("--int8", "Put the data back"),
+        ("--int8 --format pt2", "--int8 is for ONNX files"),
+        ("--output mask --out a.pt2", "--output mask is for ONNX files"),
         ("--size 64 --format safetensors", "Leave out --size"),
     ],
 )

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import timm
@@ -16,11 +18,12 @@ from segcli import onnx_file
 from segcli.errors import UserError
 from segcli.export import onnx_format, pt2_format, weights_format
 from segcli.export.comparison import logit_error
+from segcli.export.onnx_edits import end_in_mask
 from segcli.export.whole_image import WholeImage
 from tests.export.helpers import noise, save_checkpoint
 
 # Tracing an open size is slow, and each further level slows it more than the last. So each case joins
-# several options and has few levels, and the two deep models are exported whole at one odd size.
+# several options and has few levels, and the deep models are exported whole at one odd size.
 CASES = {
     "pyramid": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
     "basic": ("model=basic model.widths=[6]", {}),
@@ -42,9 +45,10 @@ CASES = {
         {"channels": 1},
     ),
     "resnet18": ("model=resnet18 model.widths=[4,4,4,4,4]", {}),
+    "mobile": ("model=mobile model.encoder=test_efficientnet model.widths=[4,4,4,4]", {}),
     "vgg16": ("model=vgg16 model.widths=[4,4,4,4,4] model.output_stride=4 model.lrn=true", {"channels": 7}),
 }
-FIXED_SIZES = {"resnet18": (45, 67), "vgg16": (37, 75)}
+FIXED_SIZES = {"resnet18": (45, 67), "mobile": (45, 67), "vgg16": (37, 75)}
 OPEN_CASES = [case for case in CASES if case not in FIXED_SIZES]
 SHAPES = [(1, 1, 1), (2, 2, 3), (1, 7, 1), (3, 45, 23), (1, 64, 96), (1, 330, 20)]
 FORMATS = {"onnx": onnx_format, "pt2": pt2_format, "safetensors": weights_format}
@@ -89,8 +93,28 @@ def test_onnx_graph_is_portable(exported, case):
     assert not {kind for kind in kinds if kind.startswith(("Scatter", "MaxUnpool", "BatchNorm", "LRN"))}
     assert all(len(node.output) == 1 for node in model.graph.node if node.op_type == "MaxPool")
     assert {node.domain for node in model.graph.node} == {""}
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    constants = [*model.graph.initializer, *(each.t for each in attributes if each.HasField("t"))]
+    assert all(np.isfinite(onnx.numpy_helper.to_array(constant)).all() for constant in constants)
     inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
     assert onnx.TensorProto.UINT8 not in {value.type.tensor_type.elem_type for value in inferred}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_mask_holds_the_largest_logits(exported, tmp_path, openvino, case):
+    loaded, path = exported(case, "onnx")
+    end_in_mask(copy := shutil.copyfile(path, tmp_path / "mask.onnx"))
+    onnx.checker.check_model(copy, full_check=True)
+    with_mask, with_logits = onnx_file.load(copy), onnx_file.load(path)
+    for shape in SHAPES if case in OPEN_CASES else [(1, *FIXED_SIZES[case])]:
+        image = noise(loaded.spec, *shape)
+        mask, logits = with_mask.run(image), with_logits.run(image)
+        assert (mask.dtype, mask.shape) == (torch.uint8, shape)
+        torch.testing.assert_close(logits.gather(1, mask[:, None].long())[:, 0], logits.amax(1))
+    if case in ("mobile", "pyramid"):
+        assert len(mask.unique()) > 1
+        compiled = openvino.Core().compile_model(copy, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        assert (compiled(image.numpy())["mask"] == mask.numpy()).mean() > 0.95
 
 
 def test_onnx_describes_itself(exported):
