@@ -77,6 +77,7 @@ def surface(cli, tiny_run, tiny_data, tmp_path_factory):
         "check": cli("check", "--data", tiny_data, "--json").json(),
         "info": cli("info", tiny_run, "--json").json(),
         "compare": cli("compare", tiny_run, tuned, "--json").json(),
+        "export": cli("export", tiny_run, "--out", out, "--size", 16, "--int8", "--json").json(),
         "metrics": json.loads((tiny_run / "metrics.jsonl").read_text().splitlines()[-1]),
     }
     for by_device in ("backends", "reasons"):
