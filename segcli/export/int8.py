@@ -6,8 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch import Tensor
 
 from segcli import console, onnx_file
@@ -23,6 +25,8 @@ from segcli.prediction.predictor import from_onnx
 
 SCORED_IMAGES = 200
 TOLERATED_LOSS = 0.01  # of IoU
+# To either side of zero. Without VNNI, x86 processors saturate on weights that use all 8 bits.
+WEIGHT_LEVELS = 64
 # These stay in 8 bits where all their maps already are. Converting a map only for them would not pay.
 FOLLOWERS = ("Relu", "Clip", "Add", "MaxPool", "Resize", "Slice", "Concat")
 
@@ -32,30 +36,63 @@ def quantise(path: Path, images: Iterable[Tensor]) -> None:
     onnx_file.runtime()
     from onnxruntime import quantization
 
-    feeds = ({onnx_file.INPUT: image.numpy()} for image in images)
+    feeds = [{onnx_file.INPUT: image.numpy()} for image in images]
+    model = ir.load(path, format="protobuf")
+    nodes = _quantised_nodes(model.graph)
+    with_bias = [node for node in nodes if node.op_type == "Conv" and len(node.inputs) == 3]
+    for conv, means in zip(with_bias, _input_means(model, with_bias, feeds), strict=True):
+        _round_filters(conv, means)
+    optimizer.remove_unused_nodes(model)
+    waiting = iter(feeds)
     with quietly():
         quantization.quantize_static(
+            ir.to_proto(model),
             path,
-            path,
-            SimpleNamespace(get_next=lambda: next(feeds, None)),
-            nodes_to_quantize=_quantised_nodes(ir.load(path, format="protobuf").graph),
+            SimpleNamespace(get_next=lambda: next(waiting, None)),
+            nodes_to_quantize=[node.name for node in nodes],
             activation_type=quantization.QuantType.QUInt8,
             per_channel=True,
-            # Without VNNI, x86 processors saturate on weights that use all 8 bits.
             reduce_range=True,
         )
 
 
-def _quantised_nodes(graph: ir.Graph) -> list[str | None]:
+def _input_means(model: ir.Model, convs: list[Any], feeds: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
+    """For each convolution, the mean of each channel that it reads."""
+    probed, names = ir.to_proto(model), [f"{conv.name}_mean" for conv in convs]
+    for conv, name in zip(convs, names, strict=True):
+        probed.graph.node.append(onnx.helper.make_node("GlobalAveragePool", [conv.inputs[0].name], [name]))
+        probed.graph.output.add(name=name)
+    session = onnx_file.open_session(probed.SerializeToString())
+    by_image = [session.run(names, feed) for feed in feeds] if names else []
+    return [np.mean(means, 0).ravel() for means in zip(*by_image, strict=True)]
+
+
+def _round_filters(conv: Any, means: np.ndarray) -> None:
+    """Rounds them as the quantiser will, and takes the error's mean effect out of the bias.
+
+    Maps after a ReLU are far from zero on average, so that effect is most of what rounding costs.
+    """
+    filters, bias = (value.const_value.numpy() for value in conv.inputs[1:])
+    step = np.abs(filters).max((1, 2, 3), keepdims=True).clip(min=1e-30) / WEIGHT_LEVELS
+    rounded = np.round(filters / step) * step
+    read = means.reshape(-1, filters.shape[1])  # a row for each group
+    shift = ((rounded - filters).sum((2, 3)) * read.repeat(len(filters) // len(read), 0)).sum(1)
+    for index, array in enumerate((rounded, bias - shift), start=1):
+        value = ir.Value(name=f"{conv.name}_{index}", const_value=ir.Tensor(array))
+        conv.graph.register_initializer(value)
+        conv.replace_input_with(index, value)
+
+
+def _quantised_nodes(graph: ir.Graph) -> list[ir.Node]:
     """The last enlargement stays in float, since 8 bits would be coarser there, and no faster."""
-    names, maps = [], set[ir.Value | None]()
+    nodes, maps = [], set[ir.Value | None]()
     for node in graph:
         data = node.inputs if node.op_type in ("Add", "Concat") else node.inputs[:1]
         follows = node.op_type in FOLLOWERS and maps.issuperset(data) and not enlargement(node)
         if follows or (node.op_type == "Conv" and not _quicker_in_float(node, graph.inputs[0])):
-            names.append(node.name)
+            nodes.append(node)
             maps.update(node.outputs)
-    return names
+    return nodes
 
 
 def _quicker_in_float(conv: Any, image: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 import segcli
+from segcli import onnx_file
 from segcli.data import IGNORE
 from segcli.export import int8, onnx_edits, samples
 
@@ -111,6 +112,23 @@ def test_int8_warns_of_lost_points_and_of_no_gain_in_speed():
     assert "pole (1.5" in lost and "sky" not in lost and "mean" not in lost
     (slow,) = warnings((0.9, 0.3), 0.03)
     assert "not faster" in slow
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_rounding_the_filters_does_not_shift_the_output(tmp_path, groups):
+    torch.manual_seed(0)
+    constants = {"lift": torch.rand(8, 1, 1, 1), "level": 5 + 5 * torch.rand(8), "bias": torch.zeros(8)}
+    filters = torch.randn(8, 8 // groups, 3, 3)
+    constants["filters"] = filters - filters.mean((2, 3), keepdim=True)  # Exact ones ignore the level.
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[1,1,40,40] image) => (float[1,8,38,38] y) {'
+        f"[first] x = Conv(image, lift, level) [second] y = Conv <group={groups}> (x, filters, bias)}}"
+    )
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v.numpy(), k) for k, v in constants.items())
+    onnx.save(model, path := tmp_path / "a.onnx")
+    int8.quantise(path, [image := torch.randn(1, 1, 40, 40)])
+    (y,) = onnx_file.open_session(path).run(None, {"image": image.numpy()})
+    assert np.abs(y.mean((2, 3))).max() < 0.05
 
 
 def test_calibration_sees_a_rare_class_in_a_corner():
