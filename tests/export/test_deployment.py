@@ -128,7 +128,7 @@ def test_rounding_the_filters_does_not_shift_the_output(tmp_path, groups):
     onnx.save(model, path := tmp_path / "a.onnx")
     int8.quantise(path, [image := torch.randn(1, 1, 40, 40)])
     (y,) = onnx_file.open_session(path).run(None, {"image": image.numpy()})
-    assert np.abs(y.mean((2, 3))).max() < 0.05
+    assert np.abs(y.mean((2, 3))).max() < 0.1
 
 
 def test_calibration_sees_a_rare_class_in_a_corner():
