@@ -48,7 +48,7 @@ stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = _Messages(markup=False, highlight=False, emoji=False, stderr=True)
 
 PLAIN_LINE_SECONDS = 10.0
-_COMMAND = re.compile(r"(?<!`)segcli (train|check|eval|tune|predict|export) ")
+_COMMAND = re.compile(r"(?<!`)segcli (train|check|eval|tune|suggest|audit|predict|export) ")
 _LABEL = re.compile(r" *\w+ {2,}| +|- |warning: |error: ")
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

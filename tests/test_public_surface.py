@@ -14,6 +14,7 @@ from segcli.api import Model
 from segcli.cli.app import app
 from segcli.config import Config, flatten
 from tests.conftest import TINY
+from tests.labelling.test_audit import ENCODER
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 ROOT = Path(__file__).parents[1]
@@ -74,6 +75,8 @@ def surface(cli, tiny_run, tiny_data, tmp_path_factory):
         "train": cli("train", "--data", tiny_data, "--out", run, *TINY, "train.max_steps=1", "--json").json(),
         "eval": cli("eval", tiny_run, "--objects", "--json").json(),
         "tune": cli("tune", tiny_run, *goal, "--out", tuned, "--json").json(),
+        "suggest": cli("suggest", tiny_run, black, "--json").json(),
+        "audit": cli("audit", "--data", tiny_data, "--json", *ENCODER).json(),
         "check": cli("check", "--data", tiny_data, "--json").json(),
         "info": cli("info", tiny_run, "--json").json(),
         "compare": cli("compare", tiny_run, tuned, "--json").json(),

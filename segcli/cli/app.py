@@ -6,12 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from segcli import __version__
+from segcli.cli.audit import audit
 from segcli.cli.check import check
 from segcli.cli.compare import compare
 from segcli.cli.eval import evaluate
 from segcli.cli.export import export_checkpoint
 from segcli.cli.info import info
 from segcli.cli.predict import predict
+from segcli.cli.suggest import suggest
 from segcli.cli.train import refuse_settings_as_flags, train
 from segcli.cli.tune import tune
 
@@ -33,6 +35,8 @@ app.command()(check)
 app.command("eval")(evaluate)
 app.command()(tune)
 app.command()(predict)
+app.command()(suggest)
+app.command()(audit)
 app.command()(compare)
 app.command()(info)
 app.add_typer(export, name="export")

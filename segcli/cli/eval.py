@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 # What the start of each kind of file holds when segcli wrote it.
-_SIGNATURES = {".csv": b'"image","pixels","loss"', ".html": b'<meta name="generator" content="segcli">'}
+_CSV_SIGNATURE, _REPORT_SIGNATURE = b'"image","pixels","loss"', b'<meta name="generator" content="segcli">'
 
 MatchIou = Annotated[
     float | None,
@@ -91,7 +91,8 @@ def evaluate(
     from segcli.evaluation import job
     from segcli.prediction import Options
 
-    per_image, report = _output("--per-image", per_image, ".csv"), _output("--report", report, ".html")
+    per_image = checked_output("--per-image", per_image, ".csv", _CSV_SIGNATURE)
+    report = checked_output("--report", report, ".html", _REPORT_SIGNATURE)
     options = Options(tile, flip, parse_scales(scales))
     matching = job.matching_for(objects, pixel_size, min_area, split_touching, match_iou)
     outcome = job.run(
@@ -111,7 +112,7 @@ def evaluate(
         print(json.dumps(outcome.to_json(), allow_nan=False))
 
 
-def _output(flag: str, path: Path | None, suffix: str) -> Path | None:
+def checked_output(flag: str, path: Path | None, suffix: str, signature: bytes) -> Path | None:
     """The path, checked before the work rather than after it."""
     from segcli.prediction.outputs import require_writable
 
@@ -123,7 +124,7 @@ def _output(flag: str, path: Path | None, suffix: str) -> Path | None:
         )
     path = expand_home(path)
     require_writable(path.parent)
-    if not _replaceable(path, _SIGNATURES[suffix]):
+    if not _replaceable(path, signature):
         raise UserError(f"{path} exists and is not an earlier result of {flag}. Choose another name.")
     return path
 

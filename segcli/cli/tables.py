@@ -1,6 +1,7 @@
 """Tables in the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -20,3 +21,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
             *(Text(f"{cell:,}" if isinstance(cell, int) else console.printable(str(cell))) for cell in row)
         )
     console.stdout.print(table)
+
+
+def print_ranking(images: Iterable[Mapping[str, Any]]) -> None:
+    """Two lines for each, since a table would fold a long path, which could then not be copied."""
+    for rank, row in enumerate(images, 1):
+        frame = f", frame {row['frame']}" if row.get("frame") else ""
+        console.result(f"{rank:>3}  {row['image']}{frame}\n     {row['score']:.2f}  {row['reason']}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from segcli.console import duration, printable
 from segcli.data import DataSpec
@@ -40,7 +40,9 @@ def write_report(
 ) -> None:
     """Write the page atomically. `evaluation` and `examples` are of `split`, taken at `step`."""
     rows = objects.rows() if objects else []
-    page = _template().render(
+    write_page(
+        path,
+        "report.html",
         title=title,
         model=model,
         objects=objects,
@@ -64,12 +66,16 @@ def write_report(
         settings=_grouped({**settings, "objects": asdict(objects.matching) if objects else {}}),
         **({} if evaluation is None else _confusion(evaluation)),
     )
+
+
+def write_page(path: Path, template: str, /, **values: Any) -> None:
+    page = _environment().get_template(template).render(**values)
     with atomic_write(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
 @cache
-def _template() -> Template:
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("segcli.report"),
         autoescape=True,
@@ -81,7 +87,7 @@ def _template() -> Template:
         percent=percent, percent_range=percent_range, share=_share, printable=printable, duration=duration
     )
     environment.tests["known"] = math.isfinite
-    return environment.get_template("report.html")
+    return environment
 
 
 def _share(share: float) -> str:

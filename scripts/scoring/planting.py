@@ -1,0 +1,78 @@
+"""Mistakes put into masks by a program, to see whether `segcli audit` finds them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import ndimage
+
+from segcli.data import DataSpec, Split
+from segcli.data.background import background_of
+from segcli.data.split import Example
+
+SHARE = 0.1  # of the images
+SHIFTS = (8, 24)  # pixels
+SMALLEST = 200  # pixels of a class that is swapped, or of an object that is removed
+STREET_OBJECTS = ("car", "pedestrian", "bicyclist", "sign")
+
+Plant = Callable[[np.ndarray, DataSpec, np.random.Generator], np.ndarray]
+
+
+def swapped(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np.ndarray:
+    """Any two of its classes."""
+    present = np.flatnonzero(np.bincount(mask[mask >= 0]) >= SMALLEST)
+    if len(present) < 2:
+        return mask
+    first, second = random.choice(present, 2, replace=False)
+    return np.where(mask == first, second, np.where(mask == second, first, mask)).astype(mask.dtype)
+
+
+def missing(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np.ndarray:
+    """The largest object of any class of objects takes the labels around it."""
+    background = background_of(spec)
+    for index in random.permutation(len(spec.classes)):
+        if index == background or (background is None and spec.classes[index] not in STREET_OBJECTS):
+            continue
+        objects, count = ndimage.label(mask == index, np.ones((3, 3)))
+        if count and (gone := objects == np.bincount(objects[objects > 0]).argmax()).sum() >= SMALLEST:
+            outside = (mask >= 0) & (mask != index)
+            if background is not None and gone.mean() > 0.05:  # A leaf, and not just its spots, is forgotten.
+                outside = mask == background
+            nearest = ndimage.distance_transform_edt(~outside, return_distances=False, return_indices=True)
+            return np.where(gone, mask[tuple(nearest)], mask)
+    return mask
+
+
+def shifted(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np.ndarray:
+    angle, length = random.uniform(0, 2 * np.pi), random.uniform(*SHIFTS)
+    return ndimage.shift(mask, (length * np.sin(angle), length * np.cos(angle)), order=0, mode="nearest")
+
+
+def flipped(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np.ndarray:
+    return np.flip(mask, random.integers(2)).copy()
+
+
+PLANTS: tuple[Plant, ...] = (swapped, missing, shifted, flipped)
+
+
+@dataclass(frozen=True)
+class Relabelled:
+    example: Example
+    mask: np.ndarray
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        return self.example.arrays(spec)[0], self.mask
+
+
+def with_mistakes(split: Split, seed: int) -> tuple[Split, dict[int, str]]:
+    """The split with each kind of mistake in turn, and the kind by each image's index."""
+    random, planted = np.random.default_rng(seed), dict[int, str]()
+    examples, class_pixels = list(split.examples), split.class_pixels.copy()
+    for index in map(int, random.permutation(len(split))):
+        if len(planted) == round(SHARE * len(split)):
+            break
+        plant, mask = PLANTS[len(planted) % len(PLANTS)], examples[index].arrays(split.spec)[1]
+        if ((wrong := plant(mask, split.spec, random)) != mask).any():
+            planted[index], examples[index] = plant.__name__, Relabelled(examples[index], wrong)
+            class_pixels[index] = np.bincount(wrong[wrong >= 0], minlength=len(split.spec.classes))
+    return replace(split, examples=examples, class_pixels=class_pixels), planted

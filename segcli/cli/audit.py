@@ -1,0 +1,47 @@
+"""`segcli audit`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from segcli import console
+from segcli.cli.eval import checked_output
+from segcli.cli.tables import print_ranking
+from segcli.files import expand_home
+
+_FEWEST_ROWS, _MOST_ROWS = 3, 20
+_SIGNATURE = b'<meta name="generator" content="segcli audit">'
+
+
+def audit(
+    data: Annotated[Path, typer.Option(metavar="DIR", help="The labelled folder.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="data.*, model.* or device.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Show each label beside what was expected.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every image.")] = False,
+) -> None:
+    """Find wrong labels: swapped classes, missing objects, and shifted or flipped masks."""
+    console.starting()
+    from segcli.data.notes import counted
+    from segcli.labelling.audit import SUSPECT, audit_folder
+    from segcli.labelling.audit_report import write_audit_report
+
+    report = checked_output("--report", report, ".html", _SIGNATURE)
+    result = audit_folder(expand_home(data), overrides or [])
+    if report is not None:
+        write_audit_report(report, result, str(data))
+        console.note(f"Wrote {report}")
+    if as_json:
+        print(json.dumps(result.to_json(), indent=2))
+        return
+    console.result(
+        f"Worth a look, with a score of {SUSPECT} or more: {result.suspects:,} of "
+        f"{counted(len(result.ranked), 'image')}. The highest:\n"
+    )
+    print_ranking(result.to_json()["images"][: min(max(result.suspects, _FEWEST_ROWS), _MOST_ROWS)])
+    console.result("\n--json lists all" + ", and --report FILE.html shows their labels" * (not report) + ".")

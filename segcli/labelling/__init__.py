@@ -1,0 +1,1 @@
+"""Where a person's time is best spent: which images to label next, and which labels to look at again."""

@@ -1,0 +1,81 @@
+"""What `segcli audit` does: holds each image's labels against what the other images teach."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from segcli import console, hub
+from segcli.config import compose
+from segcli.data import Split, open_dataset
+from segcli.data.notes import counted
+from segcli.errors import UserError
+from segcli.labelling.expectations import Expectations
+from segcli.labelling.features import pretrained_model
+from segcli.labelling.mistakes import Judge, Mistake
+from segcli.models.base import SegNet
+
+FEWEST_IMAGES = 5
+SUSPECT = 0.1  # the score from which an image is worth a look
+SETTINGS = ("data", "model", "device")
+
+
+@dataclass(frozen=True)
+class Audit:
+    expectations: Expectations
+    ranked: list[tuple[int, Mistake]]
+    """Each image's index and its likeliest mistake, the most urgent first."""
+
+    @property
+    def suspects(self) -> int:
+        return sum(mistake.score >= SUSPECT for _, mistake in self.ranked)
+
+    def to_json(self) -> dict[str, Any]:
+        names = self.expectations.split.names
+        images = [
+            {"image": names[index], **mistake._asdict(), "score": round(mistake.score, 4)}
+            for index, mistake in self.ranked
+        ]
+        return {"images": images, "suspects": self.suspects}
+
+
+def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
+    config = compose(["model=dinov2", *overrides], data_dir=data)
+    for override in overrides:
+        if override.lstrip("+").partition("=")[0].partition(".")[0] not in SETTINGS:
+            raise UserError(f"{override} has no effect on audit, which takes data.*, model.* and device.")
+    hub.check_early(config.model)
+    # All splits are audited together, so none is drawn.
+    dataset = open_dataset(replace(config.data, cache_mb=0, val_share=0, fold=None))
+    for guess in dataset.guesses:
+        console.note(guess)
+    for warning in dataset.warnings:
+        console.warn(warning)
+    labelled = int(dataset.everything.class_pixels.any(1).sum())
+    if labelled < FEWEST_IMAGES:
+        raise UserError(
+            f"{data} has {counted(labelled, 'labelled image')}, too few to check each against the others. "
+            f"Label at least {FEWEST_IMAGES}, or look at them with `segcli check --preview FILE`."
+        )
+    return audit(dataset.everything, pretrained_model(config, dataset.everything))
+
+
+def audit(split: Split, model: SegNet) -> Audit:
+    expectations, judge = Expectations(split, model), Judge(split)
+    found: dict[int, Mistake] = {}
+
+    def compare(indices: Sequence[int], label: str) -> None:
+        with console.progress(label, len(indices)) as bar:
+            for index in indices:
+                found[index] = judge.likeliest(expectations.of(index))
+                bar.advance()
+
+    expectations.learn()
+    compare(expectations.teachers, "First comparison")
+    # A few wrong masks can outweigh all true examples of a small class, so the worst do not teach again.
+    worst = sorted(found, key=lambda index: -found[index].score)[: len(found) // 4]
+    if wrong := {index for index in worst if found[index].score >= SUSPECT}:
+        expectations.learn(without=wrong)
+        found.clear()
+    compare([index for index in range(len(split)) if index not in found], "Comparing")
+    return Audit(expectations, sorted(found.items(), key=lambda item: (-item[1].score, item[0])))
