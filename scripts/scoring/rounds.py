@@ -78,7 +78,7 @@ class Simulation:
             [self.thumbnails[index] for index in labelled],
             self.pool.spec.classes,
         )
-        return [left[choice.index] for choice in islice(chooser, count)]
+        return [left[choice.image] for choice in islice(chooser, count)]
 
     def _mean_iou(self, probe: Probe, offsets: Tensor) -> float:
         confusion = torch.zeros(self.classes**2)

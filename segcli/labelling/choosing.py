@@ -36,7 +36,7 @@ class Doubts(NamedTuple):
 
 
 class Choice(NamedTuple):
-    index: int
+    image: int  # its place among the doubts
     score: float
     reason: str
 

@@ -107,7 +107,7 @@ class Judge:
                 given = int(np.bincount(labels[rows, columns]).argmax())
                 edges = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
                 left, top, right, bottom = (round(edge * self.pixels_per_step) for edge in edges)
-                kind, what = self._describe(given, index)
+                kind, what = self._describe(given, int(index))
                 where = f"around x={(left + right) // 2}, y={(top + bottom) // 2}"
                 yield Mistake(score, kind, f"{what}, {where}", (left, top, right, bottom))
 

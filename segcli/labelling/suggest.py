@@ -70,7 +70,7 @@ def suggest(
     choices = list(islice(chooser, count))
     result.candidates = len(places)
     result.near_duplicates += chooser.passed_over
-    chosen = [places[choice.index] for choice in choices]
+    chosen = [places[choice.image] for choice in choices]
     copies = hand_over(segmenter, chosen, out) if out else {}
     result.images = [
         {

@@ -31,7 +31,7 @@ def picture(seed):
 def test_a_little_doubt_about_a_rare_class_outweighs_more_about_a_common_one():
     pool = [doubts(), doubts(car=60), doubts(dog=10), doubts(car=20)]
     choices = list(Chooser(pool, [""] * 4, [], NAMES))
-    assert [choice.index for choice in choices] == [2, 1, 3, 0]
+    assert [choice.image for choice in choices] == [2, 1, 3, 0]
     assert "the rare class dog and road" in choices[0].reason and "rare" not in choices[1].reason
     assert [choice.score for choice in choices] == sorted((choice.score for choice in choices), reverse=True)
 
@@ -39,14 +39,14 @@ def test_a_little_doubt_about_a_rare_class_outweighs_more_about_a_common_one():
 def test_a_class_that_is_covered_gives_way_to_another():
     pool = [doubts(dog=50, sure_car=0)] * 3 + [doubts(car=45, sure_car=0)] * 3
     first, second = islice(Chooser(pool, [""] * 6, [], NAMES), 2)
-    assert first.index // 3 != second.index // 3
+    assert first.image // 3 != second.image // 3
 
 
 def test_near_duplicates_are_passed_over_but_a_slow_video_is_not_one_image():
     angles = np.linspace(0, np.pi / 2, 20)
     video = [thumbnail(np.cos(angle) * picture(0) + np.sin(angle) * picture(1)) for angle in angles]
     chooser = Chooser([doubts(car=9)] * 20, video, video[:1], NAMES)
-    chosen = sorted(choice.index for choice in chooser)
+    chosen = sorted(choice.image for choice in chooser)
     assert len(chosen) >= 2 and np.diff([0, *chosen]).min() > 2 and chooser.passed_over == 20 - len(chosen)
 
 
