@@ -40,7 +40,7 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
         run = run_folder(row.name, seed, out)
         shutil.rmtree(run, ignore_errors=True)
         if data_set.strokes:
-            folder = _in_strokes(dataset.splits["train"], out / f"{row.data} drawn")
+            folder = _in_strokes(dataset.splits["train"], out / f"{row.data} drawn", data_set.strokes)
             settings += ["data.partial=true", "data.ignore=auto"]
         settings += [f"--teacher={run_folder(row.teacher, 0, out)}"] if row.teacher else []
         settings += [f"--unlabelled={data / data_set.folder / 'train'}"] * row.unlabelled
@@ -91,12 +91,15 @@ def _thinned(camvid: Path, every: int, target: Path) -> Path:
     return target
 
 
-def _in_strokes(split: Split, target: Path) -> Path:
+def _in_strokes(split: Split, target: Path, per_class: int) -> Path:
     shutil.rmtree(target, ignore_errors=True)
     random = np.random.default_rng(0)
     for index, name in enumerate(split.names):
         image, mask = split.load(index)
-        pictures = {"images": image.permute(1, 2, 0).numpy(), "masks": draw_strokes(mask.numpy(), random)}
+        pictures = {
+            "images": image.permute(1, 2, 0).numpy(),
+            "masks": draw_strokes(mask.numpy(), random, per_class),
+        }
         for kind, pixels in pictures.items():
             (target / kind).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(target / kind / f"{Path(name).stem}.png")

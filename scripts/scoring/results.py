@@ -15,7 +15,7 @@ class DataSet:
     settings: list[str] = field(default_factory=list)
     every: int = 1  # Above 1, only every such training image is kept, and no validation split.
     objects: str | None = None  # the class whose object F1 is scored too
-    strokes: bool = False  # whether those images' masks are replaced by simulated strokes
+    strokes: int = 0  # Above 0, so many simulated strokes on each class replace each training mask.
 
 
 @dataclass(frozen=True)

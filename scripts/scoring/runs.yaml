@@ -2,7 +2,8 @@
 sets:
   CamVid: {folder: camvid, settings: [data=camvid]}
   CamVid-10: {folder: camvid, every: 37, settings: [data=camvid, data.val_share=0]}
-  CamVid-10-strokes: {folder: camvid, every: 37, strokes: true, settings: [data=camvid, data.val_share=0]}
+  CamVid-10-2-strokes: {folder: camvid, every: 37, strokes: 2, settings: [data=camvid, data.val_share=0]}
+  CamVid-10-3-strokes: {folder: camvid, every: 37, strokes: 3, settings: [data=camvid, data.val_share=0]}
   leaves: {folder: leaves}
   pores: {folder: pores, objects: defect}
   membrane: {folder: membrane}
@@ -23,7 +24,8 @@ runs:
   - {data: CamVid-10, model: dinov2, time: 6m}
   - {data: CamVid-10, model: dinov2, time: 6m, unlabelled: true}
   - {data: CamVid-10, model: mobile, time: 10m, teacher: CamVid-10 dinov2 6m, unlabelled: true}
-  - {data: CamVid-10-strokes, model: dinov2, time: 6m}
+  - {data: CamVid-10-2-strokes, model: dinov2, time: 6m}
+  - {data: CamVid-10-3-strokes, model: dinov2, time: 6m}
   - {data: leaves, model: dinov2, time: 4m}
   - {data: leaves, model: resnet18, time: 4m}
   - {data: pores, model: dinov2, time: 4m}

@@ -5,10 +5,9 @@ from scipy import ndimage
 
 WIDTH, LENGTH = 3, 50  # pixels
 LARGEST_MARGIN, SMALLEST_REGION = 6, 100
-PER_CLASS = 2
 
 
-def draw_strokes(mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def draw_strokes(mask: np.ndarray, random: np.random.Generator, per_class: int = 2) -> np.ndarray:
     """A mask of strokes, in which 0 is unknown and class i is i + 1. Negative labels get no stroke."""
     strokes = np.zeros(mask.shape, np.uint8)
     for label in np.unique(mask[mask >= 0]):
@@ -16,7 +15,7 @@ def draw_strokes(mask: np.ndarray, random: np.random.Generator) -> np.ndarray:
             continue
         depth = ndimage.distance_transform_edt(region)
         inside = depth >= min(LARGEST_MARGIN, depth.max() / 2)
-        for _ in range(PER_CLASS):
+        for _ in range(per_class):
             line = ndimage.maximum_filter(_walk(inside, random), WIDTH)
             strokes[line & region] = label + 1
     return strokes

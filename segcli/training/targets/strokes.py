@@ -29,6 +29,7 @@ RATE, DROPOUT = 1e-3, 0.4  # Strokes touch few patches, which the usual probe wo
 SHARE_CORRECTION = 2.0
 DISTANCES = (1, 2, 4, 8)  # to the neighbours that are averaged, in the probe's steps
 ROUNDS, COLOUR_TOLERANCE = 20, 0.1
+LEAST_PROBABILITY = 0.6
 
 
 class Samples(NamedTuple):
@@ -62,14 +63,15 @@ class Spreader:
         return cls(model, probe, SHARE_CORRECTION * probe.offsets(shares))
 
     def spread(self, image: Tensor, mask: Tensor) -> Tensor:
-        """A label for every pixel. The strokes stay as they are."""
+        """A label for every pixel that it is fairly sure of. The strokes stay as they are."""
         strokes = stepped(mask)
         labels = torch.empty_like(mask)
         for tile in tiles_of(image, self.model):
             probabilities = (self.probe.logits(tile) + self.offsets).softmax(-1)
             colours = tile.colours[..., : len(image)]
             smooth = _smoothed(probabilities, colours, strokes[tile.region])
-            found = F.interpolate(smooth[None], scale_factor=STEP, mode="bilinear")[0].max(0).indices
+            top, found = F.interpolate(smooth[None], scale_factor=STEP, mode="bilinear")[0].max(0)
+            found[top < LEAST_PROBABILITY] = IGNORE
             part = labels[tuple(slice(STEP * side.start, STEP * side.stop) for side in tile.region)]
             part.copy_(found[: part.shape[0], : part.shape[1]])
         return torch.where(mask == IGNORE, labels, mask)
