@@ -65,8 +65,8 @@ def enlargement(node: ir.Node) -> int | None:
     alignment = [node.attributes.get_string(name) for name in ("mode", "coordinate_transformation_mode")]
     if node.op_type != "Resize" or alignment != ["linear", "asymmetric"]:
         return None
-    scales = node.inputs[2] and ir.convenience.get_const_tensor(node.inputs[2])
-    return None if scales is None else int(scales.numpy()[-1])
+    scales = _constant(node.inputs[2])
+    return None if scales is None else int(scales[-1])
 
 
 def _classes_between(add: Callable[..., ir.Value], logits: ir.Value, stride: int) -> ir.Value:
@@ -101,7 +101,12 @@ def _cut_axes(node: ir.Node) -> list[int] | None:
     """The axes of a Slice without steps."""
     if node.op_type != "Slice" or len(node.inputs) < 4:
         return None
-    axes, *steps = (value and ir.convenience.get_const_tensor(value) for value in node.inputs[3:])
-    if axes is None or any(step is None or (step.numpy() != 1).any() for step in steps):
+    axes, *steps = map(_constant, node.inputs[3:])
+    if axes is None or any(step is None or (step != 1).any() for step in steps):
         return None
-    return axes.numpy().tolist()
+    return axes.tolist()
+
+
+def _constant(value: ir.Value | None) -> np.ndarray | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
