@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shapely.geometry
+from scipy import ndimage
 
+import segcli
 from tests.conftest import TINY
 from tests.data.helpers import save
+from tests.labelling.test_audit import ENCODER
 from tests.objects.helpers import disc, placed, rows
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,14 +33,14 @@ def scene(seed):
 def follow(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(page):
+    def run(page, steps=80):
         blocks = re.findall(
             r"^```sh\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
         )
         for line in "".join(blocks).splitlines():
             program, command, *arguments = shlex.split(line, comments=True)
-            quick = [*TINY, "train.max_steps=80", "train.lr=0.01"] if command == "train" else []
-            done = cli(command, *arguments, *quick)
+            quick = {"train": [*TINY, f"train.max_steps={steps}", "train.lr=0.01"], "audit": ENCODER}
+            done = cli(command, *arguments, *quick.get(command, []))
             assert (program, done.code) == ("segcli", 0), f"{line}\n{done.err}"
 
     return run
@@ -89,3 +92,26 @@ def test_mapping(follow):
     found = json.loads(Path("results/geojson/scene.geojson").read_text())["features"]
     frame = shapely.box(500_000, 4_000_000 - 48, 500_048, 4_000_000)
     assert [frame.contains(shapely.geometry.shape(feature["geometry"])) for feature in found] == [True] * 3
+
+
+def test_from_strokes_to_a_small_model(follow):
+    for number in range(26):
+        image, mask = scene(number)
+        # Turned, so that they are no near-duplicates of each other.
+        image, mask = (np.roll(np.rot90(each, number), 5 * (number // 4), 1) for each in (image, mask))
+        save(Path(f"photos/{number}.png"), image)
+        if number < 6:
+            row = int(ndimage.distance_transform_edt(mask).argmax()) // 48
+            shapes = [
+                {"label": ("background", "disc")[mask[row, x]], "shape_type": "point", "points": [[x, row]]}
+                for x in range(48)
+                if np.ptp(mask[row, max(x - 4, 0) : x + 5]) == 0
+            ]
+            save(Path(f"data/{number}.png"), image)
+            size = {"imageHeight": 48, "imageWidth": 48}
+            save(Path(f"data/{number}.json"), {"imagePath": f"{number}.png", "shapes": shapes, **size})
+    follow("how-to/afternoon.md", steps=40)
+    assert len(list(Path("data/round2").glob("*.json"))) == 15
+    image, mask = scene(99)
+    found = segcli.load("runs/small/model-int8-mask.onnx").predict(image)
+    assert found[mask == 1].mean() > 0.8 > 0.2 > found[mask == 0].mean()
