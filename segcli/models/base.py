@@ -100,6 +100,10 @@ class SegNet(nn.Module):
         """The parameters that published weights fill, each with its share of the encoder's learning rate."""
         return dict.fromkeys(self.encoder.parameters(), 1.0)
 
+    def tuned_by_muon(self) -> set[Tensor]:
+        """The encoder's filters that learn faster by Muon than by AdamW, although they may be pretrained."""
+        return set()
+
     def class_tensors(self) -> set[str]:
         """The keys of the state whose first axis runs over the classes."""
         layers = ((name, layer) for name, layer in self.named_modules() if isinstance(layer, Classifier))

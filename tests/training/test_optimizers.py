@@ -54,6 +54,16 @@ def test_muon_takes_the_narrow_new_filters_and_adamw_the_rest(pretrained, for_mu
     assert adamw == set(model.parameters()) - muon
 
 
+def test_muon_tunes_the_dense_filters_of_mobiles_encoder_at_the_encoders_rate():
+    model = models.build("mobile", 2, pretrained=False)
+    config = compose(["train.weight_decay=0"]).train
+    _, muon = make_optimizers(Supervised(model, deep=False), config, pretrained=True, fused=False)
+    shares = {parameter: group["share"] for group in muon.param_groups for parameter in group["params"]}
+    block = model.encoder.stage4[0]
+    assert shares[block.pw_exp.conv.weight] == config.encoder_lr
+    assert block.dw_mid.conv.weight not in shares
+
+
 def test_under_a_loss_scaler_muon_skips_an_overflow_without_reading_it_back(monkeypatch):
     torch.manual_seed(0)
     plain = torch.randn(4, 9, requires_grad=True)

@@ -70,6 +70,10 @@ class Mobile(SegNet):
         set_gains(self.narrow, 2)
         start_as_blur(self.decoder)
 
+    def tuned_by_muon(self) -> set[Tensor]:
+        layers = self.encoder.modules()
+        return {layer.weight for layer in layers if isinstance(layer, nn.Conv2d) and layer.groups == 1}
+
     def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
         maps = {1: self.normalize(image)}
         for stride, part in zip(STRIDES, self.encoder, strict=True):

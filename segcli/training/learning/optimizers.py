@@ -40,7 +40,8 @@ def make_optimizers(
             for parameter in trained:
                 sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return [sgd]
-    filters = _narrow_filters(network) - set(slow) if config.optimizer == "muon" else set()
+    suited = network.model.tuned_by_muon() | (_narrow_filters(network) - set(slow))
+    filters = suited if config.optimizer == "muon" else set()
     for_muon = [parameter for parameter in trained if parameter in filters]
     others = [parameter for parameter in trained if parameter not in filters]
     adamw = torch.optim.AdamW(grouped(others), betas=(config.momentum, 0.999), fused=fused)
