@@ -111,8 +111,17 @@ def train(
         stopped_by = interruption.signal
         if os.environ.get("RANK", "0") == "0":
             console.note(str(interruption))
+            if as_json:
+                _print_problem(str(interruption))
+    else:
+        if as_json and stopped_by and (multirun or folds is not None):
+            _print_problem("Stopped before the last run had finished. Continue with --resume.")
     if stopped_by:
         raise typer.Exit(exit_status(stopped_by))
+
+
+def _print_problem(problem: str) -> None:
+    print(json.dumps({"problems": [problem]}))
 
 
 def refuse_settings_as_flags(words: Sequence[str]) -> None:
@@ -169,7 +178,12 @@ def _train_once(request: "Request", started: float, as_json: bool) -> int:
     from segcli.training.processes.cluster import join
 
     with join() as cluster:
-        outcome = job.train(request, started, cluster)
+        try:
+            outcome = job.train(request, started, cluster)
+        except (UserError, JobError) as error:
+            if as_json and cluster.size > 1 and cluster.leads:  # `join` exits before `main` could say so.
+                _print_problem(str(error))
+            raise
         if cluster.leads and outcome.stopped_by:
             _show_how_to_resume(outcome)
         if cluster.leads and as_json:
@@ -182,9 +196,13 @@ def _train_once(request: "Request", started: float, as_json: bool) -> int:
 def _sweep(request: "Request", as_json: bool) -> int:
     from segcli.training.planning.sweep import combinations
 
-    return _train_each(
-        request, combinations(request.overrides), "sweep", ["-m"], lambda _, runs: compare(runs, as_json)
-    )
+    choices = combinations(request.overrides)
+
+    def sum_up(_: Path, runs: list[Path]) -> None:
+        if not as_json or len(runs) == len(choices):  # Or the failure is the one JSON document.
+            compare(runs, as_json)
+
+    return _train_each(request, choices, "sweep", ["-m"], sum_up)
 
 
 def _cross_validate(request: "Request", folds: int, as_json: bool) -> int:

@@ -242,6 +242,11 @@ def _assemble(
             rules = rules_for(census, table, config, spec, notes)
     if config.partial:
         warn_of_full_masks(census, len(class_names), notes)
+    elif init is not None and init.partial:
+        notes.warnings.append(
+            "The model of --init learnt from strokes, but these labels are read as full masks. "
+            "If any are strokes, set data.partial=true again."
+        )
     counts = _count_classes(census.masks, rules, len(class_names))
     uncorrected = {i for i, item in enumerate(items) if item.mask.untouched and config.predictions != "trust"}
     all_uncorrected = len(uncorrected) == len(items)

@@ -8,7 +8,7 @@ import numpy as np
 
 from segcli.data.decoding import Decoding
 from segcli.data.notes import Notes
-from segcli.data.scan import Scanned, image_facts, mask_facts
+from segcli.data.scan import ImageFacts, Scanned, image_facts, mask_facts
 from segcli.data.sources import FilePair
 from segcli.data.spec import DataSpec
 
@@ -20,8 +20,8 @@ Window = tuple[slice, slice]
 class Scene:
     """Decodes the files once for all of their blocks."""
 
-    def __init__(self, pair: FilePair) -> None:
-        self.pair = pair
+    def __init__(self, pair: FilePair, image: ImageFacts) -> None:
+        self.pair, self.image = pair, image
         self._decoded: tuple[DataSpec, tuple[np.ndarray, np.ndarray]] | None = None
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +30,7 @@ class Scene:
         return self._decoded[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scene, (self.pair,)
+        return Scene, (self.pair, self.image)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def cut_lone_scene(items: list[Scanned], how: Decoding, notes: Notes) -> list[Sc
     if len(pool) > 1 or len(windows) < 2 or not isinstance(pair, FilePair):
         return items
     picture = pair.picture(how)
-    mask, scene = pair.mask(picture, how), Scene(pair)
+    mask, scene = pair.mask(picture, how), Scene(pair, item.image)
     stem, _, suffix = item.name.rpartition(".")
     blocks = []
     for window in windows:

@@ -119,7 +119,7 @@ def train_and_recalibrate(arguments, hooks):
 
 def train_on_own_copy(arguments, root):
     """As on a machine that has `root` at the data's path."""
-    with mock.patch(DATA_SCAN, lambda config, spec: open_dataset(replace(config, root=str(root)), spec)):
+    with mock.patch(DATA_SCAN, lambda config, *specs: open_dataset(replace(config, root=str(root)), *specs)):
         run_hooked(arguments, ())
 
 

@@ -1,6 +1,7 @@
 """Training on masks that a teacher fills, or that are spread from strokes."""
 
 import itertools
+import json
 import shutil
 from dataclasses import replace
 
@@ -15,9 +16,14 @@ from scripts.scoring.strokes import draw_strokes
 from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import IGNORE, open_dataset, shapes
+from segcli.errors import JobError
+from segcli.models.vit import WINDOW
 from segcli.prediction import Network, Segmenter
+from segcli.training import job
+from segcli.training.features.probe import stepped, tiles_of
 from segcli.training.loop import Loop
 from segcli.training.processes import sharing
+from segcli.training.processes.stopping import Interrupted
 from segcli.training.targets.teacher import SHARPNESS, Teacher
 from segcli.training.targets.unlabelled import open_pool
 from tests.conftest import TINY
@@ -164,6 +170,29 @@ def test_no_validation_or_test_image_gets_in(tiny_data, pool):
     assert open_pool(pool, dataset).split.names == [f"{number}.png" for number in range(6)]
 
 
+def test_a_copy_of_a_lone_scene_does_not_get_in(pool, tmp_path):
+    image, mask = shapes.draw(0, 512)
+    save(tmp_path / "data/images/scene.png", image)
+    save(tmp_path / "data/masks/scene.png", mask.astype(np.uint8))
+    save(pool / "scene.png", image)
+    dataset = open_dataset(compose(data_dir=tmp_path / "data").data)
+    assert "val" in dataset.splits and "scene.png" not in open_pool(pool, dataset).split.names
+
+
+def test_predictions_are_no_unlabelled_images(cli, tiny_run, tiny_data, pool):
+    assert cli("predict", tiny_run, pool, "--out", pool / "out", "--overlays", "--confidence").code == 0
+    found = open_pool(pool, open_dataset(compose(data_dir=tiny_data).data))
+    assert len(found.split) == 6 and "written by predict: 18 files" in found.notes[0]
+
+
+def test_a_later_round_is_reminded_of_strokes(tiny_data):
+    config = compose(data_dir=tiny_data).data
+    spec = open_dataset(config).spec
+    for partial in (False, True):
+        warnings = open_dataset(config, init=replace(spec, partial=partial)).warnings
+        assert any("learnt from strokes" in warning for warning in warnings) == partial
+
+
 def test_strokes_are_spread_and_stay_as_drawn(cli, tiny_dinov2, tmp_path, trained_on):
     random, truths = np.random.default_rng(0), {}
     for number in range(4):
@@ -189,6 +218,34 @@ def test_strokes_are_spread_and_stay_as_drawn(cli, tiny_dinov2, tmp_path, traine
         assert (drawn[name] == IGNORE).float().mean() > 0.7
         assert (spread[name].numpy() == truth).mean() > 0.95
         assert torch.equal(spread[name][drawn[name] != IGNORE], drawn[name][drawn[name] != IGNORE])
+
+
+@pytest.mark.parametrize("beyond", [1, 2, 61, 701])
+def test_the_probe_s_tiles_cover_a_large_image(tiny_dinov2, beyond):
+    model = checkpoint.build_model(compose(tiny_dinov2), spec_of(), pretrained=False).eval()
+    image = torch.zeros(3, 17, WINDOW * model.feature_stride + beyond, dtype=torch.uint8)
+    covered = torch.zeros_like(stepped(image[0].short()))
+    for tile in tiles_of(image, model):
+        covered[tile.region] = torch.ones_like(tile.colours[..., 0])
+    assert covered.all()
+
+
+def test_json_is_one_document_when_runs_fail_or_stop(train, monkeypatch):
+    run = job.train
+
+    def failing_with(error):
+        def second_fails(request, *others):
+            if "seed=2" in request.overrides:
+                raise error
+            return run(request, *others)
+
+        monkeypatch.setattr(job, "train", second_fails)
+
+    cases = [(JobError("full"), 1, "-m", "seed=1,2"), (Interrupted(2, "stopped"), 130, "-m", "seed=2,3")]
+    for number, (error, code, *words) in enumerate([*cases, (Interrupted(2, "stopped"), 130, "seed=2")]):
+        failing_with(error)
+        printed = train(*words, "train.max_steps=1", "--json", name=f"run{number}", code=code).out
+        assert json.loads(printed)["problems"]
 
 
 def test_a_teacher_for_another_bit_depth_is_refused(train, tiny_run, tmp_path):

@@ -3,6 +3,7 @@
 It fits in seconds, so it serves where a whole model would take too long: to spread strokes, and to audit.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -50,10 +51,10 @@ def tiles_of(image: Tensor, model: SegNet) -> Iterator[Tile]:
         part = image[None, :, rows, columns].to(device)
         with torch.no_grad():
             tokens = (model.feature_cache or model.encoder)(model.encoder_input(part))[0]
-        # A tile that starts between two steps is out by a pixel, and must not reach past the image.
+        # A tile that starts between two steps is out by a pixel. Rounding up keeps the last step covered.
         pixels = model.normalize(part)[:, :, ::STEP, ::STEP].cpu()
         around = [pixels - _box_mean(pixels, width) for width in SURROUNDINGS]
-        top, left = rows.start // STEP, columns.start // STEP
+        top, left = (math.ceil(each.start / STEP) for each in (rows, columns))
         yield Tile(
             (slice(top, top + pixels.shape[2]), slice(left, left + pixels.shape[3])),
             tokens.permute(1, 2, 0).cpu(),

@@ -17,6 +17,7 @@ from segcli.data.scenes import Block
 from segcli.data.sources import FilePair
 from segcli.data.split import MemoryBudget
 from segcli.errors import UserError
+from segcli.prediction.destination import Destination, is_predicted_mask
 from segcli.prediction.inputs import images_in, read_input
 
 HELD_OUT = ("val", "test")
@@ -52,6 +53,9 @@ def open_pool(folder: Path, dataset: Dataset) -> Pool:
         "in a validation or test folder": [name for name in found if split_of(parents[name]) in HELD_OUT],
     }
     unread = set().union(*left_out.values())
+    results = {name for name in found.keys() - unread if _is_result(found[name])}
+    left_out["written by predict"] = sorted(results)
+    unread |= results
     images = _scanned(folder, [name for name in found if name not in unread], dataset.spec)
     left_out |= _copies(images, dataset)
     notes = []
@@ -68,6 +72,10 @@ def open_pool(folder: Path, dataset: Dataset) -> Pool:
     examples = [UnlabelledImage(file) for file in found.values()]
     split = Split(dataset.spec, examples, list(found), sizes, counts, counts[:, 0], MemoryBudget(0))
     return Pool(split, [images[name].digest for name in found], notes)
+
+
+def _is_result(file: Path) -> bool:
+    return is_predicted_mask(file) or Destination(file.parent.parent).holds(file)
 
 
 def _files_of(dataset: Dataset) -> set[Path]:
@@ -103,12 +111,10 @@ def _scanned(folder: Path, names: list[str], spec: DataSpec) -> dict[str, ImageF
 
 
 def _copies(images: dict[str, ImageFacts], dataset: Dataset) -> dict[str, list[str]]:
-    held_out = [
-        dataset.scanned[name].image
-        for kind in HELD_OUT
-        if kind in dataset.splits
-        for name in dataset.splits[kind].names
-    ]
+    splits = (dataset.splits[kind] for kind in HELD_OUT if kind in dataset.splits)
+    items = [dataset.scanned[name] for split in splits for name in split.names]
+    held_out = [item.image for item in items]
+    held_out += [item.example.scene.image for item in items if isinstance(item.example, Block)]
     names, digests = list(images), {image.digest for image in held_out}
     alike = {name for name in names if images[name].digest in digests}
     for group in lookalikes([image.thumbnail for image in (*images.values(), *held_out)]):
