@@ -20,6 +20,7 @@ from segcli.config import compose
 from segcli.data import Split, open_dataset
 from segcli.evaluation import evaluate
 from segcli.evaluation.objects import Matching, ObjectScores
+from segcli.training.features.cache import serve_from_cache
 from segcli.training.learning.learner import cpu_has_bfloat16
 
 PEERS = ("unet", "fpn")
@@ -47,6 +48,8 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
         peak_gb = _train([f"--data={folder}", f"--out={run}", f"model={row.model}", *settings])
         steps = checkpoint.load(run / checkpoint.LAST).step
     model = peer if row.model in PEERS else checkpoint.load(run).model
+    if row.model not in PEERS:
+        serve_from_cache(model)  # Several rows score the same images with the same encoder.
     split = "test" if "test" in dataset.splits else "val"
     images = dataset.splits[split]
     objects = ObjectScores(images, Matching())

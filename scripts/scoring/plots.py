@@ -25,7 +25,7 @@ SHOWN = (
     "CamVid resnet18 10m",
     "CamVid mini 10m loss=nll train.optimizer=adamw train.fit_biases=false",
     "CamVid basic 1h",
-    "CamVid vgg16 10m",
+    "CamVid vgg16 5m",
 )
 
 

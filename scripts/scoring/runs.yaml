@@ -12,7 +12,7 @@ runs:
   - {data: CamVid, model: resnet18, time: 10m}
   - {data: CamVid, model: mini, time: 10m, settings: [loss=nll, train.optimizer=adamw, train.fit_biases=false]}
   - {data: CamVid, model: mini, time: 10m, settings: [loss=focal, train.optimizer=adamw, train.fit_biases=false]}
-  - {data: CamVid, model: vgg16, time: 10m}
+  - {data: CamVid, model: vgg16, time: 5m}
   - {data: CamVid, model: dinov2, time: 5m}
   - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true}
   - {data: CamVid, model: mobile, time: 15m}
