@@ -269,6 +269,9 @@ def _assemble(
     if layout == "generated":
         notes.guesses.clear()
     if spec is None:
+        scored = set(indices.get("val", ())) - uncorrected
+        # An earlier validation image stays one while it waits to be corrected.
+        awaited = [i for i in uncorrected if held_out.image_key(images[i].digest) in candidates.pinned]
         _warn_of_absent_classes(class_names, counts, indices, notes)
         eight_bit = statistics.is_eight_bit(images)
         mean, std = statistics.normalisation(
@@ -291,9 +294,7 @@ def _assemble(
             line_width=config.line_width,
             band_files=finding.band_names if channels == images[0].bands else (),
             mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
-            held_out=held_out.keys_of(
-                images[i].digest for i in indices.get("val", ()) if i not in uncorrected
-            ),
+            held_out=held_out.keys_of(images[i].digest for i in (*scored, *awaited)),
             split_settings=held_out.split_settings(config),
         )
     notes.warnings[:] = dict.fromkeys(notes.warnings)

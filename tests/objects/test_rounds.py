@@ -292,3 +292,12 @@ def test_classes_keep_the_order_of_the_model(tmp_path):
     save(tmp_path / "a.png", photo())
     save(tmp_path / "a.json", {"shapes": shapes})
     assert fine_tuning(tmp_path, SPEC).spec.classes == (*NAMES, "ant")
+
+
+def test_a_run_resumes_when_a_validation_label_became_a_prediction(predict):
+    root = write_pairs(Path("data").resolve(), [stripes((0, 1, 2))] * 4)
+    next_round(predict, count=12)
+    first = read(root, classes=NAMES, predictions="trust", val_share=0.4)
+    assert any("round2" in name for name in first.splits["val"].names)
+    second = fine_tuning(root, first.spec, classes=NAMES)
+    assert read(root, second.spec, classes=NAMES).fingerprint == second.fingerprint
