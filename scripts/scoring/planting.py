@@ -49,7 +49,7 @@ def shifted(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np
 
 
 def flipped(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np.ndarray:
-    return np.flip(mask, random.integers(2)).copy()
+    return np.flip(mask, int(random.integers(2))).copy()
 
 
 PLANTS: tuple[Plant, ...] = (swapped, missing, shifted, flipped)
