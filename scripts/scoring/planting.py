@@ -7,13 +7,12 @@ import numpy as np
 from scipy import ndimage
 
 from segcli.data import DataSpec, Split
-from segcli.data.background import background_of
 from segcli.data.split import Example
 
 SHARE = 0.1  # of the images
 SHIFTS = (8, 24)  # pixels
 SMALLEST = 200  # pixels of a class that is swapped, or of an object that is removed
-STREET_OBJECTS = ("car", "pedestrian", "bicyclist", "sign")
+OBJECTS = ("car", "pedestrian", "bicyclist", "sign", "symptom", "defect")  # A whole leaf would be too easy.
 
 Plant = Callable[[np.ndarray, DataSpec, np.random.Generator], np.ndarray]
 
@@ -28,16 +27,13 @@ def swapped(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np
 
 
 def missing(mask: np.ndarray, spec: DataSpec, random: np.random.Generator) -> np.ndarray:
-    """The largest object of any class of objects takes the labels around it."""
-    background = background_of(spec)
+    """The largest object of any one class of objects takes the labels around it."""
     for index in random.permutation(len(spec.classes)):
-        if index == background or (background is None and spec.classes[index] not in STREET_OBJECTS):
+        if spec.classes[index] not in OBJECTS:
             continue
         objects, count = ndimage.label(mask == index, np.ones((3, 3)))
         if count and (gone := objects == np.bincount(objects[objects > 0]).argmax()).sum() >= SMALLEST:
             outside = (mask >= 0) & (mask != index)
-            if background is not None and gone.mean() > 0.05:  # A leaf, and not just its spots, is forgotten.
-                outside = mask == background
             nearest = ndimage.distance_transform_edt(~outside, return_distances=False, return_indices=True)
             return np.where(gone, mask[tuple(nearest)], mask)
     return mask

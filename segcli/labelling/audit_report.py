@@ -55,8 +55,8 @@ def _pictures(expectations: Expectations, index: int, mistake: Mistake) -> dict[
     expected = expected.resize((labels.shape[1], labels.shape[0]), Image.Resampling.NEAREST)
     pictures = {
         "Image": to_display(image, spec),
-        "Label": overlay(image, labels, spec, 0.6),
-        "Expected": overlay(image, expected, spec, 0.6),
+        "Label": overlay(image, labels, spec, 0.45, outline=1),
+        "Expected": overlay(image, expected, spec, 0.45, outline=1),
     }
     for picture in pictures.values() if mistake.box else ():
         for color, margin in (("black", BOX_MARGIN + 2), ("white", BOX_MARGIN)):
