@@ -1,18 +1,13 @@
 """A frozen encoder's features, shared with training and kept from one round to the next."""
 
-from torch import Tensor
-
 from segcli import checkpoint, devices
 from segcli.config import Config
 from segcli.data import Split
 from segcli.errors import UserError
 from segcli.models.base import SegNet
-from segcli.models.vit import VitEncoder
-from segcli.training.features import cache as feature_cache
-from segcli.training.learning.learner import cpu_has_bfloat16
+from segcli.training.features.cache import serve_from_cache
+from segcli.training.learning.learner import wants_bfloat16
 from segcli.training.planning import recipe
-
-CACHE_SHARE = 0.6  # More would push out what training needs, and then this command's own first images.
 
 
 def pretrained_model(config: Config, split: Split) -> SegNet:
@@ -27,18 +22,7 @@ def pretrained_model(config: Config, split: Split) -> SegNet:
 
 
 def cache_features(model: SegNet, config: Config) -> None:
-    """Serves the features as training does, so that each finds the other's. A GPU is quicker without."""
-    if model.feature_stride is None or not model.normalize.mean.is_cpu:
-        return
-    assert isinstance(model.encoder, VitEncoder)
-    if config.train.precision == "auto" and cpu_has_bfloat16():
+    """Serves the features as training does, so that each finds the other's."""
+    if wants_bfloat16(config.train, model.normalize.mean.device):
         model.prefer_bfloat16()
-    cache = feature_cache.FeatureCache(model.encoder, model.feature_stride)
-    room = CACHE_SHARE * feature_cache.CAP_BYTES
-
-    def features(images: Tensor) -> Tensor:
-        nonlocal room
-        room -= len(images) * cache.size_of(*images.shape[2:])
-        return cache(images) if room > 0 else cache.encoder(images)
-
-    model.feature_cache = features
+    serve_from_cache(model)

@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from segcli import checkpoint
 from segcli.data import IGNORE
 from segcli.training.learning import biases
 from segcli.training.learning.recalibration import fresh_statistics
 from tests.conftest import TINY
+from tests.reliability.helpers import last
 
 
 def test_the_statistics_become_the_mean_over_the_batches():
@@ -59,7 +59,7 @@ def test_a_run_ends_with_both_and_reports_what_it_saved(cli, tiny_data, tmp_path
         cli(*command, "--out", tmp_path / "without", "train.recalibrate=false", "train.fit_biases=false").code
         == 0
     )
-    saved, plain = checkpoint.load(tmp_path / "with"), checkpoint.load(tmp_path / "without").weights
+    saved, plain = last(tmp_path / "with"), last(tmp_path / "without").weights
     differing = {
         key.rsplit("norms.")[-1].lstrip("0123456789.")
         for key in plain

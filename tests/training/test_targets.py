@@ -250,6 +250,12 @@ def test_json_is_one_document_when_runs_fail_or_stop(train, monkeypatch):
         assert json.loads(printed)["problems"]
 
 
+def test_an_encoder_that_spread_the_strokes_can_still_be_tuned(train, tiny_dinov2, tmp_path):
+    settings = "data.partial=true", "data.classes=none", "train.freeze=[]", "train.max_steps=1"
+    assert "strokes spread" in train(*tiny_dinov2, *settings).err
+    assert any(key.startswith("optimizer.model.encoder.") for key in last(tmp_path / "run").training)
+
+
 def test_a_teacher_for_another_bit_depth_is_refused(train, tiny_run, tmp_path):
     saved = checkpoint.load(tiny_run)
     checkpoint.save(replace(saved, spec=replace(saved.spec, eight_bit=False)), tmp_path / "deep.safetensors")

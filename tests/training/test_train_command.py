@@ -177,7 +177,7 @@ def test_fine_tuning_keeps_the_classes_that_it_knows_by_name(cli, tiny_run, tiny
     arguments = ("--data", data, "--init", tiny_run, "train.lr=1e-20", "train.max_steps=1")
     finished = cli("train", *arguments, "--out", tmp_path / "tuned")
     assert "2 of the 5 classes" in finished.err
-    new = checkpoint.load(tmp_path / "tuned")
+    new = checkpoint.load(tmp_path / "tuned" / checkpoint.LAST)
     assert new.config.model == old.config.model
     torch.testing.assert_close(
         new.weights["classifier.weight"][[2, 1]], old.weights["classifier.weight"][1:3]

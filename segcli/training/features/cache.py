@@ -20,6 +20,7 @@ from segcli.models.base import SegNet
 from segcli.models.vit import VitEncoder
 
 CAP_BYTES = 8 * 10**9
+SERVED_SHARE = 0.6  # More would push out what training needs, and then the same job's first images.
 _FORMAT = 1  # Raise this when the same weights and input would give other features.
 _CHECKSUM_BYTES = 4
 
@@ -114,9 +115,18 @@ class FeatureCache:
 
 
 def serve_from_cache(model: SegNet) -> None:
-    """For a model on the CPU whose encoder no longer learns. One without such features stays as it is."""
-    if isinstance(model.encoder, VitEncoder) and model.feature_stride is not None:
-        model.feature_cache = FeatureCache(model.encoder, model.feature_stride)
+    """For a model whose encoder no longer learns. Off the CPU, running the encoder is quicker."""
+    if model.feature_stride is None or not model.normalize.mean.is_cpu:
+        return
+    assert isinstance(model.encoder, VitEncoder)
+    cache, room = FeatureCache(model.encoder, model.feature_stride), SERVED_SHARE * CAP_BYTES
+
+    def features(images: Tensor) -> Tensor:
+        nonlocal room
+        room -= len(images) * cache.size_of(*images.shape[2:])
+        return cache(images) if room > 0 else cache.encoder(images)
+
+    model.feature_cache = features
 
 
 def _checksum(file: Path, values: memoryview) -> bytes:

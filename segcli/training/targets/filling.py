@@ -19,6 +19,7 @@ from segcli.data.notes import counted
 from segcli.data.split import MemoryBudget
 from segcli.errors import UserError
 from segcli.prediction import evaluating
+from segcli.training.features import encoding
 from segcli.training.features.cache import serve_from_cache
 from segcli.training.learning.learner import wants_bfloat16
 from segcli.training.preparation import Setup, with_split
@@ -118,8 +119,7 @@ def _ready(setup: Setup, saved: Checkpoint) -> Teacher:
     device = setup.learner.device
     if wants_bfloat16(setup.template.config.train, device):
         saved.model.prefer_bfloat16()
-    if device.type == "cpu":
-        serve_from_cache(saved.model)
+    serve_from_cache(saved.model.to(device))
     return Teacher.on(device, saved, setup.template.spec)
 
 
@@ -144,7 +144,7 @@ def _taught(setup: Setup, split: Split, teacher: Teacher) -> Fill:
 def _spread(setup: Setup, split: Split, order: Sequence[int], seconds: float) -> tuple[Fill, list[int]]:
     """Also returns the images whose strokes there was time to learn from."""
     model, cluster, samples = setup.learner.result, setup.learner.cluster, {}
-    if setup.learner.device.type == "cpu":
+    if encoding.applies(setup.learner.model):
         serve_from_cache(model)
 
     def look(number: int) -> None:
