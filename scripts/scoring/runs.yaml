@@ -2,7 +2,6 @@
 sets:
   CamVid: {folder: camvid, settings: [data=camvid]}
   CamVid-10: {folder: camvid, every: 37, settings: [data=camvid, data.val_share=0]}
-  CamVid-10-2-strokes: {folder: camvid, every: 37, strokes: 2, settings: [data=camvid, data.val_share=0]}
   CamVid-10-3-strokes: {folder: camvid, every: 37, strokes: 3, settings: [data=camvid, data.val_share=0]}
   leaves: {folder: leaves}
   pores: {folder: pores, objects: defect}
@@ -15,7 +14,7 @@ runs:
   - {data: CamVid, model: vgg16, time: 5m}
   - {data: CamVid, model: dinov2, time: 5m}
   - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true}
-  - {data: CamVid, model: mobile, time: 15m}
+  - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true, settings: [train.crop=320]}
   - {data: CamVid, model: dinov2, time: 1h}
   - {data: CamVid, model: resnet18, time: 1h}
   - {data: CamVid, model: basic, time: 1h}
@@ -24,7 +23,6 @@ runs:
   - {data: CamVid-10, model: dinov2, time: 6m}
   - {data: CamVid-10, model: dinov2, time: 6m, unlabelled: true}
   - {data: CamVid-10, model: mobile, time: 10m, teacher: CamVid-10 dinov2 6m, unlabelled: true}
-  - {data: CamVid-10-2-strokes, model: dinov2, time: 6m}
   - {data: CamVid-10-3-strokes, model: dinov2, time: 6m}
   - {data: leaves, model: dinov2, time: 4m}
   - {data: leaves, model: resnet18, time: 4m}

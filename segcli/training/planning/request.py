@@ -145,7 +145,7 @@ def own_teacher(config: Config, out: Path) -> Request:
     shorter = replace(
         train,
         unlabelled=None,
-        time=f"{OWN_TEACHER_SHARE * train.seconds:.3f}s" if train.seconds else None,
+        time=f"{round(OWN_TEACHER_SHARE * train.seconds, 3)}s" if train.seconds else None,
         max_steps=train.max_steps and math.ceil(OWN_TEACHER_SHARE * train.max_steps),
     )
     return _Settled(out=out, resume=holds_run(out), config=replace(config, train=shorter))

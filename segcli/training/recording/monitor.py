@@ -11,6 +11,7 @@ from segcli.training.planning.schedule import Schedule
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.run_folder import RunFolder
 
+SLOW_START = 0.75  # of the time. A teacher, its answers and the features take up to two thirds by design.
 RECENT_STEPS = 40
 STEPS_BEFORE_ESTIMATE = 8
 
@@ -83,7 +84,7 @@ class Monitor:
 
     def _warn_of_slow_start(self, folder: RunFolder, progress: Progress) -> None:
         config, spent = self.schedule.config, progress.setup_seconds
-        if config.seconds and spent > config.seconds / 2 and progress.step != self.schedule.steps:
+        if config.seconds and spent > SLOW_START * config.seconds and progress.step != self.schedule.steps:
             folder.warn(
                 f"Start-up took {console.duration(spent)}, which left little of --time {config.time} for "
                 "training. To go on, use --resume with a longer --time."
