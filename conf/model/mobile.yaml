@@ -11,6 +11,7 @@ card:
   recipe:
     lr_factor: 2
     deep_supervision: 0.4
+    smallest_crop: 320  # In a smaller one, nearly all of the deepest map is border.
     # The first maps are the largest, so their backward pass costs the most and teaches the least.
     frozen_in_short_runs: [stage1, stage2]
     tuned_for_other_bands: [stage1, stage2]

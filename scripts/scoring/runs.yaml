@@ -14,7 +14,6 @@ runs:
   - {data: CamVid, model: vgg16, time: 5m}
   - {data: CamVid, model: dinov2, time: 5m}
   - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true}
-  - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true, settings: [train.crop=320]}
   - {data: CamVid, model: dinov2, time: 1h}
   - {data: CamVid, model: resnet18, time: 1h}
   - {data: CamVid, model: basic, time: 1h}

@@ -12,7 +12,7 @@ from segcli.data import DataSpec, Split
 
 PIXELS_PER_BATCH = 300_000
 CROP_SHARE = 0.55  # of a typical image's side
-CROP_LIMITS = (224, 384)
+LARGEST_CROP = 384
 BATCH_LIMITS = (4, 8)
 # How often training sees each pixel, and the fewest and most steps that this may come to.
 PASSES = 20
@@ -37,7 +37,8 @@ def crop_size(config: Config, sizes: NDArray[np.int64]) -> tuple[int, int]:
         height, width = crop if isinstance(crop, list) else (crop, crop)
     else:
         typical = np.median(sizes, axis=0)
-        side = np.clip(32 * round(CROP_SHARE * math.sqrt(typical.prod()) / 32), *CROP_LIMITS)
+        side = 32 * round(CROP_SHARE * math.sqrt(typical.prod()) / 32)
+        side = np.clip(side, config.model.card.recipe.smallest_crop, LARGEST_CROP)
         height, width = np.minimum(typical, side)
     return int(height), int(width)
 
