@@ -32,14 +32,14 @@ def main() -> None:
         parser.error("Measuring needs --data.")
     done = set() if chosen else {(result.row, result.seed) for result in read_results()}
     if options.data is not None:
-        from scripts.scoring.measure import measure, run_folder
+        from scripts.scoring.measure import measure, run_folder, train
 
         for row in chosen or rows:
             for seed in row.seeds:
                 if (row.name, seed) not in done:
                     if row.teacher and not run_folder(row.teacher, 0, options.out).exists():
                         teacher = next(each for each in rows if each.name == row.teacher)
-                        record(measure(teacher, 0, sets[teacher.data], options.data, options.out))
+                        train(teacher, 0, sets[teacher.data], options.data, options.out)
                     record(measure(row, seed, sets[row.data], options.data, options.out))
     results = read_results()
     PAGE.write_text(with_table(PAGE.read_text(encoding="utf-8"), rows, results), encoding="utf-8")

@@ -27,28 +27,16 @@ PEERS = ("unet", "fpn")
 
 
 def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Result:
-    folder = data / data_set.folder
-    if data_set.every > 1:
-        folder = _thinned(folder, data_set.every, out / row.data)
-    settings = [*data_set.settings, *row.settings, f"train.time={row.time}", f"seed={seed}"]
-    config = compose(settings, data_dir=folder)
-    dataset, peak_gb = open_dataset(config.data), None
+    folder = _folder(row, data_set, data, out)
+    config = compose(_settings(row, seed, data_set), data_dir=folder)
+    dataset, peak_gb, run = open_dataset(config.data), None, run_folder(row.name, seed, out)
     if row.model in PEERS:
         from scripts.scoring.peers import train_peer
 
-        peer, steps = train_peer(row.model, config, dataset)
+        model, steps = train_peer(row.model, config, dataset)
     else:
-        run = run_folder(row.name, seed, out)
-        shutil.rmtree(run, ignore_errors=True)
-        if data_set.strokes:
-            folder = _in_strokes(dataset.splits["train"], out / f"{row.data} drawn", data_set.strokes)
-            settings += ["data.partial=true", "data.ignore=auto"]
-        settings += [f"--teacher={run_folder(row.teacher, 0, out)}"] if row.teacher else []
-        settings += [f"--unlabelled={data / data_set.folder / 'train'}"] * row.unlabelled
-        peak_gb = _train([f"--data={folder}", f"--out={run}", f"model={row.model}", *settings])
-        steps = checkpoint.load(run / checkpoint.LAST).step
-    model = peer if row.model in PEERS else checkpoint.load(run).model
-    if row.model not in PEERS:
+        peak_gb = train(row, seed, data_set, data, out)
+        model, steps = checkpoint.load(run).model, checkpoint.load(run / checkpoint.LAST).step
         serve_from_cache(model)  # Several rows score the same images with the same encoder.
     split = "test" if "test" in dataset.splits else "val"
     images = dataset.splits[split]
@@ -69,12 +57,18 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
     return Result(row.name, seed, cpu, torch.__version__.partition("+")[0], steps, peak_gb, split, scores)
 
 
-def run_folder(row: str, seed: int, out: Path) -> Path:
-    return out / "-".join([*(word.lstrip("-") for word in row.split()), str(seed)])
-
-
-def _train(arguments: list[str]) -> float:
+def train(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> float:
     """Returns the peak of resident memory, in GB."""
+    folder, settings = _folder(row, data_set, data, out), _settings(row, seed, data_set)
+    run = run_folder(row.name, seed, out)
+    shutil.rmtree(run, ignore_errors=True)
+    if data_set.strokes:
+        whole = open_dataset(compose(settings, data_dir=folder).data).splits["train"]
+        folder = _in_strokes(whole, out / f"{row.data} drawn", data_set.strokes)
+        settings += ["data.partial=true", "data.ignore=auto"]
+    settings += [f"--teacher={run_folder(row.teacher, 0, out)}"] if row.teacher else []
+    settings += [f"--unlabelled={data / data_set.folder / 'train'}"] * row.unlabelled
+    arguments = [f"--data={folder}", f"--out={run}", f"model={row.model}", *settings]
     with TemporaryDirectory() as cache:
         command = [sys.executable, "-P", "-m", "segcli", "train", "device=cpu", *arguments]
         process = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"SEGCLI_CACHE_DIR": cache})
@@ -82,6 +76,19 @@ def _train(arguments: list[str]) -> float:
     if status:
         raise SystemExit(f"This run failed: segcli train {' '.join(arguments)}")
     return round(usage.ru_maxrss * 1024 / 1e9, 2)
+
+
+def run_folder(row: str, seed: int, out: Path) -> Path:
+    return out / "-".join([*(word.lstrip("-") for word in row.split()), str(seed)])
+
+
+def _settings(row: Row, seed: int, data_set: DataSet) -> list[str]:
+    return [*data_set.settings, *row.settings, f"train.time={row.time}", f"seed={seed}"]
+
+
+def _folder(row: Row, data_set: DataSet, data: Path, out: Path) -> Path:
+    whole = data / data_set.folder
+    return _thinned(whole, data_set.every, out / row.data) if data_set.every > 1 else whole
 
 
 def _thinned(camvid: Path, every: int, target: Path) -> Path:
