@@ -15,6 +15,7 @@ from segcli.checkpoint import Checkpoint, load_weights, subset
 from segcli.config import Config, TrainConfig
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
+from segcli.training.learning import batch_norms
 from segcli.training.learning.objectives import objectives_for
 from segcli.training.learning.optimizers import make_optimizers
 from segcli.training.learning.supervision import Supervised
@@ -67,11 +68,8 @@ class Learner:
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
         group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(model, group)
-        if train.freeze_batch_norm:
-            for module in model.modules():
-                if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
-                    module.eval()
+            batch_norms.synchronise(model, group)
+        batch_norms.prepare(model, device, train.freeze_batch_norm)
         self.parallel = _distribute(self.network, group) if cluster.size > 1 else None
 
         self.dtype = choose_precision(train.precision, device)
