@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from segcli import checkpoint
+from segcli import checkpoint, machine
 from segcli.config.values import as_overrides
 from segcli.files import expand_home
 from segcli.prediction import Predictor
@@ -30,6 +30,7 @@ class Model(Predictor):
         flip: bool = False,
         scales: Sequence[float] = (1.0,),
     ) -> Self:
+        machine.limit_threads()
         model = super().load(path, device=device, tile=tile, flip=flip, scales=scales)
         model.path, model._device = expand_home(path).absolute(), device
         return model
@@ -83,6 +84,7 @@ def train(
     from segcli.training import job
     from segcli.training.planning.request import Request
 
+    machine.limit_threads()
     overrides = as_overrides(settings) + ([] if time is None else [f"train.time={time}"])
     outcome = job.train(Request(overrides, None, _path(data), _path(out), resume))
     if outcome.stopped_by:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from segcli import __version__
+from segcli import __version__, machine
 from segcli.cli.audit import audit
 from segcli.cli.check import check
 from segcli.cli.compare import compare
@@ -55,6 +55,7 @@ def _top(
     ] = False,
 ) -> None:
     """From a folder of images and masks to a trained, measured, deployable segmentation model."""
+    machine.limit_threads()
 
 
 def command_line() -> Any:

@@ -32,8 +32,10 @@ from segcli.data.sources import DrawnPair, FilePair
 from segcli.data.spec import IGNORE, REVISION, DataSpec, Label, LabelRules
 from segcli.data.split import Dataset, MemoryBudget, Split
 from segcli.errors import UserError
+from segcli.machine import usable_memory
 
 _DIGEST_LENGTH = 16
+_MEMORY_SHARE = 0.25
 
 
 def open_dataset(config: DataConfig, spec: DataSpec | None = None, init: DataSpec | None = None) -> Dataset:
@@ -302,7 +304,9 @@ def _assemble(
         spec, labels=rules, max_pixels=config.max_pixels, partial=config.partial, uncorrected=all_uncorrected
     )
     sizes = [(image.height, image.width) for image in images]
-    budget = MemoryBudget(config.cache_mb << 20)
+    # The default gives way on a small machine. A size that the user chose holds.
+    ceiling = int(_MEMORY_SHARE * usable_memory()) if config.cache_mb == DataConfig.cache_mb else None
+    budget = MemoryBudget(config.cache_mb << 20, ceiling)
     whole = Split(spec, [item.example for item in items], names, sizes, counts[:, :-1], counts[:, -1], budget)
     splits = {name: whole.subset(chosen) for name, chosen in indices.items()}
     everything = whole.subset(sorted(index for chosen in indices.values() for index in chosen))

@@ -1,6 +1,5 @@
 """Decodes every pair once, in parallel, and keeps the few facts that the checks need."""
 
-import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from segcli.data.scan_cache import ScanCache
 from segcli.data.sources import FilePair
 from segcli.data.split import Example
 from segcli.errors import UserError
+from segcli.machine import usable_cores
 
 _SAMPLED_PIXELS = 4096
 _MOST_THREADS = 8
@@ -176,8 +176,7 @@ def scan(root: str, pairs: list[FilePair], how: Decoding) -> list[Facts | list[s
             results[index] = ImageFacts._make(stored[0]), MaskFacts._make(stored[1])
     pending = [index for index in range(len(pairs)) if index not in results]
     if pending:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        pool = ThreadPoolExecutor(min(cores, _MOST_THREADS))
+        pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
         try:
             with progress("Checking the data", len(pending)) as bar:
                 scanned = pool.map(lambda index: _scan_pair(pairs[index], how), pending)

@@ -23,10 +23,18 @@ class Example(Protocol):
 
 
 class MemoryBudget:
-    """The bytes that a data set's splits may still spend on decoded images."""
+    """The bytes that a data set's splits may still spend on decoded images, in each process."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, ceiling: int | None = None) -> None:
+        """`ceiling` is the most that all processes may spend together."""
         self.size = self.left = size
+        self.ceiling = ceiling
+        self.share_between(1)
+
+    def share_between(self, processes: int) -> None:
+        if self.ceiling is not None:
+            size = min(self.size, self.ceiling // processes)
+            self.size, self.left = size, self.left - (self.size - size)
 
     def take(self, size: int) -> bool:
         if size > self.left:

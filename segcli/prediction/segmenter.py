@@ -15,6 +15,7 @@ from torch import Tensor
 
 from segcli.data import DataSpec, rescale
 from segcli.errors import UserError
+from segcli.machine import usable_memory
 from segcli.prediction.network import Network
 from segcli.prediction.regions import (
     Region,
@@ -110,7 +111,7 @@ class Segmenter:
             return tile, context
         held = sum({id(image): image.nbytes for image in images}.values())
         floats = self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes)
-        affordable = max(LEAST_TILE_BYTES, MEMORY_BYTES - held) // (4 * floats)
+        affordable = min(max(LEAST_TILE_BYTES, MEMORY_BYTES - held), usable_memory() // 3) // (4 * floats)
         if math.prod(_size(largest_view)) <= affordable:
             return 0, context
         # Where memory is short, as with hundreds of classes, a quarter of each pass is still kept.

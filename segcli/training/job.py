@@ -1,6 +1,5 @@
 """Runs one training: finds and locks its folder, prepares it, and starts the loop."""
 
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from segcli import backends, console
+from segcli import backends, console, machine
 from segcli.config import Config
 from segcli.errors import JobError, UserError
 from segcli.training.features import encoding
@@ -97,6 +96,7 @@ def _run(request: Request, started: float, cluster: Cluster, stop: StopRequest) 
             size = setup.batches.batch_size
             first, on_gpu = progress.samples + cluster.rank * size, setup.learner.device.type == "cuda"
             workers = _workers(config, on_gpu)
+            setup.batches.split.budget.share_between(machine.local_processes() * (workers + 1))
             batches = held.enter_context(stream(setup.batches, first, cluster.size * size, workers, on_gpu))
         loop = Loop(
             setup.learner,
@@ -154,7 +154,7 @@ def _workers(config: Config, on_gpu: bool) -> int:
     if config.train.workers is not None:
         return config.train.workers
     # On a CPU the kernels already keep every core busy.
-    cores = launch.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = machine.usable_cores() // machine.local_processes()
     return max(min(cores - 1, MOST_WORKERS), 0) if on_gpu else 0
 
 

@@ -1,7 +1,6 @@
 """From a config to everything that the loop needs: data, model, optimiser and schedule. Writes nothing."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from segcli import checkpoint, console
+from segcli import checkpoint, console, machine
 from segcli.checkpoint import Checkpoint
 from segcli.config import Config
 from segcli.data import Dataset, Split, open_dataset
@@ -201,16 +200,16 @@ def _require_batch_statistics(config: Config, batches: Batches, geometry: Geomet
 
 def _require_memory(config: Config, batches: Batches, model: SegNet, device: torch.device) -> None:
     """Refuses a batch that cannot fit, which the system would answer by killing the run without a word."""
-    if device.type != "cpu" or not hasattr(os, "sysconf"):
+    if device.type != "cpu":
         return
     height, width = batches.augmenter.size
     # A lower bound: the image, its labels, one feature map, and the logits with their gradient.
     floats = model.in_channels + 2 + model.cost.width + 2 * model.num_classes / model.geometry.stride**2
     needed = 4 * floats * batches.batch_size * height * width
-    if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if needed > (present := machine.usable_memory()):
         raise UserError(
             f"A batch of {batches.batch_size} crops of {height}×{width} pixels takes over "
-            f"{needed / 1e9:,.0f} GB in {config.model.name}, and this machine has {present / 1e9:.0f} GB. "
+            f"{needed / 1e9:,.1f} GB in {config.model.name}, and this run may use {present / 1e9:.1f} GB. "
             "Lower train.batch_size, train.crop or model.widths."
         )
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from segcli import console
+from segcli import console, machine
 from segcli.training.processes.stopping import StopRequest, exit_status, stop_requests
 
 STORE_VARIABLE = "SEGCLI_RENDEZVOUS_FILE"
@@ -29,10 +29,6 @@ def by_launcher() -> bool:
     return by_torchrun() or STORE_VARIABLE in os.environ
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def launch(arguments: Sequence[str], count: int) -> int:
     """Run `segcli ARGUMENTS` `count` times as one job, and return its exit status."""
     loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
@@ -41,9 +37,9 @@ def launch(arguments: Sequence[str], count: int) -> int:
     # The processes meet through a private file, so that no port is open to other machines.
     with tempfile.TemporaryDirectory(prefix="segcli-") as folder, stop_requests(patient=True) as stop:
         shared = {
-            "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
             **({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}),
             **os.environ,
+            **machine.thread_setting(count),
             STORE_VARIABLE: str(Path(folder, "store")),
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),
