@@ -57,7 +57,7 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     # The suffix stays last, since libraries choose the format by it.
     temporary = Path(f"{_partial_stem(path)}-{secrets.token_hex(6)}{path.suffix}")
@@ -66,8 +66,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
         temporary.touch()
         try:
             yield temporary
-            with temporary.open("rb+") as written:
-                os.fsync(written.fileno())
+            if durable:
+                with temporary.open("rb+") as written:
+                    os.fsync(written.fileno())
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)

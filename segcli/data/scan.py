@@ -169,7 +169,7 @@ def _scan_pair(pair: FilePair, how: Decoding) -> Facts | list[str]:
 def scan(root: str, pairs: list[FilePair], how: Decoding) -> list[Facts | list[str]]:
     """For each pair, the facts or else the problems."""
     cache = ScanCache(root, repr(how))
-    keys = [cache.key(f"{p.labels.signature}:{p.page}", *p.images, *p.labels.files) for p in pairs]
+    keys = [cache.key(f"{p.labels.signature}:{p.page}", *p.files) for p in pairs]
     results: dict[int, Facts | list[str]] = {}
     for index, key in enumerate(keys):
         if stored := cache.get(key, len(ImageFacts._fields), len(MaskFacts._fields)):

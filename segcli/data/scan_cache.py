@@ -7,11 +7,9 @@ from contextlib import suppress
 from hashlib import sha1
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from segcli import __version__
+from segcli.disk_cache import DiskCache
 from segcli.errors import JobError, UserError
-from segcli.files import atomic_write, expand_home
 
 # Raise this when a file's facts would come out differently.
 _FORMAT = 4
@@ -19,9 +17,9 @@ _FORMAT = 4
 
 class ScanCache:
     def __init__(self, root: str, settings: str) -> None:
-        folder = expand_home(os.environ.get("SEGCLI_CACHE_DIR") or user_cache_path("segcli"))
+        self._disk = DiskCache("scans")
         name = sha1(ascii((_FORMAT, __version__, root, settings)).encode()).hexdigest()
-        self._path = folder / "scans" / f"{name}.json.z"
+        self._path = self._disk.file(f"{name}.json")
         self._root = root
         try:
             self._entries = dict(json.loads(zlib.decompress(self._path.read_bytes())))
@@ -44,5 +42,7 @@ class ScanCache:
 
     def save(self, entries: dict[str, Any]) -> None:
         # Without a cache, the next scan is merely slower.
-        with suppress(UserError, JobError), atomic_write(self._path) as temporary:
-            temporary.write_bytes(zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 1))
+        with suppress(UserError, JobError):
+            self._disk.write(
+                self._path, zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 1)
+            )

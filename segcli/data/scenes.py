@@ -38,6 +38,10 @@ class Block:
     scene: Scene
     window: Window
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.scene.pair.files
+
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         image, mask = self.scene.arrays(spec)
         return image[self.window], mask[self.window].copy()

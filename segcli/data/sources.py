@@ -19,6 +19,10 @@ class FilePair:
     labels: LabelSource
     page: int | None = None
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (*self.images, *self.labels.files)
+
     def picture(self, how: Decoding) -> Picture:
         first, *others = (
             decode(

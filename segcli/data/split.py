@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from segcli.data.images import rescale, rescale_mask, to_tensor
 from segcli.data.spec import DataSpec
+from segcli.data.tile_cache import TileCache
+from segcli.data.tiles import Arrays, TiledImage, TiledMask, TileFile, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from segcli.data.scan import Scanned
 
+    Opened = tuple[Tensor, Tensor] | tuple[TiledImage, TiledMask]
+
 
 class Example(Protocol):
+    """One that has `files`, which name all that it reads, can be kept in tiles."""
+
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         """The H×W×C image and the int16 H×W mask of class indices."""
 
@@ -59,7 +67,10 @@ class Split:
     ignored: np.ndarray
     """Ignored pixels per image."""
     budget: MemoryBudget
+    tiles: TileCache | None = None
+    """Where large images are kept, if they are read often."""
     _cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+    _tile_files: dict[int, Path | None] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -69,26 +80,37 @@ class Split:
 
     def load(self, index: int) -> tuple[Tensor, Tensor]:
         """The C×H×W image and the H×W mask at their own size. Do not write to them."""
-        return self.load_scaled(index) if self.spec.scale == 1 else self._read(index, 1)
+        return self.load_scaled(index) if self.spec.scale == 1 else _whole(self._open(index, 1))
 
     def load_scaled(self, index: int) -> tuple[Tensor, Tensor]:
         """As `load`, at the model's scale."""
-        pair = self._cache.get(index)
-        if pair is None:
-            pair = self._read(index, self.spec.scale)
-            # Nothing is evicted: an epoch reads every image, so no choice would get more hits.
-            if self.budget.take(pair[0].nbytes + pair[1].nbytes):
-                self._cache[index] = pair
+        return _whole(self.open_scaled(index))
+
+    def open_scaled(self, index: int) -> Opened:
+        """As `load_scaled`, but of a large image only what is then sliced out is read."""
+        if index in self._cache:
+            return self._cache[index]
+        pair = self._open(index, self.spec.scale)
+        # Nothing is evicted: an epoch reads every image, so no choice would get more hits.
+        if not isinstance(pair[0], TiledImage) and self.budget.take(pair[0].nbytes + pair[1].nbytes):
+            self._cache[index] = pair
         return pair
 
-    def _read(self, index: int, scale: float) -> tuple[Tensor, Tensor]:
-        import torch
+    def _open(self, index: int, scale: float) -> Opened:
+        decode, file = partial(self._decode, index, scale), None
+        if self.tiles is not None and self.tiles.scale == scale:
+            if index not in self._tile_files:
+                self._tile_files[index] = self.tiles.file_for(self.examples[index], self.sizes[index])
+            file = self._tile_files[index]
+        found = decode() if self.tiles is None or file is None else self.tiles.open(file, decode)
+        if isinstance(found, TileFile):
+            return TiledImage(found), TiledMask(found)
+        return as_tensor(found[0].copy()), as_tensor(found[1])
 
+    def _decode(self, index: int, scale: float) -> Arrays:
         pixels, mask = self.examples[index].arrays(self.spec)
-        # What evaluation caches must stay usable for training.
-        with torch.inference_mode(False):
-            image = to_tensor(pixels) if scale == 1 else rescale(to_tensor(pixels), self.spec)
-            return image, torch.from_numpy(rescale_mask(mask, scale))
+        image = pixels.transpose(2, 0, 1) if scale == 1 else rescale(to_tensor(pixels), self.spec).numpy()
+        return image, rescale_mask(mask, scale)
 
     def subset(self, indices: Sequence[int]) -> Split:
         chosen = list(indices)
@@ -100,7 +122,12 @@ class Split:
             self.class_pixels[chosen],
             self.ignored[chosen],
             self.budget,
+            self.tiles,
         )
+
+
+def _whole(pair: Opened) -> tuple[Tensor, Tensor]:
+    return (pair[0][:, :, :], pair[1][:, :]) if isinstance(pair[0], TiledImage) else pair
 
 
 @dataclass

@@ -13,6 +13,7 @@ from segcli import checkpoint, console, machine
 from segcli.checkpoint import Checkpoint
 from segcli.config import Config
 from segcli.data import Dataset, Split, open_dataset
+from segcli.data.large_images import with_tiles
 from segcli.errors import UserError, first_line
 from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
@@ -61,7 +62,8 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
             if config.train.teacher is not None and saved is None:
                 open_teacher(config.train.teacher, dataset.spec)
             pool = open_pool(Path(config.train.unlabelled), dataset) if config.train.unlabelled else None
-        spec, split, val = dataset.spec, _joined(dataset.splits["train"], pool), dataset.splits.get("val")
+        spec = dataset.spec
+        split, val = with_tiles(dataset, _joined(dataset.splits["train"], pool), notes)
         if saved is None:
             spec = replace(spec, usual=usual_ranges(split))
         sizes = recipe.scaled_sizes(split, spec)

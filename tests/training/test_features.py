@@ -11,11 +11,10 @@ import torch
 
 import segcli
 from scripts.reliability.kill_check import differences
-from segcli import checkpoint, models
+from segcli import checkpoint, disk_cache, models
 from segcli.config import AugmentConfig, compose
 from segcli.data import shapes
 from segcli.models.vit import VitEncoder
-from segcli.training.features import cache as cache_module
 from segcli.training.features import encoding
 from segcli.training.features.cache import FeatureCache
 from segcli.training.features.views import Views
@@ -90,7 +89,7 @@ def test_a_damaged_file_is_computed_again(damage):
 
 def test_the_cache_keeps_to_its_cap_by_dropping_the_oldest(cache_folder, monkeypatch):
     cache, images = new_cache(), torch.randn(6, 3, 32, 32)
-    monkeypatch.setattr(cache_module, "CAP_BYTES", 3.5 * cache.size_of(32, 32))
+    monkeypatch.setattr(disk_cache, "CAP_BYTES", 3.5 * cache.size_of(32, 32))
     files = []
     for age, image in enumerate(images):
         files.append(cache.store(image))
@@ -101,7 +100,7 @@ def test_the_cache_keeps_to_its_cap_by_dropping_the_oldest(cache_folder, monkeyp
 
 def test_runs_that_share_the_cache_keep_to_its_cap_together(cache_folder, monkeypatch):
     caches = new_cache(), new_cache()
-    monkeypatch.setattr(cache_module, "CAP_BYTES", cap := 6 * caches[0].size_of(32, 32))
+    monkeypatch.setattr(disk_cache, "CAP_BYTES", cap := 6 * caches[0].size_of(32, 32))
     for cache in caches * 5:
         cache.store(torch.randn(3, 32, 32))
     assert sum(file.stat().st_size for file in cache_folder.iterdir()) <= cap

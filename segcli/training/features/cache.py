@@ -3,7 +3,6 @@
 A file holds rows × columns × channels in float16, then a CRC-32 of its own name and those values.
 """
 
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segcli.disk_cache import DiskCache, cap
 from segcli.errors import JobError, UserError
-from segcli.files import atomic_write, cache_folder, write_failure
+from segcli.files import write_failure
 from segcli.models.base import SegNet
 from segcli.models.vit import VitEncoder
 
-CAP_BYTES = 8 * 10**9
 SERVED_SHARE = 0.6  # More would push out what training needs, and then the same job's first images.
 _FORMAT = 1  # Raise this when the same weights and input would give other features.
 _CHECKSUM_BYTES = 4
@@ -27,13 +26,13 @@ _CHECKSUM_BYTES = 4
 
 class FeatureCache:
     def __init__(self, encoder: VitEncoder, stride: int) -> None:
-        self.encoder, self.stride, self.folder = encoder, stride, cache_folder("features")
+        self.encoder, self.stride, self._disk = encoder, stride, DiskCache("features")
+        self.folder = self._disk.folder
         self.computed = self.reused = 0
         digest = sha256(repr((_FORMAT, stride, encoder.cpu_bfloat16, encoder)).encode())
         for tensor in encoder.state_dict().values():
             digest.update(tensor.contiguous().numpy().data)
         self._identity = digest.digest()
-        self._room = 0  # the bytes that may be written before the folder is listed again
 
     def __call__(self, images: Tensor) -> Tensor:
         """Stands in for the encoder."""
@@ -60,15 +59,14 @@ class FeatureCache:
         image = image.contiguous()
         digest = sha256(self._identity + repr(tuple(image.shape)).encode())
         digest.update(image.numpy().data)
-        file = self.folder / f"{digest.hexdigest()[:32]}.f16"
+        file = self._disk.file(digest.hexdigest()[:32])
         shape = [*(-(-side // self.stride) for side in image.shape[1:]), self.encoder.out_channels]
         with suppress(OSError):
             content = bytearray(file.read_bytes())
             values = memoryview(content)[:-_CHECKSUM_BYTES]
             if len(values) == self.size_of(*image.shape[1:]) and content.endswith(_checksum(file, values)):
                 self.reused += 1
-                with suppress(OSError):
-                    os.utime(file)  # The files that were used longest ago go first.
+                self._disk.touch(file)
                 return file, torch.frombuffer(values, dtype=torch.float16).view(shape)
         with torch.no_grad():
             features = self.encoder(image[None])[0].permute(1, 2, 0).half().contiguous()
@@ -77,9 +75,8 @@ class FeatureCache:
         return file, features
 
     def _write(self, file: Path, values: memoryview) -> None:
-        self._make_room(len(values) + _CHECKSUM_BYTES)
-        with self.writing(), atomic_write(file) as temporary:
-            temporary.write_bytes(b"".join([values, _checksum(file, values)]))
+        with self.writing():
+            self._disk.write(file, b"".join([values, _checksum(file, values)]))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -89,29 +86,9 @@ class FeatureCache:
         except (UserError, JobError, OSError) as error:
             failure = write_failure(self.folder, error) if isinstance(error, OSError) else error
             raise type(failure)(
-                f"{failure} Cached features take up to {CAP_BYTES / 1e9:g} GB, "
+                f"{failure} Cached features take up to {cap() / 1e9:g} GB, "
                 "and SEGCLI_CACHE_DIR names another folder for them."
             ) from error
-
-    def _make_room(self, size: int) -> None:
-        """Keeps 5% of the cap free, and lists the folder again after each 1%, since other runs write too."""
-        if size > self._room:
-            self._room = max(CAP_BYTES // 100, size)
-            files = sorted(self._files(), key=lambda entry: entry[1].st_mtime_ns)
-            excess = sum(status.st_size for _, status in files) + size - 0.95 * CAP_BYTES
-            for file, status in files:
-                if excess <= 0:
-                    break
-                file.unlink(missing_ok=True)
-                excess -= status.st_size
-        self._room -= size
-
-    def _files(self) -> list[tuple[Path, os.stat_result]]:
-        found = []
-        for file in self.folder.glob("*.f16"):
-            with suppress(OSError):  # Another run may have just removed it.
-                found.append((file, file.stat()))
-        return found
 
 
 def serve_from_cache(model: SegNet) -> None:
@@ -119,7 +96,7 @@ def serve_from_cache(model: SegNet) -> None:
     if model.feature_stride is None or not model.normalize.mean.is_cpu:
         return
     assert isinstance(model.encoder, VitEncoder)
-    cache, room = FeatureCache(model.encoder, model.feature_stride), SERVED_SHARE * CAP_BYTES
+    cache, room = FeatureCache(model.encoder, model.feature_stride), SERVED_SHARE * cap()
 
     def features(images: Tensor) -> Tensor:
         nonlocal room

@@ -7,12 +7,11 @@ from time import monotonic
 
 import numpy as np
 
-from segcli import console
+from segcli import console, disk_cache
 from segcli.data import Split
 from segcli.models.base import SegNet
 from segcli.models.vit import WINDOW, VitEncoder
 from segcli.prediction import Network, Segmenter, evaluating
-from segcli.training.features import cache as feature_cache
 from segcli.training.features.batches import FeatureBatches
 from segcli.training.features.cache import FeatureCache
 from segcli.training.features.spool import Spool, SpooledView
@@ -92,9 +91,7 @@ def _most_views(setup: Setup, views: Views, cache: FeatureCache) -> int:
         sizes.prod(1).mean() * (spec.channels * (1 if spec.eight_bit else 4) + 2) * setup.learner.cluster.size
     )
     room = (
-        CACHE_SHARES[0]
-        * feature_cache.CAP_BYTES
-        / max(np.mean([cache.size_of(*size) for size in sizes]), spooled)
+        CACHE_SHARES[0] * disk_cache.cap() / max(np.mean([cache.size_of(*size) for size in sizes]), spooled)
     )
     most = min(MOST_ROUNDS * len(sizes), room)
     if steps := setup.schedule.steps:
@@ -110,7 +107,7 @@ def _affordable_validation(setup: Setup, val: Split, cache: FeatureCache, second
     model, progress = setup.learner.result, setup.progress
     order = np.random.default_rng(0).permutation(len(val))
     needed = np.cumsum([cache.size_of(*size) for size in recipe.scaled_sizes(val, val.spec)[order]])
-    wanted = progress.val_images or max(int((needed <= CACHE_SHARES[1] * feature_cache.CAP_BYTES).sum()), 1)
+    wanted = progress.val_images or max(int((needed <= CACHE_SHARES[1] * disk_cache.cap()).sum()), 1)
     segmenter = Segmenter(Network.from_model(model, setup.learner.device), val.spec)
     with evaluating(model):
         progress.val_images = share_out(

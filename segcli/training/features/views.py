@@ -16,6 +16,7 @@ from torch import Tensor
 from segcli.config import AugmentConfig
 from segcli.data import IGNORE, Split
 from segcli.data.split import MemoryBudget
+from segcli.data.tiles import TiledMask
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 from segcli.training.sampling.batches import class_chances
@@ -57,7 +58,7 @@ class Views:
         name = zlib.crc32(self.split.names[index].encode(errors="surrogateescape"))
         random, config = np.random.default_rng([name, turn, part]), self.config
         # Only an image that many views are cut from is worth keeping in memory.
-        image, mask = (self.split if self.per_round[index] > 1 else self._uncached).load_scaled(index)
+        image, mask = (self.split if self.per_round[index] > 1 else self._uncached).open_scaled(index)
         if turn == 0:
             rows, columns = self._tiles_of(index, mask)[part]
             return image[:, rows, columns], mask[rows, columns]
@@ -74,13 +75,14 @@ class Views:
         )
         return (image.flip(-1), mask.flip(-1)) if config.hflip and turn % 2 else (image, mask)
 
-    def _tiles_of(self, index: int, mask: Tensor) -> list[tuple[slice, slice]]:
+    def _tiles_of(self, index: int, mask: Tensor | TiledMask) -> list[tuple[slice, slice]]:
         """Evenly spaced windows that cover the image. Those with rare classes come first."""
         if index not in self._tiles:
             rows, columns = map(evenly_spaced, mask.shape, self.sizes[index].tolist())
-            tiles, labels = list(product(rows, columns)), mask.numpy()
+            tiles = list(product(rows, columns))
             counts = [
-                np.bincount(labels[tile].ravel() - IGNORE, minlength=len(self.chances) + 1) for tile in tiles
+                np.bincount(mask[tile].numpy().ravel() - IGNORE, minlength=len(self.chances) + 1)
+                for tile in tiles
             ]
             rarity = self._rarity(np.stack(counts)[:, 1:] > 0) * (self.config.rare_classes > 0)
             order = np.lexsort((np.random.default_rng(0).random(len(tiles)), -rarity))

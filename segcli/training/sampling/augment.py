@@ -10,14 +10,23 @@ from torchvision.transforms.v2 import functional as T
 
 from segcli.config import AugmentConfig
 from segcli.data import IGNORE, DataSpec
+from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
 from segcli.models.dense import reflect
 
 Size = tuple[int, int]
-SEARCH_STEP = 4  # looking at every fourth pixel finds most classes in a sixteenth of the time
 
 
-def cut(image: Tensor, mask: Tensor, corner: Size, size: Size) -> tuple[Tensor, Tensor]:
+def cut(
+    image: Tensor | TiledImage, mask: Tensor | TiledMask, corner: Size, size: Size
+) -> tuple[Tensor, Tensor]:
     """A window that may reach past the image: there the image is reflected and the mask ignored."""
+    # Only what the window and its reflection show is read.
+    rows, columns = (
+        slice(max(min(start, 2 * length - 1 - start - side), 0), max(start + side, 1 - start))
+        for start, side, length in zip(corner, size, mask.shape, strict=True)
+    )
+    image, mask = image[:, rows, columns], mask[rows, columns]
+    corner = corner[0] - rows.start, corner[1] - columns.start
     before = [max(-start, 0) for start in corner]
     after = [
         max(start + side - length, 0) for start, side, length in zip(corner, size, mask.shape, strict=True)
@@ -32,7 +41,9 @@ def cut(image: Tensor, mask: Tensor, corner: Size, size: Size) -> tuple[Tensor, 
     return image[:, rows, columns], mask[rows, columns]
 
 
-def pixel_of_class(mask: Tensor, label: int, random: np.random.Generator) -> Size | None:
+def pixel_of_class(mask: Tensor | TiledMask, label: int, random: np.random.Generator) -> Size | None:
+    if isinstance(mask, TiledMask):
+        return mask.pixel_of_class(label, random)
     for step in (SEARCH_STEP, 1):
         coarse = mask.numpy()[::step, ::step]
         if len(found := np.flatnonzero(coarse == label)):
@@ -50,7 +61,11 @@ class Augmenter:
         self.mean = torch.tensor(spec.mean, dtype=torch.float32).view(-1, 1, 1)
 
     def geometry(
-        self, image: Tensor, mask: Tensor, random: np.random.Generator, focus: Size | None = None
+        self,
+        image: Tensor | TiledImage,
+        mask: Tensor | TiledMask,
+        random: np.random.Generator,
+        focus: Size | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Crop around `focus` if given, then scale, rotate and flip."""
         config = self.config

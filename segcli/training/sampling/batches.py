@@ -77,7 +77,7 @@ class Batches(Dataset[Batch]):
 
     def _crop(self, index: int, label: int | None, random: np.random.Generator) -> Batch:
         """One sample, without the batch axis. Given a `label`, it holds a pixel of that class."""
-        image, mask = self.split.load_scaled(index)
+        image, mask = self.split.open_scaled(index)
         focus = None if label is None else pixel_of_class(mask, label, random)
         return Batch(*self.augmenter.geometry(image, mask, random, focus))
 

@@ -83,7 +83,8 @@ def with_filled_masks(setup: Setup, run: Path, elapsed: float) -> tuple[Setup, l
 
 def _compute(setup: Setup, run: Path, keys: list[str], seconds: float) -> Counts:
     cluster, store, counts = setup.learner.cluster, Store(run / TARGETS), Counts()
-    split, deadline = replace(setup.batches.split, budget=MemoryBudget(0)), monotonic() + seconds
+    # Nothing is kept, since training reads these images with other masks.
+    split, deadline = replace(setup.batches.split, budget=MemoryBudget(0), tiles=None), monotonic() + seconds
 
     def go_through(fill: Fill, indices: Sequence[int], label: str, seconds: float) -> None:
         done = Counts()

@@ -25,6 +25,10 @@ class Filled:
     source: Example
     file: Path
 
+    @property
+    def files(self) -> tuple[str | Path, ...]:
+        return (*getattr(self.source, "files", ()), self.file)
+
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         image, own = self.source.arrays(spec)
         try:

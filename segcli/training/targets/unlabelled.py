@@ -27,6 +27,10 @@ HELD_OUT = ("val", "test")
 class UnlabelledImage:
     file: Path
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.file,)
+
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         """The mask only tells where the image holds no data."""
         image = read_input(self.file, spec)
@@ -81,12 +85,7 @@ def _is_result(file: Path) -> bool:
 def _files_of(dataset: Dataset) -> set[Path]:
     examples = (item.example for item in dataset.scanned.values())
     pairs = (example.scene.pair if isinstance(example, Block) else example for example in examples)
-    return {
-        Path(file).resolve()
-        for pair in pairs
-        if isinstance(pair, FilePair)
-        for file in (*pair.images, *pair.labels.files)
-    }
+    return {Path(file).resolve() for pair in pairs if isinstance(pair, FilePair) for file in pair.files}
 
 
 def _scanned(folder: Path, names: list[str], spec: DataSpec) -> dict[str, ImageFacts]:

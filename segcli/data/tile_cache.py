@@ -1,0 +1,76 @@
+"""Which images are decoded once into the cache folder, and how their files are found again."""
+
+import io
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+
+from segcli import __version__, console
+from segcli.data import tiles
+from segcli.data.images import decoding_for
+from segcli.data.spec import DataSpec
+from segcli.data.tiles import Arrays, TileFile
+from segcli.disk_cache import DiskCache
+from segcli.errors import JobError, UserError
+
+LEAST_PIXELS = 2_000_000  # Smaller images are quick to decode, and many fit in memory.
+_FORMAT = 1  # Raise this when the same files would give other tiles.
+
+
+class TileCache:
+    def __init__(self, spec: DataSpec, scale: float) -> None:
+        self.scale, self.disk = scale, DiskCache("tiles")
+        self._eight_bit, self._writable = spec.eight_bit, True
+        # The mean fills gaps in deep images. It is left out otherwise, since any new image changes it.
+        depth = "8 bits" if spec.eight_bit else spec.mean
+        reading = decoding_for(spec), spec.channels, spec.band_files, depth, spec.labels, scale
+        self._reading = ascii((_FORMAT, __version__, tiles.SIDE, reading)).encode()
+
+    @staticmethod
+    def wants(size: tuple[int, int]) -> bool:
+        return size[0] * size[1] >= LEAST_PIXELS
+
+    def file_for(self, example: object, size: tuple[int, int]) -> Path | None:
+        """None for a small image, and for one that is not read from files, or whose files are gone."""
+        files = getattr(example, "files", ())
+        if not self.wants(size) or not files:
+            return None
+        try:
+            stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
+        except OSError:
+            return None
+        # The example holds its paths, and any shapes that were read when the run began.
+        pickler = pickle.Pickler(identity := io.BytesIO())
+        pickler.fast = True  # Or the bytes would depend on which equal strings are one object.
+        pickler.dump((example, stamps))
+        return self.disk.file(sha256(self._reading + identity.getvalue()).hexdigest()[:32])
+
+    def open(self, file: Path, decode: Callable[[], Arrays]) -> TileFile | Arrays:
+        """The arrays themselves where they cannot be stored."""
+        with suppress(OSError, ValueError):
+            self.disk.touch(file)
+            return TileFile(file, decode)
+        arrays = decode()
+        if self._writable and (arrays[0].dtype == np.uint8 or not self._eight_bit):
+            self._store(file, tiles.narrowed(arrays[0]), arrays[1])
+            with suppress(OSError, ValueError):
+                return TileFile(file, decode)
+        return arrays
+
+    def _store(self, file: Path, image: np.ndarray, mask: np.ndarray) -> None:
+        most = image.nbytes + mask.nbytes
+        try:
+            if self.disk.make_spare_room(most):
+                with self.disk.streaming(file, most) as stream:
+                    tiles.write(stream, file.name, image, mask)
+        except (UserError, JobError) as error:
+            self._writable = False
+            console.warn(
+                f"{error} Training goes on, but decodes large images again for each crop. "
+                "SEGCLI_CACHE_DIR names another folder for their tiles."
+            )
