@@ -5,6 +5,7 @@
 // Kernel parameters are floats, pointers, i64 or structs of i64. The launcher relies on that to
 // tell each parameter's type from its compiled width.
 using i64 = long long;
+using u64 = unsigned long long;
 using u8 = unsigned char;
 
 constexpr int kThreads = 256;
@@ -71,20 +72,42 @@ template <> struct Word<16> { using Type = uint4; };
 
 // Going through a built-in word keeps the compiler from splitting the access lane by lane.
 template <int V, class T>
-DEVICE Pack<T, V> load(const T* from) {
+DEVICE Pack<T, V> load_if(bool present, const T* from, Pack<T, V> otherwise) {
   using W = typename Word<sizeof(T) * V>::Type;
-  const W word = *reinterpret_cast<const W*>(from);
+  W word;
+  memcpy(&word, &otherwise, sizeof word);
+  if (present) word = *reinterpret_cast<const W*>(from);
   Pack<T, V> pack;
   memcpy(&pack, &word, sizeof word);
   return pack;
 }
 
 template <int V, class T>
+DEVICE Pack<T, V> load(const T* from) {
+  return load_if(true, from, Pack<T, V>{});
+}
+
+template <class W>
+DEVICE void store_word(W* to, W word) { *to = word; }
+
+#ifdef __CUDACC__
+// Left to itself, NVRTC splits some wide stores into four bytes each. These need global memory.
+DEVICE void store_word(uint2* to, uint2 word) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)), "r"(word.x),
+               "r"(word.y));
+}
+DEVICE void store_word(uint4* to, uint4 word) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(word.x),
+               "r"(word.y), "r"(word.z), "r"(word.w));
+}
+#endif
+
+template <int V, class T>
 DEVICE void store(T* to, const Pack<T, V>& pack) {
   using W = typename Word<sizeof(T) * V>::Type;
   W word;
   memcpy(&word, &pack, sizeof word);
-  *reinterpret_cast<W*>(to) = word;
+  store_word(reinterpret_cast<W*>(to), word);
 }
 
 template <int V, class T>

@@ -18,8 +18,10 @@ class Fault(NamedTuple):
 
 
 FAULTS = {
-    # Stores the lower row of a strip even when an odd height has none.
-    "overrun": Fault("cuda/pool_2x2.cu", "if (strip.has_lower) store_floats", "store_floats"),
+    # Stores the lower row of a patch even when an odd height has none.
+    "overrun": Fault("cuda/pool_2x2.cu", "if (has(pack)) store(", "store("),
+    # Gives the last column of an odd width a window, which in floor mode it lacks.
+    "edge": Fault("cuda/pool_2x2.cu", " && column < pooled_columns;", ";"),
     # Takes the slope of cross-entropy for that of focal loss. The loss itself stays right.
     "gradient": Fault("cuda/loss.cu", "focal_slope(log_p, criterion.gamma)", "focal_slope(log_p, 0.0f)"),
     # Reads the warps' sums without waiting for them.

@@ -9,6 +9,7 @@ from segcli.backends.interface import Loss, Lrn, Pooling
 
 _SHARED_BYTES = 48 << 10  # what every GPU grants a block without being asked
 _SCRATCH_BYTES = 128  # kScratchBytes in loss.cu
+_HALVING_BYTES = PACK_BYTES << 31  # pool_2x2.cu counts packs in 32 bits
 _LRN_TILE = 2048  # elements: a full pack for each thread, in half precision
 
 
@@ -83,9 +84,12 @@ class CudaBackend:
         depth = channels if pooling.channels_last else 1
         planes = images * channels // depth
         halving = (*pooling.kernel, *pooling.stride, *pooling.padding) == (2, 2, 2, 2, 0, 0)
-        if halving and depth == 1 and (lanes := _lanes(width, tensors)) > 1:
-            shape: Argument = planes, height, width, y.shape[2]
-            kernel, items = instance(f"{name}_2x2", x.dtype), y.numel() * 2 // lanes
+        lanes = _lanes(depth if depth > 1 else width, tensors)
+        if halving and lanes > 1 and x.nbytes < _HALVING_BYTES:
+            shape: Argument = planes, depth, height, width, *y.shape[2:]
+            kernel = instance(f"{name}_2x2", x.dtype, depth > 1)
+            windows = images * channels * -(-height // 2) * -(-width // 2)
+            items = windows // (lanes if depth > 1 else lanes // 2)  # `Patch::count` in pool_2x2.cu
         else:
             window = pooling.kernel, pooling.stride, pooling.padding
             rows, columns = zip(x.shape[2:], y.shape[2:], *window, strict=True)

@@ -1,6 +1,7 @@
 """The paths that only the CUDA kernels have. What every back end shares is in tests/ops."""
 
 import mmap
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 from scripts.gpu import parity, parts
 from segcli import ops
 from segcli.backends.cuda import launcher, trial
+from segcli.backends.cuda.catalog import instance
+from segcli.backends.interface import Pooling
 from segcli.backends.reference import REFERENCE
 
 CPU = torch.device("cpu")
@@ -23,7 +26,7 @@ def test_packed_and_unaligned_tensors_match_the_reference(dtype, layout):
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [
-        ((2, 3, 35, 32), "nchw"),  # packs of pixels, and 2×2 strips
+        ((2, 3, 35, 32), "nchw"),  # packs of pixels, and 2×2 patches
         ((1, 3, 17, 35), "nchw"),  # one element at a time
         ((1, 3, 37, 41), "channels_last"),  # tiles, the last of them cut short
         ((1, 16, 23, 24), "channels_last"),  # packs of channels
@@ -37,6 +40,30 @@ def test_blocks_stride_over_more_work_than_the_grid_holds(monkeypatch, shape, la
 @pytest.mark.parametrize("channels", [200, 1600], ids=["short tiles", "too many to stage"])
 def test_channels_that_fill_shared_memory(channels):
     assert not list(parity.differences([(1, channels, 3, 3)], CPU, [torch.float32], ["channels_last"]))
+
+
+@pytest.mark.parametrize("dtype", parity.DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("size", "pooled"),
+    [((4, 6), (2, 3)), ((5, 7), (3, 4)), ((5, 7), (2, 3)), ((5, 7), (2, 4)), ((1, 1), (1, 1))],
+    ids=["even", "ceil", "floor", "floor and ceil", "one pixel"],
+)
+def test_channels_last_halving_has_its_own_kernels_and_is_exact(kernels, monkeypatch, size, pooled, dtype):
+    """With ties, infinities, NaN, codes that name no cell, and three packs or more to a pixel."""
+    generator, launch = torch.Generator().manual_seed(0), mock.Mock(wraps=kernels.gpu.launch)
+    monkeypatch.setattr(kernels.gpu, "launch", launch)
+
+    def drawn(values, size):
+        return values[torch.randint(len(values), (2, *size, 24), generator=generator)].permute(0, 3, 1, 2)
+
+    values = torch.tensor([-torch.inf] * 4 + [-2, 0, 1, 1.25, 3] * 4 + [torch.inf, torch.nan], dtype=dtype)
+    x, y = drawn(values, size), drawn(values, pooled)
+    argmax = drawn(torch.tensor([0, 1, 2, 3, 4, 255], dtype=torch.uint8), pooled)
+    pooling = Pooling((2, 2), (2, 2), (0, 0), True)
+    for method, arguments in trial.pooling_calls(x, y, argmax, pooling, tolerance=0.5):
+        found, expected = (trial.run(backend, CPU, method, arguments) for backend in (kernels, REFERENCE))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+        assert launch.call_args.args[0] == instance(f"{method}_2x2", dtype, True)
 
 
 def as_last_image(image, images):
