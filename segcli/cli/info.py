@@ -68,7 +68,7 @@ def _installation() -> dict[str, Any]:
         "devices": devices.available(),
         "threads": torch.get_num_threads(),
         "backends": {name: route.path for name, route in routes.items()},
-        "reasons": {name: route.reason for name, route in routes.items()},
+        "reasons": {name: route.reason for name, route in routes.items()} | devices.unusable_gpus(),
     }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from segcli import backends
+from segcli import backends, devices
 from segcli.backends import conv
 from segcli.errors import UserError
 from segcli.models.base import SegNet
@@ -39,7 +39,8 @@ class Network:
         """Wrap a model that is on `device` already."""
         geometry, (width, fusable) = model.geometry, model.cost
         fusable = fusable and device.type == "cpu"
-        return cls(FullSize(model), geometry.total_stride, geometry.reach, device, width, fusable)
+        run = devices.in_full_float32(FullSize(model), device)
+        return cls(run, geometry.total_stride, geometry.reach, device, width, fusable)
 
     def require_probabilities(self, use: str) -> None:
         if self.mask_file:

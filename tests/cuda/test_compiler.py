@@ -1,7 +1,9 @@
 """NVRTC needs no GPU, so these use the real one."""
 
+import functools
 import json
 import struct
+import sys
 from unittest import mock
 
 import pytest
@@ -99,6 +101,24 @@ def test_without_a_driver_the_reason_is_one_line():
     with pytest.raises(Unavailable, match="CUDA driver") as raised:
         cuda.load(torch.device("cuda", 0))
     assert "\n" not in str(raised.value)
+
+
+def test_a_missing_platformdirs_is_not_blamed_on_cuda(monkeypatch):
+    monkeypatch.delenv("SEGCLI_CACHE_DIR")
+    monkeypatch.setitem(sys.modules, "platformdirs", None)
+    gpu = mock.Mock(arch=80, capturing=lambda: False)
+    gpu.load_kernels = functools.partial(launcher.Gpu.load_kernels, gpu)
+    monkeypatch.setattr(launcher, "Gpu", lambda index: gpu)
+    with pytest.raises(Unavailable, match=r"^the Python package platformdirs is missing; install"):
+        cuda.load(torch.device("cuda", 0))
+
+
+def test_missing_bindings_are_named_as_pip_knows_them(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.delitem(sys.modules, launcher.__name__)
+    monkeypatch.delattr(cuda, "launcher")
+    with pytest.raises(Unavailable, match="package cuda-bindings is missing"):
+        cuda.load(torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)

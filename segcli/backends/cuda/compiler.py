@@ -4,19 +4,17 @@ import base64
 import contextlib
 import hashlib
 import json
-import os
 import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from cuda.bindings import nvrtc
 
 from segcli.backends.cuda.catalog import Unit
 from segcli.errors import JobError, UserError
-from segcli.files import atomic_write
+from segcli.files import atomic_write, cache_folder
 
 SOURCES = Path(str(resources.files("segcli.kernels")))
 
@@ -110,7 +108,7 @@ def _cache_path(unit: Unit, arch: int) -> Path:
     for path in sorted([*SOURCES.glob("cuda/*.cu*"), *SOURCES.glob("common/*.h"), Path(__file__)]):
         digest.update(path.read_bytes())
     name = f"{unit.source}-{unit.element}-sm_{arch}-{digest.hexdigest()[:16]}.json"
-    return Path(os.environ.get("SEGCLI_CACHE_DIR") or platformdirs.user_cache_dir("segcli"), "cuda", name)
+    return cache_folder("cuda") / name
 
 
 def _read(program: Any, what: str) -> bytes:

@@ -37,7 +37,7 @@ def launch(arguments: Sequence[str], count: int) -> int:
     # The processes meet through a private file, so that no port is open to other machines.
     with tempfile.TemporaryDirectory(prefix="segcli-") as folder, stop_requests(patient=True) as stop:
         shared = {
-            **({"GLOO_SOCKET_IFNAME": loopback} if loopback else {}),
+            **({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} if loopback else {}),
             **os.environ,
             **machine.thread_setting(count),
             STORE_VARIABLE: str(Path(folder, "store")),
