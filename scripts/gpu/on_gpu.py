@@ -23,6 +23,7 @@ PARTS = {
     "other_thread": 45,
     "graph_capture": 45,
     "compiled": 60,
+    "prediction": 30,
     "training": 100,
     "sanitizer": 100,
     "benchmarks": 240,

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from segcli import backends, ops
+from segcli import backends, models, ops
+from segcli.prediction import Network
 
 from . import timing
 from .on_gpu import SKIPPED
@@ -149,6 +150,19 @@ def compiled(device: torch.device, **options: Any) -> None:
         assert_matches_reference(network, x.neg_(), forward_and_backward(traced, x))
 
 
+@torch.no_grad()
+def prediction(device: torch.device) -> None:
+    """A model gives the CPU's logits. With TF32 they would differ by about a thousandth."""
+    torch.manual_seed(0)
+    model, image = models.build("mini", 4, widths=[32, 64]).eval(), torch.rand(1, 3, 64, 64) * 255
+    expected = model(image)
+    found = Network.from_model(model.to(device), device).run(image.to(device)).cpu()
+    # The median, since a near tie may flip an argmax.
+    error = float((found - expected).abs().median() / expected.std())
+    print(f"The logits differ from the CPU's by {error:.1e} of their spread.")
+    assert error < 2e-5, "that is more than float32 explains"
+
+
 def training(device: torch.device) -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
@@ -186,8 +200,11 @@ def _skip(reason: str) -> None:
     sys.exit(SKIPPED)
 
 
+def run(name: str, device: torch.device) -> None:
+    first_use(device)
+    if name != "first_use":
+        globals()[name](device)
+
+
 if __name__ == "__main__":
-    gpu = torch.device("cuda", 0)
-    first_use(gpu)
-    if sys.argv[1] != "first_use":
-        globals()[sys.argv[1]](gpu)
+    run(sys.argv[1], torch.device("cuda", 0))
