@@ -11,7 +11,7 @@ from segcli.cli.eval import checked_output
 from segcli.cli.tables import print_ranking
 from segcli.files import expand_home
 
-_FEWEST_ROWS, _MOST_ROWS = 3, 20
+_MOST_ROWS = 20
 _SIGNATURE = b'<meta name="generator" content="segcli audit">'
 
 
@@ -41,7 +41,9 @@ def audit(
         return
     console.result(
         f"Worth a look, with a score of {SUSPECT} or more: {result.suspects:,} of "
-        f"{counted(len(result.ranked), 'image')}. The highest:\n"
+        f"{counted(len(result.ranked), 'image')}.{' The highest:' * (result.suspects > _MOST_ROWS)}"
     )
-    print_ranking(result.to_json()["images"][: min(max(result.suspects, _FEWEST_ROWS), _MOST_ROWS)])
+    if result.suspects:
+        console.result("")
+        print_ranking(result.to_json()["images"][: min(result.suspects, _MOST_ROWS)])
     console.result("\n--json lists all" + ", and --report FILE.html shows their labels" * (not report) + ".")

@@ -36,20 +36,22 @@ def suggest(
     result = job.suggest(
         expand_home(model), inputs, count, out and expand_home(out), data and expand_home(data), device
     )
-    if len(result.images) < count:
+    if result.candidates and len(result.images) < count:
         console.warn(
             f"Only {len(result.images):,} of the {count:,} are left that are new and unlike each other."
         )
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:
-        console.result(f"Label these next, of {counted(result.candidates, 'image')} without labels:\n")
-        print_ranking(result.images)
+        if result.images:
+            console.result(f"Label these next, of {counted(result.candidates, 'image')} without labels:\n")
+            print_ranking(result.images)
+            console.result("")
         twins = counted(result.near_duplicates, "near-duplicate")
-        console.result(f"\nPassed over: {result.labelled:,} with labels, {twins}.")
+        console.result(f"Passed over: {result.labelled:,} with labels, {twins}.")
         if out is not None and result.images:
             console.result(
-                f"Copied them to {out}, beside their predicted outlines. Correct those in LabelMe."
+                f"The chosen images are in {out}, beside their predicted outlines. Correct those in LabelMe."
             )
     if result.problems:
         # Not an exception, which would print a second JSON document.

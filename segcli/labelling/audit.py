@@ -8,7 +8,7 @@ from typing import Any
 from segcli import console, hub
 from segcli.config import compose
 from segcli.data import Split, open_dataset
-from segcli.data.notes import counted
+from segcli.data.notes import counted, some
 from segcli.errors import UserError
 from segcli.labelling.expectations import Expectations
 from segcli.labelling.features import pretrained_model
@@ -56,6 +56,12 @@ def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
         raise UserError(
             f"{data} has {counted(labelled, 'labelled image')}, too few to check each against the others. "
             f"Label at least {FEWEST_IMAGES}, or look at them with `segcli check --preview FILE`."
+        )
+    holders = (dataset.everything.class_pixels > 0).sum(0)
+    if lone := [name for name, count in zip(dataset.spec.titles, holders, strict=True) if count == 1]:
+        console.warn(
+            f"Only one image has {some(lone)}, so no other can confirm those labels, and they may be called "
+            "wrong. Check the spelling, or label a few more."
         )
     return audit(dataset.everything, pretrained_model(config, dataset.everything))
 

@@ -81,7 +81,7 @@ class Chooser:
 
     def _has_twin(self, index: int, taken: list[int], looks: np.ndarray) -> bool:
         """Against those taken only: by chains of neighbours, a whole video would be one image."""
-        nearest = np.argsort(-(looks @ looks[index])[taken])[:NEAREST]
+        nearest = np.argsort(-(looks[taken] @ looks[index]))[:NEAREST]
         compared = [index, *(taken[place] for place in nearest)]
         return any(0 in alike for alike in lookalikes([self.thumbnails[each] for each in compared]))
 

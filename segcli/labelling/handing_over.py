@@ -1,7 +1,7 @@
 """Copies the chosen images beside their predicted outlines, for a labelling tool to open."""
 
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -37,16 +37,20 @@ def hand_over(segmenter: Segmenter, chosen: Sequence[Place], out: Path) -> dict[
     ):
         destination = Destination(Path(scratch), frozenset({"labelme"}))
         writer = Writer(segmenter, destination, ObjectRules())
-        taken = {file.stem.casefold() for file in out.iterdir()}
+        taken = Counter(file.stem.casefold() for file in out.iterdir())
         for place, wanted, file in _image_files(chosen, segmenter.spec, Path(scratch, "frames")):
+            # An image that lies in `out` needs no copy, unless its outlines could be taken for another's.
+            stays = file.parent.samefile(out) and taken[file.stem.casefold()] == 1
             names = (wanted + f"_{number}" * (number > 1) for number in count(1))
-            name = next(name for name in names if name.casefold() not in taken)
-            taken.add(name.casefold())
+            name = file.stem if stays else next(name for name in names if name.casefold() not in taken)
+            taken[name.casefold()] += 1
             writer.write(read_input(file, segmenter.spec), file, name)
             copies[place] = out / f"{name}{file.suffix}"
-            with atomic_write(out / f"{name}.json") as outlines, atomic_write(copies[place]) as image:
-                shutil.copyfile(file, image)
+            with atomic_write(out / f"{name}.json") as outlines:
                 shutil.copyfile(destination.path("labelme", name), outlines)
+                if not stays:
+                    with atomic_write(copies[place]) as image:
+                        shutil.copyfile(file, image)
             bar.advance()
     return copies
 

@@ -60,10 +60,12 @@ def suggest(
     unlabelled = [source for source in images if source.resolve() not in labelled.images]
     result.labelled = len(images) - len(unlabelled)
     surveyed = list(_survey(segmenter, unlabelled, labelled.thumbnails, result))
+    if not surveyed and result.problems:
+        return result
     if not surveyed:
         raise UserError(
-            f"Nothing is left to suggest: {counted(result.labelled, 'image')} with labels already, and "
-            f"{counted(len(result.problems), 'input')} that could not be read. Give new images."
+            f"Nothing is left to suggest: {counted(result.labelled, 'image')} with labels already, "
+            "and no others. Give new images."
         )
     places, doubts, thumbnails = zip(*surveyed, strict=True)
     chooser = Chooser(doubts, thumbnails, list(labelled.thumbnails.values()), segmenter.spec.titles)

@@ -1,6 +1,7 @@
 """`segcli audit`, with a tiny random transformer, on blocks that their colours tell apart."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -66,7 +67,17 @@ def test_planted_mistakes_come_first_with_their_reasons(cli, data, tmp_path):
     assert "&lt;b&gt;red and blue" in page and "<b>" not in page and page.count("<img") == 36
 
     again = cli("audit", "--data", data, "--report", report, *ENCODER)
-    assert again.code == 0 and "4 of 20 images" in again.out and "images/03.png" in again.out
+    assert again.code == 0 and "4 of 20 images" in again.out
+    assert sorted(re.findall(r"images/(\S+)", again.out)) == sorted(MISTAKES) and "Only one" not in again.err
+    assert page.partition("probably right")[0].count("<article") == 4
+
+
+def test_a_class_of_one_image_cannot_be_confirmed(cli, data, tmp_path):
+    shutil.copytree(data, copy := tmp_path / "copy")
+    (copy / "classes.txt").write_text("background\nred\nblue\nbleu\n")
+    Image.fromarray(np.array([0, 1, 3], np.uint8)[blocks(0)]).save(copy / "masks/00.png")
+    finished = cli("audit", "--data", copy, "data.exclude=1*,0[6-9]*", *ENCODER)
+    assert finished.code == 0 and "Only one image has bleu, so" in finished.err
 
 
 def judged(labels, expected):

@@ -89,6 +89,15 @@ def test_rounds_add_to_a_folder_and_overwrite_nothing(cli, tiny_run, pool, tmp_p
     assert "Nothing is left" in cli("suggest", tiny_run, pool, "--out", out).err
 
 
+def test_images_that_lie_in_the_folder_are_outlined_in_place(cli, tiny_run, pool):
+    before = {file: file.read_bytes() for file in pool.iterdir()}
+    for _ in range(2):
+        images = cli("suggest", tiny_run, pool, "--count", 2, "--out", pool, "--json").json()["images"]
+        assert [row["copy"] for row in images] == [row["image"] for row in images]
+    assert set(pool.iterdir()) == {*before, *(file.with_suffix(".json") for file in before)}
+    assert all(file.read_bytes() == content for file, content in before.items())
+
+
 def test_a_frame_of_a_stack_is_copied_as_an_image(cli, tiny_run, tmp_path):
     tifffile.imwrite(
         stack := tmp_path / "stack.tif", np.stack([drawn(n) for n in range(3)]), photometric="rgb"
@@ -104,6 +113,8 @@ def test_bad_input_is_named_and_the_rest_is_ranked(cli, tiny_run, pool, tmp_path
     finished = cli("suggest", tiny_run, pool, "--json")
     result = json.loads(finished.out)
     assert (finished.code, len(result["images"])) == (2, 4) and "broken.png" in result["problems"][0]
+    finished = cli("suggest", tiny_run, pool / "broken.png", "--json")
+    assert finished.code == 2 and "broken.png" in json.loads(finished.out)["problems"][0]
     (empty := tmp_path / "empty").mkdir()
     finished = cli("suggest", tiny_run, empty, "--json")
     assert finished.code == 2 and "holds no images" in json.loads(finished.out)["problems"][0]
