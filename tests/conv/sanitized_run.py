@@ -8,7 +8,8 @@ from segcli.backends import conv, memory
 from segcli.backends.conv import Activation, Parts
 from segcli.backends.cpu import library
 
-# Kernel size, padding, input shape and output channels. In the last two, threads share the batches.
+# Kernel size, padding, input shape, output channels (None for depthwise) and stride.
+# In the last two, threads share the batches.
 LAYERS = [
     (1, 0, (2, 19, 5, 7), 11),
     (3, 1, (1, 1, 1, 1), 1),
@@ -17,6 +18,11 @@ LAYERS = [
     (3, 2, (1, 16, 8, 8), 48),
     (7, 3, (1, 3, 31, 23), 9),
     (7, 0, (2, 17, 7, 18), 5),
+    (7, 3, (2, 3, 21, 18), 9, 2),
+    (3, 1, (2, 35, 8, 9), 500, 2),
+    (1, 0, (2, 16, 6, 7), 16, 2),
+    (5, 2, (2, 19, 7, 9), None),
+    (3, 0, (1, 32, 8, 10), None, 2),
     (3, 1, (1, 161, 5, 9), 145),
     (7, 3, (1, 47, 11, 13), 49),
 ]
@@ -28,24 +34,26 @@ def empty(shape, dtype, device, channels_last=False):
     return torch.empty(shape, dtype=dtype, memory_format=layout)
 
 
-def run_layer(kernel, padding, shape, outputs):
+def run_layer(kernel, padding, shape, outputs, stride=1):
     x = empty(shape, torch.float32, "cpu", channels_last=True).normal_()
     x[0, 0, 0, 0], x[0, -1, -1, -1] = torch.nan, torch.inf
     before, after = (
         Activation(torch.randn(width), torch.randn(width), True, torch.rand(width))
-        for width in (shape[1], outputs)
+        for width in (shape[1], outputs or shape[1])
     )
-    weight = torch.randn(outputs, shape[1], kernel, kernel)
+    weight = torch.randn(outputs or shape[1], shape[1] if outputs else 1, kernel, kernel)
     mean = conv.measure(x)[0].clone()
     both = conv.activate(x, before, full=True, tolerance=0.0)
     both.argmax.random_()
     for source in (both, both._replace(full=None), Parts(x)):
         conv.norm_backward(x, before, mean, source, training=True, in_place=False)
-        y, _ = conv.convolve(shape, source, before, weight, padding, after, tolerance=0.0, moments=True)
-        wanted = [source.pooled is not None and part is not None for part in source[:2]]
-        conv.convolve_backward(
-            shape, source, before, weight, padding, y.full, [*wanted, source.full is not None]
-        )
+        if source.pooled is not None and not conv.Method.of(weight, shape[1], stride).tiled:
+            continue
+        layer = shape, source, before, weight, padding
+        y, _ = conv.convolve(*layer, after, stride=stride, moments=True)
+        conv.convolve(*layer, after, stride=stride, tolerance=0.0)
+        wanted = [part is not None for part in (source.full, source.pooled, source.full)]
+        conv.convolve_backward(*layer, y.full, wanted, stride=stride)
 
 
 memory.empty = empty

@@ -14,6 +14,7 @@ from segcli.models.fused import accelerate, rules
 from segcli.models.fused.blocks import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.pooling import Pooling
 from segcli.models.zoo.mini import Mini
+from segcli.models.zoo.mobile import _split_norms as split_norms
 from tests.conv.oracles import assert_close, assert_matches_float64, input_without_ties, randomize_norms
 
 
@@ -41,6 +42,7 @@ STAGES = {
     "like basic": {"kernel": 7, "depth": 1, "relu": False},
     "like vgg16": {"depth": 3, "channels": 21, "head": 3},
     "encoder addition": {"addition": True, "head": 0},
+    "no transform": {"kernel": 5, "depth": 1, "addition": True},
     "average pooling": {"pooling": ("avg",), "addition": True},
     "overlapping windows": {"pooling": ("max", 3, 2, 1), "depth": 1},
 }
@@ -125,9 +127,45 @@ def test_an_accelerated_encoder_keeps_its_function_and_keys(convolutions, traini
     fast = accelerate(copy.deepcopy(randomize_norms(plain).train(training)))
     x = input_without_ties(plain, (2, 3, 9, 7))
     assert_close(fast(x), plain(x))
-    assert convolutions == [(8, 3, 3, 3), (8, 8, 3, 3), (8, 8, 3, 3), (12, 12, 3, 3)]
+    assert convolutions == [
+        (8, 3, 3, 3),
+        (8, 8, 3, 3),
+        (8, 8, 3, 3),
+        (12, 8, 3, 3),
+        (12, 12, 3, 3),
+        (12, 8, 1, 1),
+    ]
     assert list(fast.state_dict()) == list(plain.state_dict())
     assert_matches_float64(fast, (2, 3, 9, 7))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["resnet18", "mobile"])
+def test_whole_encoders_run_on_the_kernels_and_match_float64(convolutions, name, training):
+    encoder = randomize_norms(models.build(name, 2, pretrained=False).encoder).train(training)
+    exact, x = copy.deepcopy(encoder).double(), torch.randn(4, 3, 128, 128)
+    convolutions.clear()
+    found = encoder(x)[-1]
+    with backends.use("reference"):
+        expected = exact(x.double())[-1]
+    assert_close(found.detach(), expected.detach(), 1e-3)
+    assert len(convolutions) == sum(isinstance(layer, nn.Conv2d) for layer in encoder.modules())
+
+
+def test_a_chain_of_mobile_blocks_matches_float64(convolutions):
+    from timm.models._efficientnet_blocks import ConvBnAct, UniversalInvertedResidual
+
+    chain = nn.Sequential(
+        ConvBnAct(3, 8, 3, stride=2),
+        ConvBnAct(8, 8, 1, skip=True),
+        UniversalInvertedResidual(8, 8, 3, 5, exp_ratio=2, layer_scale_init_value=None),
+        nn.MaxPool2d(3, 2, 1),
+    )
+    split_norms(chain)
+    chain = accelerate(randomize_norms(chain))
+    chain[2].dw_start.bn[0].bias.requires_grad_(False)  # The next batch norm cancels its gradient.
+    assert_matches_float64(chain, (2, 3, 9, 11))
+    assert len(set(convolutions)) == 6
 
 
 def test_layers_swapped_in_an_accelerated_block_are_used():
@@ -268,7 +306,7 @@ def test_torch_keeps_what_the_kernels_cannot_do_or_do_slowly(convolutions):
     with torch.autocast("cpu"):
         assert block(x).dtype == torch.bfloat16
     nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(block)).eval()(x)
-    ConvBlock([3, 4], 5)(x)
+    accelerate(nn.Conv2d(3, 6, 3, groups=3))(x)
     forgetful = copy.deepcopy(block)
     forgetful.norms[0].running_mean = forgetful.norms[0].running_var = None
     forgetful(x)

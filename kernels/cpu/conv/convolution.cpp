@@ -3,69 +3,43 @@
 // Tiles go through in batches that fit the cache: transform them, take one matrix product per plane,
 // transform back. Where the transformed filters are small, each thread runs batches of its own. Otherwise
 // all threads share each batch and divide the planes, so that the filters pass through the cache once.
-#include "filters.h"
+// Filters too large even for that are transformed slab by slab, just before they are used.
 #include "fourier.h"
-#include "pointwise.h"
+#include "layer.h"
 #include "tiles.h"
 #include "winograd.h"
 
 namespace seg::conv {
-
-struct Layer {
-  Shape shape;  // of the input
-  Parts input;
-  Activation activation;  // of the input's full-size part
-  Filters weights;        // input channels × output channels
-  Index kernel, padding, threads;
-
-  Shape output_shape() const {
-    const Index growth = 2 * padding + 1 - kernel;
-    return {shape.images, shape.height + growth, shape.width + growth, weights.columns};
-  }
-};
-
-struct Output {
-  Parts parts;            // the result, or the result pooled, or both
-  Activation activation;  // a bias, or folded batch norm
-  float* moments;         // if not null, receives the full-size result's means and variances
-  float tolerance;        // see pool_window
-};
-
-struct Gradients {
-  float* output;    // given
-  Parts input;      // wanted where not null
-  Filters weights;  // the same
-};
-
 namespace {
 
 constexpr Index kOwnFilterBytes = 3 << 20, kAllCopiesBytes = 48 << 20, kOwnBatchBytes = 256 << 10;
-
-// Rows that are a multiple of 512 bytes long would crowd into a few cache sets.
-Index row_stride(Index channels) {
-  const Index padded = round_up(channels, kLanes);
-  return padded % 128 ? padded : padded + 16;
-}
 
 // How the work is divided, and the workspace with it. Sizes are in floats. Shapes alone decide it.
 template <class Transform>
 struct Plan {
   Grid<Transform::kTile> grid;
-  Index in_stride, out_stride, filter_floats, batch;
+  Index in_stride, out_stride, columns, slab_width, batch;
   bool shared;
 
+  // Slabs divide the columns of `filters`.
   Plan(const Layer& layer, const Shape& tiled, const Filters& filters, Index row_floats)
       : grid(tiled),
         in_stride(row_stride(layer.weights.depth)),
         out_stride(row_stride(layer.weights.columns)),
-        filter_floats(Transform::kPlanes * filters.plane_stride()) {
-    shared = 4 * filter_floats > std::min(kOwnFilterBytes, kAllCopiesBytes / layer.threads);
+        columns(filters.columns) {
+    shared = 4 * floats(filters) > std::min(kOwnFilterBytes, kAllCopiesBytes / layer.threads);
+    const Index panels = Transform::kSlabBytes / (4 * Transform::kPlanes * filters.depth * kPanel);
+    slab_width = shared ? std::min(columns, std::max<Index>(1, panels) * kPanel) : columns;
     const Index fitting =
         std::max<Index>(1, kOwnBatchBytes / (4 * 24 * Transform::kPlanes * row_floats)) * 24;
     const Index most = shared ? std::max(Transform::kSharedBatch, 4 * layer.threads) : fitting;
     const Index tiles = shared ? grid.count : divide_up(grid.count, layer.threads);
     batch = std::min(most, round_up(divide_up(tiles, divide_up(tiles, most)), 6));
   }
+
+  static Index floats(const Filters& filters) { return Transform::kPlanes * filters.plane_stride(); }
+  bool one_slab() const { return slab_width == columns; }
+  Range slab(Index first) const { return {first, std::min(first + slab_width, columns)}; }
 
   // An odd number of cache lines, so that a tile's planes spread over all cache sets.
   Index plane_stride(Index stride) const { return round_up(batch * stride, 32) + 16; }
@@ -93,24 +67,23 @@ class Forward {
         output_(output),
         shape_(layer.output_shape()),
         plan_(layer, shape_, layer.weights, row_stride(std::max(layer.shape.channels, shape_.channels))),
-        stride_(plan_.plane_stride(std::max(plan_.in_stride, plan_.out_stride))) {}
+        stride_(plan_.plane_stride(std::max(plan_.in_stride, plan_.out_stride))),
+        filter_floats_(plan_.floats(layer.weights.column_range(plan_.slab(0)))) {}
 
   Index workspace_floats() const {
-    const Index planes = plan_.copies(layer_.threads) * kPlanes + layer_.threads;
-    return plan_.filter_floats + layer_.threads * Moments::floats(shape_.channels) + planes * stride_;
+    const Index planes = plan_.shared ? 2 * kPlanes : layer_.threads * (kPlanes + 1);
+    return filter_floats_ + layer_.threads * Moments::floats(shape_.channels) + planes * stride_;
   }
 
   void run(float* filters) const {
     const Team all = Team::everyone(), team = plan_.shared ? all : Team{};
-    float* sums = filters + plan_.filter_floats;
+    float* sums = filters + filter_floats_;
     float* buffers = sums + layer_.threads * Moments::floats(shape_.channels);
-    // Results replace their inputs. A lone thread writes each over the plane before, which it has just
-    // used; in a team that plane may be another thread's, so each copies its input to a spare plane first.
-    float* spare = buffers + all.member * (plan_.shared ? 1 : kPlanes + 1) * stride_;
-    float* inputs = plan_.shared ? buffers + layer_.threads * stride_ : spare + stride_;
-    float* results = plan_.shared ? inputs : spare;
+    // A lone thread writes each plane's results over the plane before, which it has just used.
+    float* results = buffers + (plan_.shared ? 0 : all.member * (kPlanes + 1)) * stride_;
+    float* inputs = results + (plan_.shared ? kPlanes : 1) * stride_;
     Moments moments(sums + all.member * Moments::floats(shape_.channels), shape_.channels);
-    pack_filters<Transform>(layer_.weights, all, filters);
+    if (plan_.one_slab()) pack_filters<Transform>(layer_.weights, all, filters);
     all.wait();
 
     const Range tiles = plan_.shared ? Range{0, plan_.grid.count} : all.share(plan_.grid.count);
@@ -121,21 +94,22 @@ class Forward {
         analyse_tile<Transform>(layer_.input, layer_.activation, layer_.shape, plan_.grid.corner(first + row),
                                 layer_.padding, inputs + row * plan_.in_stride, stride_);
       }
-      team.wait();
-      for (Index plane = planes.begin; plane < planes.end; ++plane) {
-        float* input = inputs + plane * stride_;
-        const Upcoming next{input + stride_, bytes};
-        if (plan_.shared) input = static_cast<float*>(std::memcpy(spare, input, bytes));
-        apply_filters(count, layer_.weights.depth, layer_.weights.padded_columns(), {input, plan_.in_stride},
-                      filters + plane * layer_.weights.plane_stride(),
-                      {results + plane * stride_, plan_.out_stride}, next);
+      for (Index column = 0; column < plan_.columns; column += plan_.slab_width) {
+        const Filters slab = layer_.weights.column_range(plan_.slab(column));
+        if (!plan_.one_slab()) pack_filters<Transform>(slab, team, filters);
+        team.wait();
+        for (Index plane = planes.begin; plane < planes.end; ++plane) {
+          float* input = inputs + plane * stride_;
+          apply_filters(count, slab.depth, slab.padded_columns(), {input, plan_.in_stride},
+                        filters + plane * slab.plane_stride(),
+                        {results + plane * stride_ + column, plan_.out_stride}, {input + stride_, bytes});
+        }
+        team.wait();
       }
-      team.wait();
       for (Index row = rows.begin; row < rows.end; ++row) {
         finish_tile(results + row * plan_.out_stride, plan_.grid.corner(first + row), moments);
       }
       moments.end_run();
-      team.wait();
     }
     all.wait();
     if (output_.moments && all.member == 0) Moments::finish(sums, all.size, shape_, output_.moments);
@@ -168,7 +142,7 @@ class Forward {
   const Output output_;
   const Shape shape_;
   const Plan<Transform> plan_;
-  const Index stride_;
+  const Index stride_, filter_floats_;
 };
 
 // The input gradient is a convolution of the output gradient with the flipped filters. Tiling that
@@ -181,15 +155,14 @@ class Backward {
   Backward(const Layer& layer, const Gradients& gradients)
       : layer_(layer),
         gradients_(gradients),
-        filters_(layer.weights.transposed().flipped(layer.kernel)),
+        filters_(layer.weights.transposed().flipped()),
         wants_input_(gradients.input.full || gradients.input.pooled),
         wants_weights_(gradients.weights.data),
-        plan_(layer, layer.shape, wants_input_ ? filters_ : layer.weights,
-              row_stride(filters_.depth) + row_stride(filters_.columns)),
+        plan_(layer, layer.shape, filters_, row_stride(filters_.depth) + row_stride(filters_.columns)),
         in_stride_(plan_.plane_stride(plan_.in_stride)),
         out_stride_(plan_.plane_stride(plan_.out_stride)),
-        filter_floats_(wants_input_ ? plan_.filter_floats : 0),
-        sum_floats_(wants_weights_ ? kPlanes * layer.weights.plane_stride() : 0) {}
+        filter_floats_(wants_input_ ? plan_.floats(filters_.column_range(plan_.slab(0))) : 0),
+        sum_floats_(wants_weights_ ? plan_.floats(layer.weights.depth_range(plan_.slab(0))) : 0) {}
 
   Index workspace_floats() const {
     return filter_floats_ +
@@ -204,7 +177,7 @@ class Backward {
     float* inputs =
         all_sums + plan_.copies(layer_.threads) * sum_floats_ + copy * kPlanes * (in_stride_ + out_stride_);
     float* outputs = inputs + kPlanes * in_stride_;
-    if (wants_input_) pack_filters<Transform>(filters_, all, filters);
+    if (wants_input_ && plan_.one_slab()) pack_filters<Transform>(filters_, all, filters);
     all.wait();
 
     const Range tiles = plan_.shared ? Range{0, plan_.grid.count} : all.share(plan_.grid.count);
@@ -216,31 +189,37 @@ class Backward {
         start_tile(plan_.grid.corner(first + row), inputs + row * plan_.in_stride,
                    outputs + row * plan_.out_stride);
       }
-      team.wait();
-      for (Index plane = planes.begin; plane < planes.end; ++plane) {
-        const Matrix input{inputs + plane * in_stride_, plan_.in_stride};
-        const Matrix output{outputs + plane * out_stride_, plan_.out_stride};
-        if (wants_weights_) {
-          correlate(count, layer_.weights.depth, layer_.weights.padded_columns(), input, output,
-                    sums + plane * layer_.weights.plane_stride(), first > tiles.begin,
-                    {output.data + out_stride_, 4 * count * output.stride});
+      for (Index channel = 0; channel < plan_.columns; channel += plan_.slab_width) {
+        const Filters slab = filters_.column_range(plan_.slab(channel)), summed = slab.transposed();
+        if (wants_input_ && !plan_.one_slab()) pack_filters<Transform>(slab, team, filters);
+        team.wait();
+        for (Index plane = planes.begin; plane < planes.end; ++plane) {
+          const Matrix input{inputs + plane * in_stride_ + channel, plan_.in_stride};
+          const Matrix output{outputs + plane * out_stride_, plan_.out_stride};
+          if (wants_weights_) {
+            correlate(count, summed.depth, summed.padded_columns(), input, output,
+                      sums + plane * summed.plane_stride(), plan_.one_slab() && first > tiles.begin,
+                      {output.data + out_stride_, 4 * count * output.stride});
+          }
+          if (wants_input_) {
+            apply_filters(count, slab.depth, slab.padded_columns(), output, filters + plane * slab.plane_stride(),
+                          input, {input.data + in_stride_, 4 * count * input.stride});
+          }
         }
-        if (wants_input_) {
-          apply_filters(count, filters_.depth, filters_.padded_columns(), output,
-                        filters + plane * filters_.plane_stride(), input,
-                        {input.data + in_stride_, 4 * count * input.stride});
+        team.wait();
+        if (wants_weights_ && !plan_.one_slab()) {
+          const Filters gradient = gradients_.weights.flipped().depth_range(plan_.slab(channel));
+          unpack_gradient<Transform>(sums, 1, team, gradient, first > tiles.begin);
         }
       }
-      team.wait();
       for (Index row = rows.begin; wants_input_ && row < rows.end; ++row) {
         finish_tile(inputs + row * plan_.in_stride, plan_.grid.corner(first + row));
       }
       team.wait();
     }
     all.wait();
-    if (wants_weights_) {
-      unpack_gradient<Transform>(all_sums, plan_.copies(all.size), all,
-                                 gradients_.weights.flipped(layer_.kernel));
+    if (wants_weights_ && plan_.one_slab()) {
+      unpack_gradient<Transform>(all_sums, plan_.copies(all.size), all, gradients_.weights.flipped(), false);
     }
   }
 
@@ -274,17 +253,13 @@ class Backward {
 };
 
 template <template <class> class Pass, class Arguments>
-Index launch(const Layer& layer, const Arguments& arguments, float* workspace) {
-  const auto run = [&](const auto& pass) {
-    if (workspace) {
-#pragma omp parallel num_threads(layer.threads)
-      pass.run(workspace);
-    }
-    return pass.workspace_floats();
-  };
-  if (layer.kernel == Fourier::kKernel) return run(Pass<Fourier>(layer, arguments));
-  if (layer.kernel == Winograd::kKernel) return run(Pass<Winograd>(layer, arguments));
-  return run(Pass<Pointwise>(layer, arguments));
+Index by_method(const Layer& layer, const Arguments& arguments, float* workspace) {
+  switch (layer.method) {
+    case Method::kWinograd: return launch(Pass<Winograd>(layer, arguments), layer.threads, workspace);
+    case Method::kFourier: return launch(Pass<Fourier>(layer, arguments), layer.threads, workspace);
+    case Method::kDepthwise: return depthwise(layer, arguments, workspace);
+    default: return direct(layer, arguments, workspace);
+  }
 }
 
 }  // namespace
@@ -292,11 +267,11 @@ Index launch(const Layer& layer, const Arguments& arguments, float* workspace) {
 // Both return the size of their workspace in floats. With a null workspace, that is all they do.
 
 SEG_EXPORT Index segcli_conv_forward(const Layer* layer, const Output* output, float* workspace) {
-  return launch<Forward>(*layer, *output, workspace);
+  return by_method<Forward>(*layer, *output, workspace);
 }
 
 SEG_EXPORT Index segcli_conv_backward(const Layer* layer, const Gradients* gradients, float* workspace) {
-  return launch<Backward>(*layer, *gradients, workspace);
+  return by_method<Backward>(*layer, *gradients, workspace);
 }
 
 }  // namespace seg::conv

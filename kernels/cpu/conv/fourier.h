@@ -11,7 +11,8 @@ namespace seg::conv {
 
 struct Fourier {
   static constexpr int kKernel = 7, kTile = 10, kPatch = 16, kPlanes = 382;
-  static constexpr Index kSharedBatch = 48;
+  // Transforming a filter costs too much to do again for each batch.
+  static constexpr Index kSharedBatch = 48, kSlabBytes = Index{1} << 40;
 
   // A complex frequency also stands for its conjugate. Each of the two real columns starts with two real
   // ones.

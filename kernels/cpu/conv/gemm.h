@@ -14,6 +14,12 @@ struct Matrix {
   Index stride;
 };
 
+// Rows that are a multiple of 512 bytes long would crowd into a few cache sets.
+constexpr Index row_stride(Index columns) {
+  const Index padded = round_up(columns, kLanes);
+  return padded % 128 ? padded : padded + 16;
+}
+
 // Memory that the caller needs next, to be fetched while the product keeps the arithmetic units busy.
 struct Upcoming {
   const void* data;

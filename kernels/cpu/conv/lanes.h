@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../simd.h"
+#include "../parallel.h"
 
 #define CONV_LAMBDA __attribute__((always_inline))
 #define CONV_UNROLL _Pragma("GCC unroll 16")
@@ -49,6 +49,8 @@ struct Channels {
 
 struct Range {
   Index begin, end;
+
+  Index size() const { return end - begin; }
 };
 
 // Threads that work on the same data. Shares are fixed, so sums repeat exactly from run to run.

@@ -12,6 +12,7 @@ struct Shape {
   Index images, height, width, channels;
 
   Shape pooled() const { return {images, (height + 1) / 2, (width + 1) / 2, channels}; }
+  Index pixels() const { return images * height * width; }
   Index offset(Index image, Index y, Index x) const { return ((image * height + y) * width + x) * channels; }
 };
 
@@ -120,7 +121,7 @@ class Moments {
 
   // Writes the means and then the variances, from the memory of all threads, which lies side by side.
   static void finish(const float* memory, int threads, const Shape& shape, float* result) {
-    const double count = shape.images * shape.height * shape.width;
+    const double count = shape.pixels();
     for (Index channel = 0; channel < shape.channels; ++channel) {
       double sum = 0, square = 0;
       for (int thread = 0; thread < threads; ++thread) {

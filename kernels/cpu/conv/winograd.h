@@ -12,7 +12,7 @@ namespace seg::conv {
 
 struct Winograd {
   static constexpr int kKernel = 3, kTile = 4, kPatch = 6, kPlanes = 36;
-  static constexpr Index kSharedBatch = 96;
+  static constexpr Index kSharedBatch = 192, kSlabBytes = 2560 << 10;
 
   static float gain(int plane) {
     constexpr double at_a = 2.0 * kA2 * (kA2 - kB2), at_b = 2.0 * kB2 * (kB2 - kA2);

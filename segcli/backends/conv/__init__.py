@@ -1,8 +1,8 @@
 """The C++ convolution and batch-norm kernels for CPUs. They work on channels-last float32 maps."""
 
 from segcli.backends.conv.launch import (
-    KERNEL_SIZES,
     Activation,
+    Method,
     Parts,
     activate,
     convolve,
@@ -14,8 +14,8 @@ from segcli.backends.conv.launch import (
 )
 
 __all__ = [
-    "KERNEL_SIZES",
     "Activation",
+    "Method",
     "Parts",
     "activate",
     "convolve",

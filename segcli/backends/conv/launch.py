@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,25 @@ from segcli.backends import memory
 from segcli.backends.conv import structs
 from segcli.backends.cpu import load_library
 
-KERNEL_SIZES = (1, 3, 7)
 _CPU = torch.device("cpu")
+
+
+class Method(IntEnum):
+    WINOGRAD = 0
+    FOURIER = 1
+    DIRECT = 2
+    DEPTHWISE = 3
+
+    @staticmethod
+    def of(weight: Tensor, channels: int, stride: int) -> "Method":
+        if weight.shape[1] != channels:
+            return Method.DEPTHWISE
+        return {(3, 1): Method.WINOGRAD, (7, 1): Method.FOURIER}.get((weight.shape[2], stride), Method.DIRECT)
+
+    @property
+    def tiled(self) -> bool:
+        """Whether it can unpool as it loads, and pool as it stores."""
+        return self in (Method.WINOGRAD, Method.FOURIER)
 
 
 class Activation(NamedTuple):
@@ -53,6 +71,7 @@ def convolve(
     padding: int,
     after: Activation = _IDENTITY,
     *,
+    stride: int = 1,
     full: bool = True,
     tolerance: float | None = None,
     moments: bool = False,
@@ -62,8 +81,13 @@ def convolve(
     Gives the result in `full`, or pooled (given a `tolerance` for ties), or both, and if asked its
     per-channel means and variances.
     """
-    layer = _layer(shape, source, before, weight, padding)
-    out_shape = output_shape(shape, weight, padding)
+    if tolerance is not None and not Method.of(weight, shape[1], stride).tiled:
+        raw: Any = convolve(shape, source, before, weight, padding, stride=stride)[0].full
+        result = activate(raw, after, full=full, tolerance=tolerance)
+        return result, measure(result.full) if moments and result.full is not None else None
+    weight = weight.contiguous()
+    layer = _layer(shape, source, before, weight, padding, stride)
+    out_shape = output_shape(shape, weight, padding, stride)
     result = _empty_parts(out_shape, full, tolerance is not None)
     found = torch.empty(2, out_shape[1], dtype=torch.float32, device=_CPU) if moments else None
     output = structs.Output(
@@ -84,17 +108,17 @@ def convolve_backward(
     padding: int,
     gradient: Tensor,
     wanted: Sequence[bool],
+    *,
+    stride: int = 1,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those `wanted` of the gradients of `before(source.full)`, `source.pooled` and `weight`."""
-    layer = _layer(shape, source, before, weight, padding)
+    weight = weight.contiguous()
+    layer = _layer(shape, source, before, weight, padding, stride)
     full = _empty_map(shape) if wanted[0] else None
     pooled = _empty_map(_pooled_shape(shape)) if wanted[1] else None
-    weights = None
-    if wanted[2]:
-        # In the weight's own layout, which autograd would otherwise copy it to.
-        weights = memory.empty(weight.shape, torch.float32, _CPU, channels_last=not weight.is_contiguous())
+    weights = memory.empty(weight.shape, torch.float32, _CPU) if wanted[2] else None
     gradients = structs.Gradients(
-        _address(gradient, output_shape(shape, weight, padding)),
+        _address(gradient, output_shape(shape, weight, padding, stride)),
         _parts(Parts(full, pooled, source.argmax), shape),
         structs.Filters() if weights is None else _filters(weights),
     )
@@ -175,9 +199,9 @@ def _pooled_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return shape[0], shape[1], (shape[2] + 1) // 2, (shape[3] + 1) // 2
 
 
-def output_shape(shape: Sequence[int], weight: Tensor, padding: int) -> tuple[int, ...]:
-    growth = 2 * padding + 1 - weight.shape[2]
-    return shape[0], weight.shape[0], shape[2] + growth, shape[3] + growth
+def output_shape(shape: Sequence[int], weight: Tensor, padding: int, stride: int = 1) -> tuple[int, ...]:
+    outputs, _, kernel, _ = weight.shape
+    return shape[0], outputs, *((side + 2 * padding - kernel) // stride + 1 for side in shape[2:])
 
 
 def _empty_map(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -214,29 +238,32 @@ def _activation(activation: Activation, channels: int) -> structs.Activation:
 
 
 def _filters(weight: Tensor) -> structs.Filters:
-    by_output, by_input, by_y, by_x = weight.stride()
-    return structs.Filters(
-        weight.data_ptr(), weight.shape[1], weight.shape[0], by_input, by_output, by_y, by_x
-    )
+    outputs, inputs, height, width = weight.shape
+    return structs.Filters(weight.data_ptr(), inputs, outputs, height * width, inputs * height * width, False)
 
 
 def _layer(
-    shape: Sequence[int], source: Parts, before: Activation, weight: Tensor, padding: int
+    shape: Sequence[int], source: Parts, before: Activation, weight: Tensor, padding: int, stride: int
 ) -> structs.Layer:
-    kernel = weight.shape[2]
-    fits = weight.shape[1:] == (shape[1], kernel, kernel) and min(output_shape(shape, weight, padding)) > 0
-    known = kernel in KERNEL_SIZES and 0 <= padding < kernel and weight.dtype == torch.float32
-    if not (fits and known and weight.is_cpu):
+    kernel, method = weight.shape[2], Method.of(weight, shape[1], stride)
+    channels = (shape[1], 1) if method is Method.DEPTHWISE else (len(weight), shape[1])
+    fits = weight.shape == (*channels, kernel, kernel) and 0 <= padding < kernel and stride > 0
+    known = weight.dtype == torch.float32 and weight.is_cpu
+    if not (fits and known and min(output_shape(shape, weight, padding, stride)) > 0):
         raise ValueError(
-            f"{weight.dtype} weights of shape {tuple(weight.shape)} with padding {padding} "
+            f"{weight.dtype} weights of shape {tuple(weight.shape)} with padding {padding} and stride {stride} "
             f"cannot convolve a float32 map of shape {tuple(shape)}."
         )
+    if not method.tiled and (source.pooled is not None or source.full is None):
+        raise ValueError("Only 3×3 and 7×7 convolutions of stride 1 take a pooled map.")
     return structs.Layer(
         _shape(shape),
         _parts(source, shape),
         _activation(before, shape[1]),
         _filters(weight),
+        method,
         kernel,
+        stride,
         padding,
         torch.get_num_threads(),
     )

@@ -23,7 +23,7 @@ class Parts(Structure):
 class Filters(Structure):
     _fields_ = (
         ("data", c_void_p),
-        *_fields(c_int64, "depth columns depth_stride column_stride y_stride x_stride"),
+        *_fields(c_int64, "depth columns depth_stride column_stride flip"),
     )
 
 
@@ -33,7 +33,7 @@ class Layer(Structure):
         ("input", Parts),
         ("activation", Activation),
         ("weights", Filters),
-        *_fields(c_int64, "kernel padding threads"),
+        *_fields(c_int64, "method kernel stride padding threads"),
     )
 
 

@@ -26,19 +26,19 @@ def accelerate(model: M) -> M:
         block.Classifier: blocks.Classifier,
         nn.Conv2d: modules.Conv2d,
         nn.BatchNorm2d: modules.BatchNorm2d,
+        nn.MaxPool2d: modules.MaxPool2d,
+        nn.Sequential: modules.Sequential,
     }
     if "timm" in sys.modules:  # It takes seconds to import, and some models do without it.
-        from segcli.models.fused import residual
+        from segcli.models.fused import encoders
 
-        forms[residual.resnet.BasicBlock] = residual.BasicBlock
+        forms |= encoders.FORMS
     _replace(model, forms)
     return model
 
 
 def _replace(module: nn.Module, forms: dict[type, type]) -> None:
-    # On its own, a 1×1 convolution gains nothing from the kernels.
-    if type(module) is not nn.Conv2d or module.kernel_size != (1, 1):
-        module.__class__ = forms.get(type(module), type(module))
+    module.__class__ = forms.get(type(module), type(module))
     if not isinstance(module, block.ConvBlock):  # which runs its layers itself
         for child in module.children():
             _replace(child, forms)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from segcli.backends.conv import Method
 from segcli.models import block as plain
 from segcli.models.fused.functions import computed
 from segcli.models.fused.layers import Result, Wanted, convolve, run_layer
@@ -61,7 +62,10 @@ class EncoderBlock(plain.EncoderBlock):
 
 class DecoderBlock(plain.DecoderBlock):
     def forward(self, y: Tensor, switches: Switches, head: plain.Classifier | None = None) -> Tensor:
-        if switches.argmax is None or not _fuses(self, y, unpooled=True):
+        first: Any = self.block.convs[0]
+        if switches.argmax is None or not (
+            _fuses(self, y, unpooled=True) and Method.of(first.weight, y.shape[1], 1).tiled
+        ):
             return super().forward(y, switches, head)
         added = switches.deferred if isinstance(switches, _DeferredSwitches) else switches.kept
         source = Source.unpooling(y, switches.argmax, switches.size, added)

@@ -31,12 +31,13 @@ class Convolve(torch.autograd.Function):
         bias: Tensor | None,
         source: Source,
         padding: int,
+        stride: int,
         moments: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
         after = Activation(shift=None if bias is None else bias.contiguous())
-        result, found = kernels.convolve(*source, weight, padding, after, moments=moments)
+        result, found = kernels.convolve(*source, weight, padding, after, stride=stride, moments=moments)
         ctx.save_for_backward(weight, *source.parts)
-        ctx.shape, ctx.activation, ctx.padding = source.shape, source.activation, padding
+        ctx.shape, ctx.activation, ctx.padding, ctx.stride = source.shape, source.activation, padding, stride
         if found is not None:
             ctx.mark_non_differentiable(found)
         return result.full, found
@@ -47,9 +48,11 @@ class Convolve(torch.autograd.Function):
         weight, *parts = ctx.saved_tensors
         source = Source(ctx.shape, Parts(*parts), ctx.activation)
         gradient, wanted = channels_last(gradient), ctx.needs_input_grad
-        gradients = kernels.convolve_backward(*source, weight, ctx.padding, gradient, wanted[:3])
+        gradients = kernels.convolve_backward(
+            *source, weight, ctx.padding, gradient, wanted[:3], stride=ctx.stride
+        )
         bias = kernels.measure(gradient)[0] * (gradient.numel() // len(weight)) if wanted[3] else None
-        return *gradients, bias, None, None, None
+        return *gradients, bias, None, None, None, None
 
 
 class Statistics(NamedTuple):

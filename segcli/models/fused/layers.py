@@ -52,10 +52,10 @@ def run_layer(
     raw, moments = _convolve(source, conv, moments=norm.training)
     shape, (full, pooled, _), activation = source
     if repeat and full is not None and pooled is None and conv.bias is None:
-        padding = int(conv.padding[0])
+        padding, stride = int(conv.padding[0]), conv.stride[0]
 
         def again(x: Tensor, weight: Tensor) -> Tensor | None:
-            return kernels.convolve(shape, Parts(x), activation, weight, padding)[0].full
+            return kernels.convolve(shape, Parts(x), activation, weight, padding, stride=stride)[0].full
 
         recompute.remember(raw, again, full, conv.weight)
     return _normalize(raw, moments, norm, relu, wanted)
@@ -66,11 +66,11 @@ def _run_folded(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: boo
     statistics = _running_statistics(norm)
     if conv.bias is not None:
         statistics.mean.sub_(conv.bias)
-    padding, after = int(conv.padding[0]), _activation(norm, statistics, relu)
+    padding, stride, after = int(conv.padding[0]), conv.stride[0], _activation(norm, statistics, relu)
     parts, _ = kernels.convolve(
-        *source, conv.weight, padding, after, full=wanted.full, tolerance=wanted.tolerance
+        *source, conv.weight, padding, after, stride=stride, full=wanted.full, tolerance=wanted.tolerance
     )
-    height, width = kernels.output_shape(source.shape, conv.weight, padding)[2:]
+    height, width = kernels.output_shape(source.shape, conv.weight, padding, stride)[2:]
     return Result(
         None if parts.full is None else Deferred(parts.full), parts.pooled, parts.argmax, (height, width)
     )
@@ -78,7 +78,9 @@ def _run_folded(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: boo
 
 def _convolve(source: Source, conv: nn.Conv2d, moments: bool) -> tuple[Tensor, Tensor | None]:
     with recompute.instead_of_saving():
-        return Convolve.apply(*source.parts[:2], conv.weight, conv.bias, source, conv.padding[0], moments)
+        return Convolve.apply(
+            *source.parts[:2], conv.weight, conv.bias, source, conv.padding[0], conv.stride[0], moments
+        )
 
 
 def _normalize(

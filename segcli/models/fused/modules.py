@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from segcli import ops
+from segcli.models.fused.chain import run_chain
 from segcli.models.fused.layers import Wanted, convolve, normalize
 from segcli.models.fused.maps import Source, channels_last
 from segcli.models.fused.rules import handles
@@ -20,3 +22,20 @@ class BatchNorm2d(nn.BatchNorm2d):
         if not handles(input, self):
             return super().forward(input)
         return normalize(input, self, False, Wanted(compute=True)).map().raw
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """Keeps a byte for each output where torch keeps eight."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (handles(input) and self.kernel_size in (2, 3) and self.dilation == 1) or self.return_indices:
+            return super().forward(input)
+        return ops.max_pool(input, self.kernel_size, self.stride, self.padding, self.ceil_mode)[0]
+
+
+class Sequential(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return run_chain(self, input) if handles(input) else super().forward(input)
+
+    def fused_steps(self) -> list[nn.Module]:
+        return list(self)

@@ -10,9 +10,8 @@ from torch.nn.modules import module as torch_module
 from segcli import backends
 from segcli.backends import conv as kernels
 
-# Torch is faster where transforming the weights outweighs the work: with many weights and few pixels, and
-# in 1×1 convolutions that are wide on both sides, whose products no transform can cut.
-_MANY_WEIGHTS, _FEW_PIXELS, _WIDE = 1 << 16, 64, 256
+# Torch is faster where transforming the weights outweighs the work: with many weights and few pixels.
+_MANY_WEIGHTS, _FEW_PIXELS = 1 << 16, 64
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Everything private to torch that this package uses.
 PRIVATE_NAMES = (
@@ -66,12 +65,12 @@ def observed(*modules: nn.Module) -> bool:
 def _fits_kernels(conv: nn.Conv2d) -> bool:
     size, padding = conv.kernel_size[0], conv.padding[0]
     return (
-        size in kernels.KERNEL_SIZES
-        and conv.kernel_size == (size, size)
+        conv.kernel_size == (size, size)
         and conv.padding == (padding, padding)
         and int(padding) < size
-        and conv.stride == conv.dilation == (1, 1)
-        and conv.groups == 1
+        and conv.stride[0] == conv.stride[1]
+        and conv.dilation == (1, 1)
+        and (conv.groups == 1 or conv.groups == conv.in_channels == conv.out_channels)
         and conv.padding_mode == "zeros"
     )
 
@@ -79,8 +78,6 @@ def _fits_kernels(conv: nn.Conv2d) -> bool:
 def _pays(module: nn.Module, pixels: int) -> bool:
     if not isinstance(module, nn.Conv2d):
         return True
-    if module.kernel_size == (1, 1) and min(module.in_channels, module.out_channels) >= _WIDE:
-        return False
     return pixels >= _FEW_PIXELS or module.weight.numel() < _MANY_WEIGHTS
 
 
