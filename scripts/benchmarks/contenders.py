@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scripts.benchmarks.stock import stock_model
+from scripts.benchmarks.stock import Features, stock_model
 from segcli import models, ops
 from segcli.backends import conv, memory
 from segcli.models.base import SegNet
@@ -35,14 +35,21 @@ class Case(NamedTuple):
     width: int
 
     def __str__(self) -> str:
-        kind = "step" if self.training else "inference"
+        kind = "step" if self.training else "features" if self.model == "dinov2" else "inference"
         return f"`{self.model}` {kind}, {self.height}×{self.width}, batch {self.batch}"
+
+    def suits(self, contender: str) -> bool:
+        """An export cannot train, and does not give the features."""
+        return contender != ONNX or not (self.training or self.model == "dinov2")
 
 
 def build_model(case: Case) -> SegNet:
     torch.manual_seed(0)
     # Large values keep the untrained maps clear of the tolerance for ties, which the baselines lack.
     model = models.build(case.model, CLASSES, mean=[128.0] * 3, std=[0.1] * 3, pretrained=False)
+    for name, parameter in model.named_parameters():
+        if name.endswith("gamma"):  # An untrained transformer's blocks add next to nothing, right or wrong.
+            nn.init.ones_(parameter)
     return model.train(case.training)
 
 
@@ -70,13 +77,15 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor
     image = torch.rand(case.batch, 3, case.height, case.width) * 255
     target = torch.randint(CLASSES, (case.batch, case.height, case.width))
     target = target[:, :: ours.geometry.stride, :: ours.geometry.stride].contiguous()
-    model: nn.Module = ours
+    model: nn.Module = Features(ours).eval() if case.model == "dinov2" else ours
     loss: Callable[..., Any] = ops.cross_entropy
     if contender == OURS and conv.library() is None:
         raise SystemExit("The C++ kernels are needed for this benchmark.")
+    if contender == OURS:
+        ours.prefer_16_bits()
     if contender in TORCH:
         layout = torch.contiguous_format if contender.endswith("NCHW") else torch.channels_last
-        model, loss = stock_model(ours, layout).train(case.training), F.cross_entropy
+        model, loss = stock_model(model, layout).train(case.training), F.cross_entropy
     network = _onnx_runner(ours, case) if contender == ONNX else model
 
     def forward() -> Tensor:

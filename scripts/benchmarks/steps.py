@@ -20,6 +20,8 @@ ROWS = {
     "vgg16": Case("vgg16", True, 2, 360, 480),
     "mini": Case("mini", True, 6, 224, 224),
     "resnet18": Case("resnet18", True, 6, 224, 224),
+    "mobile": Case("mobile", True, 6, 320, 320),
+    "dinov2-features": Case("dinov2", False, 1, 360, 480),
     "basic-inference": Case("basic", False, 1, 360, 480),
     "vgg16-inference": Case("vgg16", False, 1, 360, 480),
 }
@@ -94,7 +96,7 @@ def print_comparison(results: dict[Case, dict[str, Measured]], baselines: Sequen
 def print_distances(results: dict[Case, dict[str, Measured]]) -> None:
     limits, rows = measure_limits(), []
     for case, measured in results.items():
-        if case.model == "resnet18":  # its strided convolutions are torch's
+        if case.model in ("resnet18", "mobile", "dinov2"):  # not all of their layers are transformed
             continue
         work, seconds = count_work(case), measured[OURS].seconds
         floors = work.transform_flops / limits.flops, work.moved_bytes / limits.copied_bytes
@@ -146,9 +148,7 @@ def main() -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {open_library('conv')[1]} kernels")
     cases = [case for name, case in ROWS.items() if name in options.only]
     results = {
-        case: compete(
-            case, [OURS, *(name for name in baselines if name != ONNX or not case.training)], options.turns
-        )
+        case: compete(case, [OURS, *(name for name in baselines if case.suits(name))], options.turns)
         for case in cases
     }
     if results:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segcli.models.zoo.mobile import Mobile
 from segcli.models.zoo.resnet18 import PyramidSegNet
 
 
@@ -18,6 +19,21 @@ def _layers(block: Any) -> nn.Sequential:
 
 def _pool(x: Tensor) -> tuple[Tensor, Tensor]:
     return F.max_pool2d(x, 2, ceil_mode=True, return_indices=True)
+
+
+def _unpool_onto(added: Tensor, x: Tensor) -> Tensor:
+    return F.max_unpool2d(x, _pool(added.detach())[1], [2, 2], output_size=list(added.shape[2:])) + added
+
+
+class Features(nn.Module):
+    """What `dinov2` computes once for each image. Its blocks are timm's, so it is its own stock form."""
+
+    def __init__(self, model: Any, layout: torch.memory_format = torch.contiguous_format) -> None:
+        super().__init__()
+        self.encoder, self.layout = model.encoder, layout
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.encoder((image / 128 - 1).contiguous(memory_format=self.layout))
 
 
 class _Stock(nn.Module):
@@ -61,18 +77,37 @@ class _Pyramid(_Stock):
         maps = self.encoder(self.standardize(image))
         x = self.bottom(maps.pop())
         for lateral, narrow, stage in zip(self.laterals, self.narrow, self.decoder, strict=True):
-            added = lateral(maps.pop())
-            indices = _pool(added.detach())[1]
-            x = stage(F.max_unpool2d(narrow(x), indices, [2, 2], output_size=list(added.shape[2:])) + added)
+            x = stage(_unpool_onto(lateral(maps.pop()), narrow(x)))
         return self.classifier(x)
+
+
+class _Mobile(_Pyramid):
+    def __init__(self, model: Any, layout: torch.memory_format) -> None:
+        super().__init__(model, layout)
+        self.joins, self.context = (
+            nn.ModuleList(map(_layers, part)) for part in (model.joins, model.context)
+        )
+        self.coarse_classifier = model.coarse_classifiers[0]
+
+    def forward(self, image: Tensor) -> Tensor:
+        maps = [self.standardize(image)]
+        for stage in self.encoder:
+            maps.append(stage(maps[-1]))
+        x = self.bottom(maps.pop())
+        for join, context in zip(self.joins, self.context, strict=True):
+            x = context(join(maps.pop()) + F.interpolate(x, scale_factor=2, mode="bilinear"))
+        coarse = F.interpolate(self.coarse_classifier(x), scale_factor=2, mode="bilinear")
+        x = self.decoder[0](_unpool_onto(self.laterals[0](maps.pop()), self.narrow[0](x)))
+        return self.classifier(x) + coarse
 
 
 def stock_model(model: nn.Module, layout: torch.memory_format) -> nn.Module:
     """The same function as `model`, which must have the default options. It takes over `model`'s layers."""
-    stock = (_Pyramid if isinstance(model, PyramidSegNet) else _Symmetric)(model, layout)
+    forms: dict[type, type] = {PyramidSegNet: _Pyramid, Mobile: _Mobile, Features: Features}
+    stock = forms.get(type(model), _Symmetric)(model, layout)
     for module in stock.modules():
         # Back from segcli's subclasses to torch's and timm's own classes.
-        module.__class__ = next(
-            kind for kind in type(module).__mro__ if not kind.__module__.startswith("segcli")
-        )
+        kind = next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("segcli"))
+        if kind is not nn.Module:
+            module.__class__ = kind
     return stock.to(memory_format=layout)
