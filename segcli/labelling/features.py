@@ -6,7 +6,7 @@ from segcli.data import Split
 from segcli.errors import UserError
 from segcli.models.base import SegNet
 from segcli.training.features.cache import serve_from_cache
-from segcli.training.learning.learner import wants_bfloat16
+from segcli.training.learning.learner import wants_16_bits
 from segcli.training.planning import recipe
 
 
@@ -23,6 +23,6 @@ def pretrained_model(config: Config, split: Split) -> SegNet:
 
 def cache_features(model: SegNet, config: Config) -> None:
     """Serves the features as training does, so that each finds the other's."""
-    if wants_bfloat16(config.train, model.normalize.mean.device):
-        model.prefer_bfloat16()
+    if wants_16_bits(config.train, model.normalize.mean.device):
+        model.prefer_16_bits()
     serve_from_cache(model)

@@ -88,8 +88,8 @@ class SegNet(nn.Module):
     def encoder_input(self, image: Tensor) -> Tensor:
         return self.normalize(image)
 
-    def prefer_bfloat16(self) -> None:
-        """Run the parts that gain from it in bfloat16 on a CPU. The fused convolutions do not."""
+    def prefer_16_bits(self) -> None:
+        """Run the parts that gain from it in 16 bits on a CPU. The fused convolutions do not."""
 
     def freeze(self, parts: Sequence[str]) -> None:
         """Keep these children of the encoder as they are, which saves their backward pass."""

@@ -11,6 +11,12 @@ STAGES = ("stage1", "stage2", "stage3", "stage4")
 WINDOW, WINDOW_MARGIN = 40, 2
 
 
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions, torch emulates bfloat16 more slowly than it computes in float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
+
+
 class Embedding(nn.Module):
     """From pixels to a map of tokens, and from windows of that map to sequences."""
 
@@ -72,10 +78,17 @@ class VitEncoder(nn.Module):
         self.register_buffer("norm_weight", vit.norm.weight.detach())
         self.register_buffer("norm_bias", vit.norm.bias.detach())
         self.norm_epsilon, self.out_channels = vit.norm.eps, vit.embed_dim * (len(STAGES) - 1)
-        self.cpu_bfloat16 = False
+        self.cpu_precision = "float32"
+
+    def prefer_16_bits(self) -> None:
+        if cpu_has_bfloat16():
+            self.cpu_precision = "bfloat16"
+
+    def through(self, stage: nn.Module, x: Tensor) -> Tensor:
+        return stage(x)
 
     def forward(self, image: Tensor) -> Tensor:
-        if not self.cpu_bfloat16:
+        if self.cpu_precision != "bfloat16":
             return self._features(image)
         with torch.autocast("cpu", torch.bfloat16):
             return self._features(image).float()
@@ -95,7 +108,7 @@ class VitEncoder(nn.Module):
         tokens = windows * x.shape[1] + 1 + row[:, None] * columns.shape[1] + column
         maps = []
         for name in STAGES:
-            x = self.get_submodule(name)(x)
+            x = self.through(self.get_submodule(name), x)
             if name != STAGES[0]:
                 normalised = F.layer_norm(
                     x, x.shape[-1:], self.norm_weight, self.norm_bias, self.norm_epsilon

@@ -199,7 +199,8 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
     )
     height, width = setup.batches.augmenter.crop
     processes = f" × {learner.cluster.size} processes" if learner.cluster.size > 1 else ""
-    mixed = " and bfloat16" if getattr(learner.model.encoder, "cpu_bfloat16", False) else ""
+    narrow = getattr(learner.model.encoder, "cpu_precision", "float32")
+    mixed = "" if narrow == "float32" else f" and {narrow}"
     for line in (
         f"data    {config.data.root or 'built-in shapes'}: {counts}; {len(dataset.spec.classes)} classes",
         *(f"        {guess}" for guess in dataset.guesses),

@@ -56,6 +56,14 @@ def run_layer(kernel, padding, shape, outputs, stride=1):
         conv.convolve_backward(*layer, y.full, wanted, stride=stride)
 
 
+def run_block(sequences, tokens, width, hidden, heads):
+    shapes = (width,), (3 * width, width), (width, width), (width,), (hidden, width), (width, hidden)
+    affines = [(torch.randn(shape), torch.randn(shape[0])) for shape in shapes]
+    x = torch.randn(sequences, tokens, width)
+    x[0, 0, 0] = torch.nan
+    conv.transformer_block(x, affines, (torch.rand(width), torch.rand(width)), heads, 1e-6)
+
+
 memory.empty = empty
 torch.manual_seed(0)
 torch.set_num_threads(3)
@@ -65,4 +73,7 @@ for isa in library.usable_isas():
     conv.library.cache_clear()
     for layer in LAYERS:
         run_layer(*layer)
+    if conv.has_transformer():
+        for block in ((1, 1, 32, 32, 8), (2, 35, 96, 64, 2), (1, 200, 32, 160, 1)):
+            run_block(*block)
     print(conv.library())

@@ -80,10 +80,11 @@ def test_bands_that_the_encoder_lacks_still_count():
 
 
 @torch.no_grad()
-def test_bfloat16_changes_the_features_only_slightly():
+def test_bfloat16_changes_the_features_only_slightly(monkeypatch):
+    monkeypatch.setattr(vit, "cpu_has_bfloat16", lambda: True)
     model, image = tiny(), torch.randn(1, 3, 48, 48)
     exact = model.encoder(image)
-    model.prefer_bfloat16()
+    model.prefer_16_bits()
     assert 0 < (model.encoder(image) - exact).abs().mean() < 0.02
 
 

@@ -1,4 +1,4 @@
-"""The C++ convolution and batch-norm kernels for CPUs. They work on channels-last float32 maps."""
+"""The C++ convolution, batch-norm and transformer kernels for CPUs. Maps are channels-last float32."""
 
 from segcli.backends.conv.launch import (
     Activation,
@@ -7,10 +7,12 @@ from segcli.backends.conv.launch import (
     activate,
     convolve,
     convolve_backward,
+    has_transformer,
     library,
     measure,
     norm_backward,
     output_shape,
+    transformer_block,
 )
 
 __all__ = [
@@ -20,8 +22,10 @@ __all__ = [
     "activate",
     "convolve",
     "convolve_backward",
+    "has_transformer",
     "library",
     "measure",
     "norm_backward",
     "output_shape",
+    "transformer_block",
 ]

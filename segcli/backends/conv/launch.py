@@ -170,6 +170,36 @@ def norm_backward(
     return result, parameters[1].clone(), parameters[0].clone()
 
 
+def has_transformer() -> bool:
+    """Only x86 multiplies pairs of 16-bit integers faster than floats."""
+    return hasattr(library(), "segcli_transformer_block")
+
+
+def transformer_block(
+    x: Tensor, affines: Sequence[Sequence[Tensor]], gains: Sequence[Tensor], heads: int, epsilon: float
+) -> Tensor:
+    """A pre-norm block with GELU, on sequences × tokens × width, with its products in 16-bit integers.
+
+    `affines` are the weights and biases of a norm, qkv, the projection, a norm and the MLP's two layers.
+    """
+    (sequences, tokens, width), hidden = x.shape, len(affines[4][0])
+    if width % 32 or hidden % 32 or width % (4 * heads):
+        raise ValueError(
+            f"A block of width {width} and {hidden}, with {heads} heads, fills no whole vectors."
+        )
+    shapes = (width,), (3 * width, width), (width, width), (width,), (hidden, width), (width, hidden)
+    addresses = [
+        address
+        for (weight, bias), shape in zip(affines, shapes, strict=True)
+        for address in (_address(weight, shape), _address(bias, shape[:1]))
+    ] + [_address(gain, (width,)) for gain in gains]
+    sizes = sequences, tokens, width, hidden, heads, torch.get_num_threads()
+    block = structs.Block(*sizes, (ctypes.c_void_p * 14)(*addresses), epsilon)
+    result = memory.empty(x.shape, torch.float32, _CPU)
+    _call("segcli_transformer_block", block, _address(x, x.shape), result.data_ptr())
+    return result
+
+
 def _function(name: str) -> Any:
     return getattr(library(), name)
 
@@ -251,8 +281,8 @@ def _layer(
     known = weight.dtype == torch.float32 and weight.is_cpu
     if not (fits and known and min(output_shape(shape, weight, padding, stride)) > 0):
         raise ValueError(
-            f"{weight.dtype} weights of shape {tuple(weight.shape)} with padding {padding} and stride {stride} "
-            f"cannot convolve a float32 map of shape {tuple(shape)}."
+            f"{weight.dtype} weights of shape {tuple(weight.shape)} with padding {padding} "
+            f"and stride {stride} cannot convolve a float32 map of shape {tuple(shape)}."
         )
     if not method.tiled and (source.pooled is not None or source.full is None):
         raise ValueError("Only 3×3 and 7×7 convolutions of stride 1 take a pooled map.")

@@ -58,6 +58,14 @@ class NormGradients(Structure):
     )
 
 
+class Block(Structure):
+    _fields_ = (
+        *_fields(c_int64, "sequences tokens width hidden heads threads"),
+        ("parameters", c_void_p * 14),
+        ("epsilon", c_float),
+    )
+
+
 def declare(library: ctypes.CDLL) -> None:
     """Gives the library's functions their signatures."""
     for function, arguments in (
@@ -67,5 +75,7 @@ def declare(library: ctypes.CDLL) -> None:
         (library.segcli_norm_backward, (POINTER(Norm), POINTER(NormGradients))),
     ):
         function.argtypes, function.restype = (*arguments, c_void_p), c_int64
+    if block := getattr(library, "segcli_transformer_block", None):
+        block.argtypes, block.restype = (POINTER(Block), c_void_p, c_void_p, c_void_p), c_int64
     library.segcli_norm_forward.argtypes = (POINTER(Norm), POINTER(Parts), c_float)
     library.segcli_norm_forward.restype = None

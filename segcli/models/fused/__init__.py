@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from segcli import console
-from segcli.models import block
+from segcli.models import block, vit
 from segcli.models.fused import blocks, modules, rules
 
 __all__ = ["accelerate"]
@@ -30,9 +30,9 @@ def accelerate(model: M) -> M:
         nn.Sequential: modules.Sequential,
     }
     if "timm" in sys.modules:  # It takes seconds to import, and some models do without it.
-        from segcli.models.fused import encoders
+        from segcli.models.fused import encoders, transformer
 
-        forms |= encoders.FORMS
+        forms |= encoders.FORMS | {vit.VitEncoder: transformer.VitEncoder}
     _replace(model, forms)
     return model
 

@@ -1,4 +1,4 @@
-"""The fused forms of timm's encoders and blocks. Each reads its layers at every call, since they can be swapped."""
+"""The fused forms of timm's encoders and blocks. Layers can be swapped, so each call reads them anew."""
 
 from typing import Any
 

@@ -82,8 +82,8 @@ class Dinov2(SegNet):
             return self.normalize(image)[:, bands]
         return (image[:, bands].to(self.encoder_mean.dtype) / 255 - self.encoder_mean) / self.encoder_std
 
-    def prefer_bfloat16(self) -> None:
-        self.encoder.cpu_bfloat16 = True
+    def prefer_16_bits(self) -> None:
+        self.encoder.prefer_16_bits()
 
     def pretrained_parameters(self) -> dict[nn.Parameter, float]:
         parts = [self.encoder.get_submodule(name) for name in reversed(("embedding", *STAGES))]

@@ -29,7 +29,7 @@ class FeatureCache:
         self.encoder, self.stride, self._disk = encoder, stride, DiskCache("features")
         self.folder = self._disk.folder
         self.computed = self.reused = 0
-        digest = sha256(repr((_FORMAT, stride, encoder.cpu_bfloat16, encoder)).encode())
+        digest = sha256(repr((_FORMAT, stride, encoder.cpu_precision, encoder)).encode())
         for tensor in encoder.state_dict().values():
             digest.update(tensor.contiguous().numpy().data)
         self._identity = digest.digest()

@@ -31,14 +31,8 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def cpu_has_bfloat16() -> bool:
-    """Without these instructions, torch emulates bfloat16 more slowly than it computes in float32."""
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
-
-
-def wants_bfloat16(config: TrainConfig, device: torch.device) -> bool:
-    return device.type == "cpu" and config.precision == "auto" and cpu_has_bfloat16()
+def wants_16_bits(config: TrainConfig, device: torch.device) -> bool:
+    return device.type == "cpu" and config.precision == "auto"
 
 
 def _distribute(model: nn.Module, group: Any) -> DistributedDataParallel:
@@ -63,8 +57,8 @@ class Learner:
         self.network.to(device).train()
         if device.type == "cuda":
             self.network.to(memory_format=torch.channels_last)
-        if wants_bfloat16(train, device):
-            model.prefer_bfloat16()
+        if wants_16_bits(train, device):
+            model.prefer_16_bits()
         self.averaged = copy.deepcopy(model).eval().requires_grad_(False) if train.average else None
         group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:

@@ -21,7 +21,7 @@ from segcli.errors import UserError
 from segcli.prediction import evaluating
 from segcli.training.features import encoding
 from segcli.training.features.cache import serve_from_cache
-from segcli.training.learning.learner import wants_bfloat16
+from segcli.training.learning.learner import wants_16_bits
 from segcli.training.preparation import Setup, with_split
 from segcli.training.processes.sharing import share_out
 from segcli.training.recording.run_folder import TARGETS, TEACHER
@@ -118,8 +118,8 @@ def _compute(setup: Setup, run: Path, keys: list[str], seconds: float) -> Counts
 
 def _ready(setup: Setup, saved: Checkpoint) -> Teacher:
     device = setup.learner.device
-    if wants_bfloat16(setup.template.config.train, device):
-        saved.model.prefer_bfloat16()
+    if wants_16_bits(setup.template.config.train, device):
+        saved.model.prefer_16_bits()
     serve_from_cache(saved.model.to(device))
     return Teacher.on(device, saved, setup.template.spec)
 

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from timm.models.vision_transformer import VisionTransformer
+
+from segcli.backends import conv
+from segcli.models import fused, vit
+from segcli.training.features.cache import FeatureCache
+
+
+@pytest.fixture(autouse=True)
+def without_bfloat16(monkeypatch):
+    monkeypatch.setattr(vit, "cpu_has_bfloat16", lambda: False)
+
+
+def encoders(width=64, heads=2, **options):
+    """One encoder in float32, and the same after it was asked for 16 bits."""
+    options = {"init_values": 1.0} | options
+    source = VisionTransformer(64, 16, num_classes=0, embed_dim=width, depth=4, num_heads=heads, **options)
+    for parameter in source.parameters():
+        parameter.data.add_(0.15 * torch.randn_like(parameter))
+    exact, quick = (fused.accelerate(torch.nn.ModuleList([vit.VitEncoder(source, 16)]))[0] for _ in range(2))
+    quick.prefer_16_bits()
+    return exact.eval(), quick.eval()
+
+
+def gap(found, expected):
+    return float((found - expected).abs().max() / expected.abs().max())
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "shape"),
+    [(64, 2, (1, 3, 16, 16)), (96, 8, (3, 3, 80, 112)), (32, 1, (1, 3, 16, 496)), (64, 1, (1, 3, 48, 704))],
+)
+@torch.no_grad()
+def test_integer_features_are_close_to_float(isa, width, heads, shape):
+    (exact, quick), image = encoders(width, heads), torch.randn(shape)
+    assert quick.cpu_precision == ("int16" if isa.startswith("avx") else "float32")
+    found = gap(quick(image), exact(image))
+    assert 0 < found < 2e-3 if isa.startswith("avx") else found == 0
+
+
+@torch.no_grad()
+def test_no_sum_overflows_when_tokens_and_weights_line_up(isa):
+    exact, quick = encoders()
+    block = exact.stage1[0]
+    for norm, linear in ((block.norm1, block.attn.qkv), (block.norm2, block.mlp.fc1)):
+        norm.bias.fill_(1e3)
+        linear.weight.fill_(1e-4)
+    block.mlp.fc2.weight.zero_()[:, 0] = 50
+    image = torch.randn(1, 3, 64, 64)
+    assert gap(quick(image), exact(image)) < 2e-3
+
+
+@torch.no_grad()
+def test_features_do_not_depend_on_threads_or_neighbours_in_the_batch():
+    quick, tokens = encoders()[1], torch.randn(3, 37, 64)
+    together = quick.through(quick.stage1, tokens)
+    torch.set_num_threads(3)
+    assert torch.equal(quick.through(quick.stage1, tokens[1:2]), together[1:2])
+
+
+def test_an_encoder_that_learns_stays_in_float():
+    (exact, quick), image = encoders(), torch.randn(1, 3, 32, 32)
+    features = quick(image)
+    assert features.requires_grad
+    assert torch.equal(features, exact(image))
+
+
+@pytest.mark.parametrize("options", [{"qk_norm": True}, {"act_layer": "gelu_tanh"}, {"width": 48}])
+def test_other_blocks_stay_in_float(options):
+    assert encoders(**options)[1].cpu_precision == "float32"
+
+
+def test_each_precision_has_its_own_cached_features():
+    exact, quick = encoders()
+    same = FeatureCache(exact, 16)._identity == FeatureCache(quick, 16)._identity
+    assert same == (not conv.has_transformer())
