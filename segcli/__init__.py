@@ -1,6 +1,7 @@
 """Train, measure and deploy segmentation models. Importing this package does not import torch."""
 
 import importlib
+import os
 from collections.abc import Mapping
 from os import PathLike
 from types import ModuleType
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["JobError", "UserError", "check", "load", "models", "nn", "ops", "train"]
+
+# OpenMP's threads spin for milliseconds before they sleep. On a busy machine, that takes the core from the
+# very thread that they wait for. OpenMP reads this when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def load(path: str | PathLike[str], **options: Any) -> "Model":
