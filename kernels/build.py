@@ -26,9 +26,9 @@ _AVX2 = ["-mavx2", "-mfma"]
 ISA_FLAGS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
     "avx2": _AVX2,
+    "neon": ["-DSEG_NEON"],  # Every arm64 processor has it, so the compiler needs no switch.
     "portable": [],
 }
-HOST_ISAS = list(ISA_FLAGS) if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
 
 _FLAGS = ["-std=c++17", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
 _OPTIMIZED = ["-O3", "-ffp-contract=fast"]
@@ -37,6 +37,16 @@ _SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recov
 
 class CompileError(Exception):
     """A working compiler refused the sources."""
+
+
+def machine_isas(machine: str) -> list[str]:
+    """The builds for a kind of processor, best first."""
+    if machine.lower() in ("x86_64", "amd64"):
+        return ["avx512", "avx2", "portable"]
+    return ["neon", "portable"] if machine.lower() in ("aarch64", "arm64") else ["portable"]
+
+
+HOST_ISAS = machine_isas(platform.machine())
 
 
 def compiler() -> list[str]:

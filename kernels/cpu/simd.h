@@ -1,4 +1,4 @@
-// One vector type for every build: 16 floats with AVX-512, 8 with AVX2, 4 otherwise.
+// One vector type for every build: 16 floats with AVX-512, 8 with AVX2, 4 with NEON and otherwise.
 //
 // These are GCC and Clang vector extensions: arithmetic, comparisons and ?: work lane by lane,
 // and a * b + c becomes a fused multiply-add where the build has one.
@@ -10,6 +10,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(SEG_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "../common/scalar.h"
@@ -68,6 +70,14 @@ SEG_INLINE Vec load(const float* from, Index count) {
 #elif defined(SEG_MASKED_AVX2)
   if (count == kLanes) return load(from);
   return _mm256_maskload_ps(from, __m256i(lane_numbers() < int32_t(count)));
+#elif defined(SEG_NEON)
+  if (count == kLanes) return load(from);
+  // Lane by lane, because a call to memcpy would spill the caller's vectors.
+  float32x4_t v = vdupq_n_f32(0);
+  if (count > 0) v = vld1q_lane_f32(from, v, 0);
+  if (count > 1) v = vld1q_lane_f32(from + 1, v, 1);
+  if (count > 2) v = vld1q_lane_f32(from + 2, v, 2);
+  return v;
 #else
   if (count == kLanes) return load(from);
   Vec v{};
@@ -80,6 +90,10 @@ SEG_INLINE void store(float* to, Vec v, Index count) {
   if (count == kLanes) return store(to, v);
 #if defined(SEG_MASKED_AVX512)
   _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#elif defined(SEG_NEON)
+  if (count > 0) vst1q_lane_f32(to, v, 0);
+  if (count > 1) vst1q_lane_f32(to + 1, v, 1);
+  if (count > 2) vst1q_lane_f32(to + 2, v, 2);
 #else
   std::memcpy(to, &v, count * sizeof(float));  // AVX2's masked store is very slow on AMD.
 #endif
@@ -112,6 +126,8 @@ SEG_INLINE IntVec load_bytes(const uint8_t* from, Index count = kLanes) {
   count == kLanes ? std::memcpy(&bytes, from, kLanes) : std::memcpy(&bytes, from, count);
 #if defined(SEG_MASKED_AVX2)
   return IntVec(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(bytes))));
+#elif defined(SEG_NEON)
+  return IntVec(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bit_cast<uint32_t>(bytes))))));
 #else
   return __builtin_convertvector(bytes, IntVec);
 #endif
@@ -127,6 +143,9 @@ SEG_INLINE void store_bytes(uint8_t* to, IntVec v, Index count = kLanes) {
   const __m128i low = _mm256_castsi256_si128(__m256i(v));
   const __m128i words = _mm_packus_epi32(low, _mm256_extracti128_si256(__m256i(v), 1));
   const int64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(words, words));
+#elif defined(SEG_NEON)
+  const uint16x4_t words = vmovn_u32(uint32x4_t(v));
+  const uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(words, words))), 0);
 #else
   const ByteVec bytes = __builtin_convertvector(v, ByteVec);
 #endif

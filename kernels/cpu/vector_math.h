@@ -67,6 +67,9 @@ SEG_INLINE Vec to_minus_three_quarters(Vec x) {
   const Vec half = quarter * quarter, estimate = half * quarter, error = 1.0f - x * half * half;
   const Vec refined = estimate + estimate * error * (0.75f + 0.65625f * error);
   return refined == refined ? refined : inverse_root;
+#elif defined(SEG_NEON)
+  const Vec root = vsqrtq_f32(x);
+  return 1.0f / (root * Vec(vsqrtq_f32(root)));
 #else
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = to_minus_three_quarters(x[lane]);
   return x;

@@ -57,8 +57,27 @@ def test_the_instruction_set_can_be_capped(monkeypatch):
     monkeypatch.setenv("SEGCLI_CPU_ISA", "portable")
     assert library.open_library("ops")[1] == "portable"
     monkeypatch.setenv("SEGCLI_CPU_ISA", "sse")
-    with pytest.raises(UserError, match="avx512, avx2, portable"):
+    with pytest.raises(UserError, match="avx512, avx2, neon, portable"):
         library.open_library("ops")
+
+
+@pytest.mark.parametrize(
+    ("machine", "capability", "cap", "expected"),
+    [
+        ("x86_64", "AVX512", "", ["avx512", "avx2", "portable"]),
+        ("x86_64", "AVX512", "avx2", ["avx2", "portable"]),
+        ("AMD64", "DEFAULT", "", ["portable"]),
+        ("aarch64", "DEFAULT", "", ["neon", "portable"]),
+        ("arm64", "SVE256", "avx2", ["neon", "portable"]),
+        ("aarch64", "SVE256", "portable", ["portable"]),
+        ("ppc64le", "VSX", "", ["portable"]),
+    ],
+)
+def test_each_processor_gets_the_builds_that_it_can_run(monkeypatch, machine, capability, cap, expected):
+    monkeypatch.setattr(build, "HOST_ISAS", build.machine_isas(machine))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setenv("SEGCLI_CPU_ISA", cap)
+    assert library.usable_isas() == expected
 
 
 def test_without_a_compiler_ops_work_and_say_why_once(project, fresh_dispatch, monkeypatch, capsys):

@@ -1,9 +1,9 @@
 """Finds the best build of a C++ library that this processor can run."""
 
-import ctypes
 import functools
 import os
 import sys
+from ctypes import CDLL
 
 import torch
 
@@ -21,11 +21,13 @@ def usable_isas() -> list[str]:
     cap = os.environ.get("SEGCLI_CPU_ISA") or isas[0]
     if cap not in isas:
         raise UserError(f"SEGCLI_CPU_ISA is {cap!r}; set it to one of {', '.join(isas)}")
+    # Only on x86 can a processor lack what was built for its kind.
     best = torch.backends.cpu.get_cpu_capability().lower()
-    return isas[max(isas.index(cap), isas.index(best if best in isas else "portable")) :]
+    first = max(isas.index(cap), isas.index(best if best in isas else "neon"))
+    return [isa for isa in isas[first:] if isa in build.HOST_ISAS]
 
 
-def open_library(name: str, isa: str | None = None) -> tuple[ctypes.CDLL, str]:
+def open_library(name: str, isa: str | None = None) -> tuple[CDLL, str]:
     """The library and its instruction set, or Unavailable.
 
     SEGCLI_CPU_SANITIZE=1 picks the sanitized build.
@@ -36,7 +38,7 @@ def open_library(name: str, isa: str | None = None) -> tuple[ctypes.CDLL, str]:
         if path.exists():
             try:
                 # torch is loaded, so the library binds to its OpenMP runtime and shares its threads.
-                return ctypes.CDLL(str(path)), candidate
+                return CDLL(str(path)), candidate
             except OSError as error:
                 raise Unavailable(f"{path.name} does not load: {error}") from error
     if any(build.LIBRARY_DIR.glob(f"{name}-*.so")):
@@ -49,7 +51,7 @@ def open_library(name: str, isa: str | None = None) -> tuple[ctypes.CDLL, str]:
 
 
 @functools.cache
-def load_library(name: str) -> ctypes.CDLL | None:
+def load_library(name: str) -> CDLL | None:
     """The best build of "ops" or "conv", or None after a one-line notice."""
     try:
         return open_library(name)[0]

@@ -1,0 +1,1 @@
+"""What scripts/arm64-check runs."""
