@@ -3,8 +3,11 @@
 import inspect
 import json
 import re
+from enum import EnumType
 from pathlib import Path
+from typing import get_args, get_type_hints
 
+import onnx
 import pytest
 import typer
 from PIL import Image
@@ -43,10 +46,25 @@ def python_lines():
         yield from signature_lines(f"load().{name}", getattr(Model, name))
 
 
+def default_lines(name, value):
+    if value is not None and value is not False:
+        yield f"default {name}={value}"
+
+
+def choices(function, parameter):
+    hint = get_type_hints(function)[parameter]
+    return [choice for kind in (hint, *get_args(hint)) if isinstance(kind, EnumType) for choice in kind]
+
+
 def flag_lines(command, path):
-    for parameter in command.params:
-        if parameter.param_type_name == "option":
-            yield from (f"flag {path} {flag}" for flag in parameter.opts)
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    for position, argument in enumerate(arguments):
+        yield f"argument {path} {position} {argument.name}"
+    for option in (each for each in command.params if each not in arguments):
+        name = f"{path} {option.opts[0]}"
+        yield from (f"flag {path} {flag}" for flag in option.opts)
+        yield from (f"choice {name} {choice}" for choice in choices(command.callback, option.name))
+        yield from default_lines(name, option.default)
     for name, inner in getattr(command, "commands", {}).items():
         yield from flag_lines(inner, f"{path} {name}")
 
@@ -58,6 +76,9 @@ def field_lines(prefix, value):
     elif isinstance(value, dict):
         for key, item in value.items():
             yield f"{prefix}.{key}"
+            # What `info` finds depends on the machine.
+            if isinstance(item, str | bool) and not prefix.startswith("json info"):
+                yield f"{prefix}.{key} {type(item).__name__}"
             # These hold the config keys, which have lines of their own.
             if key not in ("config", "settings"):
                 yield from field_lines(f"{prefix}.{key}", item)
@@ -70,8 +91,11 @@ def surface(cli, tiny_run, tiny_data, tmp_path_factory):
     Image.new("RGB", (48, 48)).save(black := tmp_path_factory.mktemp("unfamiliar") / "black.png")
     inputs, run = (tiny_data / "images", black), tmp_path_factory.mktemp("run")
     tuned = out / "tuned.safetensors"
+    extras = ("--objects", "--areas", "--overlays", "--confidence", "--probabilities")
+    forms = (f"--annotations={form}" for form in ("labelme", "coco", "geojson"))
+    quantised = ("--size", 16, "--int8", "--output", "mask")
     outputs = {
-        "predict": cli("predict", tiny_run, *inputs, "--out", out, "--objects", "--areas", "--json").json(),
+        "predict": cli("predict", tiny_run, *inputs, "--out", out, *extras, *forms, "--json").json(),
         "train": cli("train", "--data", tiny_data, "--out", run, *TINY, "train.max_steps=1", "--json").json(),
         "eval": cli("eval", tiny_run, "--objects", "--json").json(),
         "tune": cli("tune", tiny_run, *goal, "--out", tuned, "--json").json(),
@@ -80,16 +104,24 @@ def surface(cli, tiny_run, tiny_data, tmp_path_factory):
         "check": cli("check", "--data", tiny_data, "--json").json(),
         "info": cli("info", tiny_run, "--json").json(),
         "compare": cli("compare", tiny_run, tuned, "--json").json(),
-        "export": cli("export", tiny_run, "--out", out, "--size", 16, "--int8", "--json").json(),
+        "export": cli("export", tiny_run, "--out", out, *quantised, "--json").json(),
         "metrics": json.loads((tiny_run / "metrics.jsonl").read_text().splitlines()[-1]),
     }
     for by_device in ("backends", "reasons"):
         outputs["info"][by_device].pop("mps", None)
+    exported = onnx.load(outputs["export"]["path"])
+    results = (file.relative_to(out) for file in out.rglob("[!.0-9]*") if file.is_file() and file != tuned)
+    reading = {key: value for key, value in flatten(Config()).items() if re.match(r"data\.(?!cache)", key)}
     return {
         *python_lines(),
         *(f"python load().{name}" for name in ("classes", "colors", "path") if hasattr(model, name)),
         *flag_lines(typer.main.get_command(app), "segcli"),
         *(f"key {key}" for key in flatten(Config())),
+        # A release may improve the recipe, but must read and split the same folder in the same way.
+        *(line for key, value in reading.items() for line in default_lines(key, value)),
+        *(f"result {file.as_posix()}" for file in results),
+        *(f"onnx value {value.name}" for value in (*exported.graph.input, *exported.graph.output)),
+        *(f"onnx metadata {entry.key}" for entry in exported.metadata_props if "onnx." not in entry.key),
         *(f"group {file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml")),
         *(line for name, output in outputs.items() for line in field_lines(f"json {name}", output)),
         *(
@@ -108,10 +140,27 @@ def test_nothing_public_is_lost(surface):
 
 def test_all_that_is_public_is_pinned(surface):
     new = surface - set(PINNED.read_text().splitlines())
-    assert not new, f"Add these to {PINNED.name}; new arguments need defaults:\n" + "\n".join(sorted(new))
+    assert not new, (
+        f"Add these to {PINNED.name}; new arguments need defaults, and old ones keep theirs:\n"
+        + "\n".join(sorted(new))
+    )
 
 
 def test_every_key_and_flag_is_documented(surface):
-    manual = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
-    words = {re.split(r"[ .]", line)[-1] for line in surface if line.startswith(("key ", "flag "))}
-    assert not {word for word in words if not re.search(rf"[`. ]{word}\b", manual)}
+    pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")]
+    sections = [section for page in pages for section in page.split("\n#")]
+
+    def is_documented(kind, *words):
+        if kind == "flag":  # on a page about its command
+            return any(
+                " ".join(words[:2]) in page and re.search(rf"[`[ ]{words[-1]}\b", page) for page in pages
+            )
+        group, _, name = words[0].rpartition(".")  # in full, or in its group's table
+        return any(
+            re.search(rf"`{words[0]}[`=]", section)
+            or (f"`{group}.*`" in section.partition("\n")[0] and f"`{name}`" in section)
+            for section in sections
+        )
+
+    lines = (line for line in surface if line.startswith(("key ", "flag ")))
+    assert not {line for line in lines if not is_documented(*line.split())}
