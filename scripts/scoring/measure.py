@@ -30,14 +30,15 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
     folder = _folder(row, data_set, data, out)
     config = compose(_settings(row, seed, data_set), data_dir=folder)
     dataset, peak_gb, run = open_dataset(config.data), None, run_folder(row.name, seed, out)
+    model: torch.nn.Module
     if row.model in PEERS:
         from scripts.scoring.peers import train_peer
 
         model, steps = train_peer(row.model, config, dataset)
     else:
         peak_gb = train(row, seed, data_set, data, out)
-        model, steps = checkpoint.load(run).model, checkpoint.load(run / checkpoint.LAST).step
-        serve_from_cache(model)  # Several rows score the same images with the same encoder.
+        model, steps = (ours := checkpoint.load(run).model), checkpoint.load(run / checkpoint.LAST).step
+        serve_from_cache(ours)  # Several rows score the same images with the same encoder.
     split = "test" if "test" in dataset.splits else "val"
     images = dataset.splits[split]
     objects = ObjectScores(images, Matching())

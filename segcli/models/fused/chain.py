@@ -13,7 +13,7 @@ from segcli.models.fused.maps import Deferred, Source
 from segcli.models.fused.rules import handles, observed
 
 
-def run_chain(layers: Iterable[nn.Module], image: Tensor) -> Tensor:
+def run_chain(layers: Iterable[Any], image: Tensor) -> Tensor:
     x: Any = image
     waiting: deque[Any] = deque(_flattened(layers))
 

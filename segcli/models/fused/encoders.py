@@ -11,7 +11,7 @@ from segcli.models.fused.rules import handles
 
 
 class FeatureListNet(_features.FeatureListNet):
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor) -> Any:
         if self.grad_checkpointing or self.concat or not handles(x):
             return super().forward(x)
         maps: list[Any] = []
@@ -34,12 +34,12 @@ class BasicBlock(resnet.BasicBlock):
 
 
 class ConvNormAct(layers.ConvNormAct):
-    def fused_steps(self) -> list[nn.Module]:
+    def fused_steps(self) -> list[Any]:
         return [self.conv, self.bn] if self.aa is None else [self.conv, self.bn, self.aa]
 
 
 class ConvBnAct(_efficientnet_blocks.ConvBnAct):
-    def fused_steps(self) -> list[nn.Module] | None:
+    def fused_steps(self) -> list[Any] | None:
         return None if self.has_skip else [self.conv, self.bn1, self.aa]
 
 

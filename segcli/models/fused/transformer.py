@@ -37,7 +37,7 @@ def _run(block: Any, x: Tensor) -> Tensor:
 
 def _is_plain(block: Any) -> bool:
     """Whether it is DINOv2's kind of block, with nothing that the kernel leaves out."""
-    if type(block) is not vision_transformer.Block or type(block.mlp) is not layers.Mlp:
+    if (type(block), type(getattr(block, "mlp", None))) != (vision_transformer.Block, layers.Mlp):
         return False
     width, act = block.norm1.weight.numel(), block.mlp.act
     return (
