@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from scripts.scoring.plots import plots
 from scripts.scoring.results import Result, Row, read_results, read_runs, record
 from scripts.scoring.table import PAGE, table, with_table
 
@@ -12,6 +13,12 @@ def test_the_page_shows_the_results_file():
     (_, rows), results, page = read_runs(), read_results(), PAGE.read_text(encoding="utf-8")
     assert {result.row for result in results} <= {row.name for row in rows}
     assert page == with_table(page, rows, results)
+
+
+def test_the_plots_show_the_results_files():
+    drawings = plots()
+    assert drawings
+    assert drawings == {file: file.read_text(encoding="utf-8") for file in drawings}
 
 
 def test_seeds_are_averaged_only_within_one_machine(tmp_path):

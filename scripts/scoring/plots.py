@@ -56,7 +56,8 @@ def _latency() -> Iterator[str]:
     for milliseconds, score, label in points:
         left, top = x.place(math.log(milliseconds)), y.place(score)
         yield f'<circle cx="{left}" cy="{top}" r="5" fill="{BLUE}"/>'
-        yield _text(left, top + (20 if label == "int8" else -10), label, colour=BLUE)
+        anchor = "end" if left < peer else "middle"  # clear of the peer's line
+        yield _text(left, top + (20 if label == "int8" else -10), label, anchor, BLUE)
 
 
 def _effort() -> Iterator[str]:
