@@ -95,7 +95,7 @@ def export_ours(source: str, file: Path, images: torch.Tensor, any_size: bool) -
     yield Contender(loaded.config.model.title, "float32", file)
     if loaded.config.model.name in QUANTISED:
         quantised = Path(shutil.copyfile(file, file.with_suffix(".int8.onnx")))
-        int8.quantise(quantised, images.split(1))  # The ranges do not change the time.
+        int8.quantise(quantised, partial(images.split, 1))  # The ranges do not change the time.
         yield Contender(loaded.config.model.title, "int8", quantised)
 
 

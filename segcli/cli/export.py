@@ -53,6 +53,9 @@ def export_checkpoint(
     int8: Annotated[
         bool, typer.Option("--int8", help="Quantise an ONNX file on the run's images, and score it.")
     ] = False,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's labelled images, if they have moved.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the summary.")] = False,
 ) -> None:
     """Write a model as ONNX, pt2 or weights, and check the file against the checkpoint."""
@@ -63,7 +66,9 @@ def export_checkpoint(
     from segcli.export import export
 
     loaded = checkpoint.load(model)
-    exported = export(loaded, out, format and format.value, fixed_size, output=output.value, int8=int8)
+    exported = export(
+        loaded, out, format and format.value, fixed_size, output=output.value, int8=int8, data=data
+    )
     if as_json:
         print(json.dumps(exported.to_json(), indent=2))
     else:
@@ -128,7 +133,7 @@ def _print_scores(report: "Report") -> None:
             name,
             percent(before),
             percent(after),
-            "" if math.isnan(after - before) else f"{100 * (after - before):+z.1f}",
+            "" if math.isnan(after - before) else f"{float(percent(after)) - float(percent(before)):+z.1f}",
         )
         for name, before, after in [*report.rows(), report.mean()]
     ]

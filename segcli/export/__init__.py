@@ -70,12 +70,15 @@ def export(
     *,
     output: str = LOGITS,
     int8: bool = False,
+    data: Path | None = None,
 ) -> Exported:
     """With `size`, the file takes one image of that height and width; otherwise any batch of any size."""
     path, format = destination.resolve(
         checkpoint.path, out, format, "-int8" * int8 + "-mask" * (output == MASK)
     )
     _check_options(format, size, output, int8)
+    if data is not None:
+        checkpoint = samples.with_data_at(checkpoint, data)
     splits = samples.own_splits(checkpoint) if int8 else None
     model = checkpoint.model
     metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.spec, model)
@@ -168,7 +171,7 @@ def _quantise(
 
     in_float, float_bytes = onnx_file.load(path), path.stat().st_size
     console.note("Calibrating int8 on the training images")
-    int8.quantise(path, samples.for_calibration(splits["train"], size))
+    int8.quantise(path, lambda: samples.for_calibration(splits["train"], size))
     in_int8, name = onnx_file.load(path), "val" if "val" in splits else "train"
     float_seconds, seconds = median_seconds([in_float.run, in_int8.run], chosen.images[0])
     scores = int8.score(in_int8, splits[name], "Scoring int8")

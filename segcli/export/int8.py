@@ -1,6 +1,6 @@
 """Static 8-bit quantisation of an ONNX file, and what it costs in accuracy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,19 +31,21 @@ WEIGHT_LEVELS = 64
 FOLLOWERS = ("Relu", "Clip", "Add", "MaxPool", "Resize", "Slice", "Concat")
 
 
-def quantise(path: Path, images: Iterable[Tensor]) -> None:
-    """Rewrite the file with 8-bit convolutions, whose ranges are those that `images` reach."""
+def quantise(path: Path, images: Callable[[], Iterable[Tensor]]) -> None:
+    """Rewrite the file with 8-bit convolutions, whose ranges are those that the images reach.
+
+    They are read twice, since at a large --size they would not fit in memory together.
+    """
     onnx_file.runtime()
     from onnxruntime import quantization
 
-    feeds = [{onnx_file.INPUT: image.numpy()} for image in images]
     model = ir.load(path, format="protobuf")
     nodes = _quantised_nodes(model.graph)
     with_bias = [node for node in nodes if node.op_type == "Conv" and len(node.inputs) == 3]
-    for conv, means in zip(with_bias, _input_means(model, with_bias, feeds), strict=True):
+    for conv, means in zip(with_bias, _input_means(model, with_bias, images()), strict=True):
         _round_filters(conv, means)
     optimizer.remove_unused_nodes(model)
-    waiting = iter(feeds)
+    waiting = map(_feed, images())
     with quietly():
         quantization.quantize_static(
             ir.to_proto(model),
@@ -56,14 +58,18 @@ def quantise(path: Path, images: Iterable[Tensor]) -> None:
         )
 
 
-def _input_means(model: ir.Model, convs: list[Any], feeds: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
+def _feed(image: Tensor) -> dict[str, np.ndarray]:
+    return {onnx_file.INPUT: image.numpy()}
+
+
+def _input_means(model: ir.Model, convs: list[Any], images: Iterable[Tensor]) -> list[np.ndarray]:
     """For each convolution, the mean of each channel that it reads."""
     probed, names = ir.to_proto(model), [f"{conv.name}_mean" for conv in convs]
     for conv, name in zip(convs, names, strict=True):
         probed.graph.node.append(onnx.helper.make_node("GlobalAveragePool", [conv.inputs[0].name], [name]))
         probed.graph.output.add(name=name)
     session = onnx_file.open_session(probed.SerializeToString())
-    by_image = [session.run(names, feed) for feed in feeds] if names else []
+    by_image = [session.run(names, _feed(image)) for image in images] if names else []
     return [np.mean(means, 0).ravel() for means in zip(*by_image, strict=True)]
 
 

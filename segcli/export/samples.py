@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from segcli.checkpoint import Checkpoint
 from segcli.data import DataSpec, Split, open_dataset, shapes
 from segcli.errors import UserError
 from segcli.export.tracing import Size
+from segcli.files import expand_home
 from segcli.models.dense import reflect
 
 COUNT = 4
@@ -28,6 +30,12 @@ class Samples(NamedTuple):
     @property
     def batches(self) -> list[Tensor]:
         return self.images if self.odd_batch is None else [*self.images, self.odd_batch]
+
+
+def with_data_at(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    data = replace(checkpoint.config.data, root=str(expand_home(folder).resolve()))
+    open_dataset(data, checkpoint.spec)  # A wrong folder is an error, not a reason to use generated images.
+    return replace(checkpoint, config=replace(checkpoint.config, data=data))
 
 
 def choose(checkpoint: Checkpoint, size: Size | None) -> Samples:
@@ -65,7 +73,7 @@ def own_splits(checkpoint: Checkpoint) -> dict[str, Split]:
     except UserError as error:
         raise UserError(
             f"--int8 calibrates on the training images of {checkpoint.path}, which are out of reach "
-            f"({_cause(error)}). Put the data back at {config.root}, or export without --int8."
+            f"({_cause(error)}). Give their folder with --data DIR, or export without --int8."
         ) from None
     return dataset.splits
 

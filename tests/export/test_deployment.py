@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import segcli
-from segcli import onnx_file
+from segcli import checkpoint, onnx_file
 from segcli.data import IGNORE
 from segcli.export import int8, onnx_edits, samples
 
@@ -90,9 +90,13 @@ def test_int8_reports_what_eval_finds(cli, tiny_run, tiny_data, quantised):
     assert filters.count(onnx.TensorProto.INT8) > filters.count(onnx.TensorProto.FLOAT)
 
 
-def test_int8_with_a_mask_at_a_fixed_size(cli, tiny_run, tmp_path):
-    done = cli("export", tiny_run, "--out", tmp_path, "--int8", "--output", "mask", "--size", "40x56")
-    assert done.code == 0, done.err
+def test_int8_with_a_mask_at_a_fixed_size_on_moved_data(cli, tiny_run, tiny_data, folder, tmp_path):
+    saved = checkpoint.load(tiny_run)
+    saved.config.data.root = str(folder / "gone")
+    checkpoint.save(saved, moved := folder / "best.safetensors")
+    options = ("--int8", "--output", "mask", "--size", "40x56", "--data", tiny_data)
+    done = cli("export", moved, "--out", tmp_path, *options)
+    assert (done.code, "validation image" in done.out) == (0, True), done.err
     assert "mask, uint8 1×40×56" in done.out
     named = {line.split()[0] for line in done.out.splitlines() if line.strip()}
     assert named >= {*segcli.load(tiny_run).classes, "mean", "size", "speed"}
@@ -126,7 +130,8 @@ def test_rounding_the_filters_does_not_shift_the_output(tmp_path, groups):
     )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v.numpy(), k) for k, v in constants.items())
     onnx.save(model, path := tmp_path / "a.onnx")
-    int8.quantise(path, [image := torch.randn(1, 1, 40, 40)])
+    image = torch.randn(1, 1, 40, 40)
+    int8.quantise(path, lambda: [image])
     (y,) = onnx_file.open_session(path).run(None, {"image": image.numpy()})
     assert np.abs(y.mean((2, 3))).max() < 0.1
 
