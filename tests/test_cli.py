@@ -90,6 +90,12 @@ def test_a_setting_written_as_a_flag_gets_its_spelling(cli, flag, setting):
     assert finished.code == 2 and f"Write {setting}=VALUE" in finished.err
 
 
+@pytest.mark.parametrize("flag", ["--teacher", "--init"])
+def test_a_models_name_is_not_taken_for_a_run(cli, flag):
+    finished = cli("train", flag, "dinov2")
+    assert finished.code == 2 and "Train one with model=dinov2" in finished.err
+
+
 @pytest.mark.parametrize(
     "words", [["info"], ["compare"], ["train", "--config"], ["train", "model=mini", "--data"]]
 )

@@ -20,6 +20,8 @@ def info(
 ) -> None:
     """Show versions, devices, which kernels run and why, and what a checkpoint holds."""
     console.starting()
+    from segcli.data.notes import counted
+
     facts = _installation()
     if model is not None:
         facts["model"] = _model(model)
@@ -30,7 +32,7 @@ def info(
         "versions": ", ".join(
             f"{name} {version or 'not found'}" for name, version in facts["versions"].items()
         ),
-        "devices": f"{', '.join(facts['devices'])} ({facts['threads']} CPU threads)",
+        "devices": f"{', '.join(facts['devices'])} ({counted(facts['threads'], 'CPU thread')})",
         **{name: f"{facts['backends'].get(name) or 'none'}: {why}" for name, why in facts["reasons"].items()},
     }
     if found := facts.get("model"):

@@ -57,11 +57,11 @@ def train(
     ] = None,
     teacher: Annotated[
         Path | None,
-        typer.Option(metavar="MODEL", help="Also learn this model's answers. Default: model=mobile."),
+        typer.Option(metavar="MODEL", help="Also learn this run's answers. Makes mobile the default model."),
     ] = None,
     unlabelled: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Also learn from these images. Default: model=dinov2."),
+        typer.Option(metavar="DIR", help="Also learn from these images. Makes dinov2 the default model."),
     ] = None,
     devices: Annotated[int, typer.Option(min=1, metavar="N", help="Train on N devices of this machine.")] = 1,
     multirun: Annotated[
@@ -82,6 +82,11 @@ def train(
         settings.append(f"train.time={time}")
     for key, place in {"init": init, "teacher": teacher, "unlabelled": unlabelled}.items():
         if place is not None:
+            if key != "unlabelled" and str(place) in cards() and not place.exists():
+                raise UserError(
+                    f"--{key} takes a trained run, and {place} is a kind of model. "
+                    f"Train one with model={place}, and give its folder, such as runs/{place}-1."
+                )
             settings.append(f"train.{key}='{expand_home(place).resolve()}'")
     alone = launch.process_count() == 1
     if (multirun or folds is not None) and (devices > 1 or not alone):
