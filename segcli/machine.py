@@ -26,6 +26,11 @@ def usable_memory() -> int:
     return int(min(present, _tightest(PROC, "memory", _memory_limit)))
 
 
+def decoding_threads() -> int:
+    """Each may hold several copies of a large image, so it gets a gigabyte."""
+    return max(min(min(usable_cores(), usable_memory() // 10**9) // local_processes(), 8), 1)
+
+
 def local_processes() -> int:
     """How many training processes of this job share the machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

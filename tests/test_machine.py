@@ -99,6 +99,12 @@ def test_the_tightest_memory_limit_counts(contain, layout, files, limit):
     assert machine.usable_memory() == (limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 
+@pytest.mark.parametrize(("gigabytes", "threads"), [(0.5, 1), (2.5, 2)])
+def test_little_memory_means_few_images_decoded_at_once(contain, gigabytes, threads):
+    contain(V2, {"unified/pod/memory.max": int(gigabytes * 1e9)})
+    assert machine.decoding_threads() == threads
+
+
 @pytest.mark.parametrize(("chosen", "threads"), [("", 1), ("2", 2)])
 @pytest.mark.parametrize("job", ["load", "train"])
 def test_the_functions_keep_to_the_quota_unless_the_user_chose(

@@ -19,10 +19,9 @@ from segcli.data.scan_cache import ScanCache
 from segcli.data.sources import FilePair
 from segcli.data.split import Example
 from segcli.errors import UserError
-from segcli.machine import usable_cores
+from segcli.machine import decoding_threads
 
 _SAMPLED_PIXELS = 4096
-_MOST_THREADS = 8
 _LOSSY_COLORS = 256
 
 
@@ -176,7 +175,7 @@ def scan(root: str, pairs: list[FilePair], how: Decoding) -> list[Facts | list[s
             results[index] = ImageFacts._make(stored[0]), MaskFacts._make(stored[1])
     pending = [index for index in range(len(pairs)) if index not in results]
     if pending:
-        pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+        pool = ThreadPoolExecutor(decoding_threads())
         try:
             with progress("Checking the data", len(pending)) as bar:
                 scanned = pool.map(lambda index: _scan_pair(pairs[index], how), pending)
