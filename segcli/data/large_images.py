@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -21,16 +22,19 @@ def with_tiles(dataset: Dataset, train: Split, notes: list[str]) -> tuple[Split,
     if trained or validated:
         needed, room = sum(trained + validated), cache.disk.spare_capacity()
         notes.append(
-            f"tiles   {counted(len(trained + validated), 'large image')}, decoded once into "
-            f"{min(needed, room) / 1e9:.1f} GB in {cache.disk.folder}"
+            f"tiles   {needed / 1e9:.1f} GB in {cache.disk.folder}, "
+            f"to decode {counted(len(trained + validated), 'large image')} only once"
         )
-        if sum(trained) > room:
+        # Until a mask is packed, it counts at two bytes a pixel.
+        unpacked = 2 * max(math.prod(scaled_size(*size, spec.scale)) for size in train.sizes)
+        if (kept := sum(total + unpacked <= room for total in accumulate(trained))) < len(trained):
             cure = "Free some of that disk, or name another folder with SEGCLI_CACHE_DIR"
             if room == disk_cache.FILLED_SHARE * disk_cache.cap():
-                cure = f"Set {disk_cache.CAP_VARIABLE}={math.ceil(1.1 * needed / 1e9)}"
+                cure = f"Set {disk_cache.CAP_VARIABLE}={math.ceil(1.1 * (needed + unpacked) / 1e9)}"
             dataset.warnings.append(
-                f"The cache has room for {room / sum(trained):.0%} of the large training images. The others "
-                f"are decoded again for each crop, which is slow. {cure}, or shrink them with data.scale."
+                f"The cache has room for about {kept} of the {len(trained)} large training images. "
+                "The others are decoded again for each crop, which is slow. "
+                f"{cure}, or shrink them with data.scale."
             )
     return train, val
 

@@ -1,5 +1,6 @@
 """Cuts a lone large image into blocks, so that it can be validated on pixels that did not train."""
 
+import threading
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import Any
@@ -12,6 +13,7 @@ from segcli.data.scan import ImageFacts, Scanned, image_facts, mask_facts
 from segcli.data.sources import FilePair
 from segcli.data.spec import DataSpec
 
+_DECODING = threading.Lock()  # Threads that store its blocks would each decode the whole scene.
 _LEAST_SIDE = 256
 _MOST_ACROSS = 5
 Window = tuple[slice, slice]
@@ -25,9 +27,10 @@ class Scene:
         self._decoded: tuple[DataSpec, tuple[np.ndarray, np.ndarray]] | None = None
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
-        if self._decoded is None or self._decoded[0] != spec:
-            self._decoded = spec, self.pair.arrays(spec)
-        return self._decoded[1]
+        with _DECODING:
+            if self._decoded is None or self._decoded[0] != spec:
+                self._decoded = spec, self.pair.arrays(spec)
+            return self._decoded[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scene, (self.pair, self.image)

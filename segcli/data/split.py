@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -97,15 +97,30 @@ class Split:
         return pair
 
     def _open(self, index: int, scale: float) -> Opened:
-        decode, file = partial(self._decode, index, scale), None
-        if self.tiles is not None and self.tiles.scale == scale:
-            if index not in self._tile_files:
-                self._tile_files[index] = self.tiles.file_for(self.examples[index], self.sizes[index])
-            file = self._tile_files[index]
-        found = decode() if self.tiles is None or file is None else self.tiles.open(file, decode)
+        decode, tiles = partial(self._decode, index, scale), self.tiles
+        first_time = index not in self._tile_files
+        if tiles is None or tiles.scale != scale or (file := self._tile_file(tiles, index)) is None:
+            found: TileFile | Arrays = decode()
+        else:
+            found = tiles.open(file, decode, self._not_stored(tiles) if first_time else ())
         if isinstance(found, TileFile):
             return TiledImage(found), TiledMask(found)
         return as_tensor(found[0].copy()), as_tensor(found[1])
+
+    def _tile_file(self, tiles: TileCache, index: int) -> Path | None:
+        if index not in self._tile_files:
+            self._tile_files[index] = tiles.file_for(self.examples[index], self.sizes[index])
+        return self._tile_files[index]
+
+    def _not_stored(self, tiles: TileCache) -> Iterator[tuple[Path, Callable[[], Arrays]]]:
+        """Offers each image at most once, since there may be no room for it."""
+        for index in range(len(self)):
+            if (
+                index not in self._tile_files
+                and (file := self._tile_file(tiles, index))
+                and tiles.lacks(file)
+            ):
+                yield file, partial(self._decode, index, tiles.scale)
 
     def _decode(self, index: int, scale: float) -> Arrays:
         pixels, mask = self.examples[index].arrays(self.spec)

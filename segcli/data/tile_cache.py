@@ -3,9 +3,12 @@
 import io
 import os
 import pickle
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +20,11 @@ from segcli.data.spec import DataSpec
 from segcli.data.tiles import Arrays, TileFile
 from segcli.disk_cache import DiskCache
 from segcli.errors import JobError, UserError
+from segcli.machine import decoding_threads
 
 LEAST_PIXELS = 2_000_000  # Smaller images are quick to decode, and many fit in memory.
 _FORMAT = 1  # Raise this when the same files would give other tiles.
+_LOCK = threading.Lock()
 
 
 class TileCache:
@@ -50,27 +55,57 @@ class TileCache:
         pickler.dump((example, stamps))
         return self.disk.file(sha256(self._reading + identity.getvalue()).hexdigest()[:32])
 
-    def open(self, file: Path, decode: Callable[[], Arrays]) -> TileFile | Arrays:
-        """The arrays themselves where they cannot be stored."""
+    @staticmethod
+    def lacks(file: Path) -> bool:
+        return not os.path.exists(file)  # noqa: PTH110 - Path's method raises in a closed folder.
+
+    def open(
+        self, file: Path, decode: Callable[[], Arrays], others: Iterable[tuple[Path, Callable[[], Arrays]]]
+    ) -> TileFile | Arrays:
+        """The arrays themselves where they cannot be stored.
+
+        While this image is decoded, the cores that would idle store some of the `others`.
+        """
         with suppress(OSError, ValueError):
             self.disk.touch(file)
             return TileFile(file, decode)
+        threads = _threads() if self._writable else 1
+        with ThreadPoolExecutor(threads) as pool:
+            for other in islice(others, threads - 1):
+                # A faulty image is reported when its own turn comes.
+                pool.submit(self._decode_into, *other)
+            arrays = self._decode_into(file, decode)
+        with suppress(OSError, ValueError):
+            return TileFile(file, decode)
+        return arrays
+
+    def _decode_into(self, file: Path, decode: Callable[[], Arrays]) -> Arrays:
         arrays = decode()
         if self._writable and (arrays[0].dtype == np.uint8 or not self._eight_bit):
             self._store(file, tiles.narrowed(arrays[0]), arrays[1])
-            with suppress(OSError, ValueError):
-                return TileFile(file, decode)
         return arrays
 
     def _store(self, file: Path, image: np.ndarray, mask: np.ndarray) -> None:
         most = image.nbytes + mask.nbytes
         try:
-            if self.disk.make_spare_room(most):
-                with self.disk.streaming(file, most) as stream:
-                    tiles.write(stream, file.name, image, mask)
+            with ExitStack() as writing:
+                with _LOCK:  # Or two threads would be given the same room.
+                    if not self.disk.make_spare_room(most):
+                        return
+                    stream = writing.enter_context(self.disk.streaming(file, most))
+                tiles.write(stream, file.name, image, mask)
         except (UserError, JobError) as error:
-            self._writable = False
-            console.warn(
-                f"{error} Training goes on, but decodes large images again for each crop. "
-                "SEGCLI_CACHE_DIR names another folder for their tiles."
-            )
+            with _LOCK:
+                first, self._writable = self._writable, False
+            if first:
+                console.warn(
+                    f"{error} Training goes on, but decodes large images again for each crop. "
+                    "SEGCLI_CACHE_DIR names another folder for their tiles."
+                )
+
+
+def _threads() -> int:
+    """A loader process has one: its siblings keep the other cores busy."""
+    import torch
+
+    return min(decoding_threads(), torch.get_num_threads())

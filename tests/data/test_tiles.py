@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,6 +38,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SEGCLI_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tile_cache, "LEAST_PIXELS", 1)
     monkeypatch.setattr(tiles, "SIDE", 32)
+    monkeypatch.setattr(tile_cache, "decoding_threads", lambda: 1)
     monkeypatch.setattr(disk_cache, "RESERVE_BYTES", 0)
     return tmp_path / "cache/tiles"
 
@@ -73,6 +75,11 @@ def write_set(root, dtype="uint8", bands=3):
 @pytest.fixture
 def data(tmp_path):
     return write_set(tmp_path / "data")
+
+
+@pytest.fixture
+def three_cores(monkeypatch):
+    monkeypatch.setattr(tile_cache, "_threads", lambda: 3)
 
 
 def opened(root, *settings):
@@ -122,6 +129,32 @@ def test_crops_are_the_same_and_each_image_is_decoded_once(
     assert all(0 < file.stat().st_size / pixels - stored_bytes < 0.9 for file in folder.iterdir())
 
 
+def test_idle_cores_store_other_images_meanwhile(data, folder, decoded, three_cores):
+    run = opened(data)
+    run.tiled.open_scaled(2)
+    assert len(list(folder.iterdir())) == 3
+    for index in range(COUNT):
+        run.tiled.open_scaled(index)
+    assert len(decoded) == COUNT
+    assert_same_images(run)
+
+
+def test_an_image_that_breaks_during_a_run_is_named_at_its_own_turn(data, three_cores):
+    run = opened(data)
+    (data / "images/0.tif").write_bytes(b"")
+    run.tiled.open_scaled(2)
+    with pytest.raises(UserError, match=r"0\.tif: the file is empty"):
+        run.tiled.open_scaled(0)
+
+
+def test_threads_keep_to_the_cap_together(data, folder, monkeypatch, three_cores):
+    make_room = DiskCache.make_spare_room
+    monkeypatch.setattr(DiskCache, "make_spare_room", lambda *given: (make_room(*given), time.sleep(0.02))[0])
+    monkeypatch.setenv("SEGCLI_CACHE_GB", str(2.5 * HEIGHT * WIDTH * 3 / 1e9))
+    assert_same_images(opened(data))
+    assert len(list(folder.iterdir())) == 1
+
+
 def test_a_crop_on_a_rare_class_reads_a_few_tiles(data, monkeypatch):
     run, records, read = opened(data), [], tiles.TileFile._record
     image, mask = run.tiled.open_scaled(0)
@@ -166,6 +199,20 @@ def test_a_later_run_decodes_only_what_has_changed(data, decoded):
 def test_other_settings_get_other_tiles(data, setting):
     assert_same_images(opened(data))
     assert_same_images(opened(data, setting))
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_a_photo_is_stored_upright(data, orientation):
+    assert_same_images(opened(data))
+    upright, exif = tifffile.imread(file := data / "images/0.tif"), Image.Exif()
+    exif[274] = orientation
+    file.unlink()
+    Image.fromarray(np.rot90(upright, {3: 2, 6: 1}[orientation])).save(file.with_suffix(".png"), exif=exif)
+    image, _ = opened(data).tiled.open_scaled(0)
+    assert isinstance(image, tiles.TiledImage)
+    assert np.array_equal(image[:, :, :].permute(1, 2, 0), upright)
+    if orientation == 3:  # The mask fits either way.
+        assert_same_images(opened(data, "data.exif=false"))
 
 
 def test_shapes_that_are_edited_during_a_run_do_not_mislead_the_next(data):
@@ -219,7 +266,7 @@ def test_a_damaged_file_is_written_again(data, folder, damage):
 def test_a_set_past_the_cap_keeps_its_first_images_and_warns(data, folder, decoded, monkeypatch):
     monkeypatch.setenv("SEGCLI_CACHE_GB", str(3.3 * HEIGHT * WIDTH * 3 / 1e9))
     run, other = opened(data), opened(data, "data.scale=0.9")
-    assert "SEGCLI_CACHE_GB=1," in run.warnings[-1] and "78%" in run.warnings[-1]
+    assert "SEGCLI_CACHE_GB=1," in run.warnings[-1] and "2 of the 4" in run.warnings[-1]
     for _ in range(3):
         for index in range(COUNT):
             run.tiled.open_scaled(index)
@@ -232,6 +279,14 @@ def test_a_set_past_the_cap_keeps_its_first_images_and_warns(data, folder, decod
     assert_same_images(other)
     assert not kept & set(folder.iterdir())
     assert sum(file.stat().st_size for file in folder.parent.glob("*/*")) <= disk_cache.cap()
+
+
+@pytest.mark.parametrize(("images", "kept"), [(1.2, 0), (2.5, 1), (4.4, 3)])
+def test_the_warning_counts_the_images_that_then_fit(data, folder, monkeypatch, images, kept):
+    monkeypatch.setenv("SEGCLI_CACHE_GB", str(images * HEIGHT * WIDTH * 3 / 1e9))
+    run = opened(data)
+    assert_same_images(run)
+    assert f"{kept} of the 4" in run.warnings[-1] and len(list(folder.glob("*"))) == kept
 
 
 def test_features_displace_tiles_but_tiles_displace_only_unused_features(monkeypatch):
@@ -263,12 +318,10 @@ def test_tiles_leave_room_on_the_disk(data, folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "RESERVE_BYTES", 10**15)
     run = opened(data)
     assert_same_images(run)
-    assert (
-        "room for 0%" in run.warnings[-1] and "SEGCLI_CACHE_DIR" in run.warnings[-1] and not folder.exists()
-    )
+    assert "0 of the 4" in run.warnings[-1] and "SEGCLI_CACHE_DIR" in run.warnings[-1] and not folder.exists()
 
 
-def test_a_failed_write_warns_once_and_leaves_nothing(data, folder, monkeypatch, capsys):
+def test_a_failed_write_warns_once_and_leaves_nothing(data, folder, monkeypatch, capsys, three_cores):
     def fail(stream, *_):
         stream.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
