@@ -87,27 +87,12 @@ DEVICE Pack<T, V> load(const T* from) {
   return load_if(true, from, Pack<T, V>{});
 }
 
-template <class W>
-DEVICE void store_word(W* to, W word) { *to = word; }
-
-#ifdef __CUDACC__
-// Left to itself, NVRTC splits some wide stores into four bytes each. These need global memory.
-DEVICE void store_word(uint2* to, uint2 word) {
-  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)), "r"(word.x),
-               "r"(word.y));
-}
-DEVICE void store_word(uint4* to, uint4 word) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(word.x),
-               "r"(word.y), "r"(word.z), "r"(word.w));
-}
-#endif
-
 template <int V, class T>
 DEVICE void store(T* to, const Pack<T, V>& pack) {
   using W = typename Word<sizeof(T) * V>::Type;
   W word;
   memcpy(&word, &pack, sizeof word);
-  store_word(reinterpret_cast<W*>(to), word);
+  *reinterpret_cast<W*>(to) = word;
 }
 
 template <int V, class T>

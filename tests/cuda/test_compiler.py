@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import struct
 import sys
 from unittest import mock
@@ -10,6 +11,7 @@ import pytest
 import torch
 from cuda.bindings import nvrtc
 
+from scripts.gpu import instructions
 from scripts.gpu.emulate import local_memory
 from scripts.gpu.faults import FAULTS
 from segcli.backends import cuda
@@ -58,6 +60,18 @@ def test_spills_are_seen(write_source):
     write_source(f"__global__ void __launch_bounds__(1024, 2) probe(volatile float* x) {{{loads}{stores}}}")
     (spilled,) = local_memory(compiler.compile_unit(PROBE, 80).log).values()
     assert spilled > 0
+
+
+@pytest.mark.skipif(not instructions.disassembler(), reason="there is no nvdisasm")
+def test_the_2x2_kernels_store_whole_packs_and_a_split_would_be_seen(tmp_path, monkeypatch):
+    assert instructions.split_stores(torch.float32, 90) == []
+    for part in ("cuda", "common"):
+        shutil.copytree(compiler.SOURCES / part, tmp_path / part)
+    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+    header, by_lane = tmp_path / "cuda/device.cuh", "for (int v = 0; v < V; ++v) to[v] = pack.lane[v];"
+    header.write_text(header.read_text().replace("*reinterpret_cast<W*>(to) = word;", by_lane))
+    problems = instructions.split_stores(torch.float32, 90)
+    assert len(problems) == 10 and "unpool_2x2<float, true> on sm_90 stores [4] bytes, not [16]" in problems
 
 
 @pytest.mark.parametrize(("version", "bypassed"), [((12, 8), False), ((12, 9), True), ((13, 0), True)])
