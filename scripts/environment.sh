@@ -21,9 +21,16 @@ prepare_environment() {
     echo "$ROOT $wanted" | tee "$venv/.installed-base" >"$stamp"
 }
 
+# In what scripts/gpu-pack made, nothing is installed: the machine's own Python runs it.
+[ ! -d "$ROOT/site-packages" ] || export PYTHONPATH=$ROOT:$ROOT/site-packages${PYTHONPATH:+:$PYTHONPATH}
+
 if [ -z "${PYTHON:-}" ]; then
-    prepare_environment
-    PYTHON=$ROOT/.venv/bin/python
+    if [ -d "$ROOT/site-packages" ]; then
+        PYTHON=python3
+    else
+        prepare_environment
+        PYTHON=$ROOT/.venv/bin/python
+    fi
     # Instant unless a kernel has changed. Status 2 means no compiler, and segcli itself says what follows.
     "$PYTHON" "$ROOT/kernels/build.py" >&2 || [ $? -eq 2 ]
 fi
