@@ -3,9 +3,10 @@ import torch
 
 from segcli import models
 from segcli.config import compose
-from segcli.training.learning.muon import Muon, orthogonalised
+from segcli.training.learning.muon import POLYNOMIAL, UPDATE_SIZE, Muon, Updates, orthogonalised
 from segcli.training.learning.optimizers import make_optimizers
 from segcli.training.learning.supervision import Supervised
+from tests.training.helpers import CountedOps
 
 
 @pytest.mark.parametrize("shape", [(8, 72), (72, 8), (1, 9)])
@@ -13,13 +14,70 @@ def test_orthogonalising_levels_the_singular_values_and_keeps_the_directions(sha
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     matrix = left * torch.logspace(-4, -6, min(shape)) @ right
-    values = left.T @ orthogonalised(matrix) @ right.T
+    values = left.T @ orthogonalised(matrix[None])[0] @ right.T
     assert 0.65 < values.diag().min() <= values.diag().max() < 1.25
     assert (values - values.diag().diag()).abs().max() < 1e-3
 
 
+def one_iteration_at_a_time(matrix):
+    linear, cubic, quintic = POLYNOMIAL
+    matrix = matrix.double() / matrix.norm()
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = linear * matrix + (cubic * gram + quintic * gram @ gram) @ matrix
+    return matrix.float()
+
+
+@pytest.mark.parametrize("rank", [1, 4, 64])
+def test_multiplying_the_small_factors_first_is_accurate_at_any_rank(rank):
+    torch.manual_seed(0)
+    matrix = torch.randn(64, rank) @ torch.randn(rank, 576)
+    expected = one_iteration_at_a_time(matrix)
+    assert (orthogonalised(matrix[None])[0] - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_matrices_in_one_stack_do_not_affect_each_other(padded):
+    torch.manual_seed(0)
+    shapes = [(8, 4, 3, 3), (8, 4, 3, 3), (40, 6, 1, 1), (3, 5, 3, 3), (2, 150, 3, 3)]
+    weights = [10**n * torch.randn(shape) for n, shape in enumerate(shapes)]
+    weights[0] = weights[0].contiguous(memory_format=torch.channels_last)
+    updates = Updates(weights, padded)
+    for weight in weights:
+        assert updates.of[weight].copy_(weight).stride() == weight.stride()
+    updates.orthogonalise()
+    for weight in weights:
+        matrix = weight.flatten(1)
+        expected = UPDATE_SIZE * max(matrix.shape) ** 0.5 * one_iteration_at_a_time(matrix)
+        torch.testing.assert_close(updates.of[weight].flatten(1), expected, atol=1e-3, rtol=0)
+
+
+def test_off_the_cpu_more_filters_take_no_more_ops():
+    counts = []
+    for widths in ([8], range(8, 48)):
+        weights = [torch.empty(width, 8, 3, 3, device="meta", requires_grad=True) for width in widths]
+        for weight in weights:
+            weight.grad = torch.empty_like(weight)
+        muon = Muon([{"params": weights, "lr": 0.1}], 0.9)
+        muon.step()
+        with CountedOps() as ops:
+            muon.step()
+        counts.append(ops.count)
+    assert 0 < counts[0] == counts[1] < 45
+
+
+def test_a_filter_rests_while_it_has_no_gradient():
+    weights = [torch.ones(4, 9, requires_grad=True) for _ in range(2)]
+    muon = Muon([{"params": [weight], "lr": 0.1, "weight_decay": 0.1} for weight in weights], 0.9)
+    for learning, resting in (weights, weights[::-1]):
+        learning.grad, resting.grad = torch.eye(4, 9), None
+        before = learning.clone(), resting.clone()
+        muon.step()
+        assert not torch.equal(learning, before[0]) and torch.equal(resting, before[1])
+
+
 def test_a_zero_gradient_moves_nothing():
-    assert not orthogonalised(torch.zeros(4, 9)).any()
+    assert not orthogonalised(torch.zeros(1, 4, 9)).any()
 
 
 def test_filters_move_as_torchs_muon_moves_their_matrix():
