@@ -1,7 +1,8 @@
 """One pass over a split that counts pixels at the masks' own size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from segcli.evaluation.scores import Counts, Evaluation, ImageCounts
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.prediction import Network, Segmenter, evaluating
+from segcli.prediction.segmenter import Block
 
 PIXELS_COUNTED_AT_ONCE = 1 << 22
 
@@ -57,13 +59,18 @@ def evaluate_segmenter(
     observe: Observer | None = None,
 ) -> Evaluation:
     confidence = Confidence.none()
+    batches = deque(_batches(segmenter, split, range(len(split)) if indices is None else indices))
+    order = [index for batch in batches for index in batch]
+    waiting: deque[tuple[Tensor, Tensor, Iterator[Block]]] = deque()
 
-    def compare(index: int) -> tuple[Tensor, Tensor, float]:
+    def compare(_: int) -> tuple[Tensor, Tensor, float]:
         nonlocal confidence
-        image, truth = split.load(index)
+        if not waiting:
+            waiting.extend(_predicted(segmenter, split, batches.popleft()))
+        image, truth, blocks = waiting.popleft()
         prediction = segmenter.empty_mask(image)
         loss_sum = math.nan if criterion is None else 0.0
-        for block in segmenter.blocks(image):
+        for block in blocks:
             prediction[block.region] = block.labels()
             if segmenter.network.mask_file is None:
                 confidence += Confidence.of(block.logits, truth[block.region])
@@ -73,9 +80,32 @@ def evaluate_segmenter(
         return truth, prediction, loss_sum
 
     counted = count(
-        compare, split, segmenter.spec, boundary=boundary, indices=indices, advance=advance, observe=observe
+        compare, split, segmenter.spec, boundary=boundary, indices=order, advance=advance, observe=observe
     )
-    return replace(counted, confidence=confidence)
+    images = sorted(counted.images, key=lambda image: image.index)
+    return replace(counted, images=tuple(images), confidence=confidence)
+
+
+def _batches(segmenter: Segmenter, split: Split, indices: Sequence[int]) -> list[list[int]]:
+    """Images of one size that can pass through the network together."""
+    batches: list[list[int]] = []
+    filling: dict[tuple[int, int], list[int]] = {}
+    most = {size: segmenter.batch_size(size) for size in set(split.sizes)}
+    for index in indices:
+        size = split.sizes[index]
+        if size not in filling or len(filling[size]) == most[size]:
+            filling[size] = []
+            batches.append(filling[size])
+        filling[size].append(index)
+    return batches
+
+
+def _predicted(
+    segmenter: Segmenter, split: Split, batch: list[int]
+) -> Iterator[tuple[Tensor, Tensor, Iterator[Block]]]:
+    """Each image with its mask and its logits."""
+    images, masks = zip(*map(split.load, batch), strict=True)
+    return zip(images, masks, segmenter.blocks_of_each(images), strict=True)
 
 
 def count(

@@ -53,13 +53,13 @@ class Resize:
         )
 
     def apply(self, values: Tensor, held: Region, region: Region) -> Tensor:
-        """`region` of the target, from K×h×w `values` that cover `held` of the source."""
+        """`region` of the target, from …×h×w `values` that cover `held` of the source."""
         if self.source == self.target:
-            return values[:, relative(region[0], held[0]), relative(region[1], held[1])]
+            return values[..., relative(region[0], held[0]), relative(region[1], held[1])]
         for axis, shape in enumerate([(-1, 1), (1, -1)]):
             before, after, weight = self._neighbours(axis, region[axis])
             first, second = (
-                values.index_select(axis + 1, (index - held[axis].start).to(values.device))
+                values.index_select(axis - 2, (index - held[axis].start).to(values.device))
                 for index in (before, after)
             )
             values = first.lerp_(second, weight.to(values).view(shape))

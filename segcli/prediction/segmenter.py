@@ -5,7 +5,7 @@ grid, so a kept pixel is computed as in the whole image, and there is nothing to
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
@@ -13,7 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from segcli import gpu_memory
 from segcli.data import DataSpec, rescale
+from segcli.data.images import scaled_size
 from segcli.errors import UserError
 from segcli.machine import usable_memory
 from segcli.prediction.network import Network
@@ -29,6 +31,10 @@ from segcli.prediction.regions import (
 
 # What the image, its resized copies and one tile may take together, and what a tile gets regardless.
 MEMORY_BYTES, LEAST_TILE_BYTES = 1_400_000_000, 600_000_000
+# On a GPU, a share of its free memory. More than the limit gains nothing, and overflows 32-bit indices.
+GPU_SHARE, GPU_BYTE_LIMITS = 0.5, (100_000_000, 16_000_000_000)
+# Of the original images, which wait in the host's memory.
+MOST_BATCH_PIXELS, MOST_BATCH_IMAGES = 8_000_000, 32
 LOGIT_MAPS = 4
 # Deep encoders see further, but so faintly that more context costs time and changes next to no pixel.
 CONTEXT_PIXELS, CONTEXT_STRIDES = 192, 6
@@ -81,16 +87,34 @@ class Segmenter:
     @torch.no_grad()
     def blocks(self, image: Tensor) -> Iterator[Block]:
         """Logits that cover a C×H×W image at its own size, each pixel once."""
-        scaled = rescale(image, self.spec)
-        views = [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
+        scaled, views = self._views(image)
         enlarge = Resize(_size(scaled), _size(image))
         tile, context = self._tiling([image, scaled, *views], max(views, key=Tensor.numel))
-        for rows, columns in self._plan(enlarge, tile):
-            held = enlarge.needs((rows, columns))
-            logits = self._averaged(views, _size(scaled), held, context)
-            row_values = len(logits) * (columns.stop - columns.start)
-            for strip in split_evenly(rows, BLOCK_VALUES // row_values):
-                yield Block((strip, columns), enlarge.apply(logits, held, (strip, columns)))
+        for region in self._plan(enlarge, tile):
+            logits = self._averaged(
+                [view[None] for view in views], enlarge.source, enlarge.needs(region), context
+            )
+            yield from _strips(logits[0], enlarge, region)
+
+    def batch_size(self, size: Size) -> int:
+        """How many images of that size `blocks_of_each` may get. Only a GPU gains from several."""
+        if (room := self._gpu_bytes()) is None or self.options.tile:
+            return 1
+        view = scaled_size(*scaled_size(*size, self.spec.scale), max(1, *self.options.scales))
+        fitting = room // (self._bytes_per_pixel() * math.prod(view))
+        return max(min(fitting, MOST_BATCH_PIXELS // math.prod(size), MOST_BATCH_IMAGES), 1)
+
+    @torch.no_grad()
+    def blocks_of_each(self, images: Sequence[Tensor]) -> list[Iterator[Block]]:
+        """The `blocks` of images, which pass through the network together if they are of one size."""
+        if len(images) == 1 or len(set(map(_size, images))) > 1:
+            return [self.blocks(image) for image in images]
+        scaled, views = zip(*map(self._views, images), strict=True)
+        enlarge = Resize(_size(scaled[0]), _size(images[0]))
+        (whole,) = self._plan(enlarge, tile=0)
+        stacks = [torch.stack(alike) for alike in zip(*views, strict=True)]
+        logits = self._averaged(stacks, enlarge.source, enlarge.needs(whole), self.network.reach)
+        return [_strips(each, enlarge, whole) for each in logits]
 
     def mask(self, image: Tensor) -> Tensor:
         """H×W class indices, on the CPU."""
@@ -103,6 +127,18 @@ class Segmenter:
         dtype = torch.uint8 if len(self.spec.classes) <= 256 else torch.int32
         return torch.empty(_size(image), dtype=dtype)
 
+    def _views(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The image at the model's scale, and that at each of the options' scales."""
+        scaled = rescale(image, self.spec)
+        return scaled, [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
+
+    def _bytes_per_pixel(self) -> int:
+        return 4 * (self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes))
+
+    def _gpu_bytes(self) -> int | None:
+        free, (least, most) = gpu_memory.free(self.network.device), GPU_BYTE_LIMITS
+        return None if free is None else min(max(int(GPU_SHARE * free), least), most)
+
     def _tiling(self, images: list[Tensor], largest_view: Tensor) -> tuple[int, int]:
         """The side of a tile (0 for none) and of the context around it, to fit in memory beside `images`."""
         stride, tile = self.network.total_stride, self.options.tile
@@ -110,8 +146,8 @@ class Segmenter:
         if tile is not None:
             return tile, context
         held = sum({id(image): image.nbytes for image in images}.values())
-        floats = self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes)
-        affordable = min(max(LEAST_TILE_BYTES, MEMORY_BYTES - held), usable_memory() // 3) // (4 * floats)
+        on_host = min(max(LEAST_TILE_BYTES, MEMORY_BYTES - held), usable_memory() // 3)
+        affordable = (self._gpu_bytes() or on_host) // self._bytes_per_pixel()
         if math.prod(_size(largest_view)) <= affordable:
             return 0, context
         # Where memory is short, as with hundreds of classes, a quarter of each pass is still kept.
@@ -130,7 +166,7 @@ class Segmenter:
         return list(product(split_evenly(rows, longest, stride), split_evenly(columns, longest, stride)))
 
     def _averaged(self, views: list[Tensor], size: Size, region: Region, context: int) -> Tensor:
-        """Logits for a region at the model's scale: with several views, log mean probabilities."""
+        """N×K×h×w logits for a region at the model's scale: with several views, log mean probabilities."""
         passes = list(product(views, [False, True] if self.options.flip else [False]))
         total = None
         for view, flip in passes:
@@ -139,7 +175,7 @@ class Segmenter:
             logits = shrink.apply(self._logits(view, held, context, flip), held, region)
             if len(passes) == 1:
                 return logits
-            total = logits.softmax(0) if total is None else total.add_(logits.softmax(0))
+            total = logits.softmax(1) if total is None else total.add_(logits.softmax(1))
         assert total is not None
         return total.div_(len(passes)).clamp_(min=torch.finfo(total.dtype).tiny).log_()
 
@@ -153,12 +189,19 @@ class Segmenter:
         seen_rows = with_context(rows, height, context, self.network.total_stride)
         seen_columns = with_context(columns, width, context, self.network.total_stride)
         if flip:
-            tile = view[:, seen_rows, mirrored(seen_columns, width)].flip(-1)
+            tile = view[..., seen_rows, mirrored(seen_columns, width)].flip(-1)
         else:
-            tile = view[:, seen_rows, seen_columns]
-        logits = self.network.run(tile.to(self.network.device).float()[None])[0].float()
-        logits = logits[:, relative(rows, seen_rows), relative(columns, seen_columns)]
+            tile = view[..., seen_rows, seen_columns]
+        logits = self.network.run(tile.to(self.network.device).float()).float()
+        logits = logits[..., relative(rows, seen_rows), relative(columns, seen_columns)]
         return logits.flip(-1) if flip else logits
+
+
+def _strips(logits: Tensor, enlarge: Resize, region: Region) -> Iterator[Block]:
+    """A region of the original image, from K×h×w logits at the model's scale."""
+    (rows, columns), held = region, enlarge.needs(region)
+    for strip in split_evenly(rows, BLOCK_VALUES // (len(logits) * (columns.stop - columns.start))):
+        yield Block((strip, columns), enlarge.apply(logits, held, (strip, columns)))
 
 
 def _size(image: Tensor) -> Size:
