@@ -60,7 +60,7 @@ class Criterion(nn.Module):
         logits = logits if self.temperature == 1 else logits * self.temperature
         return _PIXEL_SUMS[self.config.name](self.config, generator, logits, target, **shared)
 
-    def divisor(self, target: Tensor, geometry: Geometry) -> int:
+    def divisor(self, target: Tensor, geometry: Geometry) -> Tensor | int:
         """This batch's part of what the sum is divided by; 0 where the sum stands as it is."""
         size = (geometry.outputs(target.shape[1]), geometry.outputs(target.shape[2]))
         if not self.config.size_average or self.config.normalization == "none":
@@ -69,6 +69,4 @@ class Criterion(nn.Module):
             return len(target)
         if self.config.normalization == "full":
             return len(target) * size[0] * size[1]
-        return int(
-            torch.count_nonzero(ops.adjust_target(target, size, Fraction(1, geometry.stride)) != IGNORE)
-        )
+        return torch.count_nonzero(ops.adjust_target(target, size, Fraction(1, geometry.stride)) != IGNORE)

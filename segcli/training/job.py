@@ -8,10 +8,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from segcli import backends, console, machine
+from segcli import backends, console
 from segcli.config import Config
 from segcli.errors import JobError, UserError
 from segcli.training.features import encoding
+from segcli.training.feeding import open_feed
 from segcli.training.loop import Loop
 from segcli.training.planning.request import Request, Start, own_teacher
 from segcli.training.preparation import Setup, describe_counts, prepare
@@ -23,10 +24,8 @@ from segcli.training.recording.monitor import Monitor
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import Records
 from segcli.training.recording.run_folder import TEACHER, RunFolder
-from segcli.training.sampling.loader import stream
 from segcli.training.targets import filling
 
-MOST_WORKERS = 8
 STROKE_ADVICE = (
     "This model learns from the drawn pixels alone. model=dinov2 first spreads them over each image."
 )
@@ -93,15 +92,11 @@ def _run(request: Request, started: float, cluster: Cluster, stop: StopRequest) 
                 records.template, records.val = setup.template, setup.val
                 if progress.history:
                     records.publish(progress)
-            size = setup.batches.batch_size
-            first, on_gpu = progress.samples + cluster.rank * size, setup.learner.device.type == "cuda"
-            workers = _workers(config, on_gpu)
-            setup.batches.split.budget.share_between(machine.local_processes() * (workers + 1))
-            batches = held.enter_context(stream(setup.batches, first, cluster.size * size, workers, on_gpu))
+            batches, undistorted = open_feed(setup, held)
         loop = Loop(
             setup.learner,
             batches,
-            setup.undistorted,
+            undistorted,
             setup.template.spec,
             setup.val,
             setup.schedule,
@@ -148,14 +143,6 @@ def _new_folder(out: Path | None, config: Config, held: ExitStack) -> RunFolder:
     folder = held.enter_context(run_folder.claim(out or run_folder.unused_path(config.model.name)))
     run_folder.require_unused(folder.path)  # another run may have come and gone during the data scan
     return folder
-
-
-def _workers(config: Config, on_gpu: bool) -> int:
-    if config.train.workers is not None:
-        return config.train.workers
-    # On a CPU the kernels already keep every core busy.
-    cores = machine.usable_cores() // machine.local_processes()
-    return max(min(cores - 1, MOST_WORKERS), 0) if on_gpu else 0
 
 
 def _open_records(setup: Setup, folder: RunFolder) -> Records:

@@ -24,6 +24,7 @@ from segcli.training.recording.monitor import Monitor
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import SCORES, Records
 from segcli.training.sampling.batches import Batch, Batches
+from segcli.training.sampling.resident import ResidentBatches
 
 # Reading a loss waits for the GPU, so there it is done only now and then.
 STEPS_PER_LOSS_READ = 20
@@ -37,7 +38,7 @@ class _Stopped(Exception):
 class Loop:
     learner: Learner
     batches: Iterator[Batch]
-    undistorted: Batches  # for the recalibration
+    undistorted: Batches | ResidentBatches  # for the recalibration
     spec: DataSpec
     val: Split | None
     schedule: Schedule
@@ -64,7 +65,7 @@ class Loop:
                     self._validate()
                 else:
                     self._step()
-                    if self._save_due():
+                    if schedule.save_due(progress, progress.seconds - self._saved_seconds):
                         self._save()
             if self.stopped_by:
                 self._save()
@@ -79,6 +80,9 @@ class Loop:
         if self.learner.device.type == "cpu" or len(self._unread_losses) >= STEPS_PER_LOSS_READ:
             self._read_losses()
         self._agree()
+        if progress.step == 1 and self.schedule.on_gpu:
+            # It compiles and times kernels. Taken for a usual step, it would end a timed run at once.
+            progress.setup_seconds = progress.seconds
         self.monitor.stepped(progress)
 
     @contextmanager
@@ -115,19 +119,16 @@ class Loop:
             progress.loss_steps += 1
             self.monitor.saw_loss(loss)
 
-    def _save_due(self) -> bool:
-        config, progress = self.schedule.config, self.progress
-        if progress.seconds - self._saved_seconds >= config.save_seconds:
-            return True
-        by_steps = config.save_every is not None and progress.step % config.save_every == 0
-        return by_steps and not self.schedule.validation_due(progress)  # which saves anyway
-
     def _save(self) -> None:
+        progress = self.progress
         self._read_losses()
+        began = monotonic()
         with self.learner.cluster.together():
             if self.records is not None:
-                self.records.save(self.progress)
-        self._saved_step, self._saved_seconds = self.progress.step, self.progress.seconds
+                self.records.save(progress)
+        progress.seconds, took = self.learner.cluster.max(monotonic() - self.started, monotonic() - began)
+        progress.save_seconds = max(took, progress.save_seconds)
+        self._saved_step, self._saved_seconds = progress.step, progress.seconds
 
     def _validate(self) -> None:
         progress, share, began = self.progress, self.schedule.share(self.progress), self.progress.seconds

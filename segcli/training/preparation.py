@@ -24,6 +24,7 @@ from segcli.training.learning.learner import Learner
 from segcli.training.planning import recipe
 from segcli.training.planning.class_weights import class_weights
 from segcli.training.planning.fine_tuning import take_weights
+from segcli.training.planning.footprint import Room
 from segcli.training.planning.request import Start
 from segcli.training.planning.schedule import FORWARD_SHARE, Schedule
 from segcli.training.processes import faults
@@ -31,6 +32,7 @@ from segcli.training.processes.cluster import Cluster
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import tensorboard_writer_type
 from segcli.training.sampling.batches import Batches
+from segcli.training.sampling.resident import ResidentSet
 from segcli.training.targets.teacher import open_teacher
 from segcli.training.targets.unlabelled import Pool, open_pool
 
@@ -50,6 +52,7 @@ class Setup:
     notes: list[str]
     resumed: bool
     pool: Pool | None
+    resident: bool  # whether the training images are to lie on the GPU
 
 
 def prepare(start: Start, cluster: Cluster) -> Setup:
@@ -62,10 +65,7 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
             if config.train.teacher is not None and saved is None:
                 open_teacher(config.train.teacher, dataset.spec)
             pool = open_pool(Path(config.train.unlabelled), dataset) if config.train.unlabelled else None
-        spec = dataset.spec
-        split, val = with_tiles(dataset, _joined(dataset.splits["train"], pool), notes)
-        if saved is None:
-            spec = replace(spec, usual=usual_ranges(split))
+        spec, split = dataset.spec, _joined(dataset.splits["train"], pool)
         sizes = recipe.scaled_sizes(split, spec)
         config = recipe.complete(config, sizes, cluster.size)
         weights = class_weights(config.loss, split) if saved is None else saved.class_weights
@@ -78,11 +78,21 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         if model.margins is not None:
             model.margins = biases.margins(split)
         crop = recipe.crop_size(config, sizes)
+        room = Room.measure(model, crop, device)
+    room = min(cluster.gather(room))  # All processes do what the fullest card has room for.
+    config = recipe.complete(start.config, sizes, cluster.size, room.crops)
+    with cluster.together():
+        if resident := _fits_on_gpu(split, config, room, notes):
+            _, val = with_tiles(dataset, split.subset([]), notes)
+        else:
+            split, val = with_tiles(dataset, split, notes)
+        if saved is None:
+            spec = replace(spec, usual=usual_ranges(split))
         batches = Batches(split, spec, config, crop, model.geometry)
         undistorted = Batches(split, spec, recalibration.undistorted(config), crop, model.geometry)
         _require_batch_statistics(config, batches, model.geometry)
         _require_memory(config, batches, model, device)
-        schedule = plan_schedule(config, batches, val, cluster.size)
+        schedule = plan_schedule(config, batches, val, cluster.size, device)
         config = recipe.choose_frozen(config, schedule.steps, spec.channels, device.type == "cpu")
         _freeze(model, config.train.freeze or [])
     fingerprints = cluster.gather(dataset.fingerprint)
@@ -102,7 +112,18 @@ def prepare(start: Start, cluster: Cluster) -> Setup:
         progress.processes = cluster.size
     template = Checkpoint(config, spec, {}, weights)
     return Setup(
-        template, dataset, learner, batches, undistorted, val, schedule, progress, notes, bool(saved), pool
+        template,
+        dataset,
+        learner,
+        batches,
+        undistorted,
+        val,
+        schedule,
+        progress,
+        notes,
+        bool(saved),
+        pool,
+        resident,
     )
 
 
@@ -123,7 +144,7 @@ def with_split(setup: Setup, split: Split) -> Setup:
         template=replace(setup.template, class_weights=weights),
         batches=batches,
         undistorted=undistorted,
-        schedule=plan_schedule(config, batches, setup.val, learner.cluster.size),
+        schedule=plan_schedule(config, batches, setup.val, learner.cluster.size, learner.device),
     )
 
 
@@ -138,6 +159,18 @@ def _joined(labelled: Split, pool: Pool | None) -> Split:
         class_pixels=np.concatenate([labelled.class_pixels, pool.split.class_pixels]),
         ignored=np.concatenate([labelled.ignored, pool.split.ignored]),
     )
+
+
+def _fits_on_gpu(split: Split, config: Config, room: Room, notes: list[str]) -> bool:
+    if not room.free:
+        return False
+    assert config.train.batch_size is not None
+    needed, spare = ResidentSet.bytes_for(split), room.for_images(config.train.batch_size)
+    where = "so they stay there" if needed <= spare else "so the CPU makes the crops, which is slower"
+    notes.append(
+        f"loader  the images take {needed / 1e9:.2f} GB and the GPU can spare {spare / 1e9:.2f}, {where}"
+    )
+    return needed <= spare
 
 
 @contextmanager
@@ -216,11 +249,15 @@ def _require_memory(config: Config, batches: Batches, model: SegNet, device: tor
         )
 
 
-def plan_schedule(config: Config, batches: Batches, val: Split | None, processes: int) -> Schedule:
+def plan_schedule(
+    config: Config, batches: Batches, val: Split | None, processes: int, device: torch.device
+) -> Schedule:
     samples_per_step = batches.batch_size * config.train.accumulate * processes
     val_pixels = 0 if val is None else int(recipe.scaled_sizes(val, val.spec).prod(1).sum())
     validation_cost = FORWARD_SHARE * val_pixels / (samples_per_step * math.prod(batches.augmenter.crop))
-    return Schedule(config.train, len(batches.split) / samples_per_step, validation_cost)
+    return Schedule(
+        config.train, len(batches.split) / samples_per_step, validation_cost, device.type == "cuda"
+    )
 
 
 def _restore(saved: Checkpoint, learner: Learner, schedule: Schedule) -> Progress:

@@ -22,6 +22,7 @@ from segcli.models.loss import Criterion
 from segcli.training import loop
 from segcli.training.learning import recalibration
 from segcli.training.learning.learner import Learner
+from segcli.training.planning.footprint import Room
 from segcli.training.processes.cluster import join
 from segcli.training.processes.launch import STORE_VARIABLE
 from segcli.training.recording.records import Records
@@ -120,6 +121,12 @@ def train_and_recalibrate(arguments, hooks):
 def train_on_own_copy(arguments, root):
     """As on a machine that has `root` at the data's path."""
     with mock.patch(DATA_SCAN, lambda config, *specs: open_dataset(replace(config, root=str(root)), *specs)):
+        run_hooked(arguments, ())
+
+
+def train_on_card(arguments, free):
+    """The CPU stands in for a GPU with that many bytes free, of which a crop takes 20,000."""
+    with mock.patch.object(Room, "measure", lambda *_: Room(free, 20_000)):
         run_hooked(arguments, ())
 
 

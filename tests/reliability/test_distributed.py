@@ -24,6 +24,7 @@ from segcli.training.processes import launch
 from segcli.training.processes.cluster import Cluster, fresh_prefix
 from segcli.training.processes.stopping import StopRequest
 from segcli.training.sampling.batches import Batch
+from tests.conftest import TINY
 from tests.reliability import ranks
 from tests.reliability.helpers import STEP, VALIDATED_IMAGE, fail, last, metrics, signal_self, start
 from tests.reliability.ranks import LOOPBACK, run_pair, train_pair
@@ -68,6 +69,14 @@ def test_one_process_writes_and_the_confusion_matrix_is_that_of_one_process(pair
     assert shared.confusion.tolist() == alone.confusion.tolist() and (alone.predicted > 0).sum() > 1
     assert metrics(pair_run)[-1]["mean_iou"] == alone.mean_iou
     assert metrics(pair_run)[-1]["loss"] == pytest.approx(alone.loss)
+
+
+def test_all_processes_take_the_batch_that_the_fullest_card_has_room_for(tiny_data, tmp_path):
+    train = "train", "--data", tiny_data, "--out", tmp_path / "run", *TINY
+    train += "train.batch_size=null", "train.crop=8", "train.max_steps=2"
+    statuses, outputs = run_pair(ranks.train_on_card, (train, 10**9), (train, 900_000))
+    assert statuses == [0, 0] and "so they stay there" in outputs[0], outputs
+    assert last(tmp_path / "run").config.train.batch_size == 16  # 32 where both have room
 
 
 def test_two_processes_see_the_samples_of_one_with_twice_the_batch(cli, command, run, own_data, tmp_path):

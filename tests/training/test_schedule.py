@@ -1,12 +1,18 @@
+import pkgutil
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from segcli.config import TrainConfig, compose
+from segcli.training import job
 from segcli.training.planning import recipe
+from segcli.training.planning.request import Request
 from segcli.training.planning.schedule import Schedule
 from segcli.training.recording.progress import Progress
+from tests.conftest import TINY
+from tests.reliability.helpers import STEP
 
 
 def rates(**settings):
@@ -76,6 +82,79 @@ def test_the_recipe_keeps_what_the_user_set():
         (360, 480), 400, "train.crop=64", "train.batch_size=3", "train.weight_decay=0", "train.epochs=2"
     )
     assert (train.crop, train.batch_size, train.weight_decay, train.max_steps) == ([64, 64], 3, 0, None)
+
+
+def on_gpu(crops, *overrides, count=367, processes=1):
+    config = compose(overrides, data_dir=Path("photos"))
+    train = recipe.complete(config, np.array([(360, 480)] * count), processes, crops).train
+    return train.batch_size, round(train.lr, 4), train.max_steps
+
+
+def test_a_gpu_takes_a_larger_batch_in_fewer_steps_at_a_higher_rate():
+    assert [on_gpu(crops) for crops in (0, 3, 23, 24, 5000)] == [
+        (6, 0.01, 4213),
+        (6, 0.01, 4213),
+        (12, 0.0141, 2979),
+        (24, 0.02, 2106),
+        (48, 0.02, 2106),
+    ]
+    assert on_gpu(5000, "train.crop=384")[0] == 16
+
+
+def test_a_batch_stays_a_small_part_of_the_data_and_of_the_run():
+    assert on_gpu(5000, count=10) == on_gpu(0, count=10)
+    assert on_gpu(5000, processes=8)[0] == 12
+    assert on_gpu(5000, "train.epochs=20")[0] == 12
+
+
+def test_a_gpu_keeps_what_the_user_set():
+    assert on_gpu(5000, "train.batch_size=6") == on_gpu(0)
+    assert on_gpu(5000, "train.lr=0.003", "train.max_steps=70") == (48, 0.003, 70)
+
+
+@pytest.fixture
+def timed_run(tiny_data, tmp_path, monkeypatch):
+    """On a clock that only steps and saves move. Gives the time that it took, and the run's progress."""
+
+    def run(*settings, save_seconds, first_step=1, on_gpu=False):
+        clock = [0.0]
+
+        def taking(target, seconds):
+            original = pkgutil.resolve_name(target)
+
+            def slow(*arguments):
+                clock[0] += next(seconds)
+                return original(*arguments)
+
+            monkeypatch.setattr(target, slow)
+
+        for module in ("job", "loop"):
+            monkeypatch.setattr(f"segcli.training.{module}.monotonic", lambda: clock[0])
+        monkeypatch.setattr("segcli.training.preparation.Schedule", lambda *args: Schedule(*args[:3], on_gpu))
+        taking(STEP, chain([first_step], repeat(1)))
+        taking("segcli.checkpoint.save", repeat(save_seconds))
+        outcome = job.train(Request((*TINY, *settings), data_dir=tiny_data, out=tmp_path / "run"))
+        return clock[0], outcome.progress
+
+    return run
+
+
+@pytest.mark.parametrize(("save_seconds", "every"), [(8, 180), (8, 5), (0.1, 180)])
+def test_a_timed_run_leaves_time_for_slow_saves(timed_run, save_seconds, every):
+    settings = "train.time=80s", "train.val_every=1000", f"train.save_seconds={every}"
+    seconds, progress = timed_run(*settings, save_seconds=save_seconds)
+    assert 60 < seconds <= 80 and progress.step >= 15
+
+
+def test_a_gpus_slow_first_step_does_not_end_a_timed_run(timed_run):
+    seconds, progress = timed_run("train.time=60s", save_seconds=0.1, first_step=30, on_gpu=True)
+    assert seconds <= 60 and progress.step >= 20
+
+
+@pytest.mark.parametrize(("on_gpu", "validations"), [(False, 5), (True, 2)])
+def test_on_a_gpu_slow_validations_are_spaced_by_the_clock(timed_run, on_gpu, validations):
+    _, progress = timed_run("train.max_steps=50", save_seconds=2, on_gpu=on_gpu)
+    assert len(progress.history) == validations
 
 
 def test_a_validation_that_would_use_up_the_time_waits_for_the_end():

@@ -80,7 +80,7 @@ def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]
         batches=FeatureBatches(pool, files, config, crop, model, cache),
         undistorted=FeatureBatches(unchanged, files, recalibration.undistorted(config), crop, model, cache),
         val=val,
-        schedule=plan_schedule(config, setup.batches, val, cluster.size),
+        schedule=plan_schedule(config, setup.batches, val, cluster.size, setup.learner.device),
     ), lines
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,17 @@ def _distribute(model: nn.Module, group: Any) -> DistributedDataParallel:
     return DistributedDataParallel(model, process_group=group, **options)
 
 
+@contextmanager
+def _timing_convolutions(wanted: bool) -> Iterator[None]:
+    """cuDNN then tries its algorithms on each new shape. That pays for crops, but not for whole images."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = before or wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 class Learner:
     def __init__(
         self, model: SegNet, criterion: Criterion, config: Config, device: torch.device, cluster: Cluster
@@ -66,6 +77,9 @@ class Learner:
         batch_norms.prepare(model, device, train.freeze_batch_norm)
         self.parallel = _distribute(self.network, group) if cluster.size > 1 else None
 
+        # Timing can pick other algorithms in another run, and so other last bits.
+        repeatable = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        self.tunes_convolutions = device.type == "cuda" and not repeatable
         self.dtype = choose_precision(train.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         pretrained = bool(config.model.pretrained)
@@ -81,7 +95,8 @@ class Learner:
 
     def step(self, batches: Sequence[Batch], lr: float, number: int) -> Tensor:
         """Learn from `batches` as from one. Returns this process's part of the loss, still on the device."""
-        loss = self.backward(batches, number)
+        with _timing_convolutions(self.tunes_convolutions):
+            loss = self.backward(batches, number)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["share"]
@@ -93,9 +108,7 @@ class Learner:
         return loss
 
     def backward(self, batches: Sequence[Batch], number: int) -> Tensor:
-        geometry, size = self.model.geometry, self.cluster.size
-        # One divisor for all batches and processes, since each may ignore a different number of pixels.
-        (count,) = self.cluster.sum(sum(self.criterion.divisor(batch.target, geometry) for batch in batches))
+        count = self._divisor(batches)
         generator = self._seed_step(number)
         total = torch.zeros((), device=self.device)
         for position, batch in enumerate(batches, 1):
@@ -106,9 +119,20 @@ class Learner:
                     loss, *others = (term(outputs, batch, generator) for term in self.objectives)
                     del outputs  # The backward pass can then free each map as it is done with it.
                 # DistributedDataParallel averages the gradients; their sum is what we want.
-                self.scaler.scale(sum(others, loss) * (size / max(count, 1))).backward()
-            total += loss.detach() / max(count, 1)
+                self.scaler.scale(sum(others, loss) * torch.div(self.cluster.size, count)).backward()
+            total += loss.detach() / count
         return total
+
+    def _divisor(self, batches: Sequence[Batch]) -> Tensor:
+        """One for all batches and processes, since each may ignore a different number of pixels.
+
+        It stays on the device: reading it would wait for the step before.
+        """
+        own = sum(self.criterion.divisor(batch.target, self.model.geometry) for batch in batches)
+        count = torch.zeros((), dtype=torch.int64, device=self.device) + own  # A host's scalar needs no copy.
+        if self.parallel is not None:
+            torch.distributed.all_reduce(count, group=self.parallel.process_group)
+        return count.clamp(min=1).float()
 
     def _seed_step(self, number: int) -> torch.Generator | None:
         """Chance depends on the step's number alone, so a checkpoint needs no random state.

@@ -42,7 +42,7 @@ def recalibrate(model: SegNet, batches: Iterable[Batch], count: int, config: Tra
             if config.fit_biases:
                 if model.margins is not None:  # They are for new images, so the fit must not undo them.
                     logits = logits - model.margins[:, None, None]
-                samples.append(biases.sample(logits, batch.target, model.geometry.stride, count))
+                samples.append(biases.sample(logits, batch.target.cpu(), model.geometry.stride, count))
     return biases.fit(samples) if samples else torch.zeros(model.num_classes)
 
 

@@ -14,6 +14,9 @@ PIXELS_PER_BATCH = 300_000
 CROP_SHARE = 0.55  # of a typical image's side
 LARGEST_CROP = 384
 BATCH_LIMITS = (4, 8)
+# A GPU doubles that batch while it stays within these: its pixels, and a step's share of all pixels.
+GPU_PIXELS_PER_BATCH, LARGEST_SHARE_OF_DATA = 2_500_000, 0.1
+MOST_GROWTH, MOST_RATE_GROWTH = 8, 2.0
 # How often training sees each pixel, and the fewest and most steps that this may come to.
 PASSES = 20
 STEP_LIMITS = (600, 50_000)
@@ -43,23 +46,36 @@ def crop_size(config: Config, sizes: NDArray[np.int64]) -> tuple[int, int]:
     return int(height), int(width)
 
 
-def complete(config: Config, sizes: NDArray[np.int64], processes: int) -> Config:
-    """`config` with a crop, a batch size, a rate and a length."""
+def complete(config: Config, sizes: NDArray[np.int64], processes: int, gpu_crops: int = 0) -> Config:
+    """`config` with a crop, a batch size, a rate and a length. A GPU has room for `gpu_crops` at once."""
     train = config.train
     crop = crop_size(config, sizes)
     batch_size = train.batch_size or int(np.clip(round(PIXELS_PER_BATCH / math.prod(crop)), *BATCH_LIMITS))
+    crops_per_step = batch_size * train.accumulate * processes
+    pixels, pixels_per_step = sizes.prod(1).sum(), math.prod(crop) * crops_per_step
+    growth = 1
+    if train.batch_size is None:
+        limits = [
+            MOST_GROWTH,
+            min(gpu_crops, GPU_PIXELS_PER_BATCH / math.prod(crop)) / batch_size,
+            LARGEST_SHARE_OF_DATA * pixels / pixels_per_step,
+        ]
+        if train.epochs is not None:
+            limits.append(train.epochs * len(sizes) / crops_per_step / STEP_LIMITS[0])
+        growth = 2 ** int(math.log2(max(min(limits), 1)))
+    # A batch four times as large has half the noise, so it can take half the steps at twice the rate.
+    pace = min(math.sqrt(growth), MOST_RATE_GROWTH)
     max_steps = train.max_steps
     if (max_steps, train.epochs, train.time) == (None, None, None):
-        pixels_per_step = math.prod(crop) * batch_size * train.accumulate * processes
-        max_steps = int(np.clip(PASSES * sizes.prod(1).sum() // pixels_per_step, *STEP_LIMITS))
+        max_steps = int(np.clip(PASSES * pixels // pixels_per_step / pace, *STEP_LIMITS))
         max_steps = BUILT_IN_STEPS if config.data.root is None else max_steps
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
     recipe = config.model.card.recipe
-    lr, deep_supervision = recipe.lr_factor * lr, recipe.deep_supervision
+    lr, deep_supervision = pace * recipe.lr_factor * lr, recipe.deep_supervision
     train = replace(
         train,
         crop=list(crop) if config.augment.crop else None,
-        batch_size=batch_size,
+        batch_size=growth * batch_size,
         max_steps=max_steps,
         lr=train.lr or lr,
         deep_supervision=deep_supervision if train.deep_supervision is None else train.deep_supervision,

@@ -19,8 +19,8 @@ _MODEL_KEYS = ("model.name", "model.encoder", "model.pretrained", "model.encoder
 # The `train` settings that the recipe works out, and the settings that each follows from.
 _WORKED_OUT = {
     "crop": ("data.root", "data.scale"),
-    "batch_size": ("data.root", "data.scale", "train.crop"),
-    "lr": ("model.name", "train.optimizer"),
+    "batch_size": ("data.root", "data.scale", "train.crop", "device"),
+    "lr": ("model.name", "train.optimizer", "device"),
     "weight_decay": ("train.optimizer",),
     "deep_supervision": ("model.name",),
     "fit_biases": ("loss.class_weights",),

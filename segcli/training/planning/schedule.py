@@ -11,6 +11,7 @@ MOST_VALIDATIONS = 20
 TRAINING_PER_VALIDATION = 20  # at least this many times as much work between validations as in one
 LATEST_VALIDATION = 0.9  # share of the run after which only the last one is worth its time
 FORWARD_SHARE = 0.4  # of a training step's cost per pixel, scoring included
+SAVES_PER_VALIDATION = 2  # the last checkpoint and the best
 EXIT_SECONDS = 1.5
 POLY_POWER = 0.9
 
@@ -20,6 +21,7 @@ class Schedule:
     config: TrainConfig
     steps_per_epoch: float
     validation_cost: float  # in training steps, estimated from pixel counts
+    on_gpu: bool = False
 
     @property
     def steps(self) -> int | None:
@@ -45,7 +47,23 @@ class Schedule:
         return 1.25 * self._validation_seconds(progress) + EXIT_SECONDS
 
     def _validation_seconds(self, progress: Progress) -> float:
-        return progress.validation_seconds or 1.5 * self.validation_cost * progress.step_seconds + 1
+        saves = SAVES_PER_VALIDATION * progress.save_seconds
+        if progress.validation_seconds:
+            return max(progress.validation_seconds, saves)
+        return 1.5 * self.validation_cost * progress.step_seconds + max(saves, 1)
+
+    def _ends_within(self, progress: Progress, seconds: float) -> bool:
+        return self.share(replace(progress, seconds=progress.seconds + seconds)) >= 1
+
+    def save_due(self, progress: Progress, unsaved_seconds: float) -> bool:
+        if self._ends_within(progress, progress.save_seconds):
+            return False  # the last validation is about to save, and there is no time to do so twice
+        # A run that has not saved by half of its time does not know what to keep back for that.
+        unmeasured = not progress.save_seconds and progress.seconds >= (self.config.seconds or math.inf) / 2
+        if unmeasured or unsaved_seconds >= self.config.save_seconds:
+            return True
+        by_steps = self.config.save_every is not None and progress.step % self.config.save_every == 0
+        return by_steps and not self.validation_due(progress)  # which saves anyway
 
     def must_wrap_up(self, progress: Progress) -> bool:
         """Whether the time that is left suffices only to validate and to save."""
@@ -69,14 +87,16 @@ class Schedule:
             return False
         if share >= 1:
             return True
-        if self.share(replace(progress, seconds=progress.seconds + self._validation_seconds(progress))) >= 1:
+        if self._ends_within(progress, self._validation_seconds(progress)):
             return False  # this one would end the run, without its recalibration
         if self.config.val_every is not None:
             return progress.step % self.config.val_every == 0
         gap = max(TRAINING_PER_VALIDATION * self.validation_cost, 10)
         spaced = since >= gap and share - progress.validated_share >= 1 / MOST_VALIDATIONS
-        if self.config.seconds is not None and progress.history and progress.validation_seconds:
-            # Under a clock, what the saves really took counts too.
+        # The estimate leaves out saving and counting, which take many of a GPU's steps. On a CPU, a run
+        # of a fixed length must not look at the clock, or it could not be repeated exactly.
+        timed = self.on_gpu or self.config.seconds is not None
+        if timed and progress.history and progress.validation_seconds:
             trained = progress.seconds - progress.history[-1]["seconds"]
             spaced = spaced and trained >= TRAINING_PER_VALIDATION * progress.validation_seconds
         return spaced and share < LATEST_VALIDATION

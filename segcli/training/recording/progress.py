@@ -12,6 +12,7 @@ class Progress:
     seconds: float = 0.0
     setup_seconds: float = 0.0  # spent before the first step
     validation_seconds: float | None = None  # of the longest validation, with its saves and report
+    save_seconds: float = 0.0  # of the longest save
     loss_sum: float = 0.0  # since the latest validation
     loss_steps: int = 0
     validated_share: float = 0.0  # of the schedule, at the latest validation

@@ -54,21 +54,25 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, first: int) -> Batch:
         batch = self._empty()
         for slot in range(self.batch_size):
-            random = np.random.default_rng([self.seed, _SAMPLE, first + slot])
-            label = None
-            if random.random() < self.rare_share:
-                label = int(random.choice(len(self.class_chances), p=self.class_chances))
-                index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
-            else:
-                index = self._shuffled(first + slot)
-                # Most crops would hold no stroke.
-                if self.split.spec.partial and (drawn := self.split.class_pixels[index]).any():
-                    label = int(random.choice(len(drawn), p=drawn / drawn.sum()))
+            index, label, random = self.choose(first + slot)
             for tensor, part in zip(batch, self._crop(index, label, random), strict=True):
                 if tensor is not None and part is not None:
                     tensor[slot] = part
             self.augmenter.recolor_(batch.image[slot], random)
         return batch._replace(target=align_target(batch.target, self.geometry))
+
+    def choose(self, number: int) -> tuple[int, int | None, np.random.Generator]:
+        """A sample's image, the class that it is placed on, and the generator for the rest of its chance."""
+        random, label = np.random.default_rng([self.seed, _SAMPLE, number]), None
+        if random.random() < self.rare_share:
+            label = int(random.choice(len(self.class_chances), p=self.class_chances))
+            index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
+        else:
+            index = self._shuffled(number)
+            # Most crops would hold no stroke.
+            if self.split.spec.partial and (drawn := self.split.class_pixels[index]).any():
+                label = int(random.choice(len(drawn), p=drawn / drawn.sum()))
+        return index, label, random
 
     def _empty(self) -> Batch:
         size = self.augmenter.size

@@ -14,23 +14,28 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from segcli.errors import JobError, first_line
-from segcli.training.sampling.batches import Batch, Batches
+from segcli.training.sampling.batches import Batch
+from segcli.training.sampling.plans import Plan
 
 SPARE_SLOTS = 2  # finished batches that can wait while every worker is busy
 _CURE = "Use fewer train.workers; 0 loads in the training process."
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
-_work: tuple[Batches, list[Batch]]  # set in each worker
+_work: tuple[Dataset[Any], list[Any]]  # set in each worker
+Made = TypeVar("Made", Batch, Plan)
 
 
 @contextmanager
-def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) -> Iterator[Iterator[Batch]]:
-    """The batches that start at samples `first`, `first + every`, and so on without end."""
+def stream(
+    batches: Dataset[Made], first: int, every: int, workers: int, pin: bool
+) -> Iterator[Iterator[Made]]:
+    """The batches or plans that start at samples `first`, `first + every`, and so on without end."""
     starts = itertools.count(first, every)
     if not workers:
         made = (batches[start] for start in starts)
@@ -44,7 +49,7 @@ def stream(batches: Batches, first: int, every: int, workers: int, pin: bool) ->
             with _stop_signals_held():
                 orders = deque(pool.submit(_fill, slot, next(starts)) for slot in range(len(slots)))
 
-            def take() -> Batch:
+            def take() -> Made:
                 try:
                     slot = orders.popleft().result()
                     batch = slots[slot].map(Tensor.pin_memory if pin else Tensor.clone)
@@ -72,7 +77,7 @@ def _stop_signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _shared_slots(like: Batch, count: int) -> list[Batch]:
+def _shared_slots(like: Made, count: int) -> list[Made]:
     try:
         return [like.map(lambda tensor: tensor.clone().share_memory_()) for _ in range(count)]
     except RuntimeError as error:
