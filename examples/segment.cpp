@@ -21,6 +21,7 @@ struct Image {
 
 Image read_image(const std::string& path) {
     std::ifstream file(path, std::ios::binary);
+    if (!file) throw std::runtime_error("Cannot open " + path);
     Image image;
     std::string kind;
     int white = 0;

@@ -3,7 +3,8 @@
     pip install onnxruntime numpy pillow
     python segment.py model.onnx photo.jpg mask.png
 
-It takes any ONNX export for 8-bit grey or RGB images, with up to 256 classes.
+It takes any ONNX export for 8-bit grey or RGB images, with up to 256 classes. A file that was
+exported with --size takes only images of that size.
 """
 
 import json
