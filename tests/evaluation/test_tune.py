@@ -45,7 +45,7 @@ def test_the_threshold_travels_and_a_second_tuning_replaces_it(
     cli, tune, tiny_run, tiny_data, tmp_path, name
 ):
     photo, tuned = min((tiny_data / "images").iterdir()), tmp_path / "tuned.safetensors"
-    threshold = tune("--recall", 0.99, "--json").json()["threshold"]
+    threshold = tune("--recall", 0.6, "--json").json()["threshold"]
     chances, mask = segcli.load(tiny_run).probabilities(photo), segcli.load(tuned).predict(photo)
     share = chances[1] / (chances[1] + np.delete(chances, 1, 0).max(0))
     assert ((share > threshold) == (mask == 1)).mean() > 0.999 and (mask != chances.argmax(0)).any()
@@ -60,7 +60,7 @@ def test_the_threshold_travels_and_a_second_tuning_replaces_it(
     )
 
     assert "threshold goes from" in tune("--recall", 0.2, model=tuned).out
-    assert tune("--recall", 0.99, "--json", model=tuned).json()["threshold"] == threshold
+    assert tune("--recall", 0.6, "--json", model=tuned).json()["threshold"] == threshold
     assert (segcli.load(tuned).predict(photo) == mask).mean() > 0.999
 
 
