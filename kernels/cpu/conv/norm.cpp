@@ -21,7 +21,7 @@ struct NormGradients {
 namespace {
 
 // Sweeps go through a row in spans that stay in the first-level cache while the channels take turns.
-Index span_pixels(const Shape& shape) { return std::clamp<Index>(512 / shape.channels, 2, 16) & ~Index{1}; }
+Index span_pixels(const Shape& shape) { return std::clamp<Index>(1024 / shape.channels, 6, 16) & ~Index{1}; }
 
 // Calls visit(channels, offset of the row, offset of the pooled row, y, pixels), and end_row() after each
 // row.
