@@ -17,7 +17,6 @@ from segcli.data.scenes import Block
 from segcli.data.sources import FilePair
 from segcli.data.split import MemoryBudget
 from segcli.errors import UserError
-from segcli.prediction.destination import Destination, is_predicted_mask
 from segcli.prediction.inputs import images_in, read_input
 
 HELD_OUT = ("val", "test")
@@ -79,6 +78,9 @@ def open_pool(folder: Path, dataset: Dataset) -> Pool:
 
 
 def _is_result(file: Path) -> bool:
+    # Imported here so that other runs do not wait for SciPy to load.
+    from segcli.prediction.destination import Destination, is_predicted_mask
+
     return is_predicted_mask(file) or Destination(file.parent.parent).holds(file)
 
 
