@@ -67,12 +67,14 @@ class Model(Predictor):
         size: tuple[int, int] | None = None,
         output: str = "logits",
         int8: bool = False,
+        data: Place | None = None,
     ) -> Path:
         """Writes and verifies a file, as `segcli export` does. `size` is a height and a width."""
         from segcli import console
         from segcli.export import export
 
-        exported = export(checkpoint.load(self.path), _path(path), format, size, output=output, int8=int8)
+        saved = checkpoint.load(self.path)
+        exported = export(saved, _path(path), format, size, output=output, int8=int8, data=_path(data))
         for warning in exported.warnings:
             console.warn(warning)
         return exported.path

@@ -52,7 +52,7 @@ def in_full_float32(run: Callable[[Tensor], Tensor], device: torch.device) -> Ca
     """`run` without TF32, to whose 10 bits of mantissa cuDNN rounds float32 inputs by default."""
 
     def run_without_tf32(x: Tensor) -> Tensor:
-        convolutions = torch.backends.cudnn.conv
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
         try:
             return run(x)

@@ -94,9 +94,10 @@ class OnnxModel(nn.Module):
     def run(self, image: Tensor) -> Tensor:
         """The file's output as it is."""
         if self.size is not None and (len(image), *image.shape[2:]) != (1, *self.size):
+            given = "one" if len(image) == 1 else len(image)
             raise UserError(
                 f"{self.path} takes one image of height {self.size[0]} and width {self.size[1]}, not "
-                f"{len(image)} of height {image.shape[2]} and width {image.shape[3]}. "
+                f"{given} of height {image.shape[2]} and width {image.shape[3]}. "
                 "Export the model without --size, so that it takes any size."
             )
         return torch.from_numpy(self._session.run([self.output], {INPUT: image.float().numpy(force=True)})[0])

@@ -79,7 +79,9 @@ def _compare_validation(
     before, now = images.pinned, {image_key(images.digests[index]) for index in splits["val"]}
     earlier = f"the model's {counted(len(before), 'validation image')}"
     if pinned_val and now == before:
-        notes.guesses.append(f"Validation keeps {earlier}, so scores compare (data.split_seed draws anew).")
+        notes.guesses.append(
+            f"Validation keeps {earlier}, so scores compare (in a new run, data.split_seed draws anew)."
+        )
     elif now != before and not before.isdisjoint(map(image_key, images.digests) if training else now):
         changes = ((len(before - now), "missing from val"), (len(now - before), "new"))
         notes.warnings.append(

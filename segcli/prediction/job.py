@@ -105,9 +105,10 @@ def _results(
             if image.frame:
                 frame_names.append(f"{name}#{image.frame:04}")
                 writer.destination.refuse_to_overwrite([source], frame_names[-1:])
+            result = writer.write(image, source, frame_names[-1] if image.frame else name)
             if reason := unlike_training(image.pixels, writer.segmenter.spec):
                 outcome.unfamiliar.append(Unfamiliar(str(source), image.frame, reason))
-            yield writer.write(image, source, frame_names[-1] if image.frame else name), share
+            yield result, share
     except UserError as error:
         outcome.bad_inputs += 1
         # The reader names the setting of training, which predict takes as a flag.

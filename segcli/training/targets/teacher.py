@@ -29,7 +29,7 @@ def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
         raise UserError(
             f"The teacher {path} has other classes than this data: it "
             f"{', and '.join(f'{verb} {some(names)}' for verb, names in differences.items() if names)}. "
-            "Give the data settings that it was trained with, or train a teacher on this data."
+            "Give the --data and the data settings that it was trained with, or train a teacher on this data."
         )
     if teacher.spec.channels != spec.channels:
         raise UserError(
