@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--turns", type=int, default=2, help="how often each run is timed (default: 2)")
     options = parser.parse_args()
-    settings = [f"model={options.model}", f"train.steps={options.steps}", "device=cpu"]
+    settings = [f"model={options.model}", f"train.max_steps={options.steps}", "device=cpu"]
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         write_data(Path(scratch), train_images=40, val_images=4)
