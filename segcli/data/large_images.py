@@ -26,7 +26,7 @@ def with_tiles(dataset: Dataset, train: Split, notes: list[str]) -> tuple[Split,
             f"to decode {counted(len(trained + validated), 'large image')} only once"
         )
         # Until a mask is packed, it counts at two bytes a pixel.
-        unpacked = 2 * max(math.prod(scaled_size(*size, spec.scale)) for size in train.sizes)
+        unpacked = 2 * max((math.prod(scaled_size(*size, spec.scale)) for size in train.sizes), default=0)
         if (kept := sum(total + unpacked <= room for total in accumulate(trained))) < len(trained):
             cure = "Free some of that disk, or name another folder with SEGCLI_CACHE_DIR"
             if room == disk_cache.FILLED_SHARE * disk_cache.cap():

@@ -171,7 +171,7 @@ def test_large_images_on_the_card_take_no_tiles(cli, tiny_data, tmp_path, card, 
         run = cli(
             "train", "--data", tiny_data, "--out", tmp_path / name, *TINY, "train.max_steps=1", "--json"
         )
-        assert f"tiles   {sum(run.json()['images'][kind] for kind in kinds)} large image" in run.err
+        assert f"to decode {sum(run.json()['images'][kind] for kind in kinds)} large image" in run.err
 
 
 def test_a_run_frees_the_card_for_the_next_of_a_sweep(cli, tiny_data, tmp_path, card, monkeypatch):
