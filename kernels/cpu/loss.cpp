@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "late_writer.h"
 #include "parallel.h"
 #include "transpose.h"
 #include "vector_math.h"
@@ -22,159 +23,106 @@ struct LossShape {
 namespace {
 
 // Sums are formed per tile and then added in order, so threads cannot change them.
-constexpr Index kTilePixels = 256;
+constexpr Index kTilePixels = 512;
+// A block of pixels goes through every stage in turn. One vector alone would be a chain of dependent
+// instructions, and a whole tile would leave memory idle during some stages and swamp it in others.
+constexpr Index kBlockPixels = 64, kVectors = kBlockPixels / kLanes;
+constexpr Index kTogether = 2;  // Exponentials in step. More would not fit the registers of AVX2.
+constexpr Index kLineFloats = 16, kAheadPixels = 128;
 constexpr int32_t kIgnored = -1, kBadLabel = -2;
+
+// Each stage is a function of its own, or the compiler would run out of registers.
+#define STAGE __attribute__((noinline))
+#define UNROLLED(i, count) _Pragma("GCC unroll 4") for (int i = 0; i < count; ++i)
 
 Index tiles_per_image(const LossShape& shape) { return ceil_div(shape.height * shape.width, kTilePixels); }
 Index score_floats(const LossShape& shape) { return shape.images * shape.classes * shape.height * shape.width; }
 
-// A vector of pixels after the forward pass.
-struct Pixels {
-  IntVec label;
-  Vec weight, log_p;
-  Vec top, exp_sum;  // The largest score, and the sum of exp(score - top).
+SEG_INLINE int32_t classify(const LossShape& shape, Index label) {
+  const int32_t checked = uint64_t(label) < uint64_t(shape.classes) ? int32_t(label) : kBadLabel;
+  return label == shape.ignore_index ? kIgnored : checked;
+}
+
+// Within each four lanes, the even or odd lanes of one vector and then of another.
+template <int Odd> struct Halves {
+  static constexpr int of(int lane) { return lane / 4 * 4 + lane % 2 * 2 + Odd + lane % 4 / 2 * kLanes; }
 };
 
-// One thread's view of a tile: up to kTilePixels adjacent pixels of one image.
-//
-// Each stage loops over the whole tile. One vector taken through every stage would be a chain of
-// dependent instructions too long for the processor to overlap with the next.
-class Tile {
+// The same for kLanes labels, on their 32-bit halves. A compiler would compare them in 64 bits.
+template <class Label> SEG_INLINE void classify(const LossShape& shape, const Label* labels, int32_t* to) {
+  IntVec low, high;
+  if constexpr (sizeof(Label) == 8) {
+    constexpr int kLow = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__;
+    const float* const halves = reinterpret_cast<const float*>(labels);
+    const Vec first = transpose::load_quads(halves, 8), second = transpose::load_quads(halves + 4, 8);
+    low = IntVec(shuffle<Halves<kLow>>(first, second)), high = IntVec(shuffle<Halves<1 - kLow>>(first, second));
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) low[lane] = labels[lane];
+    high = low >> 31;
+  }
+  const IntVec known = (high == 0) & (BitsVec(low) < uint32_t(shape.classes));
+  const IntVec ignored = (low == int32_t(shape.ignore_index)) & (high == int32_t(shape.ignore_index >> 32));
+  static_assert(kIgnored == -1);
+  const IntVec result = (known ? low : kBadLabel) | ignored;
+  std::memcpy(to, &result, sizeof result);
+}
+
+// The labels of a tile, which is up to kTilePixels adjacent pixels of one image, and their weights.
+class Labels {
  public:
-  Tile(const LossShape& shape, const float* scores, const void* target, const float* weight)
-      : shape_(shape), area_(shape.height * shape.width), scores_(scores), target_(target),
-        weights_(shape.classes, shape.alpha), planes_(kVectors * shape.classes + transpose::kOverhang),
-        packed_(shape.channels_last ? kTilePixels * shape.classes + transpose::kOverhang : 0) {
-    for (Index c = 0; weight && c < shape.classes; ++c) weights_[c] *= weight[c];
+  Labels(const LossShape& shape, const void* target, const float* weight)
+      : shape_(shape), target_(target), class_weights_(weight) {
+    std::fill_n(weights_, kTilePixels, shape.alpha);
   }
 
-  // The forward pass. With softmax, it leaves exp(score - top) in planes().
-  void evaluate(Index tile) {
-    const Index image = tile / tiles_per_image(shape_), start = tile % tiles_per_image(shape_) * kTilePixels;
-    length_ = smaller(kTilePixels, area_ - start);
-    first_pixel_ = image * area_ + start;
-    first_score_ = shape_.channels_last ? first_pixel_ * shape_.classes : image * shape_.classes * area_ + start;
-    shape_.label_bytes == 2 ? read_labels<int16_t>(image, start) : read_labels<int64_t>(image, start);
-    shape_.channels_last ? read_interleaved() : read_planar();
-    pick_label_scores();
-    if (shape_.softmax) take_log_softmax();
+  void read(Index image, Index start, Index length) {
+    shape_.label_bytes == 2 ? read_as<int16_t>(image, start, length) : read_as<int64_t>(image, start, length);
+    std::fill(labels_ + length, labels_ + kTilePixels, kIgnored);
+    if (!class_weights_) return;
+    for (Index i = 0; i < length; ++i) weights_[i] = shape_.alpha * class_weights_[larger(labels_[i], 0)];
   }
 
-  Index vectors() const { return ceil_div(length_, kLanes); }
-  Index count(Index vector) const { return smaller<Index>(kLanes, length_ - vector * kLanes); }
-  Index first_pixel(Index vector) const { return first_pixel_ + vector * kLanes; }
-  const Pixels& pixels(Index vector) const { return pixels_[vector]; }
-  Vec* planes(Index vector) { return planes_.data() + vector * shape_.classes; }
+  const IntVec* labels(Index at) const { return reinterpret_cast<const IntVec*>(labels_ + at); }
+  const float* weights(Index at) const { return weights_ + at; }
 
-  // Writes planes() to a tensor shaped like the scores.
-  void write_planes(Writer write, float* out) {
-    const Index classes = shape_.classes;
-    out += first_score_;
-    if (shape_.channels_last) {
-      float* const packed = packed_.data();
-      for (Index v = 0; v < vectors(); ++v) transpose::to_pixels(planes(v), classes, packed + v * kLanes * classes);
-      for_vectors(length_ * classes, [&](Index at, Index count) SEG_LAMBDA { write(out + at, load(packed + at), count); });
-      return;
-    }
-    for (Index c = 0; c < classes; ++c) {
-      float* const row = out + c * area_;
-      const Vec* const plane = planes(0) + c;
-      for_vectors(length_, [&](Index at, Index count) SEG_LAMBDA { write(row + at, plane[at / kLanes * classes], count); });
-    }
+  // Asks for a block's worth of the labels that follow the tile's in the target.
+  SEG_INLINE void fetch_next(Index at) const {
+    const Index bytes = shape_.label_bytes;
+    for (Index byte = at * bytes; byte < (at + kBlockPixels) * bytes; byte += 4 * kLineFloats)
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + byte));
   }
 
  private:
-  static constexpr Index kVectors = kTilePixels / kLanes;
-  static constexpr Index kTogether = 4;  // In a short tile, the spare ones hold stale values that nothing reads.
-
-  template <class Label> void read_labels(Index image, Index start) {
+  template <class Label> void read_as(Index image, Index start, Index length) {
     const LossShape shape = shape_;
-    const auto classify = [&](Index label) SEG_LAMBDA {
-      const int32_t checked = uint64_t(label) < uint64_t(shape.classes) ? int32_t(label) : kBadLabel;
-      return label == shape.ignore_index ? kIgnored : checked;
-    };
-    for (Index at = 0, row = start / shape.width, column = start % shape.width; at < length_; ++row, column = 0) {
+    for (Index at = 0, row = start / shape.width, column = start % shape.width; at < length; ++row, column = 0) {
       const Index source_row = image * shape.target_height + label_position(row, shape.top, shape.step, shape.per);
       const Label* source = static_cast<const Label*>(target_) + source_row * shape.target_width;
-      const Index count = smaller(length_ - at, shape.width - column);
+      const Index count = smaller(length - at, shape.width - column);
+      Index i = 0;
       if (shape.step == shape.per) {
-        for (Index i = 0; i < count; ++i) labels_[at + i] = classify(source[shape.left + column + i]);
-      } else {
-        for (Index i = 0; i < count; ++i)
-          labels_[at + i] = classify(source[label_position(column + i, shape.left, shape.step, shape.per)]);
+        const Label* const run = source + shape.left + column;
+        for (; i + kLanes <= count; i += kLanes) classify(shape, run + i, labels_ + at + i);
+        for (; i < count; ++i) labels_[at + i] = classify(shape, run[i]);
       }
+      for (; i < count; ++i)
+        labels_[at + i] = classify(shape, source[label_position(column + i, shape.left, shape.step, shape.per)]);
+      next_ = uintptr_t(source) + (shape.left + column + count) * sizeof(Label);
       at += count;
     }
-    std::fill(labels_ + length_, labels_ + kTilePixels, kIgnored);
-  }
-
-  void read_planar() {
-    const Index classes = shape_.classes;
-    for (Index c = 0; c < classes; ++c) {
-      const float* const row = scores_ + first_score_ + c * area_;
-      Vec* const plane = planes(0) + c;
-      for_vectors(length_, [&](Index at, Index count) SEG_LAMBDA { plane[at / kLanes * classes] = load(row + at, count); });
-    }
-  }
-
-  void read_interleaved() {
-    const Index step = kLanes * shape_.classes;
-    const float* from = scores_ + first_score_;
-    if (first_score_ + vectors() * step + transpose::kOverhang > score_floats(shape_)) {
-      std::copy_n(from, length_ * shape_.classes, packed_.data());  // Or the tensor's end would be overrun.
-      from = packed_.data();
-    }
-    for (Index v = 0; v < vectors(); ++v) transpose::to_planes(from + v * step, shape_.classes, planes(v));
-  }
-
-  void pick_label_scores() {
-    const int32_t classes = shape_.classes;
-    for (Index v = 0; v < vectors(); ++v) {
-      const Vec* const scores = planes(v);
-      IntVec label;
-      std::memcpy(&label, labels_ + v * kLanes, sizeof label);
-      Vec top = scores[0], picked{}, weight{};
-      for (int32_t c = 0; c < classes; ++c) {
-        top = larger(top, scores[c]);
-        picked = label == c ? scores[c] : picked;
-        weight = label == c ? splat(weights_[c]) : weight;
-      }
-      pixels_[v] = {label, weight, picked, top, Vec{}};
-    }
-  }
-
-  void take_log_softmax() {
-    const Index classes = shape_.classes;
-    // The next tile is fetched during this, the longest stage.
-    const Index pixel_step = shape_.channels_last ? classes : 1, class_step = shape_.channels_last ? kLanes : area_;
-    for (Index v = 0; v < vectors(); v += kTogether) {
-      Vec* const scores = planes(v);
-      Vec sums[kTogether]{};
-      for (Index c = 0; c < classes; ++c) {
-        Vec values[kTogether];
-        for (Index i = 0; i < kTogether; ++i) {
-          prefetch(scores_, first_score_ + (kTilePixels + (v + i) * kLanes) * pixel_step + c * class_step);
-          values[i] = scores[i * classes + c] - pixels_[v + i].top;
-        }
-        exponentiate(values);
-        for (Index i = 0; i < kTogether; ++i) sums[i] += scores[i * classes + c] = values[i];
-      }
-      for (Index i = 0; i < kTogether; ++i) pixels_[v + i].exp_sum = sums[i];
-    }
-    for (Index v = 0; v < vectors(); ++v)
-      pixels_[v].log_p = pixels_[v].log_p - pixels_[v].top - log_of(pixels_[v].exp_sum);
   }
 
   const LossShape shape_;
-  const Index area_;
-  const float* const scores_;
   const void* const target_;
-  std::vector<float> weights_;
-  std::vector<Vec> planes_;
-  Scratch packed_;
-  Index length_ = 0, first_pixel_ = 0, first_score_ = 0;
+  const float* const class_weights_;
+  uintptr_t next_ = 0;
   alignas(64) int32_t labels_[kTilePixels];
-  Pixels pixels_[kVectors]{};
+  alignas(64) float weights_[kTilePixels];
+};
+
+struct LaneSums {
+  Vec loss;
+  IntVec counted, bad;
 };
 
 struct TileSum {
@@ -183,47 +131,252 @@ struct TileSum {
   bool bad_label;
 };
 
-TileSum sum_tile(const Tile& tile, float gamma, float* pixel_losses) {
-  Vec sum{}, counted{}, bad{};
-  for (Index v = 0; v < tile.vectors(); ++v) {
-    const Pixels& pixels = tile.pixels(v);
-    Vec loss = pixels.label >= 0 ? pixels.weight * focal_loss(pixels.log_p, gamma) : Vec{};
-    loss = pixels.label == kBadLabel ? splat(kNan) : loss;
-    if (pixel_losses) store(pixel_losses + tile.first_pixel(v), loss, tile.count(v));
-    sum += loss;
-    counted = pixels.label == kIgnored ? counted : counted + 1.0f;
-    bad = pixels.label == kBadLabel ? splat(1.0f) : bad;
-  }
-  return {sum_lanes(sum), int32_t(sum_lanes(counted)), sum_lanes(bad) > 0};
-}
+// One thread's pass over blocks. In either layout, it sees a block as one row of scores for each class.
+template <bool ChannelsLast, bool Backward> class Pass {
+ public:
+  Pass(const LossShape& shape, const float* scores, const void* target, const float* weight, Writer write)
+      : shape_(shape), area_(shape.height * shape.width), scores_(scores), tile_(shape, target, weight),
+        copies_(block_floats()), last_pixels_(block_floats() + transpose::kOverhang),
+        packed_(block_floats() + transpose::kOverhang), write_(write), late_(write, packed_.data()) {}
+  ~Pass() { late_.finish(); }
 
-// Replaces the tile's planes by their gradient.
-void differentiate_tile(Tile& tile, const LossShape shape, bool per_pixel, const float* upstream) {
-  Vec scales[kTilePixels / kLanes];
-  for (Index v = 0; v < tile.vectors(); ++v) {
-    const Vec outer = per_pixel ? load(upstream + tile.first_pixel(v), tile.count(v)) : splat(*upstream);
-    scales[v] = outer * tile.pixels(v).weight * focal_slope(tile.pixels(v).log_p, shape.gamma);
-  }
-  for (Index v = 0; v < tile.vectors(); ++v) {
-    Vec* const planes = tile.planes(v);
-    const IntVec label = tile.pixels(v).label;
-    const Vec to_probability = 1.0f / tile.pixels(v).exp_sum;
-    for (int32_t c = 0; c < shape.classes; ++c) {
-      const Vec p = shape.softmax ? planes[c] * to_probability : Vec{};
-      planes[c] = label >= 0 ? scales[v] * (label == c ? p - 1.0f : p) : Vec{};
+  // Calls body() after the forward pass of each block of the tile.
+  template <class Body> void for_blocks(Index tile, Body body) {
+    const Index image = tile / tiles_per_image(shape_), start = tile % tiles_per_image(shape_) * kTilePixels;
+    const Index length = smaller(kTilePixels, area_ - start);
+    tile_.read(image, start, length);
+    for (Index at = 0; at < length; at += kBlockPixels) {
+      first_pixel_ = image * area_ + start + at;
+      first_score_ = image * area_ * shape_.classes + (start + at) * pixel_step();
+      length_ = smaller(kBlockPixels, length - at);
+      labels_ = tile_.labels(at), weights_ = tile_.weights(at);
+      tile_.fetch_next(at);
+      needs_log_p() ? read<true>() : read<false>();
+      if (shape_.softmax) sum_exponentials();
+      if (needs_log_p()) find_probabilities();
+      body();
     }
   }
-}
 
-template <class Body>
+  STAGE void add_losses(LaneSums& total, float* pixel_losses) const {
+    const float gamma = shape_.gamma;
+    LaneSums sums = total;
+    for_vectors(length_, [&](Index at, Index count) SEG_LAMBDA {
+      const Index v = at / kLanes;
+      const IntVec label = labels_[v];
+      Vec loss = label >= 0 ? load(weights_ + at) * focal_loss(log_p_[v], p_[v], gamma) : Vec{};
+      loss = label == kBadLabel ? splat(kNan) : loss;
+      if (pixel_losses) store(pixel_losses + first_pixel_ + at, loss, count);
+      sums.loss += loss;
+      sums.counted -= label != kIgnored;  // True is -1.
+      sums.bad -= label == kBadLabel;
+    });
+    total = sums;
+  }
+
+  // Writes scale * (p[c] - [c == label]) to a tensor shaped like the scores. Without softmax, p counts as 0.
+  void write_gradient(const float* upstream, bool per_pixel, float* out) {
+    find_scales(upstream, per_pixel);
+    if (!shape_.softmax) std::fill_n(copies_.data(), block_floats(), 0.0f);
+    ChannelsLast ? write_pixels(out + first_score_) : write_rows(out + first_score_);
+  }
+
+ private:
+  Index block_floats() const { return shape_.classes * kBlockPixels; }
+  Index pixel_step() const { return ChannelsLast ? shape_.classes : 1; }
+  bool needs_log_p() const { return !Backward || shape_.gamma != 0.0f; }
+
+  // Finds the rows, each pixel's largest score and, if `Pick`, its label's score.
+  template <bool Pick> STAGE void read() {
+    const Index classes = shape_.classes;
+    const float* from = scores_ + first_score_;
+    float* const copies = copies_.data();
+    const IntVec* const labels = labels_;
+    rows_ = copies, row_step_ = kBlockPixels;
+    if (ChannelsLast) {
+      if (first_score_ + block_floats() + transpose::kOverhang > score_floats(shape_)) {
+        std::copy_n(from, length_ * classes, last_pixels_.data());  // Or the tensor's end would be overrun.
+        from = last_pixels_.data();
+      }
+      for (Index v = 0; v < kVectors; ++v) top_[v] = splat(-kInfinity);
+      return transpose::for_quads(classes, [&](Index first, auto count) SEG_LAMBDA {
+        const IntVec c = IntVec{} + int32_t(first);
+#pragma GCC unroll 1
+        for (Index v = 0; v < kVectors; ++v) {
+          Vec scores[4], top = top_[v], picked = picked_[v];
+          transpose::to_planes(from + v * kLanes * classes + first, classes, scores);
+          const IntVec label = labels[v];
+          UNROLLED(i, count) {
+            store(copies + (first + i) * kBlockPixels + v * kLanes, scores[i]);
+            top = larger(top, scores[i]);
+            picked = label == c + i ? scores[i] : picked;
+          }
+          top_[v] = top;
+          if (Pick) picked_[v] = picked;
+        }
+      });
+    }
+    if (length_ == kBlockPixels) {
+      rows_ = from, row_step_ = area_;
+    } else {
+      for (Index c = 0; c < classes; ++c) std::copy_n(from + c * area_, length_, copies + c * kBlockPixels);
+    }
+    for (Index v = 0; v < kVectors; v += 4) {
+      Vec top[4], picked[4];
+      const float *row = rows_ + v * kLanes, *const last = row + (classes - 1) * row_step_;
+      UNROLLED(i, 4) top[i] = picked[i] = load(row + i * kLanes);
+      for (IntVec c = IntVec{} + 1; row != last; c += 1) {
+        row += row_step_;
+        UNROLLED(i, 4) {
+          const Vec score = load(row + i * kLanes);
+          top[i] = larger(top[i], score);
+          picked[i] = labels[v + i] == c ? score : picked[i];
+        }
+      }
+      UNROLLED(i, 4) {
+        top_[v + i] = top[i];
+        if (Pick) picked_[v + i] = picked[i];
+      }
+    }
+  }
+
+  // The longest stage, so memory is read and written during it. The backward pass keeps each term in copies_.
+  STAGE void sum_exponentials() {
+    const Index classes = shape_.classes, step = ChannelsLast ? kBlockPixels : row_step_;
+    const Index ahead = first_score_ + kAheadPixels * pixel_step(), area = area_;
+    const float *const scores = scores_, *const rows = rows_;
+    float* const terms = copies_.data();
+    const LateWriter late = late_;
+    for (Index v = 0, done = 0; v < kVectors; v += kTogether) {
+      Vec top[kTogether], sum[kTogether]{};
+      Exponential next[kTogether];
+      const auto begin = [&](Index c, int i) SEG_LAMBDA {
+        return Exponential(load(rows + c * step + (v + i) * kLanes) - top[i]);
+      };
+      // Each class's exponential is finished while the next one's is begun.
+      const auto finish = [&](Index c, auto then) SEG_LAMBDA {
+        for (Index at = 0; at < kTogether * kLanes; at += kLineFloats)
+          prefetch(scores, ahead + (ChannelsLast ? done : c * area + v * kLanes) + at);
+        UNROLLED(i, kTogether) {
+          if (Backward && ChannelsLast) late.write(done + i * kLanes);
+          const Exponential present = next[i];
+          then(i);
+          const Vec term = present.value();
+          sum[i] += term;
+          if (Backward) store(terms + c * kBlockPixels + (v + i) * kLanes, term);
+        }
+        done += kTogether * kLanes;
+      };
+      UNROLLED(i, kTogether) top[i] = top_[v + i], next[i] = begin(0, i);
+      for (Index c = 0; c + 1 < classes; ++c) finish(c, [&](int i) SEG_LAMBDA { next[i] = begin(c + 1, i); });
+      finish(classes - 1, [](int) {});
+      UNROLLED(i, kTogether) exp_sum_[v + i] = sum[i];
+    }
+  }
+
+  // Of each pixel's label. Only a focal loss needs p itself.
+  STAGE void find_probabilities() {
+    const bool focal = shape_.gamma != 0.0f;
+    if (!shape_.softmax) {
+      for (Index v = 0; v < kVectors; ++v) log_p_[v] = picked_[v], p_[v] = focal ? exp_of(picked_[v]) : Vec{};
+      return;
+    }
+    Logarithm logs[kVectors];
+    Exponential terms[kVectors];
+    for (Index v = 0; v < kVectors; ++v) logs[v] = Logarithm(exp_sum_[v]);
+    for (Index v = 0; focal && v < kVectors; ++v) terms[v] = Exponential(picked_[v] - top_[v]);
+    for (Index v = 0; v < kVectors; ++v) log_p_[v] = picked_[v] - top_[v] - logs[v].value();
+    for (Index v = 0; focal && v < kVectors; ++v) p_[v] = terms[v].value() / exp_sum_[v];
+  }
+
+  STAGE void find_scales(const float* upstream, bool per_pixel) {
+    const float gamma = shape_.gamma;
+    const bool softmax = shape_.softmax;
+    for_vectors(length_, [&](Index at, Index count) SEG_LAMBDA {
+      const Index v = at / kLanes;
+      const Vec outer = per_pixel ? load(upstream + first_pixel_ + at, count) : splat(*upstream);
+      scale_[v] = outer * load(weights_ + at) * focal_slope(log_p_[v], p_[v], gamma);
+      per_term_[v] = softmax ? scale_[v] / exp_sum_[v] : Vec{};
+    });
+  }
+
+  struct Gradient {
+    IntVec label, counts;
+    Vec scale, per_term;
+
+    // The mask also clears the NaNs of an ignored pixel.
+    SEG_INLINE Vec of(IntVec c, Vec term) const {
+      return Vec(IntVec(term * per_term - Vec(IntVec(scale) & (label == c))) & counts);
+    }
+  };
+
+  SEG_INLINE Gradient gradient(Index v) const { return {labels_[v], labels_[v] >= 0, scale_[v], per_term_[v]}; }
+
+  STAGE void write_pixels(float* out) {
+    const Index classes = shape_.classes;
+    const float* const terms = copies_.data();
+    float* const packed = packed_.data();
+    late_.finish(shape_.softmax ? block_floats() : 0);
+    transpose::for_quads(classes, [&](Index first, auto count) SEG_LAMBDA {
+      const IntVec c = IntVec{} + int32_t(first);
+#pragma GCC unroll 1
+      for (Index v = 0; v < kVectors; ++v) {
+        const Gradient pixels = gradient(v);
+        Vec planes[4]{};
+        UNROLLED(i, count) planes[i] = pixels.of(c + i, load(terms + (first + i) * kBlockPixels + v * kLanes));
+        transpose::to_pixels(planes, classes, packed + v * kLanes * classes + first);
+      }
+    });
+    late_.hold(out, length_ * classes);
+  }
+
+  STAGE void write_rows(float* out) {
+    constexpr Index kRun = 4;  // Streaming one cache line to each row in turn takes twice as long as two.
+    const Index classes = shape_.classes, area = area_;
+    float* const terms = copies_.data();
+    const auto write_to = [&](const Writer write, float* to, Index step) SEG_LAMBDA {
+      for (Index v = 0; v < kVectors; v += kRun) {
+        Gradient pixels[kRun];
+        UNROLLED(i, kRun) pixels[i] = gradient(v + i);
+        IntVec c{};
+        for (Index row = 0; row < classes; ++row, c += 1) {
+          UNROLLED(i, kRun) {
+            const Index at = (v + i) * kLanes;
+            write(to + row * step + at, pixels[i].of(c, load(terms + row * kBlockPixels + at)), kLanes);
+          }
+        }
+      }
+    };
+    if (length_ == kBlockPixels) return write_to(write_, out, area);
+    write_to(Writer(nullptr, 0, 0), terms, kBlockPixels);
+    for (Index c = 0; c < classes; ++c) std::copy_n(terms + c * kBlockPixels, length_, out + c * area);
+  }
+
+  const LossShape shape_;
+  const Index area_;
+  const float* const scores_;
+  Labels tile_;
+  Scratch copies_, last_pixels_, packed_;
+  const Writer write_;
+  LateWriter late_;
+
+  // The present block. Beyond its length, lanes hold stale values under ignored labels.
+  Index first_pixel_ = 0, first_score_ = 0, length_ = 0, row_step_ = 0;
+  const IntVec* labels_ = nullptr;
+  const float *weights_ = nullptr, *rows_ = nullptr;
+  Vec top_[kVectors]{}, picked_[kVectors]{}, exp_sum_[kVectors]{};  // The sum is of exp(score - top).
+  Vec log_p_[kVectors]{}, p_[kVectors]{}, scale_[kVectors]{}, per_term_[kVectors]{};
+};
+
+template <bool Backward, class Body>
 void for_tiles(const LossShape& shape, const float* scores, const void* target, const float* weight, int threads,
-               Body body) {
+               Writer write, Body body) {
   parallel_for(shape.images * tiles_per_image(shape), score_floats(shape), threads, [&](Index begin, Index end) {
-    Tile tile(shape, scores, target, weight);
-    for (Index index = begin; index < end; ++index) {
-      tile.evaluate(index);
-      body(tile, index);
-    }
+    const auto run = [&](auto pass) {
+      for (Index tile = begin; tile < end; ++tile) body(pass, tile);
+    };
+    shape.channels_last ? run(Pass<true, Backward>(shape, scores, target, weight, write))
+                        : run(Pass<false, Backward>(shape, scores, target, weight, write));
   });
 }
 
@@ -232,8 +385,12 @@ void for_tiles(const LossShape& shape, const float* scores, const void* target, 
 SEG_EXPORT void seg_loss(const LossShape* shape, const float* scores, const void* target, const float* weight,
                          int32_t* bad_label, float* pixel_losses, float* total, int64_t* count, int threads) {
   std::vector<TileSum> sums(shape->images * tiles_per_image(*shape));
-  for_tiles(*shape, scores, target, weight, threads,
-            [&](Tile& tile, Index index) { sums[index] = sum_tile(tile, shape->gamma, pixel_losses); });
+  for_tiles<false>(*shape, scores, target, weight, threads, Writer(nullptr, 0, 0), [&](auto& pass, Index tile) {
+    LaneSums lanes{};
+    pass.for_blocks(tile, [&] { pass.add_losses(lanes, pixel_losses); });
+    const auto add_up = [](IntVec counts) { return int32_t(sum_lanes(__builtin_convertvector(counts, Vec))); };
+    sums[tile] = {sum_lanes(lanes.loss), add_up(lanes.counted), add_up(lanes.bad) > 0};
+  });
   double loss = 0;
   *count = 0;
   for (const TileSum& sum : sums) {
@@ -248,9 +405,8 @@ SEG_EXPORT void seg_loss_backward(const LossShape* shape, int per_pixel, const f
                                   const void* target, const float* weight, float* grad, int threads) {
   const Index pitch = shape->height * shape->width * (shape->channels_last ? shape->classes : 1);
   const Writer write(grad, score_floats(*shape), pitch);
-  for_tiles(*shape, scores, target, weight, threads, [&](Tile& tile, Index) {
-    differentiate_tile(tile, *shape, per_pixel, upstream);
-    tile.write_planes(write, grad);
+  for_tiles<true>(*shape, scores, target, weight, threads, write, [&](auto& pass, Index tile) {
+    pass.for_blocks(tile, [&] { pass.write_gradient(upstream, per_pixel, grad); });
   });
 }
 

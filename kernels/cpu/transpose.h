@@ -8,7 +8,7 @@
 
 namespace seg::transpose {
 
-// Up to this many floats after the last pixel are read or overwritten, and as many planes after the last.
+// Up to this many floats after the last pixel are read or overwritten.
 constexpr Index kOverhang = 3;
 
 // Four floats from every `step`.
@@ -51,23 +51,63 @@ SEG_INLINE void turn(const Vec* from, Vec* to) {
   to[3] = shuffle<Weave<2, 1>>(high01, high23);
 }
 
-SEG_INLINE void to_planes(const float* pixels, Index channels, Vec* planes) {
-  for (Index first = 0; first < channels; first += 4) {
-    Vec rows[4];
-    for (int row = 0; row < 4; ++row) rows[row] = load_quads(pixels + row * channels + first, 4 * channels);
-    turn(rows, planes + first);
-  }
+// Four channels of kLanes pixels, from the first of them in the first pixel.
+SEG_INLINE void to_planes(const float* pixels, Index channels, Vec (&planes)[4]) {
+  Vec rows[4];
+  for (int row = 0; row < 4; ++row) rows[row] = load_quads(pixels + row * channels, 4 * channels);
+  turn(rows, planes);
 }
 
-// A store's spare lanes spill into the next pixel, so the order lets later stores mend them.
-SEG_INLINE void to_pixels(const Vec* planes, Index channels, float* pixels) {
-  for (Index first = (channels - 1) / 4 * 4; first >= 0; first -= 4) {
-    Vec rows[4];
-    turn(planes + first, rows);
+SEG_INLINE void to_pixels(const Vec (&planes)[4], Index channels, float* pixels) {
+  Vec rows[4];
+  turn(planes, rows);
 #pragma GCC unroll 16
-    for (int pixel = 0; pixel < kLanes; ++pixel)
-      store_quad(pixels + pixel * channels + first, rows[pixel % 4], pixel / 4);
-  }
+  for (int pixel = 0; pixel < kLanes; ++pixel) store_quad(pixels + pixel * channels, rows[pixel % 4], pixel / 4);
+}
+
+// Calls body(first channel, constant count) for each four channels. A short group comes first: its stores
+// spill into the next pixel, which the later ones mend.
+template <class Body> SEG_INLINE void for_quads(Index channels, Body body) {
+  const Index whole = channels / 4 * 4;
+  if (channels % 4 == 1) body(whole, 1);
+  if (channels % 4 == 2) body(whole, 2);
+  if (channels % 4 == 3) body(whole, 3);
+  for (Index first = 0; first < whole; first += 4) body(first, 4);
+}
+
+// Three channels need no memory in between. Three vectors hold each channel once in every lane, since
+// kLanes is no multiple of 3, so two blends collect a channel and one shuffle puts it in order.
+template <int Part, int Channel> struct Blend {
+  static constexpr int of(int lane) { return (Part * kLanes + lane) % 3 == Channel ? kLanes + lane : lane; }
+};
+
+template <int Channel> struct LaneOfPixel {
+  static constexpr int of(int pixel) { return (3 * pixel + Channel) % kLanes; }
+};
+
+template <int Channel> struct PixelOfLane {
+  static constexpr int of(int lane) { return lane % 3 == Channel ? lane / 3 : of(lane + kLanes); }
+};
+
+struct Triple {
+  Vec part[3];
+};
+
+template <int Channel> SEG_INLINE Vec plane_of(Triple pixels) {
+  const auto [a, b, c] = pixels.part;
+  const Vec mixed = shuffle<Blend<2, Channel>>(shuffle<Blend<1, Channel>>(a, b), c);
+  return shuffle<LaneOfPixel<Channel>>(mixed, mixed);
+}
+
+SEG_INLINE Triple to_planes(Triple pixels) { return {plane_of<0>(pixels), plane_of<1>(pixels), plane_of<2>(pixels)}; }
+
+SEG_INLINE Triple to_pixels(Triple planes) {
+  const auto [r, g, b] = planes.part;
+  const Vec red = shuffle<PixelOfLane<0>>(r, r), green = shuffle<PixelOfLane<1>>(g, g);
+  const Vec blue = shuffle<PixelOfLane<2>>(b, b);
+  return {shuffle<Blend<0, 2>>(shuffle<Blend<0, 1>>(red, green), blue),
+          shuffle<Blend<1, 2>>(shuffle<Blend<1, 1>>(red, green), blue),
+          shuffle<Blend<2, 2>>(shuffle<Blend<2, 1>>(red, green), blue)};
 }
 
 }  // namespace seg::transpose

@@ -44,7 +44,7 @@ def run_pooling(backend, x, channels_last):
 
 
 def run_lrn(backend, x, channels_last):
-    for size, beta in [(1, 1.0), (4, 0.75), (99, 0.5)]:
+    for size, beta in [(1, 1.0), (4, 0.75), (5, 0.75), (99, 0.5)]:
         lrn, out = Lrn(size, 1.0, beta, 1.0, channels_last), torch.empty_like(x)
         backend.lrn(x, out, lrn)
         backend.lrn_backward(x, x, out, lrn)

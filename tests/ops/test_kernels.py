@@ -66,9 +66,10 @@ def test_results_do_not_depend_on_the_thread_count(cpp_kernels, kernel, layout):
 
 @pytest.mark.parametrize("kernel", ["pool and unpool", "lrn", "focal"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_outputs_that_bypass_the_cache(cpp_kernels, kernel, layout):
+@pytest.mark.parametrize("shape", [(16, 64, 64), (3, 108, 204), (11, 88, 70)])
+def test_outputs_that_bypass_the_cache(cpp_kernels, kernel, layout, shape):
     """Streaming stores start at 16 MiB. Each image must come out as it does in a small batch."""
-    small = uniform(1, 16, 64, 64).contiguous(memory_format=layout)
+    small = uniform(1, *shape).contiguous(memory_format=layout)
     expected = both_passes(kernel, small)
     y, gradient = both_passes(kernel, small.expand(64, -1, -1, -1).contiguous(memory_format=layout))
     assert y.equal(expected[0].expand_as(y)) if y.dim() else y.allclose(expected[0])

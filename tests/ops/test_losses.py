@@ -146,6 +146,20 @@ def test_a_bad_label_is_an_error(place, device, function, label):
     ops.check_labels()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "ignored", "bad"),
+    [(torch.int16, -100, -1), (torch.int64, -100, 2**32 - 100), (torch.int64, 2**32 + 1, 2**33 + 1)],
+)
+def test_every_bit_of_a_label_counts_anywhere_in_a_row(cpp_kernels, dtype, ignored, bad):
+    logits, target = sample((1, 3, 1, 35), ignored)
+    loss = ops.cross_entropy(logits, target.to(dtype), ignore_index=ignored)
+    assert_close(loss, torch.nn.functional.cross_entropy(logits.double(), target, ignore_index=ignored))
+    for column in range(35):
+        spoiled = target.index_fill(2, torch.tensor(column), bad).to(dtype)
+        with pytest.raises(ValueError, match=f"label {bad},"):
+            ops.cross_entropy(logits, spoiled, ignore_index=ignored)
+
+
 def test_the_backward_kernel_gives_bad_labels_no_gradient(place, device):
     target = torch.tensor([[[3, -7, 2**40]]], device=device)
     scores, upstream = place(torch.randn(1, 3, 1, 3)).detach(), torch.ones((), device=device)
