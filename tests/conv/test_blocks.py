@@ -168,6 +168,18 @@ def test_a_chain_of_mobile_blocks_matches_float64(convolutions):
     assert len(set(convolutions)) == 6
 
 
+@pytest.mark.parametrize("part", ["pw_proj", "pw_proj.bn", "drop_path"])
+def test_what_a_hook_kept_is_not_overwritten_by_the_shortcut(part):
+    from timm.models._efficientnet_blocks import UniversalInvertedResidual
+
+    plain, x, kept = UniversalInvertedResidual(8, 8, layer_scale_init_value=None), torch.randn(2, 8, 5, 7), []
+    split_norms(plain)
+    for block in (plain, accelerate(copy.deepcopy(plain))):
+        block.get_submodule(part).register_forward_hook(lambda *arguments: kept.append(arguments[2]))
+        block(x)
+    assert_close(kept[1], kept[0])
+
+
 def test_layers_swapped_in_an_accelerated_block_are_used():
     from timm.models.resnet import BasicBlock
 

@@ -7,7 +7,7 @@ from timm.models import _efficientnet_blocks, _features, resnet
 from torch import Tensor, nn
 
 from segcli.models.fused.chain import run_chain
-from segcli.models.fused.rules import handles
+from segcli.models.fused.rules import handles, observed
 
 
 class FeatureListNet(_features.FeatureListNet):
@@ -45,7 +45,8 @@ class ConvBnAct(_efficientnet_blocks.ConvBnAct):
 
 class UniversalInvertedResidual(_efficientnet_blocks.UniversalInvertedResidual):
     def forward(self, x: Tensor) -> Tensor:
-        if not handles(x):
+        # A hook may keep the map that the shortcut is added to in place.
+        if not handles(x) or observed(*self.modules()):
             return super().forward(x)
         parts = self.dw_start, self.pw_exp, self.dw_mid, self.se, self.pw_proj, self.dw_end, self.layer_scale
         y = run_chain(parts, x)
