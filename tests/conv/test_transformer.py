@@ -2,6 +2,7 @@ import pytest
 import torch
 from timm.models.vision_transformer import VisionTransformer
 
+from segcli import backends
 from segcli.backends import conv
 from segcli.models import fused, vit
 from segcli.training.features.cache import FeatureCache
@@ -75,3 +76,10 @@ def test_each_precision_has_its_own_cached_features():
     exact, quick = encoders()
     same = FeatureCache(exact, 16)._identity == FeatureCache(quick, 16)._identity
     assert same == (not conv.has_transformer())
+
+
+def test_the_reference_back_end_neither_claims_integers_nor_shares_their_cache():
+    with backends.use("reference"):
+        exact, asked = encoders()
+    assert asked.cpu_precision == "float32"
+    assert FeatureCache(exact, 16)._identity == FeatureCache(asked, 16)._identity

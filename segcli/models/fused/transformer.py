@@ -7,6 +7,7 @@ from timm import layers
 from timm.models import vision_transformer
 from torch import Tensor, nn
 
+from segcli import backends
 from segcli.backends import conv as kernels
 from segcli.models import vit
 from segcli.models.fused.rules import handles, observed
@@ -15,8 +16,10 @@ from segcli.models.fused.rules import handles, observed
 class VitEncoder(vit.VitEncoder):
     def prefer_16_bits(self) -> None:
         super().prefer_16_bits()
+        if self.cpu_precision != "float32" or not backends.native_enabled():
+            return
         blocks = (block for name in vit.STAGES for block in self.get_submodule(name).children())
-        if self.cpu_precision == "float32" and all(map(_is_plain, blocks)) and kernels.has_transformer():
+        if all(map(_is_plain, blocks)) and kernels.has_transformer():
             self.cpu_precision = "int16"
 
     def through(self, stage: nn.Module, x: Tensor) -> Tensor:
