@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segcli.models.vit import VitEncoder
 from segcli.models.zoo.mobile import Mobile
 from segcli.models.zoo.resnet18 import PyramidSegNet
 
@@ -110,4 +111,8 @@ def stock_model(model: nn.Module, layout: torch.memory_format) -> nn.Module:
         kind = next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("segcli"))
         if kind is not nn.Module:
             module.__class__ = kind
+    if isinstance(stock, Features):
+        # Anyone can turn on autocast, so the baseline has bfloat16 wherever segcli does.
+        stock.encoder.__class__ = VitEncoder
+        stock.encoder.prefer_16_bits()
     return stock.to(memory_format=layout)
