@@ -17,7 +17,7 @@ _threads_are_ours = False
 def usable_cores() -> int:
     """The cores that the affinity allows, or fewer under a quota. Part of a core counts as one."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(allowed, _tightest(PROC, "cpu", _cpu_quota)))
+    return math.ceil(min(allowed, _tightest(PROC, "cpu", _cpu_quota), _thread_limit()))
 
 
 def usable_memory() -> int:
@@ -39,8 +39,9 @@ def local_processes() -> int:
 def limit_threads() -> None:
     """Keeps torch, BLAS and onnxruntime to the usable cores, unless the user chose a number of threads."""
     global _threads_are_ours
-    cores = usable_cores()
-    if os.environ.get(THREADS_VARIABLE) or cores >= (os.cpu_count() or 1):
+    cores, chosen = usable_cores(), os.environ.get(THREADS_VARIABLE, "")
+    beyond_limit = chosen.isdecimal() and int(chosen) > _thread_limit()
+    if not beyond_limit and (chosen or cores >= (os.cpu_count() or 1)):
         return
     os.environ[THREADS_VARIABLE], _threads_are_ours = str(cores), True
     if torch := sys.modules.get("torch"):  # It has read the variable already.
@@ -51,6 +52,12 @@ def thread_setting(processes: int) -> dict[str, str]:
     """The environment in which that many child processes share the cores."""
     chosen = None if _threads_are_ours else os.environ.get(THREADS_VARIABLE)
     return {THREADS_VARIABLE: chosen or str(max(usable_cores() // processes, 1))}
+
+
+def _thread_limit() -> float:
+    """Torch's convolutions give wrong gradients when OpenMP grants them fewer threads than they ask for."""
+    limit = os.environ.get("OMP_THREAD_LIMIT", "")
+    return (limit.isdecimal() and int(limit)) or math.inf
 
 
 @cache

@@ -121,6 +121,16 @@ def test_the_functions_keep_to_the_quota_unless_the_user_chose(
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.parametrize("chosen", ["", "2"])
+def test_torch_asks_for_no_more_threads_than_openmp_grants(contain, monkeypatch, chosen):
+    contain(V2, {})
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    torch.set_num_threads(2)
+    machine.limit_threads()
+    assert torch.get_num_threads() == 1
+
+
 def test_a_command_sets_the_threads_before_any_library_reads_them(contain):
     folder = contain(V2, {"unified/pod/cpu.max": "100000 100000"})
     program = (
