@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
+from scripts.benchmarks.contenders import STOCK_WAITING
 from scripts.benchmarks.steps import print_table
 from scripts.generated_data import write_data
 
-# The count is what GNU OpenMP takes when nothing is set.
-WAITING = {"OpenMP's default": {"GOMP_SPINCOUNT": "300000"}, "segcli": {}}
+WAITING = {"OpenMP's default": STOCK_WAITING, "segcli": {}}
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import os
 import re
 import time
 import warnings
@@ -11,6 +12,7 @@ from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,8 @@ CLASSES = 11
 OURS = "segcli"
 TORCH = ("eager NCHW", "eager channels-last", "compiled NCHW", "compiled channels-last")
 ONNX = "onnxruntime"
+# What GNU OpenMP takes when nothing is set. Importing segcli shortens it.
+STOCK_WAITING = {"GOMP_SPINCOUNT": "300000"}
 
 
 class Case(NamedTuple):
@@ -152,7 +156,8 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(case, contender, theirs))
-        self._process.start()
+        with mock.patch.dict(os.environ, {} if contender == OURS else STOCK_WAITING):
+            self._process.start()
         theirs.close()
         self.seconds: list[float] = []
         self.peak_bytes = 0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from scripts.benchmarks import loading
-from scripts.benchmarks.contenders import ONNX, OURS, TORCH, Case, Worker
+from scripts.benchmarks.contenders import ONNX, OURS, STOCK_WAITING, TORCH, Case, Worker
 from scripts.benchmarks.limits import count_work, measure_limits
 from segcli.backends.cpu import open_library
 
@@ -161,7 +161,8 @@ def main() -> None:
         print_table("Reading and augmenting, as a share of the step", header, loading.rows())
     if "layers" in options.only:
         print("\n### Single layers\n", flush=True)
-        subprocess.run([sys.executable, "-P", "-m", "scripts.benchmarks.ops"], check=True)
+        command = [sys.executable, "-P", "-m", "scripts.benchmarks.ops"]
+        subprocess.run(command, env=os.environ | STOCK_WAITING, check=True)
 
 
 if __name__ == "__main__":
