@@ -139,6 +139,15 @@ def test_a_crops_footprint_follows_its_area_and_the_models_width():
     assert measured(32, 128) > 1.5 * measured(16, 128) > 4 * 16 * 128**2
 
 
+def test_a_large_crops_footprint_is_found_without_holding_it(monkeypatch):
+    model, seen = models.build("basic", 2, widths=[8] * 2), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[2:]))
+    whole = footprint.bytes_per_crop(model, (48, 200), CPU)
+    monkeypatch.setattr(footprint, "LARGEST_MEASURED", 64)
+    assert footprint.bytes_per_crop(model, (48, 200), CPU) == pytest.approx(whole, rel=0.02)
+    assert seen == [(48, 200), (48, 64)]
+
+
 @pytest.fixture
 def card(monkeypatch):
     return lambda free: monkeypatch.setattr(gpu_memory, "free", lambda _: free)

@@ -1,6 +1,7 @@
 """How a GPU's memory is divided between the steps, the training images and validation."""
 
 import copy
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from segcli.models.base import SegNet
 PEAK_PER_KEPT = 1.5
 BATCH_SHARE = 0.5  # of the free memory; the images and validation need the rest
 IMAGES_SHARE = 0.5  # of what the steps leave free; validation needs the rest
+LARGEST_MEASURED = 512  # A larger crop might fit in mixed precision, and yet not in float32.
 
 
 class Room(NamedTuple):
@@ -44,7 +46,9 @@ def bytes_per_crop(model: SegNet, crop: tuple[int, int], device: torch.device) -
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
             kept[storage.data_ptr()] = storage
 
-    size = [side + 2 * model.geometry.border for side in crop]
+    whole = [side + 2 * model.geometry.border for side in crop]
+    size = [min(side, LARGEST_MEASURED) + 2 * model.geometry.border for side in crop]
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
         logits = probe(torch.zeros(1, model.in_channels, *size, device=device))
-    return int(PEAK_PER_KEPT * (logits.nbytes + sum(storage.nbytes() for storage in kept.values())))
+    measured = logits.nbytes + sum(storage.nbytes() for storage in kept.values())
+    return int(PEAK_PER_KEPT * measured * math.prod(whole) / math.prod(size))
