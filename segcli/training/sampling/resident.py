@@ -6,7 +6,7 @@ Decoding and augmenting crop by crop on the host would keep a fast card waiting.
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from itertools import product
 
 import numpy as np
 import torch
@@ -61,8 +61,7 @@ class ResidentSet:
 
         images, pool = [], ThreadPoolExecutor(min(threads, _decodable_at_once(split)))
         try:
-            # The first goes alone, or each thread would decode the scene that all blocks are cut from.
-            for stored in chain([store(0)], pool.map(store, range(1, len(split)))):
+            for stored in pool.map(store, range(len(split))):
                 images.append(stored)
                 if advance is not None:
                     advance()
