@@ -96,8 +96,6 @@ def print_comparison(results: dict[Case, dict[str, Measured]], baselines: Sequen
 def print_distances(results: dict[Case, dict[str, Measured]]) -> None:
     limits, rows = measure_limits(), []
     for case, measured in results.items():
-        if case.model in ("resnet18", "mobile", "dinov2"):  # not all of their layers are transformed
-            continue
         work, seconds = count_work(case), measured[OURS].seconds
         floors = work.transform_flops / limits.flops, work.moved_bytes / limits.copied_bytes
         direct = milliseconds(work.direct_flops / limits.flops)
@@ -153,7 +151,9 @@ def main() -> None:
     }
     if results:
         print_comparison(results, baselines)
-        print_distances(results)
+    # Not all layers of the other models are transformed.
+    if transformed := {case: results[case] for case in results if case.model in ("basic", "vgg16", "mini")}:
+        print_distances(transformed)
     if "growth" in options.only:
         print_growth(cases or ROWS.values())
     if "loading" in options.only:
