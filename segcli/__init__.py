@@ -18,7 +18,7 @@ __all__ = ["JobError", "UserError", "check", "load", "models", "nn", "ops", "tra
 # OpenMP's threads spin for milliseconds before they sleep. On a busy machine, that takes the core from the
 # very thread that they wait for. OpenMP reads this when torch is imported.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def load(path: str | PathLike[str], **options: Any) -> "Model":
