@@ -3,7 +3,7 @@
 // Tiles go through in batches that fit the cache: transform them, take one matrix product per plane,
 // transform back. Where the transformed filters are small, each thread runs batches of its own. Otherwise
 // all threads share each batch and divide the planes, so that the filters pass through the cache once.
-// Filters too large even for that are transformed slab by slab, just before they are used.
+// If a single batch uses them, they are transformed slab by slab, and never leave the cache.
 #include "fourier.h"
 #include "layer.h"
 #include "tiles.h"
@@ -28,13 +28,13 @@ struct Plan {
         out_stride(row_stride(layer.weights.columns)),
         columns(filters.columns) {
     shared = 4 * floats(filters) > std::min(kOwnFilterBytes, kAllCopiesBytes / layer.threads);
-    const Index panels = Transform::kSlabBytes / (4 * Transform::kPlanes * filters.depth * kPanel);
-    slab_width = shared ? std::min(columns, std::max<Index>(1, panels) * kPanel) : columns;
     const Index fitting =
         std::max<Index>(1, kOwnBatchBytes / (4 * 24 * Transform::kPlanes * row_floats)) * 24;
     const Index most = shared ? std::max(Transform::kSharedBatch, 4 * layer.threads) : fitting;
     const Index tiles = shared ? grid.count : divide_up(grid.count, layer.threads);
     batch = std::min(most, round_up(divide_up(tiles, divide_up(tiles, most)), 6));
+    const Index panels = Transform::kSlabBytes / (4 * Transform::kPlanes * filters.depth * kPanel);
+    slab_width = shared && tiles <= batch ? std::min(columns, std::max<Index>(1, panels) * kPanel) : columns;
   }
 
   static Index floats(const Filters& filters) { return Transform::kPlanes * filters.plane_stride(); }
@@ -198,7 +198,7 @@ class Backward {
           const Matrix output{outputs + plane * out_stride_, plan_.out_stride};
           if (wants_weights_) {
             correlate(count, summed.depth, summed.padded_columns(), input, output,
-                      sums + plane * summed.plane_stride(), plan_.one_slab() && first > tiles.begin,
+                      sums + plane * summed.plane_stride(), first > tiles.begin,
                       {output.data + out_stride_, 4 * count * output.stride});
           }
           if (wants_input_) {
@@ -209,7 +209,7 @@ class Backward {
         team.wait();
         if (wants_weights_ && !plan_.one_slab()) {
           const Filters gradient = gradients_.weights.flipped().depth_range(plan_.slab(channel));
-          unpack_gradient<Transform>(sums, 1, team, gradient, first > tiles.begin);
+          unpack_gradient<Transform>(sums, 1, team, gradient);
         }
       }
       for (Index row = rows.begin; wants_input_ && row < rows.end; ++row) {
@@ -219,7 +219,7 @@ class Backward {
     }
     all.wait();
     if (wants_weights_ && plan_.one_slab()) {
-      unpack_gradient<Transform>(all_sums, plan_.copies(all.size), all, gradients_.weights.flipped(), false);
+      unpack_gradient<Transform>(all_sums, plan_.copies(all.size), all, gradients_.weights.flipped());
     }
   }
 

@@ -97,9 +97,9 @@ void pack_filters(const Filters filters, Team team, float* packed) {
   });
 }
 
-// Adds up `copies` packed gradients, which lie side by side, and writes the weights' gradient or adds to it.
+// Adds up `copies` packed gradients, which lie side by side, and writes the weights' gradient.
 template <class Transform>
-void unpack_gradient(const float* packed, int copies, Team team, const Filters gradient, bool add) {
+void unpack_gradient(const float* packed, int copies, Team team, const Filters gradient) {
   constexpr int kernel = Transform::kKernel, count = kernel * kernel;
   const Index stride = gradient.plane_stride();
   float gains[Transform::kPlanes];
@@ -115,10 +115,6 @@ void unpack_gradient(const float* packed, int copies, Team team, const Filters g
     }
     Transform::template collect<kernel>(reinterpret_cast<float*>(planes), kLanes, taps);
     if (gradient.flip) std::reverse(taps, taps + count);
-    if (add) {
-      read_runs(weights, gradient.column_stride, channels, count, planes);
-      for (int tap = 0; tap < count; ++tap) taps[tap] += planes[tap];
-    }
     write_runs(taps, gradient.column_stride, channels, count, weights);
   });
 }
