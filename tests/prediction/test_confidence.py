@@ -14,6 +14,7 @@ from segcli import checkpoint
 from segcli.data import IGNORE, open_dataset, shapes
 from segcli.evaluation import evaluate
 from segcli.evaluation.confidence import Confidence
+from tests.conftest import TINY
 from tests.data.helpers import save
 
 
@@ -37,8 +38,11 @@ def test_the_error_is_the_gap_between_confidence_and_accuracy():
     assert math.isnan(nothing.error) and nothing.best_temperature == 1
 
 
-def test_the_best_checkpoint_has_its_temperature_built_in(cli, tiny_run):
-    best, last = checkpoint.load(tiny_run), checkpoint.load(tiny_run / checkpoint.LAST)
+def test_the_best_checkpoint_has_its_temperature_built_in(cli, tiny_data, tmp_path):
+    # With one validation, the best step is the last on every processor.
+    run, settings = tmp_path / "run", ("train.max_steps=60", "train.val_every=60", "train.lr=0.01")
+    assert cli("train", "--data", tiny_data, "--out", run, *TINY, *settings).code == 0
+    best, last = checkpoint.load(run), checkpoint.load(run / checkpoint.LAST)
     assert best.step == last.step and abs(best.temperature - 1) > 0.05 and last.temperature == 1
     image = torch.from_numpy(shapes.draw(0, 48)[0]).permute(2, 0, 1)[None].float()
     torch.testing.assert_close(best.model(image) * best.temperature, last.model(image), atol=1e-4, rtol=1e-4)
