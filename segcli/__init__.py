@@ -46,8 +46,7 @@ def check(data: str | PathLike[str], settings: Mapping[str, Any] | None = None) 
     """The fields of `segcli check --json`. Raises UserError if nothing in the folder can be read."""
     from segcli.config import compose
     from segcli.config.values import as_overrides
-    from segcli.data.dataset import inspect
-    from segcli.data.summary import summary
+    from segcli.data import inspect, summary
     from segcli.files import expand_home
 
     dataset, notes = inspect(compose(as_overrides(settings or {}), data_dir=expand_home(data)).data)

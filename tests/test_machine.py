@@ -12,7 +12,7 @@ import segcli
 from segcli import machine
 from segcli.config.data import DataConfig
 from segcli.data import open_dataset
-from segcli.data.split import MemoryBudget
+from segcli.data.loading import MemoryBudget
 from tests.conftest import TINY
 
 CORES, MIB = 64, 1 << 20

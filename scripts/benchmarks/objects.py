@@ -16,7 +16,7 @@ from skimage.measure import label, regionprops_table
 
 from scripts.benchmarks.tiling import peak_gigabytes
 from segcli.data import DataSpec
-from segcli.data.calibration import PixelSize
+from segcli.data.io.pixel_size import PixelSize
 from segcli.objects import Finder
 from segcli.objects.measuring import FIELDS, survey
 from segcli.prediction.tables import write_csv

@@ -26,7 +26,7 @@ from segcli import checkpoint, cli
 from segcli.config import compose
 from segcli.config.cards import cards
 from segcli.data import DataSpec, shapes
-from segcli.data.display import default_color
+from segcli.data.classes.colors import default_color
 from segcli.prediction.inputs import images_in
 
 CLASSES = 20

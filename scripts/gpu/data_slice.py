@@ -9,7 +9,6 @@ from PIL import Image
 
 from segcli.config.data import DataConfig
 from segcli.data import IGNORE, Dataset, Split, open_dataset
-from segcli.data.sources import FilePair
 from segcli.errors import UserError
 
 ENTRY_BYTES = 512  # more than a file's header takes in a compressed archive
@@ -42,14 +41,13 @@ def write_slice(dataset: Dataset, folder: Path, room: int) -> dict[str, int]:
 
 
 def _write_pair(split: Split, index: int, folder: Path) -> tuple[Path, Path]:
-    example, spec = split.examples[index], split.spec
-    assert isinstance(example, FilePair)
-    pixels, classes = example.arrays(spec)
-    source = Path(example.images[0])
+    sample, spec = split.samples[index], split.spec
+    pixels, classes = sample.arrays(spec)
+    source = Path(sample.images[0])
     image, mask = (folder / kind / f"{index:06d}.png" for kind in ("images", "masks"))
     for file in (image, mask):
         file.parent.mkdir(parents=True, exist_ok=True)
-    if len(example.images) == 1 and spec.eight_bit and source.suffix.lower() in (".jpg", ".jpeg", ".png"):
+    if len(sample.images) == 1 and spec.eight_bit and source.suffix.lower() in (".jpg", ".jpeg", ".png"):
         image = Path(shutil.copyfile(source, image.with_suffix(source.suffix)))
     else:
         image = image.with_suffix(".tif")

@@ -20,8 +20,8 @@ from segcli.config import compose
 from segcli.data import Split, open_dataset
 from segcli.evaluation import evaluate
 from segcli.evaluation.objects import Matching, ObjectScores
+from segcli.features.cache import serve_from_cache
 from segcli.models.vit import cpu_has_bfloat16
-from segcli.training.features.cache import serve_from_cache
 
 PEERS = ("unet", "fpn")
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage
 
-from segcli.data import DataSpec, Split
-from segcli.data.split import Example
+from segcli.data import DataSpec, Sample, Split
 
 SHARE = 0.1  # of the images
 SHIFTS = (8, 24)  # pixels
@@ -53,22 +52,23 @@ PLANTS: tuple[Plant, ...] = (swapped, missing, shifted, flipped)
 
 @dataclass(frozen=True)
 class Relabelled:
-    example: Example
+    sample: Sample
     mask: np.ndarray
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
-        return self.example.arrays(spec)[0], self.mask
+        return self.sample.arrays(spec)[0], self.mask
 
 
 def with_mistakes(split: Split, seed: int) -> tuple[Split, dict[int, str]]:
     """The split with each kind of mistake in turn, and the kind by each image's index."""
     random, planted = np.random.default_rng(seed), dict[int, str]()
-    examples, class_pixels = list(split.examples), split.class_pixels.copy()
+    samples = list(split.samples)
     for index in map(int, random.permutation(len(split))):
         if len(planted) == round(SHARE * len(split)):
             break
-        plant, mask = PLANTS[len(planted) % len(PLANTS)], examples[index].arrays(split.spec)[1]
+        plant, mask = PLANTS[len(planted) % len(PLANTS)], samples[index].arrays(split.spec)[1]
         if ((wrong := plant(mask, split.spec, random)) != mask).any():
-            planted[index], examples[index] = plant.__name__, Relabelled(examples[index], wrong)
-            class_pixels[index] = np.bincount(wrong[wrong >= 0], minlength=len(split.spec.classes))
-    return replace(split, examples=examples, class_pixels=class_pixels), planted
+            planted[index], source = plant.__name__, Relabelled(samples[index], wrong)
+            counts = np.roll(np.bincount(wrong.ravel() + 1, minlength=len(split.spec.classes) + 1), -1)
+            samples[index] = replace(samples[index], source=source, counts=counts)
+    return replace(split, samples=samples), planted

@@ -16,12 +16,12 @@ from torch import Tensor
 from scripts.scoring.results import read_runs
 from segcli.config import compose
 from segcli.data import IGNORE, Split, open_dataset
-from segcli.data.decoding import Picture
-from segcli.data.scan import image_facts
+from segcli.data.io.decoding import Picture
+from segcli.data.io.facts import image_facts
+from segcli.features.probe import STEP, Probe, Sample, Tile, joined, sample, tiles_of
 from segcli.labelling.choosing import Chooser, Doubts
 from segcli.labelling.features import pretrained_model
 from segcli.models.base import SegNet
-from segcli.training.features.probe import STEP, Probe, Sample, Tile, joined, sample, tiles_of
 
 RESULTS = Path(__file__).with_name("rounds.jsonl")
 SETS, SEEDS = ("CamVid", "leaves"), (0, 1, 2)

@@ -27,9 +27,9 @@ def audit(
 ) -> None:
     """Find wrong labels: swapped classes, missing objects, and shifted or flipped masks."""
     console.starting()
-    from segcli.data.notes import counted
     from segcli.labelling.audit import SUSPECT, audit_folder
     from segcli.labelling.audit_report import write_audit_report
+    from segcli.wording import counted
 
     report = checked_output("--report", report, ".html", _SIGNATURE)
     result = audit_folder(expand_home(data), overrides or [])

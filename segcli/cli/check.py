@@ -38,11 +38,9 @@ def check(
     list_files: Annotated[bool, typer.Option("--list", help="List which image is in which split.")] = False,
 ) -> None:
     """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
+    from segcli.cli.preview import check_preview_path, write_preview
     from segcli.config import compose
-    from segcli.data.dataset import inspect
-    from segcli.data.notes import Notes
-    from segcli.data.preview import check_preview_path, write_preview
-    from segcli.data.summary import summary
+    from segcli.data import Notes, inspect, summary
 
     try:
         if preview is not None:
@@ -80,7 +78,7 @@ def _share(pixels: int, whole: int) -> str:
 
 
 def _show(dataset: Dataset) -> None:
-    from segcli.data.notes import some
+    from segcli.wording import some
 
     spec, splits = dataset.spec, dataset.splits
     depth = "8-bit" if spec.eight_bit else f"values up to {spec.pixel_max:g}"

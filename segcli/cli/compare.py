@@ -91,8 +91,8 @@ def _differences(runs: list[str], data: Path | None, split: str | None) -> dict[
 
 
 def _verdict(difference: dict[str, Any]) -> str:
-    from segcli.data.notes import counted
     from segcli.evaluation.several_runs import FEWEST_IMAGES
+    from segcli.wording import counted
 
     images = f"{counted(difference['images'], 'image')} of {difference['split']}"
     text = f"{100 * difference['mean_iou']:+.1f} points of mIoU on the same {images}"

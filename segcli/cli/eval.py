@@ -139,8 +139,8 @@ def _replaceable(path: Path, signature: bytes) -> bool:
 
 
 def _print_scores(outcome: "Outcome") -> None:
-    from segcli.data.notes import counted
     from segcli.evaluation.scores import percent
+    from segcli.wording import counted
 
     evaluation = outcome.evaluation
     console.result(f"Split {outcome.split_name}, {counted(len(evaluation.images), 'image')}, in percent\n")

@@ -89,7 +89,7 @@ def _parse_size(text: str) -> tuple[int, int]:
 
 
 def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None) -> None:
-    from segcli.data.notes import counted
+    from segcli.wording import counted
 
     fields, report, error = exported.to_json(), exported.int8, exported.comparison.logit_error
     batch, sides = ("N", "H×W") if size is None else ("1", "{}×{}".format(*size))
@@ -124,8 +124,8 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
 
 
 def _print_scores(report: "Report") -> None:
-    from segcli.data.notes import counted
     from segcli.evaluation.scores import percent
+    from segcli.wording import counted
 
     console.result(f"\nIoU in percent, on {counted(len(report.scores.images), 'image')} of {report.split}\n")
     rows = [

@@ -20,7 +20,7 @@ def info(
 ) -> None:
     """Show versions, devices, which kernels run and why, and what a checkpoint holds."""
     console.starting()
-    from segcli.data.notes import counted
+    from segcli.wording import counted
 
     facts = _installation()
     if model is not None:

@@ -114,11 +114,11 @@ def predict(
 ) -> None:
     """Write a mask for each image, and on request its objects and their outlines."""
     console.starting()
-    from segcli.data.notes import counted
     from segcli.objects import ObjectRules
     from segcli.prediction import Options, open_model
     from segcli.prediction.destination import Destination
     from segcli.prediction.job import predict_files
+    from segcli.wording import counted
 
     wanted = {
         "overlays": overlays,
@@ -174,7 +174,7 @@ def _warn_of_unfamiliar(outcome: "Outcome") -> None:
 
 
 def _sum_up_objects(outcome: "Outcome", out: Path) -> None:
-    from segcli.data.notes import counted, some
+    from segcli.wording import counted, some
 
     classes = some((f"{name} {count:,}" for name, count in outcome.objects.most_common()), 12)
     total = counted(outcome.objects.total(), "object")

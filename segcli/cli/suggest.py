@@ -30,8 +30,8 @@ def suggest(
 ) -> None:
     """Name the images to label next, each with its reason."""
     console.starting()
-    from segcli.data.notes import counted
     from segcli.labelling import suggest as job
+    from segcli.wording import counted
 
     result = job.suggest(
         expand_home(model), inputs, count, out and expand_home(out), data and expand_home(data), device

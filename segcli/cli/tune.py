@@ -85,8 +85,8 @@ def tune(
 
 
 def _show(result: dict[str, Any]) -> None:
-    from segcli.data.notes import counted
     from segcli.evaluation.scores import percent, percent_range
+    from segcli.wording import counted
 
     before, after = result["before"], result["after"]
     console.result(

@@ -31,6 +31,8 @@ class DataConfig:
     """What to do with an image whose labels hold no object: use it as pure background, or skip it."""
     partial: bool = False
     """Whether the labels are strokes: what nobody drew, and 0 in a mask, is then unknown."""
+    instances: Any = "auto"
+    """Whether the labels hold separate objects, such as masks of object numbers: auto, true or false."""
     predictions: str = "train"
     """Labels that segcli predicted and nobody corrected: train on them only, skip them, or trust them."""
     exclude: Any = None
@@ -59,6 +61,8 @@ class DataConfig:
 
     channels: int | None = None
     """The number of channels that images are converted to. None takes it from the files."""
+    bands: Any = None
+    """The bands that the model sees, counted from 1: a number or a list. None is all of them."""
     exif: bool = True
     """Whether images are turned upright by their EXIF orientation."""
     scale: float = 1.0
@@ -94,6 +98,7 @@ class DataConfig:
             unknown = "with data.partial=true, what nobody drew is unknown. Drop one of the two"
             require(self.unpaired == "skip", "data.unpaired", self.unpaired, unknown)
             require(not str(self.threshold).isdigit(), "data.threshold", self.threshold, unknown)
+        one_of("data.instances", str(self.instances).lower(), ("auto", "true", "false"))
         within("data.channels", self.channels, 1)
         require(0 < self.scale <= 1, "data.scale", self.scale, "use a value above 0 and up to 1")
         within("data.max_pixels", self.max_pixels, 1)

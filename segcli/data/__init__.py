@@ -1,25 +1,113 @@
-"""Reads labelled folders in three steps: `formats` and `pairing` find the pairs, `labels` decides what
-their values mean, and `decoding` turns files into pixels."""
+"""The one door to reading data. `layouts` finds which files belong together, `formats` reads their shapes,
+`classes` decides what labels mean, and `io` turns files into pixels."""
 
-from segcli.data.dataset import open_dataset
-from segcli.data.decoding import IMAGE_SUFFIXES
-from segcli.data.display import overlay, to_display
-from segcli.data.images import conform, read_image, rescale
-from segcli.data.masks import read_mask
-from segcli.data.spec import IGNORE, DataSpec
-from segcli.data.split import Dataset, Split
+from segcli.data.classes.background import background_of, class_names
+from segcli.data.classes.masks import MaskFiles, read_mask
+from segcli.data.classes.tables import is_background
+from segcli.data.dataset import Dataset, inspect, open_dataset
+from segcli.data.io import seals, statistics
+from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decoding, Picture, decode
+from segcli.data.io.facts import ImageFacts, image_facts
+from segcli.data.io.frames import VIDEO_SUFFIXES, frames
+from segcli.data.io.georeference import Georeference, georeference, world_file
+from segcli.data.io.images import (
+    as_picture,
+    check_depth,
+    conform,
+    decoding_for,
+    for_model,
+    read_image,
+    rescale,
+    rescale_mask,
+    scaled_size,
+    valid_pixels,
+)
+from segcli.data.io.pixel_size import (
+    METRES,
+    NUMBER,
+    PIXELS,
+    PixelSize,
+    known_unit,
+    parse_pixel_size,
+    pixel_size_of,
+    stated_in_tiff,
+)
+from segcli.data.io.seals import CLASSES_HEADER
+from segcli.data.large_images import with_tiles
+from segcli.data.layouts.search import find_pairs
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import is_mask_folder, split_of
+from segcli.data.loading import MemoryBudget, Split
+from segcli.data.lookalikes import near_duplicates
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample, Source
+from segcli.data.scan import scan_samples
+from segcli.data.spec import IGNORE, REVISION, DataSpec, LabelRules, color_label
+from segcli.data.summary import summary
+from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
 
 __all__ = [
+    "CLASSES_HEADER",
     "IGNORE",
     "IMAGE_SUFFIXES",
+    "METRES",
+    "NODATA_TAG",
+    "NUMBER",
+    "PIXELS",
+    "REVISION",
+    "SEARCH_STEP",
+    "SOFTWARE",
+    "VIDEO_SUFFIXES",
     "DataSpec",
     "Dataset",
+    "Decoding",
+    "Georeference",
+    "ImageFacts",
+    "LabelRules",
+    "MaskFiles",
+    "MemoryBudget",
+    "Notes",
+    "Picture",
+    "PixelSize",
+    "Sample",
+    "Source",
     "Split",
+    "TiledImage",
+    "TiledMask",
+    "Tree",
+    "as_picture",
+    "background_of",
+    "check_depth",
+    "class_names",
+    "color_label",
     "conform",
+    "decode",
+    "decoding_for",
+    "find_pairs",
+    "for_model",
+    "frames",
+    "georeference",
+    "image_facts",
+    "inspect",
+    "is_background",
+    "is_mask_folder",
+    "known_unit",
+    "near_duplicates",
     "open_dataset",
-    "overlay",
+    "parse_pixel_size",
+    "pixel_size_of",
     "read_image",
     "read_mask",
     "rescale",
-    "to_display",
+    "rescale_mask",
+    "scaled_size",
+    "scan_samples",
+    "seals",
+    "split_of",
+    "stated_in_tiff",
+    "statistics",
+    "summary",
+    "valid_pixels",
+    "with_tiles",
+    "world_file",
 ]

@@ -4,38 +4,58 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import held_out, predictions, shapes, statistics
-from segcli.data.decoding import Decoding, Picture
-from segcli.data.images import check_depth, decoding_for
-from segcli.data.labels.checkpoint_rules import rules_for
-from segcli.data.labels.class_list import settle_classes
-from segcli.data.labels.mask_census import Census, MaskFacts
-from segcli.data.labels.strokes import warn_of_full_masks
-from segcli.data.labels.table_search import chosen_table, find_table
-from segcli.data.labels.tables import ClassTable, Row
-from segcli.data.masks import UNCOVERED, RawMask
-from segcli.data.notes import Notes, counted, some
-from segcli.data.painting import BOXES_REMARK
-from segcli.data.pairing.finding import Finding
-from segcli.data.pairing.search import find_pairs
-from segcli.data.pairing.tree import Tree
-from segcli.data.partition import Candidates, partition
-from segcli.data.scan import Scanned, image_facts, mask_facts, scan
+from segcli.data import held_out, predictions, shapes
+from segcli.data.classes.checkpoint_rules import rules_for
+from segcli.data.classes.class_list import settle_classes
+from segcli.data.classes.mask_census import Census
+from segcli.data.classes.mask_facts import MaskFacts
+from segcli.data.classes.masks import UNCOVERED
+from segcli.data.classes.strokes import warn_of_full_masks
+from segcli.data.classes.table_search import chosen_table, find_table
+from segcli.data.classes.tables import ClassTable, Row
+from segcli.data.formats.painting import BOXES_REMARK
+from segcli.data.io import statistics
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.images import check_depth, decoding_for
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.search import find_pairs
+from segcli.data.layouts.tree import Tree
+from segcli.data.loading import MemoryBudget, Split
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
+from segcli.data.scan import scan_samples
 from segcli.data.scenes import cut_lone_scene
-from segcli.data.sources import DrawnPair, FilePair
 from segcli.data.spec import IGNORE, REVISION, DataSpec, Label, LabelRules
-from segcli.data.split import Dataset, MemoryBudget, Split
+from segcli.data.split import Candidates, partition
 from segcli.errors import UserError
 from segcli.machine import usable_memory
+from segcli.wording import counted, some
 
 _DIGEST_LENGTH = 16
 _MEMORY_SHARE = 0.25
+
+
+@dataclass
+class Dataset:
+    spec: DataSpec
+    layout: str
+    splits: dict[str, Split]
+    """Those of train, val and test that hold images."""
+    everything: Split
+    """Every labelled image, whichever split it is in."""
+    fingerprint: str
+    """Changes with the images, their labels or the splits, but not with the folder's place."""
+    warnings: list[str]
+    guesses: list[str]
+    own_val: bool
+    """Whether the validation split came with the data, rather than being drawn from it."""
+    pinned_val: bool
 
 
 def open_dataset(config: DataConfig, spec: DataSpec | None = None, init: DataSpec | None = None) -> Dataset:
@@ -76,7 +96,7 @@ def _read(
                 "The built-in set has full masks. Give your strokes with --data, or drop data.partial."
             )
         if config.root is None:
-            finding, items = Finding(layout="generated"), _generated()
+            finding, items = Finding(layout="generated"), shapes.samples()
             content = _content_digest(items)
             tables = [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
         else:
@@ -103,33 +123,14 @@ def _is_foreign(spec: DataSpec | None, content: str) -> bool:
     return spec is not None and not spec.fingerprint.startswith(content)
 
 
-def _generated() -> list[Scanned]:
-    items: list[Scanned] = []
-    for split, count in shapes.COUNTS.items():
-        for index in range(len(items), len(items) + count):
-            image, classes = shapes.draw(index)
-            name, mask = f"{index:04d}.png", RawMask(classes.astype(np.uint8))
-            items.append(
-                Scanned(
-                    name, name, split, DrawnPair(image, mask), image_facts(Picture(image)), mask_facts(mask)
-                )
-            )
-    return items
-
-
-def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> list[Scanned]:
-    files = [FilePair(tuple(map(tree.path, p.bands or (p.name,))), p.labels, p.page) for p in finding.pairs]
+def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> list[Sample]:
     items, remarks, objects = [], defaultdict(list), Counter[str]()
-    for pair, source, result in zip(finding.pairs, files, scan(tree.path(""), files, how), strict=True):
+    for pair, result in zip(finding.pairs, scan_samples(tree.path(""), finding.pairs, how), strict=True):
         if isinstance(result, list):
             notes.problems += result
             continue
-        name, whole = pair.name, ""
-        if pair.page is not None:
-            stem, _, suffix = name.rpartition(".")
-            name, whole = f"{stem}#{pair.page + 1:04}.{suffix}", name
-        label_file = (pair.labels.files or source.images)[0]
-        items.append(Scanned(name, label_file, pair.split, source, *result, whole))
+        name = pair.name
+        items.append(replace(pair, image=result[0], mask=result[1]))
         for remark, count in result[1].remarks.items():
             remarks[remark].append(name)
             objects[remark] += count
@@ -148,7 +149,7 @@ def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> li
     return items
 
 
-def _without_empty(items: list[Scanned], config: DataConfig, notes: Notes) -> list[Scanned]:
+def _without_empty(items: list[Sample], config: DataConfig, notes: Notes) -> list[Sample]:
     """Tools also export the images that nobody has labelled yet."""
     nothing: tuple[list[Label], ...] = ([],) if config.partial else ([UNCOVERED], [0])
     empty = {item.name: item for item in items if item.mask.labels in nothing}
@@ -191,7 +192,7 @@ def _tables(
     return [table for table in tables if table]
 
 
-def _content_digest(items: list[Scanned]) -> str:
+def _content_digest(items: list[Sample]) -> str:
     facts = [(i.name, i.split, i.image.digest, i.mask.digest, i.mask.labels, i.mask.colors) for i in items]
     return sha256(json.dumps(facts).encode()).hexdigest()[:_DIGEST_LENGTH]
 
@@ -217,7 +218,7 @@ def _count_classes(masks: Sequence[MaskFacts], rules: LabelRules, classes: int) 
 
 def _assemble(
     finding: Finding,
-    items: list[Scanned],
+    items: list[Sample],
     content: str,
     tables: list[ClassTable],
     config: DataConfig,
@@ -257,7 +258,7 @@ def _assemble(
         [image.digest for image in images],
         [item.split for item in items],
         counts[:, :-1],
-        [item.whole for item in items],
+        [item.images[0] if item.scene or item.page is not None else "" for item in items],
         [image.thumbnail for image in images] if revision > 1 else [],
         () if all_uncorrected else uncorrected,
         held_out.pinned(config, spec, init),
@@ -303,14 +304,13 @@ def _assemble(
     spec = replace(
         spec, labels=rules, max_pixels=config.max_pixels, partial=config.partial, uncorrected=all_uncorrected
     )
-    sizes = [(image.height, image.width) for image in images]
+    items = [replace(item, counts=row) for item, row in zip(items, counts, strict=True)]
     # The default gives way on a small machine. A size that the user chose holds.
     ceiling = int(_MEMORY_SHARE * usable_memory()) if config.cache_mb == DataConfig.cache_mb else None
     budget = MemoryBudget(config.cache_mb << 20, ceiling)
-    whole = Split(spec, [item.example for item in items], names, sizes, counts[:, :-1], counts[:, -1], budget)
+    whole = Split(spec, items, budget)
     splits = {name: whole.subset(chosen) for name, chosen in indices.items()}
     everything = whole.subset(sorted(index for chosen in indices.values() for index in chosen))
-    scanned = dict(zip(names, items, strict=True))
     return Dataset(
         spec,
         layout,
@@ -320,7 +320,6 @@ def _assemble(
         notes.warnings,
         notes.guesses,
         own_val,
-        scanned,
         pinned_val,
     )
 

@@ -7,10 +7,11 @@ from itertools import accumulate
 import numpy as np
 
 from segcli import disk_cache
-from segcli.data.images import scaled_size
-from segcli.data.notes import counted
-from segcli.data.split import Dataset, Split
+from segcli.data.dataset import Dataset
+from segcli.data.io.images import scaled_size
+from segcli.data.loading import Split
 from segcli.data.tile_cache import TileCache
+from segcli.wording import counted
 
 
 def with_tiles(dataset: Dataset, train: Split, notes: list[str]) -> tuple[Split, Split | None]:
@@ -43,7 +44,7 @@ def _sizes(dataset: Dataset, split: Split | None) -> list[int]:
     """About the bytes that each large image takes. Masks take next to none."""
     if split is None or split.tiles is None:
         return []
-    scale, stored = split.tiles.scale, (np.dtype(item.image.dtype) for item in dataset.scanned.values())
+    scale, stored = split.tiles.scale, (np.dtype(item.image.dtype) for item in dataset.everything.samples)
     depth = 1 if split.spec.eight_bit else 2 if scale == 1 and all(t.itemsize <= 2 for t in stored) else 4
     large = filter(split.tiles.wants, split.sizes)
     return [math.prod(scaled_size(*size, scale)) * split.spec.channels * depth for size in large]

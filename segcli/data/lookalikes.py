@@ -21,7 +21,7 @@ def thumbnail(grey: np.ndarray) -> str:
     return (grey * (255 / grey.max())).astype(np.uint8).tobytes().hex() if grey.max() > 1e-9 else ""
 
 
-def lookalikes(thumbnails: Sequence[str]) -> Iterator[list[int]]:
+def near_duplicates(thumbnails: Sequence[str]) -> Iterator[list[int]]:
     """Sets of images that chains of near-duplicates connect. Sets may overlap."""
     known = np.flatnonzero([bool(text) for text in thumbnails])
     cells = np.frombuffer(bytes.fromhex("".join(thumbnails)), np.uint8).reshape(-1, _SIDE, _SIDE) // 2

@@ -1,6 +1,5 @@
 """What a check has to say."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from segcli.errors import UserError
@@ -27,12 +26,3 @@ class Notes:
             if len(lines) < len(problems):
                 lines.append(f"and {len(problems) - len(lines)} more, which `segcli check` lists.")
             raise UserError(f"{len(problems)} problems in the data:\n  " + "\n  ".join(lines))
-
-
-def some(items: Iterable[object], most: int = 5) -> str:
-    names = [str(item) for item in items]
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun[-1] in "sx" else "s")

@@ -3,14 +3,15 @@
 from collections import defaultdict
 
 from segcli.config.data import DataConfig
-from segcli.data.notes import Notes, counted, some
-from segcli.data.scan import Scanned
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
 from segcli.errors import UserError
+from segcli.wording import counted, some
 
 _CURE = "Correct them, tick `checked` in LabelMe where they are right, or set data.predictions="
 
 
-def one_label_each(items: list[Scanned], notes: Notes) -> list[Scanned]:
+def one_label_each(items: list[Sample], notes: Notes) -> list[Sample]:
     """Where an image or its copy has a predicted file and another, that of a person wins."""
     by_image = defaultdict(list)
     for item in items:
@@ -42,7 +43,7 @@ def one_label_each(items: list[Scanned], notes: Notes) -> list[Scanned]:
     return [item for item in items if id(item) not in beaten]
 
 
-def sort_out(items: list[Scanned], config: DataConfig, only_scoring: bool, notes: Notes) -> list[Scanned]:
+def sort_out(items: list[Sample], config: DataConfig, only_scoring: bool, notes: Notes) -> list[Sample]:
     """The images to use, with a word on those whose labels nobody has corrected."""
     names = [item.name for item in items if item.mask.untouched]
     if not names:

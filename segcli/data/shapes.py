@@ -2,12 +2,19 @@
 
 import colorsys
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from segcli.data.spec import IGNORE
+from segcli.data.classes.mask_facts import mask_facts
+from segcli.data.classes.masks import RawMask, to_classes
+from segcli.data.io.decoding import Picture
+from segcli.data.io.facts import image_facts
+from segcli.data.io.images import conform_bands
+from segcli.data.samples import Sample
+from segcli.data.spec import IGNORE, DataSpec
 
 CLASSES = ("background", "stripes", "dots", "checks")
 SIZE = 96
@@ -62,6 +69,25 @@ def draw(index: int, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
         mask[distance < 0] = kind
         mask[np.abs(distance) < 0.75] = IGNORE
     return image.round().astype(np.uint8), mask
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    image: np.ndarray
+    mask: RawMask
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        return conform_bands(self.image, spec, "The built-in set"), to_classes(self.mask, spec.labels)
+
+
+def samples() -> list[Sample]:
+    made = []
+    for index, split in enumerate(split for split, count in COUNTS.items() for _ in range(count)):
+        image, classes = draw(index)
+        mask = RawMask(classes.astype(np.uint8))
+        sample = Sample(f"{index:04d}.png", split=split, source=_Drawn(image, mask))
+        made.append(replace(sample, image=image_facts(Picture(image)), mask=mask_facts(mask)))
+    return made
 
 
 def write_folder(path: str | os.PathLike[str], count: int = 60, size: int = SIZE) -> Path:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from segcli.data.dataset import Dataset
 from segcli.data.notes import Notes
-from segcli.data.split import Dataset
 
 
 def summary(dataset: Dataset | None, notes: Notes, list_files: bool = False) -> dict[str, Any]:

@@ -15,7 +15,8 @@ import numpy as np
 
 from segcli import __version__, console
 from segcli.data import tiles
-from segcli.data.images import decoding_for
+from segcli.data.io.images import decoding_for
+from segcli.data.samples import Sample
 from segcli.data.spec import DataSpec
 from segcli.data.tiles import Arrays, TileFile
 from segcli.disk_cache import DiskCache
@@ -40,19 +41,19 @@ class TileCache:
     def wants(size: tuple[int, int]) -> bool:
         return size[0] * size[1] >= LEAST_PIXELS
 
-    def file_for(self, example: object, size: tuple[int, int]) -> Path | None:
+    def file_for(self, sample: Sample) -> Path | None:
         """None for a small image, and for one that is not read from files, or whose files are gone."""
-        files = getattr(example, "files", ())
-        if not self.wants(size) or not files:
+        files = sample.files
+        if not self.wants(sample.size) or not files:
             return None
         try:
             stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
         except OSError:
             return None
-        # The example holds its paths, and any shapes that were read when the run began.
+        # The sample holds its paths, and any shapes that were read when the run began.
         pickler = pickle.Pickler(identity := io.BytesIO())
         pickler.fast = True  # Or the bytes would depend on which equal strings are one object.
-        pickler.dump((example, stamps))
+        pickler.dump((sample.images, sample.labels, sample.page, sample.window, sample.source, stamps))
         return self.disk.file(sha256(self._reading + identity.getvalue()).hexdigest()[:32])
 
     @staticmethod

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from segcli.data import Split
-from segcli.data.background import background_of
-from segcli.data.instances import image_file, instances
+from segcli.data import Split, background_of
 from segcli.errors import UserError
 from segcli.evaluation.intervals import share_interval
 from segcli.evaluation.scores import or_null, ratio
@@ -41,9 +39,9 @@ class Matching:
         return cls(rules, MATCH_IOU if match_iou is None else match_iou)
 
     def truths(self, split: Split, image: int, mask: np.ndarray, classes: list[int]) -> Iterator[Truth]:
-        example = split.examples[image]
-        finder = self.rules.finder(image_file(example), measuring=False)
-        numbers = instances(example, split.spec, mask.shape)
+        sample = split.samples[image]
+        finder = self.rules.finder(sample.image_file, measuring=False)
+        numbers = sample.objects(split.spec)
         return (Truth(mask, index, numbers, finder) for index in classes)
 
 

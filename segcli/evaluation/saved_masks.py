@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from segcli import console
-from segcli.data import IGNORE, DataSpec, Split, read_mask
-from segcli.data.decoding import Decoding, decode
-from segcli.data.spec import LabelRules, color_label
+from segcli.data import IGNORE, DataSpec, Decoding, LabelRules, Split, color_label, decode, read_mask
 from segcli.errors import UserError
 from segcli.prediction.destination import is_predicted_mask
 from segcli.prediction.inputs import FOLDER_SEPARATOR, images_in

@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 from segcli import backends, checkpoint, console
-from segcli.data import IGNORE, DataSpec, Split
-from segcli.data.background import background_of
-from segcli.data.notes import some
+from segcli.data import IGNORE, DataSpec, Split, background_of
 from segcli.errors import UserError, nearest
 from segcli.evaluation import job
 from segcli.evaluation.intervals import share_interval
@@ -26,6 +24,7 @@ from segcli.evaluation.scores import or_null, percent, ratio
 from segcli.objects.matching import Counts
 from segcli.prediction import Segmenter
 from segcli.prediction.outputs import require_writable
+from segcli.wording import some
 
 # The logits of the thresholds that are tried, which run from 0.00005 to 0.99995.
 LOGITS = np.arange(-50, 51) / 5

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from segcli import console, onnx_file
 from segcli.data import IGNORE, Split
-from segcli.data.notes import some
 from segcli.evaluation.counting import count
 from segcli.evaluation.scores import Evaluation, or_null, percent
 from segcli.export import samples
@@ -22,6 +21,7 @@ from segcli.export.onnx_edits import enlargement
 from segcli.export.tracing import quietly
 from segcli.prediction import Options
 from segcli.prediction.predictor import from_onnx
+from segcli.wording import some
 
 SCORED_IMAGES = 200
 TOLERATED_LOSS = 0.01  # of IoU

@@ -8,12 +8,12 @@ from typing import Any
 from segcli import console, hub
 from segcli.config import compose
 from segcli.data import Split, open_dataset
-from segcli.data.notes import counted, some
 from segcli.errors import UserError
 from segcli.labelling.expectations import Expectations
 from segcli.labelling.features import pretrained_model
 from segcli.labelling.mistakes import Judge, Mistake
 from segcli.models.base import SegNet
+from segcli.wording import counted, some
 
 FEWEST_IMAGES = 5
 SUSPECT = 0.1  # the score from which an image is worth a look

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from segcli.data import overlay, rescale, to_display
-from segcli.data.images import rescale_mask
+from segcli.data import rescale, rescale_mask
+from segcli.display import overlay, to_display
 from segcli.labelling.audit import SUSPECT, Audit
 from segcli.labelling.expectations import Expectations
 from segcli.labelling.mistakes import Mistake

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from segcli.data.lookalikes import lookalikes
+from segcli.data import near_duplicates
 
 STRIDE = 4  # Every fourth pixel of every fourth row is looked at.
 RARE_SHARE = 0.02
@@ -83,7 +83,7 @@ class Chooser:
         """Against those taken only: by chains of neighbours, a whole video would be one image."""
         nearest = np.argsort(-(looks[taken] @ looks[index]))[:NEAREST]
         compared = [index, *(taken[place] for place in nearest)]
-        return any(0 in alike for alike in lookalikes([self.thumbnails[each] for each in compared]))
+        return any(0 in alike for alike in near_duplicates([self.thumbnails[each] for each in compared]))
 
     def _reason(self, index: int, first: int, times_usual: float, share: float) -> str:
         if not self.doubts[index].doubt[first]:

@@ -8,8 +8,8 @@ import torch
 
 from segcli import console
 from segcli.data import IGNORE, Split
+from segcli.features.probe import MOST_SAMPLED, Probe, Sample, joined, sample, stepped, tiles_of
 from segcli.models.base import SegNet
-from segcli.training.features.probe import MOST_SAMPLED, Probe, Sample, joined, sample, stepped, tiles_of
 
 FOLDS = 4
 MOST_TEACHERS = 400  # images; more would each give too few pixels to be worth reading twice

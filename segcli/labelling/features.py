@@ -4,8 +4,8 @@ from segcli import checkpoint, devices
 from segcli.config import Config
 from segcli.data import Split
 from segcli.errors import UserError
+from segcli.features.cache import serve_from_cache
 from segcli.models.base import SegNet
-from segcli.training.features.cache import serve_from_cache
 from segcli.training.learning.learner import wants_16_bits
 from segcli.training.planning import recipe
 

@@ -4,12 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segcli.config.data import DataConfig
-from segcli.data import DataSpec
-from segcli.data.images import decoding_for
-from segcli.data.pairing.search import find_pairs
-from segcli.data.pairing.tree import Tree
-from segcli.data.scan import scan
-from segcli.data.sources import FilePair
+from segcli.data import DataSpec, Tree, decoding_for, find_pairs, scan_samples
 
 
 @dataclass
@@ -25,11 +20,10 @@ class Labelled:
         tree = Tree(config)
         # An image that is only taken for background has no labels of its own.
         finding = find_pairs(tree, replace(config, unpaired="skip"), strict=False)
-        pairs = [
-            FilePair(tuple(map(tree.path, pair.bands or (pair.name,))), pair.labels, pair.page)
-            for pair in finding.pairs
-        ]
-        for pair, facts in zip(pairs, scan(tree.path(""), pairs, decoding_for(self.spec)), strict=True):
+        pairs = finding.pairs
+        for pair, facts in zip(
+            pairs, scan_samples(tree.path(""), pairs, decoding_for(self.spec)), strict=True
+        ):
             self.masks.update(Path(file).resolve() for file in pair.labels.files)
             if isinstance(facts, tuple):
                 if facts[1].untouched and not with_predictions and config.predictions != "trust":

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from segcli.data import IGNORE, Split
-from segcli.data.background import background_of
+from segcli.data import IGNORE, Split, background_of
+from segcli.features.probe import STEP
 from segcli.labelling.expectations import Expectation
-from segcli.training.features.probe import STEP
 
 SLACK = 0.25  # of a class's usual area, added to its union, so that a speck does not count as a whole class
 CHANCE = 0.05  # The best of many tries always gains a little: about this share of the disagreement.

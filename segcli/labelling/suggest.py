@@ -14,10 +14,7 @@ from torch import Tensor
 from segcli import checkpoint, console, memory
 from segcli.config import Config
 from segcli.config.data import DataConfig
-from segcli.data import DataSpec
-from segcli.data.decoding import Picture
-from segcli.data.notes import counted
-from segcli.data.scan import image_facts
+from segcli.data import DataSpec, Picture, image_facts
 from segcli.errors import JobError, UserError
 from segcli.labelling.choosing import STRIDE, Chooser, Doubts
 from segcli.labelling.features import cache_features
@@ -28,6 +25,7 @@ from segcli.prediction.destination import is_predicted_mask
 from segcli.prediction.inputs import Input, find_images, read_frames
 from segcli.prediction.outputs import require_writable
 from segcli.prediction.predictor import from_checkpoint, is_onnx
+from segcli.wording import counted
 
 
 @dataclass

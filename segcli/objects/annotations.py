@@ -11,12 +11,10 @@ from scipy import ndimage
 from shapely.geometry import mapping
 from shapely.ops import orient
 
-from segcli.data import DataSpec, seals
-from segcli.data.background import background_of, class_names
+from segcli.data import DataSpec, Georeference, background_of, class_names, seals
 from segcli.data.formats import coco
 from segcli.data.formats import geojson as geojson_format
 from segcli.data.formats import labelme as labelme_format
-from segcli.data.georeference import Georeference
 from segcli.objects.measuring import ClassObjects, Runs
 from segcli.objects.outlines import column_runs, outline, through_pixels
 

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from segcli.data import DataSpec
-from segcli.data.background import background_of
-from segcli.data.calibration import PixelSize
+from segcli.data import DataSpec, PixelSize, background_of
 from segcli.objects.rules import Finder
 
 FIELDS = (

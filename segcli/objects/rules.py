@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segcli.data import calibration
-from segcli.data.calibration import METRES, NUMBER, PIXELS, PixelSize
+from segcli.data import METRES, NUMBER, PIXELS, PixelSize, known_unit, parse_pixel_size, pixel_size_of
 from segcli.errors import UserError
 
 
@@ -55,14 +54,14 @@ class ObjectRules:
         area = re.fullmatch(rf"({NUMBER}) *(?:([^\d\s.,²^]+)(?:\^?2|²)?)?", str(min_area or 0).strip())
         if area is None:
             raise UserError(f"--min-area is '{min_area}'. Give an area such as 20, 20px or 5um2.")
-        unit = calibration.known_unit(area[2], f"--min-area {min_area}") if area[2] else None
-        size = None if pixel_size is None else calibration.parse_pixel_size(str(pixel_size))
+        unit = known_unit(area[2], f"--min-area {min_area}") if area[2] else None
+        size = None if pixel_size is None else parse_pixel_size(str(pixel_size))
         return cls(size, float(area[1]), unit, split_touching)
 
     def finder(self, image: Path | None, measuring: bool = True) -> Finder:
         """Unless it is `measuring`, the file's calibration is read only if the rules need it."""
         needed = measuring or self.split_touching or (self.min_area and self.min_area_unit != PIXELS)
-        pixel = self.pixel_size or (calibration.pixel_size(image) if image and needed else PixelSize())
+        pixel = self.pixel_size or (pixel_size_of(image) if image and needed else PixelSize())
         unit, pixel_area = self.min_area_unit or pixel.unit, pixel.area
         if unit == PIXELS:
             pixel_area = 1

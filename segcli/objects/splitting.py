@@ -4,7 +4,7 @@ import numpy as np
 from scipy import ndimage
 from skimage.segmentation import watershed
 
-from segcli.data.calibration import PixelSize
+from segcli.data import PixelSize
 
 # In pixels. Anything less is the raggedness of an outline.
 LEAST_RADIUS, LEAST_NECK = 2.0, 0.75

@@ -11,10 +11,7 @@ from typing import IO
 import numpy as np
 
 from segcli.console import printable
-from segcli.data import DataSpec
-from segcli.data.background import background_of, class_names
-from segcli.data.calibration import PixelSize
-from segcli.data.seals import CLASSES_HEADER
+from segcli.data import CLASSES_HEADER, DataSpec, PixelSize, background_of, class_names
 from segcli.files import atomic_write
 from segcli.objects.annotations import Annotated, CocoText
 from segcli.objects.measuring import FIELDS

@@ -15,9 +15,7 @@ import tifffile
 from PIL import PngImagePlugin
 
 from segcli import console
-from segcli.data import seals
-from segcli.data.decoding import SOFTWARE
-from segcli.data.georeference import world_file
+from segcli.data import SOFTWARE, seals, world_file
 from segcli.errors import UserError
 from segcli.files import remove_partials
 from segcli.prediction.collected import STARTS, is_collected

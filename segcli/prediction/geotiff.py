@@ -9,8 +9,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from segcli.data.decoding import NODATA_TAG, SOFTWARE
-from segcli.data.georeference import georeference
+from segcli.data import NODATA_TAG, SOFTWARE, georeference
 from segcli.errors import UserError
 
 TRANSFORMATION_TAG = 34264

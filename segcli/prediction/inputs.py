@@ -13,11 +13,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from segcli.data import IMAGE_SUFFIXES, DataSpec
-from segcli.data.decoding import Decoding, Picture, decode
-from segcli.data.frames import VIDEO_SUFFIXES, frames
-from segcli.data.images import as_picture, decoding_for, for_model, valid_pixels
-from segcli.data.spec import REVISION
+from segcli.data import (
+    IMAGE_SUFFIXES,
+    REVISION,
+    VIDEO_SUFFIXES,
+    DataSpec,
+    Decoding,
+    Picture,
+    as_picture,
+    decode,
+    decoding_for,
+    for_model,
+    frames,
+    valid_pixels,
+)
 from segcli.errors import UserError
 from segcli.files import expand_home
 

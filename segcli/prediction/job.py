@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from segcli import console, memory
-from segcli.data.notes import counted
 from segcli.errors import UserError
 from segcli.files import remove_partials
 from segcli.objects import ObjectRules
@@ -18,6 +17,7 @@ from segcli.prediction.inputs import find_images, output_names, read_frames
 from segcli.prediction.outputs import Writer, require_writable
 from segcli.prediction.segmenter import Segmenter
 from segcli.prediction.unfamiliar import unlike_training
+from segcli.wording import counted
 
 SMALL_TILE = 256
 

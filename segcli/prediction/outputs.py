@@ -15,10 +15,19 @@ from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from segcli import console
-from segcli.data import IGNORE, DataSpec, overlay, seals
-from segcli.data.background import class_names
-from segcli.data.calibration import METRES, PixelSize, stated_in_tiff
-from segcli.data.georeference import Georeference, georeference, world_file
+from segcli.data import (
+    IGNORE,
+    METRES,
+    DataSpec,
+    Georeference,
+    PixelSize,
+    class_names,
+    georeference,
+    seals,
+    stated_in_tiff,
+    world_file,
+)
+from segcli.display import overlay
 from segcli.errors import UserError
 from segcli.files import atomic_write, write_failure
 from segcli.objects import ObjectRules, annotations

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from segcli import gpu_memory
-from segcli.data import DataSpec, rescale
-from segcli.data.images import scaled_size
+from segcli.data import DataSpec, rescale, scaled_size
 from segcli.errors import UserError
 from segcli.machine import usable_memory
 from segcli.prediction.network import Network

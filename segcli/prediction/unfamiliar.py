@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segcli.data import DataSpec, Split
-from segcli.data.split import MemoryBudget
+from segcli.data import DataSpec, MemoryBudget, Split
 
 SAMPLED_SIDE = 96
 MOST_IMAGES, FEWEST_IMAGES, MOST_PIXELS = 200, 8, 30_000_000

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from segcli.data import IGNORE, DataSpec, Split, rescale, to_display
-from segcli.data.images import rescale_mask
+from segcli.data import IGNORE, DataSpec, Split, rescale, rescale_mask
+from segcli.display import to_display
 from segcli.evaluation import Evaluation, ImageCounts
 from segcli.models.base import SegNet
 from segcli.prediction import Network, Segmenter, evaluating

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from segcli.data import to_display
+from segcli.display import to_display
 from segcli.evaluation.objects import Miss, ObjectScores
 from segcli.report.examples import ERROR_COLOR, data_uri
 

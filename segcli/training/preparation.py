@@ -6,14 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from segcli import checkpoint, console, machine
 from segcli.checkpoint import Checkpoint
 from segcli.config import Config
-from segcli.data import Dataset, Split, open_dataset
-from segcli.data.large_images import with_tiles
+from segcli.data import Dataset, Split, open_dataset, with_tiles
 from segcli.errors import UserError, first_line
 from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
@@ -149,16 +147,7 @@ def with_split(setup: Setup, split: Split) -> Setup:
 
 
 def _joined(labelled: Split, pool: Pool | None) -> Split:
-    if pool is None:
-        return labelled
-    return replace(
-        labelled,
-        examples=[*labelled.examples, *pool.split.examples],
-        names=labelled.names + pool.split.names,
-        sizes=labelled.sizes + pool.split.sizes,
-        class_pixels=np.concatenate([labelled.class_pixels, pool.split.class_pixels]),
-        ignored=np.concatenate([labelled.ignored, pool.split.ignored]),
-    )
+    return replace(labelled, samples=[*labelled.samples, *(pool.split.samples if pool else ())])
 
 
 def _fits_on_gpu(split: Split, config: Config, room: Room, notes: list[str]) -> bool:

@@ -4,8 +4,8 @@ from timm.models.vision_transformer import VisionTransformer
 
 from segcli import backends
 from segcli.backends import conv
+from segcli.features.cache import FeatureCache
 from segcli.models import fused, vit
-from segcli.training.features.cache import FeatureCache
 
 
 @pytest.fixture(autouse=True)

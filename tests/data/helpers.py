@@ -64,7 +64,7 @@ def read(root, spec=None, **settings):
     dataset = open_dataset(DataConfig(root=str(root), **settings), spec)
     whole = dataset.everything
     for index in range(min(len(whole), 8)):
-        pixels, mask = whole.examples[index].arrays(dataset.spec)
+        pixels, mask = whole.samples[index].arrays(dataset.spec)
         counts = np.bincount(mask.ravel() + 1, minlength=len(dataset.spec.classes) + 1)
         assert counts.tolist() == [whole.ignored[index], *whole.class_pixels[index]]
         assert pixels.shape == (*whole.sizes[index], dataset.spec.channels)

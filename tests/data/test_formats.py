@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from segcli.data import textfiles
-from segcli.data.labels.public_tables import voc_color
+from segcli.data.classes.public_tables import voc_color
+from segcli.data.io import text as textfiles
 from tests.data.helpers import (
     H,
     W,

@@ -10,7 +10,8 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from segcli.data import DataSpec, conform, read_image, rescale, to_display
+from segcli.data import DataSpec, conform, read_image, rescale
+from segcli.display import to_display
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,

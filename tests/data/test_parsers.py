@@ -12,16 +12,15 @@ from hypothesis.extra.numpy import arrays
 from pycocotools import mask as coco_mask
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
-from segcli.data.decoding import Decoding
-from segcli.data.formats import coco, labelme, yolo
-from segcli.data.formats.lists import paths_in
-from segcli.data.labels.json_tables import parse_json_table
-from segcli.data.labels.remap_settings import RemapSettings
-from segcli.data.labels.table_search import read_table
-from segcli.data.labels.tables import Row
-from segcli.data.labels.text_tables import parse_text_table
-from segcli.data.textfiles import lines_of, read_lines
+from segcli.data.classes.json_tables import parse_json_table
+from segcli.data.classes.remap_settings import RemapSettings
+from segcli.data.classes.table_search import read_table
+from segcli.data.classes.tables import Row
+from segcli.data.classes.text_tables import parse_text_table
+from segcli.data.formats import coco, labelme, painting, yolo
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import lines_of, read_lines
+from segcli.data.layouts.lists import paths_in
 from segcli.errors import UserError
 from tests.data.helpers import save
 

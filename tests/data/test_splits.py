@@ -140,7 +140,8 @@ def test_near_duplicates_are_found_across_blocks(monkeypatch):
     pictures = random.random((100, 16, 16))
     both = np.concatenate([pictures, pictures + random.normal(0, 0.02, pictures.shape)])
     found = {
-        tuple(sorted(members)) for members in lookalikes.lookalikes(list(map(lookalikes.thumbnail, both)))
+        tuple(sorted(members))
+        for members in lookalikes.near_duplicates(list(map(lookalikes.thumbnail, both)))
     }
     assert found == {(n, n + 100) for n in range(100)}
 

@@ -19,7 +19,7 @@ from segcli import disk_cache
 from segcli.config import compose
 from segcli.data import IGNORE, open_dataset, tile_cache, tiles
 from segcli.data.large_images import with_tiles
-from segcli.data.sources import FilePair
+from segcli.data.samples import Sample
 from segcli.disk_cache import DiskCache
 from segcli.errors import UserError
 from segcli.files import PARTIAL_PREFIX
@@ -46,8 +46,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """Grows by one for each pair that is decoded after the scan."""
-    pairs, arrays = [], FilePair.arrays
-    monkeypatch.setattr(FilePair, "arrays", lambda self, spec: pairs.append(self) or arrays(self, spec))
+    pairs, arrays = [], Sample.arrays
+    monkeypatch.setattr(Sample, "arrays", lambda self, spec: pairs.append(self) or arrays(self, spec))
     return pairs
 
 

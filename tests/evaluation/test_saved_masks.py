@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from segcli.data.display import default_color
+from segcli.data.classes.colors import default_color
 from segcli.errors import UserError
 from segcli.evaluation.saved_masks import pair_files
 

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from segcli.data import IGNORE
+from segcli.features import probe
 from segcli.labelling import expectations
 from segcli.labelling.expectations import Expectation
 from segcli.labelling.mistakes import Judge
-from segcli.training.features import probe
 from tests.prediction.helpers import random_image, spec_of, split_of
 
 ENCODER = ("model.encoder=test_vit", "model.pretrained=false", "model.patch=16", "device=cpu")

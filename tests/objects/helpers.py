@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segcli.data.calibration import PixelSize
+from segcli.data.io.pixel_size import PixelSize
 from segcli.data.spec import LabelRules
 from segcli.objects import Finder
 from segcli.objects.measuring import survey

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from skimage.measure import label, regionprops
 
-from segcli.data.calibration import PixelSize
+from segcli.data.io.pixel_size import PixelSize
 from segcli.errors import UserError
 from segcli.objects import ObjectRules
 from tests.data.helpers import block

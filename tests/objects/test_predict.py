@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from segcli.data.georeference import georeference
+from segcli.data.io.georeference import georeference
 from tests.data.helpers import block, paletted, pixels_of, read, save, write_pairs
 from tests.objects.helpers import SPEC, picture_of, placed, rows
 

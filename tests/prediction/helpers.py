@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from segcli import models
-from segcli.data import DataSpec, Split
-from segcli.data.display import default_color
-from segcli.data.split import MemoryBudget
+from segcli.data import DataSpec, Sample, Split
+from segcli.data.classes.colors import default_color
+from segcli.data.loading import MemoryBudget
 from segcli.prediction import Network, Options, Segmenter
 
 CPU = torch.device("cpu")
@@ -57,7 +57,8 @@ class Pair:
 
 def split_of(spec, pairs, names=None):
     names = names or [f"{index}.png" for index in range(len(pairs))]
-    sizes = [tuple(mask.shape) for _, mask in pairs]
-    counts = np.stack([np.bincount(mask.flatten() + 1, minlength=len(spec.classes) + 1) for _, mask in pairs])
-    examples = [Pair(*pair) for pair in pairs]
-    return Split(spec, examples, names, sizes, counts[:, 1:], counts[:, 0], MemoryBudget(0))
+    samples = []
+    for name, (image, mask) in zip(names, pairs, strict=True):
+        counts = np.roll(np.bincount(mask.flatten() + 1, minlength=len(spec.classes) + 1), -1)
+        samples.append(Sample.made(name, Pair(image, mask), tuple(mask.shape), counts))
+    return Split(spec, samples, MemoryBudget(0))

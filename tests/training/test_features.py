@@ -14,9 +14,9 @@ from scripts.reliability.kill_check import differences
 from segcli import checkpoint, disk_cache, models
 from segcli.config import AugmentConfig, compose
 from segcli.data import shapes
+from segcli.features.cache import FeatureCache
 from segcli.models.vit import VitEncoder
 from segcli.training.features import encoding
-from segcli.training.features.cache import FeatureCache
 from segcli.training.features.views import Views
 from segcli.training.learning import biases, recalibration
 from segcli.training.planning.request import Start

@@ -16,7 +16,7 @@ from scripts.reliability.kill_check import differences
 from segcli import checkpoint, gpu_memory, machine, models
 from segcli.config import compose
 from segcli.data import IGNORE, shapes, tile_cache
-from segcli.data.scenes import Block, Scene
+from segcli.data.samples import Scene
 from segcli.errors import UserError
 from segcli.models.geometry import Geometry
 from segcli.models.loss import Criterion
@@ -108,10 +108,13 @@ def test_a_step_reads_nothing_back_from_the_device(name, monkeypatch):
 def test_the_blocks_of_one_scene_decode_it_once():
     split = loaders()[0].split
     pair = mock.Mock()
-    pair.arrays.side_effect = lambda spec: time.sleep(0.05) or split.examples[4].arrays(spec)
-    scene = Scene(pair, None)
-    blocks = [Block(scene, (slice(height), slice(min(width, 70)))) for height, width in split.sizes]
-    ResidentSet.load(replace(split, examples=blocks), CPU, threads=4)
+    pair.arrays.side_effect = lambda spec: time.sleep(0.05) or split.samples[4].arrays(spec)
+    scene = Scene(pair)
+    blocks = [
+        replace(s, source=None, scene=scene, window=(slice(s.size[0]), slice(min(s.size[1], 70))))
+        for s in split.samples
+    ]
+    ResidentSet.load(replace(split, samples=blocks), CPU, threads=4)
     assert pair.arrays.call_count == 1
 
 

@@ -17,10 +17,10 @@ from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import IGNORE, open_dataset, shapes
 from segcli.errors import JobError
+from segcli.features.probe import stepped, tiles_of
 from segcli.models.vit import WINDOW
 from segcli.prediction import Network, Segmenter
 from segcli.training import job
-from segcli.training.features.probe import stepped, tiles_of
 from segcli.training.loop import Loop
 from segcli.training.processes import sharing
 from segcli.training.processes.stopping import Interrupted

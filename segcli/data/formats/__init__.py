@@ -4,22 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from segcli.config.data import DataConfig
-from segcli.data.formats import (
-    cityscapes,
-    coco,
-    cvat,
-    folders,
-    geojson,
-    label_studio,
-    labelme,
-    lists,
-    run_length_csv,
-    via,
-    voc,
-    yolo,
-)
-from segcli.data.pairing.finding import Finding
-from segcli.data.pairing.tree import Tree
+from segcli.data.formats import coco, cvat, geojson, label_studio, labelme, run_length_csv, via, yolo
+from segcli.data.layouts import cityscapes, folders, lists, voc
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree
 
 
 @dataclass(frozen=True)

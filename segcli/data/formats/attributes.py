@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from segcli.data.labels.tables import clean_name
-from segcli.data.notes import Notes, some
+from segcli.data.classes.tables import clean_name
+from segcli.data.notes import Notes
 from segcli.errors import UserError
+from segcli.wording import some
 
 _USUAL = ("classification", "class", "classname", "label", "category")
 

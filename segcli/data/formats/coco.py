@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting, seals
-from segcli.data.decoding import Decoding
-from segcli.data.labels.tables import ClassTable, Row, clean_name
-from segcli.data.notes import counted, some
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import read_json
+from segcli.data.classes.tables import ClassTable, Row, clean_name
+from segcli.data.formats import painting
+from segcli.data.io import seals
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import read_json
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.layouts.words import split_of
+from segcli.data.samples import Sample
 from segcli.errors import UserError
+from segcli.wording import counted, some
 
 Owners = dict[str, dict[str | None, painting.Shapes]]
 """For each image and split, its labels."""
@@ -145,7 +147,7 @@ def _read(tree: Tree, file: str, finding: Finding, categories: dict[str, float],
         labels = painting.Shapes((tree.path(file),), draw, record, image["file_name"], number)
         first = owners[name].setdefault(split, labels)
         if first is labels:
-            finding.pairs.append(Pair(name, labels, split))
+            finding.pairs.append(Sample(name, labels, split))
         elif sorted(map(repr, first.record[2])) != sorted(map(repr, objects[number])):
             raise UserError(
                 f"{tree.path(file)}: labels {name}, and {tree.relative(first.files[0])} labels it otherwise. "

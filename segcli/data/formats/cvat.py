@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
-from segcli.data.decoding import Decoding
-from segcli.data.labels.tables import ClassTable, Row, clean_name, parse_color
-from segcli.data.pairing.finding import Finding
-from segcli.data.pairing.tree import Tree
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import read_text
+from segcli.data.classes.tables import ClassTable, Row, clean_name, parse_color
+from segcli.data.formats import painting
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import read_text
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import split_of
 from segcli.errors import UserError
 
 SIGN = re.compile("<annotations")

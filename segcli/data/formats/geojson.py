@@ -11,18 +11,21 @@ from typing import Any
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting, seals
-from segcli.data.decoding import Decoding
+from segcli.data.formats import painting
 from segcli.data.formats.attributes import class_attribute, class_of
-from segcli.data.georeference import Georeference, georeference, world_file
-from segcli.data.notes import Notes, counted, some
-from segcli.data.pairing.class_files import class_in
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.keys import match_to_images
-from segcli.data.pairing.tree import Tree, selects
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import read_json
+from segcli.data.io import seals
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.georeference import Georeference, georeference, world_file
+from segcli.data.io.text import read_json
+from segcli.data.layouts.class_files import class_in
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.keys import match_to_images
+from segcli.data.layouts.tree import Tree, selects
+from segcli.data.layouts.words import split_of
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
 from segcli.errors import UserError
+from segcli.wording import counted, some
 
 SIGN = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
 _MARGIN = 64
@@ -219,5 +222,5 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         record = classes, tree.path(image), attribute, own
         labels = painting.Shapes(depends, draw, record, settings=ascii((attribute, own, *classes.values())))
         split = split_of(tree.files[image][0]) or split_of(tree.files[group[0]][0])
-        finding.pairs.append(Pair(image, labels, split))
+        finding.pairs.append(Sample(image, labels, split))
     return finding

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
-from segcli.data.decoding import Decoding
-from segcli.data.labels.tables import clean_name
-from segcli.data.notes import counted, some
-from segcli.data.pairing.finding import Finding
-from segcli.data.pairing.tree import Tree
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import read_json
+from segcli.data.classes.tables import clean_name
+from segcli.data.formats import painting
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import read_json
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import split_of
+from segcli.wording import counted, some
 
 SIGN = re.compile(r'^\W*\[.*"(annotations|completions)"\s*:\s*\[', re.DOTALL)
 _SHAPES = ("polygon", "brush", "magicwand", "rectangle", "ellipse", "keypoint")

@@ -9,14 +9,16 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from segcli.config.data import DataConfig
-from segcli.data import painting, seals
-from segcli.data.decoding import Decoding, decode
-from segcli.data.images import bands_of
-from segcli.data.labels.tables import clean_name, is_background
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.tree import Tree, parts_of
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import read_json
+from segcli.data.classes.tables import clean_name, is_background
+from segcli.data.formats import painting
+from segcli.data.io import seals
+from segcli.data.io.decoding import Decoding, decode
+from segcli.data.io.images import bands_of
+from segcli.data.io.text import read_json
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.layouts.words import split_of
+from segcli.data.samples import Sample
 from segcli.errors import UserError
 
 SIGN = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
@@ -45,11 +47,6 @@ def draw(path: str, size: painting.Size, how: Decoding) -> Iterator[painting.Pat
 
 def digest(shapes: list[dict[str, Any]]) -> str:
     return seals.shapes_digest((shape["label"], shape["points"]) for shape in shapes)
-
-
-def embedded_image(path: str) -> bytes:
-    with painting.malformed(path):
-        return base64.b64decode(read_json(path)["imageData"])
 
 
 def _draw(shape: dict[str, Any], size: tuple[int, int], path: str, how: Decoding) -> painting.Patch:
@@ -104,7 +101,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
         else:
             split = split_of(parts_of(image)[0]) or split_of(folder)
             finding.pairs.append(
-                Pair(image, painting.Shapes((tree.path(file),), draw, tree.path(file)), split)
+                Sample(image, painting.Shapes((tree.path(file),), draw, tree.path(file)), split)
             )
     return finding
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
-from segcli.data.decoding import Decoding
+from segcli.data.classes.tables import clean_name, parse_integer
+from segcli.data.formats import painting
 from segcli.data.formats.attributes import class_attribute, squeezed
-from segcli.data.labels.tables import clean_name, parse_integer
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import head, lines_of, read_lines
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import split_of
 from segcli.data.notes import Notes
-from segcli.data.pairing.finding import Finding
-from segcli.data.pairing.tree import Tree
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import head, lines_of, read_lines
 from segcli.errors import UserError
 
 _RUNS = ("encodedpixels", "rle", "rlemask", "encoding", "segmentation", "annotation")

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
-from segcli.data.decoding import Decoding
+from segcli.data.formats import painting
 from segcli.data.formats.attributes import class_attribute, class_of
-from segcli.data.pairing.finding import Finding
-from segcli.data.pairing.tree import Tree
-from segcli.data.pairing.words import split_of
-from segcli.data.textfiles import read_json
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import read_json
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import split_of
 
 SIGN = re.compile(r'"(_via_settings|_via_img_metadata|shape_attributes|file_attributes)"\s*:')
 

@@ -7,18 +7,20 @@ from hashlib import sha1
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import painting
-from segcli.data.decoding import Decoding
-from segcli.data.labels.table_search import chosen_table, find_table
-from segcli.data.labels.tables import ClassTable, Row, is_background
-from segcli.data.masks import MaskFiles
-from segcli.data.notes import Notes, counted
-from segcli.data.pairing.finding import Finding, Pair
-from segcli.data.pairing.keys import match_to_images
-from segcli.data.pairing.tree import Tree, parts_of
-from segcli.data.pairing.ultralytics import read_project
-from segcli.data.textfiles import head, lines_of, read_lines
+from segcli.data.classes.masks import MaskFiles
+from segcli.data.classes.table_search import chosen_table, find_table
+from segcli.data.classes.tables import ClassTable, Row, is_background
+from segcli.data.formats import painting
+from segcli.data.io.decoding import Decoding
+from segcli.data.io.text import head, lines_of, read_lines
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.keys import match_to_images
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.layouts.ultralytics import read_project
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
 from segcli.errors import UserError
+from segcli.wording import counted
 
 SIGN = re.compile(r"^\d+( +[01]?\.\d+){6}")
 _OBJECT = re.compile(r"\s*\d+(\.0*)?([\s,]+[-+.\deE]+){4,}\s*")
@@ -81,7 +83,9 @@ def find(tree: Tree, config: DataConfig) -> Finding:
             (tree.path(label.file),), draw, (tree.path(label.file), names), settings=signature
         )
         finding.pairs.append(
-            Pair(image.file, source, project.split_of(image.file) or image.folder.split or label.folder.split)
+            Sample(
+                image.file, source, project.split_of(image.file) or image.folder.split or label.folder.split
+            )
         )
     if tree.revision > 1:
         _add_backgrounds(tree, finding)
@@ -99,7 +103,7 @@ def _add_backgrounds(tree: Tree, finding: Finding) -> None:
     unwanted = {parts_of(file)[1] for file in tree.excluded if file.endswith(".txt")}
     beside = [file for file in tree.images if tree.files[file][0] in splits]
     lone = [file for file in beside if file not in paired and tree.files[file][1] not in unwanted]
-    finding.pairs += [Pair(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
+    finding.pairs += [Sample(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
     if lone:
         finding.notes.guesses.append(
             f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} "

@@ -8,9 +8,9 @@ import torch
 
 from segcli.config import Config
 from segcli.data import Split
+from segcli.features.cache import FeatureCache
 from segcli.models.base import SegNet
 from segcli.models.dense import reflect
-from segcli.training.features.cache import FeatureCache
 from segcli.training.sampling.augment import Size, cut, pixel_of_class
 from segcli.training.sampling.batches import Batch, Batches
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from segcli import console, disk_cache
 from segcli.data import Split
+from segcli.features.cache import FeatureCache
 from segcli.models.base import SegNet
 from segcli.models.vit import WINDOW, VitEncoder
 from segcli.prediction import Network, Segmenter, evaluating
 from segcli.training.features.batches import FeatureBatches
-from segcli.training.features.cache import FeatureCache
 from segcli.training.features.spool import Spool, SpooledView
 from segcli.training.features.views import Views
 from segcli.training.learning import recalibration

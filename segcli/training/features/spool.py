@@ -8,8 +8,7 @@ from typing import IO
 import numpy as np
 from torch import Tensor
 
-from segcli.data import IGNORE, DataSpec, Split
-from segcli.data.split import MemoryBudget
+from segcli.data import IGNORE, DataSpec, MemoryBudget, Sample, Split
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class Spool:
         return SpooledView(name, self._write(image.numpy()), self._write(mask.numpy()), pixels)
 
     def split(self, views: list[SpooledView]) -> Split:
-        counts = np.stack([view.pixels for view in views])
-        sizes = [(view.mask.shape[0], view.mask.shape[1]) for view in views]
-        names = [view.name for view in views]
-        return Split(self.spec, views, names, sizes, counts[:, 1:], counts[:, 0], MemoryBudget(0))
+        samples = [
+            Sample.made(v.name, v, (v.mask.shape[0], v.mask.shape[1]), np.roll(v.pixels, -1)) for v in views
+        ]
+        return Split(self.spec, samples, MemoryBudget(0))
 
     def _write(self, array: np.ndarray) -> _Array:
         offset = self._file.tell()

@@ -14,9 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from segcli.config import AugmentConfig
-from segcli.data import IGNORE, Split
-from segcli.data.split import MemoryBudget
-from segcli.data.tiles import TiledMask
+from segcli.data import IGNORE, MemoryBudget, Split, TiledMask
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 from segcli.training.sampling.batches import class_chances

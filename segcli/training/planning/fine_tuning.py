@@ -3,8 +3,7 @@
 import torch
 
 from segcli.checkpoint import Checkpoint
-from segcli.data import DataSpec
-from segcli.data.background import background_of
+from segcli.data import DataSpec, background_of
 from segcli.errors import UserError
 from segcli.models.base import SegNet
 

@@ -10,8 +10,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
 from segcli.config import AugmentConfig
-from segcli.data import IGNORE, DataSpec
-from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
+from segcli.data import IGNORE, SEARCH_STEP, DataSpec, TiledImage, TiledMask
 from segcli.models.dense import reflect
 
 Size = tuple[int, int]

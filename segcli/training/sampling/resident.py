@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segcli import machine
-from segcli.data import IGNORE, Split
-from segcli.data.split import MemoryBudget
+from segcli.data import IGNORE, MemoryBudget, Split
 from segcli.errors import UserError
 from segcli.models.loss import align_target
 from segcli.training.planning.recipe import scaled_sizes

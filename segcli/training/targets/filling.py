@@ -14,13 +14,11 @@ from torchvision.transforms.v2 import functional as T
 
 from segcli import console
 from segcli.checkpoint import Checkpoint
-from segcli.data import IGNORE, Split
-from segcli.data.notes import counted
-from segcli.data.split import MemoryBudget
+from segcli.data import IGNORE, MemoryBudget, Split
 from segcli.errors import UserError
+from segcli.features.cache import serve_from_cache
 from segcli.prediction import evaluating
 from segcli.training.features import encoding
-from segcli.training.features.cache import serve_from_cache
 from segcli.training.learning.learner import wants_16_bits
 from segcli.training.preparation import Setup, with_split
 from segcli.training.processes.sharing import share_out
@@ -28,6 +26,7 @@ from segcli.training.recording.run_folder import TARGETS, TEACHER
 from segcli.training.targets import strokes
 from segcli.training.targets.store import Counts, Store, count_pixels
 from segcli.training.targets.teacher import Teacher, open_teacher
+from segcli.wording import counted
 
 TIME_SHARE = 0.35  # of what is left
 TRUE_SHARE = 0.5  # of a labelled image's pixels, which keep their own label under a teacher

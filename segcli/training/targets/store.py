@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segcli.data import IGNORE, DataSpec, Split
-from segcli.data.split import Example
+from segcli.data import IGNORE, DataSpec, Sample, Split
 from segcli.errors import UserError
 from segcli.files import atomic_write, write_failure
 
@@ -22,12 +21,12 @@ Counts = dict[str, list[int]]
 
 @dataclass(frozen=True)
 class Filled:
-    source: Example
+    source: Sample
     file: Path
 
     @property
     def files(self) -> tuple[str | Path, ...]:
-        return (*getattr(self.source, "files", ()), self.file)
+        return (*self.source.files, self.file)
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         image, own = self.source.arrays(spec)
@@ -63,11 +62,12 @@ class Store:
 
     def filled(self, split: Split, keys: list[str], counts: Counts) -> Split:
         """`split` with the masks that are here in place of its own."""
-        examples, pixels = list(split.examples), np.column_stack([split.ignored, split.class_pixels])
+        samples = list(split.samples)
         for index, key in enumerate(keys):
             if key in counts:
-                examples[index], pixels[index] = Filled(examples[index], self._file(key)), counts[key]
-        return replace(split, examples=examples, class_pixels=pixels[:, 1:], ignored=pixels[:, 0])
+                source = Filled(samples[index], self._file(key))
+                samples[index] = replace(samples[index], source=source, counts=np.roll(counts[key], -1))
+        return replace(split, samples=samples)
 
     def _file(self, key: str) -> Path:
         return self.folder / f"{key}.z"

@@ -11,17 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segcli.data import IGNORE
+from segcli.features.probe import MOST_SAMPLED, STEP, Probe, Sample, joined, sample, stepped, tiles_of
 from segcli.models.base import SegNet
-from segcli.training.features.probe import (
-    MOST_SAMPLED,
-    STEP,
-    Probe,
-    Sample,
-    joined,
-    sample,
-    stepped,
-    tiles_of,
-)
 
 ANYWHERE_SAMPLED = 10_000
 RATE, DROPOUT = 1e-3, 0.4  # Strokes touch few patches, which the usual probe would learn by heart.

@@ -9,9 +9,9 @@ from torch import Tensor
 from segcli import checkpoint
 from segcli.checkpoint import Checkpoint
 from segcli.data import DataSpec
-from segcli.data.notes import some
 from segcli.errors import UserError
 from segcli.prediction import Network, Segmenter
+from segcli.wording import some
 
 # Above 1, a teacher's first choice is drawn more often than its probability says.
 SHARPNESS = 2.0

@@ -6,18 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segcli.data import IGNORE, Dataset, DataSpec, Split, statistics
-from segcli.data.images import check_depth, decoding_for
-from segcli.data.lookalikes import lookalikes
-from segcli.data.masks import MaskFiles
-from segcli.data.notes import Notes, counted, some
-from segcli.data.pairing.words import is_mask_folder, split_of
-from segcli.data.scan import ImageFacts, scan
-from segcli.data.scenes import Block
-from segcli.data.sources import FilePair
-from segcli.data.split import MemoryBudget
+from segcli.data import (
+    IGNORE,
+    Dataset,
+    DataSpec,
+    ImageFacts,
+    MemoryBudget,
+    Notes,
+    Sample,
+    Split,
+    check_depth,
+    decoding_for,
+    is_mask_folder,
+    near_duplicates,
+    scan_samples,
+    split_of,
+    statistics,
+)
 from segcli.errors import UserError
 from segcli.prediction.inputs import images_in, read_input
+from segcli.wording import counted, some
 
 HELD_OUT = ("val", "test")
 
@@ -70,10 +78,11 @@ def open_pool(folder: Path, dataset: Dataset) -> Pool:
             f"--unlabelled {folder} holds no images to learn from"
             f"{''.join(f'; {note}' for note in notes)}. Give a folder of new images, such as .jpg or .png."
         )
-    sizes = [(images[name].height, images[name].width) for name in found]
-    counts = np.zeros((len(found), len(dataset.spec.classes)), np.int64)
-    examples = [UnlabelledImage(file) for file in found.values()]
-    split = Split(dataset.spec, examples, list(found), sizes, counts, counts[:, 0], MemoryBudget(0))
+    counts = np.zeros(len(dataset.spec.classes) + 1, np.int64)
+    samples = [
+        Sample(n, source=UnlabelledImage(file), image=images[n], counts=counts) for n, file in found.items()
+    ]
+    split = Split(dataset.spec, samples, MemoryBudget(0))
     return Pool(split, [images[name].digest for name in found], notes)
 
 
@@ -85,16 +94,16 @@ def _is_result(file: Path) -> bool:
 
 
 def _files_of(dataset: Dataset) -> set[Path]:
-    examples = (item.example for item in dataset.scanned.values())
-    pairs = (example.scene.pair if isinstance(example, Block) else example for example in examples)
-    return {Path(file).resolve() for pair in pairs if isinstance(pair, FilePair) for file in pair.files}
+    return {Path(file).resolve() for sample in dataset.everything.samples for file in sample.files}
 
 
 def _scanned(folder: Path, names: list[str], spec: DataSpec) -> dict[str, ImageFacts]:
-    pairs = [FilePair((str(folder / name),), MaskFiles(())) for name in names]
+    pairs = [Sample(name, images=(str(folder / name),)) for name in names]
     images, notes = {}, Notes()
     # A key of its own, or this scan would replace that of labelled data in the same folder.
-    for name, result in zip(names, scan(f"{folder}/unlabelled", pairs, decoding_for(spec)), strict=True):
+    for name, result in zip(
+        names, scan_samples(f"{folder}/unlabelled", pairs, decoding_for(spec)), strict=True
+    ):
         if isinstance(result, list):
             notes.problems += result
         else:
@@ -113,16 +122,16 @@ def _scanned(folder: Path, names: list[str], spec: DataSpec) -> dict[str, ImageF
 
 def _copies(images: dict[str, ImageFacts], dataset: Dataset) -> dict[str, list[str]]:
     splits = (dataset.splits[kind] for kind in HELD_OUT if kind in dataset.splits)
-    items = [dataset.scanned[name] for split in splits for name in split.names]
+    items = [sample for split in splits for sample in split.samples]
     held_out = [item.image for item in items]
-    held_out += [item.example.scene.image for item in items if isinstance(item.example, Block)]
+    held_out += [item.scene.whole.image for item in items if item.scene]
     names, digests = list(images), {image.digest for image in held_out}
     alike = {name for name in names if images[name].digest in digests}
-    for group in lookalikes([image.thumbnail for image in (*images.values(), *held_out)]):
+    for group in near_duplicates([image.thumbnail for image in (*images.values(), *held_out)]):
         if max(group) >= len(names):
             alike.update(names[index] for index in group if index < len(names))
     first = {image.digest: name for name, image in reversed(images.items())}
-    first |= {item.image.digest: "" for item in dataset.scanned.values()}
+    first |= {item.image.digest: "" for item in dataset.everything.samples}
     return {
         "like a validation or test image": sorted(alike),
         "a copy of another image": [name for name in names if first[images[name].digest] != name],

@@ -1,0 +1,172 @@
+"""What the masks of a whole set hold, and what kind of masks that makes them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segcli.config.data import DataConfig
+from segcli.data.classes.mask_facts import MaskFacts
+from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
+from segcli.data.spec import Label, brightness, label_color
+
+_SPECK = 4
+"""Fewer pixels than this in a file cannot fill an area."""
+
+
+@dataclass
+class Census:
+    files: Sequence[str]
+    masks: Sequence[MaskFacts]
+
+    def of_kind(self, drawn: bool) -> "Census":
+        """Only the shapes, or only the mask files."""
+        return self.where(lambda mask: mask.named == drawn)
+
+    def where(self, wanted: Callable[[MaskFacts], bool]) -> "Census":
+        kept = [index for index, mask in enumerate(self.masks) if wanted(mask)]
+        return Census([self.files[index] for index in kept], [self.masks[index] for index in kept])
+
+    @property
+    def model_classes(self) -> list[str]:
+        """Those of the models that predicted any of the files. A later round's model has the longer list."""
+        lists = sorted(
+            {tuple(mask.model_classes) for mask in self.masks}, key=lambda names: (-len(names), names)
+        )
+        return list(dict.fromkeys(name for names in lists for name in names))
+
+    @property
+    def has_uncovered(self) -> bool:
+        return any(UNCOVERED in mask.labels for mask in self.masks)
+
+    @property
+    def no_data(self) -> set[int]:
+        """The values that occur in masks which call them no data."""
+        return {m.no_data for m in self.masks if m.no_data is not None and m.no_data in m.labels}
+
+    def specks(self, palette: str) -> set[Label]:
+        """Rare labels that are only scattered pixels."""
+        totals, solids = self.totals(palette), self._solids(palette)
+        files = Counter(label for mask in self.masks for label in set(mask.read_by(palette)))
+        rare = STRAY_SHARE * totals.total()
+        return {
+            label
+            for label, count in totals.items()
+            if count < rare and count < _SPECK * files[label] * (1 if solids[label] else 4)
+        }
+
+    def totals(self, palette: str) -> Counter[Label]:
+        """Pixels per label. Images that serve as pure background have no say."""
+        totals: Counter[Label] = Counter()
+        for mask in self.masks:
+            for label, count in zip(mask.read_by(palette), mask.counts, strict=True):
+                totals[label] += count
+        totals.pop(UNCOVERED, None)
+        return totals
+
+    def file_with(self, label: Label, palette: str) -> str:
+        counts = [
+            dict(zip(mask.read_by(palette), mask.counts, strict=True)).get(label, 0) for mask in self.masks
+        ]
+        return self.files[int(np.argmax(counts))]
+
+    @property
+    def has_palettes(self) -> bool:
+        return any(mask.colors is not None for mask in self.masks)
+
+    def palette_colors(self) -> dict[Label, Label]:
+        return {
+            i: c for mask in self.masks if mask.colors for i, c in zip(mask.labels, mask.colors, strict=True)
+        }
+
+    def palette_modes(self, config: DataConfig) -> list[str]:
+        """The ways in which the palette files can be read, best first."""
+        if config.palette != "auto":
+            return [config.palette]
+        if not self.has_palettes:
+            return ["index"]
+        indexed = [mask for mask in self.masks if mask.colors is not None]
+        entries = {entry for mask in indexed for entry in zip(mask.labels, mask.colors or (), strict=True)}
+        indices, colors = ({entry[part] for entry in entries} for part in (0, 1))
+        one_palette = len({mask.palette_id for mask in indexed}) == 1
+        agree = len(indices) == len(entries) and (one_palette or len(colors) == len(entries))
+        others = {label for mask in self.masks if mask.colors is None for label in mask.labels} - {UNCOVERED}
+        if not agree or any(isinstance(label, str) for label in others):
+            return ["color"]
+        # Grey files among them hold either the same indices or the same greys.
+        greys = all(isinstance(color, int) for color in colors) and len(colors) == len(entries)
+        if (greys and others) or len(others & colors) > len(others & indices):
+            return ["color", "index"]
+        return ["index", "color"]
+
+    def _solids(self, palette: str) -> Counter[Label]:
+        solids: Counter[Label] = Counter()
+        for mask in self.masks:
+            for label, count in zip(mask.read_by(palette), mask.solid, strict=True):
+                solids[label] += count
+        return solids
+
+    def blended_colors(self, palette: str) -> set[Label]:
+        """The many rare colours that smoothing leaves between the real ones."""
+        totals, solids = self.totals(palette), self._solids(palette)
+        rare = sum(totals.values()) / 100
+        blends = {label for label, count in totals.items() if count < rare and 4 * solids[label] < count}
+        return blends if len(blends) > 8 and sum(totals[label] for label in blends) < 20 * rare else set()
+
+    def soft_cut(self, palette: str) -> int | None:
+        """The middle level, if these are two-class masks blurred by JPEG or anti-aliasing."""
+        totals = self.totals(palette)
+        lossy = any(mask.lossy for mask in self.masks)
+        labels = list(totals)
+        if len(labels) > 2 and 0 in labels and all(_is_white(label) for label in labels if label != 0):
+            return 128
+        levels = np.array([brightness(label) for label in labels])
+        if len(labels) < (2 if lossy else 4) or levels.min() < 0:
+            return None
+        if not (64 <= levels.max() <= 255 or levels.max() == 65535):
+            return None
+        counts, solids = (
+            np.array([of[label] for label in labels], float) for of in (totals, self._solids(palette))
+        )
+        # JPEG overshoots a foreground that is darker than white, so the commonest bright level is its own.
+        peak = int(levels[np.argmax(solids * (levels >= 0.6 * levels.max()))])
+        top = peak if lossy and 0.6 * levels.max() <= peak <= 0.9 * levels.max() else int(levels.max())
+        if not _one_hue(labels, counts * (levels > top / 2), lossy):
+            return None
+        return (top + 1) // 2 if _is_soft(levels / top, counts, solids, lossy) else None
+
+
+def _is_white(label: Label) -> bool:
+    """Converters leave 254 beside 255."""
+    return min(label_color(label) or (0,)) >= 248
+
+
+def _is_soft(levels: np.ndarray, counts: np.ndarray, solids: np.ndarray, lossy: bool) -> bool:
+    """Levels run from 0 to 1. A real third class fills areas; a blur only lines the edges."""
+    middle, between = (levels > 1 / 8) & (levels < 7 / 8), (levels > 0) & (levels < 1)
+    if counts[middle].sum() > counts.sum() / 2:
+        return False
+    plateaus = solids[middle].sum() / max(counts[levels > 1 / 8].sum(), 1)
+    if lossy:
+        return bool(plateaus <= 0.2)
+    if not (levels[between] >= 0.5).any():
+        return False
+    ends = 1 - counts[between].sum() / counts.sum()
+    thin = solids[between].sum() < 0.5 * counts[between].sum() and (ends > 0.6 or len(levels) > 32)
+    once_jpeg = (between & (levels >= 7 / 8)).sum() >= 4 and len(levels) > 8 and plateaus <= 0.02
+    feathered = between.sum() > 128 and ends > 0.8 and counts[levels == 1].sum() > 5 * counts[between].max()
+    return bool(thin or once_jpeg or feathered)
+
+
+def _one_hue(labels: list[Label], weights: np.ndarray, lossy: bool) -> bool:
+    if not weights.any():
+        return False
+    colors = np.array([label_color(label) or (255, 255, 255) for label in labels], float)
+    hues = colors / colors.max(1, keepdims=True).clip(1)
+    # The scan turns a JPEG's rare colours into greys, which then say nothing about the hue.
+    greys = np.array([isinstance(label, int) for label in labels])
+    if lossy and weights[~greys].sum() > weights[greys].sum() / 4:
+        weights = weights * (~greys | (weights > weights.sum() / 10))
+    off = np.abs(hues - hues[weights.argmax()]).max(1) > (0.5 if lossy else 0.1)
+    return bool(weights[off].sum() <= (0.05 if lossy else 0.001) * weights.sum())

@@ -1,0 +1,300 @@
+"""Label sources, and the step from their raw labels to class indices."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from segcli.data.io.decoding import Decoding, Picture, decode
+from segcli.data.io.seals import Seal, pixels_digest
+from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules, color_label
+from segcli.errors import UserError
+
+UNCOVERED = ""
+"""The label of pixels that no shape covers."""
+STRAY_SHARE = 0.001
+"""Labels that the class table lacks are ignored below this share of the pixels."""
+
+
+@dataclass
+class RawMask:
+    codes: np.ndarray
+    """H×W integers: values, packed colours, or indices into `palette` or `names`."""
+    packed: bool = False
+    palette: np.ndarray | None = None
+    names: list[str] | None = None
+    lossy: bool = False
+    one_bit: bool = False
+    remarks: dict[str, int] = field(default_factory=dict)
+    """Warnings, worded so that the files they apply to can follow, with the objects that each concerns."""
+    objects: int = 0
+    """The number of shapes that were drawn."""
+    strokes: Counter[str] = field(default_factory=Counter)
+    """Of those, the lines and points, by class."""
+    bands: int = 0
+    """If the file has a band for each class, their number. That code stands for no band."""
+    no_data: int | None = None
+    """The value that the file itself calls no data."""
+    valid: np.ndarray | None = None
+    """H×W, false where the image or the mask holds no data. Such pixels are ignored."""
+    layered: bool = False
+    """Whether these are strokes on a transparent layer, where black is a colour like any other."""
+    seal: Seal | None = None
+    numbers: np.ndarray | None = None
+    """H×W, a number for each object and 0 for none, where the files hold objects."""
+
+    def label(self, code: int, palette: str = "index") -> Label:
+        if self.names is not None:
+            return self.names[code]
+        if self.bands and code == self.bands:
+            return UNCOVERED
+        if self.packed:
+            return color_label((code >> 16, code >> 8 & 255, code & 255))
+        if self.palette is not None and palette == "color":
+            return color_label(self.palette[code].tolist())
+        return code
+
+    def keep(self, valid: np.ndarray) -> None:
+        """Ignores the other pixels."""
+        self.valid = valid if self.valid is None else valid & self.valid
+
+    def drawn(self) -> np.ndarray:
+        """H×W, true where partial labels say anything."""
+        if self.names is not None:
+            return np.array([name != UNCOVERED for name in self.names])[self.codes]
+        if self.bands:
+            return self.codes != self.bands
+        if self.layered or self.seal:
+            return np.ones(self.codes.shape, bool)
+        blank = 0
+        if self.palette is not None and self.palette[0].any():
+            # A program that made the palette itself may have put black anywhere in it.
+            commonest = np.bincount(self.codes.ravel()).argmax()
+            blank = 0 if self.palette[commonest].any() else int(commonest)
+        return self.codes != blank
+
+
+class LabelSource(Protocol):
+    """The labels of one image. A format supplies one of these for each image that it finds."""
+
+    @property
+    def files(self) -> tuple[str, ...]: ...
+
+    @property
+    def signature(self) -> str:
+        """Whatever `read` depends on besides the files. Part of the scan cache's key."""
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask: ...
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    """A mask file, several that each hold one object, or none for pure background."""
+
+    files: tuple[str, ...]
+    signature: str = "mask"
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
+        if not self.files:
+            return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
+        if how.partial and len(self.files) == 1:
+            return _as_strokes(decode(self.files[0], how), self.files[0], how)
+        whole = load_mask(self.files[0], how)
+        if len(self.files) > 1:
+            whole.numbers = (whole.codes > (127 if whole.lossy else 0)).astype(np.int32)
+        for number, path in enumerate(self.files[1:], 2):
+            part = load_mask(path, how)
+            if part.codes.shape != whole.codes.shape:
+                raise UserError(f"{path} and {self.files[0]} label one image, but differ in size.")
+            if part.packed != whole.packed or not np.array_equal(part.palette, whole.palette):  # type: ignore[arg-type]
+                whole, part = _as_colors(whole), _as_colors(part)
+            assert whole.numbers is not None
+            whole.numbers[part.codes > (127 if part.lossy else 0)] = number
+            whole.codes = np.maximum(whole.codes, part.codes)
+            whole.lossy |= part.lossy
+        return whole
+
+
+@dataclass(frozen=True)
+class NamedMask:
+    """A mask file, and a list of names for its values that holds for it alone."""
+
+    files: tuple[str, str]
+    names: tuple[str, ...]
+    signature: str = "named"
+
+    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
+        codes = load_mask(self.files[0], how).codes
+        if codes.min() < 0 or codes.max() >= len(self.names):
+            raise UserError(f"{self.files[0]}: holds values that {self.files[1]} lacks. Export it again.")
+        return RawMask(codes, names=list(self.names))
+
+
+def _pack(colors: np.ndarray) -> np.ndarray:
+    return colors[..., 0].astype(np.int32) << 16 | colors[..., 1].astype(np.int32) << 8 | colors[..., 2]
+
+
+def _as_colors(mask: RawMask) -> RawMask:
+    if mask.packed:
+        return mask
+    grey = mask.palette is None
+    codes = mask.codes.astype(np.int32) * 0x010101 if grey else _pack(mask.palette)[mask.codes]  # type: ignore[arg-type]
+    return RawMask(codes, packed=True, lossy=mask.lossy, numbers=mask.numbers)
+
+
+def load_mask(path: str | os.PathLike[str], how: Decoding) -> RawMask:
+    return _as_mask(decode(path, how), path, how)
+
+
+def _as_strokes(picture: Picture, path: object, how: Decoding) -> RawMask:
+    if picture.seal is not None or picture.transparent is None or not picture.transparent.any():
+        return _as_mask(picture, path, how)
+    colors = picture.pixels[..., :-1] if picture.alpha else picture.pixels
+    mask = _as_mask(replace(picture, pixels=colors, alpha=False), path, how)
+    mask.layered = True
+    mask.keep(~picture.transparent)
+    return mask
+
+
+def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
+    mask = _from_picture(picture, path, how)
+    mask.valid = picture.valid
+    if picture.no_data is not None and picture.no_data >= 0 and picture.no_data.is_integer():
+        mask.no_data = int(picture.no_data)
+    if picture.seal is not None and how.revision > 2:
+        mask.seal, own_values = seal_of(picture, path)
+        if (
+            mask.seal.classes
+            and (how.partial or not own_values)
+            and (mask.palette is not None or mask.codes.itemsize == 2)
+        ):
+            others = range(len(mask.seal.classes), int(mask.codes.max()) + 1)
+            mask = RawMask(
+                mask.codes, names=[*mask.seal.classes, *map(str, others)], valid=mask.valid, seal=mask.seal
+            )
+    return mask
+
+
+def seal_of(picture: Picture, path: object) -> tuple[Seal, bool]:
+    """A predicted mask's seal, and whether its indices are the values of the masks that the model saw."""
+    if not picture.seal:
+        return Seal((), untouched=True), True
+    try:
+        stored = json.loads(picture.seal)
+        return Seal.read(stored, pixels_digest(picture.pixels)), bool(stored["own_values"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{path}: the note that segcli left in it is damaged. Save it without metadata."
+        ) from None
+
+
+def _from_bands(pixels: np.ndarray) -> RawMask:
+    """One-hot bands. Where they overlap, the smaller wins, as among shapes."""
+    bands = pixels.shape[2]
+    codes, areas = np.full(pixels.shape[:2], bands, np.int16), np.count_nonzero(pixels, (0, 1))
+    for band in np.argsort(-areas, kind="stable"):
+        codes[pixels[..., band] != 0] = band
+    overlap = areas.sum() > np.count_nonzero(codes < bands)
+    remarks = {"The mask's bands overlap, and the smaller class wins": 0} if overlap else {}
+    return RawMask(codes, bands=bands, remarks=remarks)
+
+
+def _from_picture(picture: Picture, path: object, how: Decoding) -> RawMask:
+    pixels = picture.pixels
+    if pixels.ndim == 3:
+        if pixels.shape[2] in (2, 4) and (picture.alpha or (pixels[..., -1] == 255).all()):
+            pixels = _without_alpha(pixels)
+        could_be_bands = pixels.shape[2] > 1 and (pixels.shape[2] != 3 or pixels.dtype != np.uint8)
+        if could_be_bands and how.revision > 1 and not pixels.any():
+            return RawMask(np.zeros(pixels.shape[:2], np.uint8), names=[UNCOVERED])
+        if all(np.array_equal(pixels[..., 0], pixels[..., band]) for band in range(1, pixels.shape[2])):
+            pixels = pixels[..., 0]
+        elif pixels.shape[2] == 3 and pixels.dtype == np.uint8:
+            return RawMask(_pack(pixels), packed=True, lossy=picture.lossy)
+        elif ((pixels == 0) | (pixels == pixels.max())).all():
+            return _from_bands(pixels)
+        else:
+            raise UserError(
+                f"{path}: a mask with {pixels.shape[2]} different bands of {pixels.dtype}. "
+                "Save it as one band of class values, as 8-bit RGB, or with a band of 0 and 1 for each class."
+            )
+    if pixels.dtype == bool:
+        return RawMask(pixels * np.uint8(255), one_bit=True)
+    if pixels.dtype.kind == "f":
+        return _from_floats(pixels, path)
+    return RawMask(pixels, palette=picture.palette, lossy=picture.lossy)
+
+
+def _without_alpha(pixels: np.ndarray) -> np.ndarray:
+    colors, alpha = pixels[..., :-1], pixels[..., -1:]
+    if alpha.min() > 0:
+        return colors
+    if colors.min() == colors.max() and colors.min() in (0, 255):
+        return alpha  # Black or white throughout: it was drawn in the transparency alone.
+    return np.where(alpha == 0, 0, colors).astype(pixels.dtype) if alpha.any() else colors
+
+
+def _from_floats(pixels: np.ndarray, path: object) -> RawMask:
+    pixels = np.where(np.isfinite(pixels) & (pixels >= 0), pixels, IGNORE)
+    whole = pixels.round()
+    if np.array_equal(whole, pixels) and pixels.max() < 2**31:
+        return RawMask(whole.astype(np.int32))
+    if pixels.max() <= 1:
+        return RawMask(whole.astype(np.int32), remarks={"Fractions from 0 to 1 are cut at 0.5": 0})
+    raise UserError(f"{path}: the mask holds fractions, not class values. Is it a mask? See data.masks.")
+
+
+def runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct codes, and for each run of equal pixels its place among them and its length.
+
+    Masks are mostly long runs, so this is far quicker than sorting their pixels.
+    """
+    flat = codes.ravel()
+    starts = np.concatenate(([0], np.flatnonzero(flat[1:] != flat[:-1]) + 1))
+    values = flat[starts]
+    distinct = np.unique(values)
+    return distinct, np.searchsorted(distinct, values), np.diff(starts, append=flat.size)
+
+
+def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> np.ndarray:
+    """Unknown labels are ignored. With `strict_for`, a file, more than a few are an error."""
+    distinct, places, lengths = runs(mask.codes)
+    labels = [mask.label(code, rules.palette) for code in distinct.tolist()]
+    classes = [rules.class_of(label) for label in labels]
+    if strict_for is not None and None in classes:
+        kept = None if mask.valid is None else mask.valid.ravel()
+        strays = np.bincount(np.repeat(places, lengths), kept) * [index is None for index in classes]
+        if strays.sum() >= STRAY_SHARE * mask.codes.size:
+            raise UserError(
+                f"{strict_for}: holds the label {labels[strays.argmax()]}, which the model's class table "
+                "lacks. Save the mask with the labels that the model was trained on."
+            )
+    lookup = np.array([IGNORE if index is None else index for index in classes], np.int16)
+    indices = np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
+    if mask.valid is not None:
+        indices[~mask.valid] = IGNORE
+    return indices
+
+
+def object_numbers(mask: RawMask, rules: LabelRules) -> np.ndarray | None:
+    from skimage.measure import label
+
+    # Values are object numbers where `data.remap` sends all the rest, or ranges, to one class.
+    merged = len({rules.rest, *(index for *_, index in rules.ranges)} - {None}) == 1
+    if mask.numbers is None and merged and rules.threshold is None and not mask.lossy:
+        return label(mask.codes)
+    return mask.numbers
+
+
+def read_mask(path: str | os.PathLike[str], spec: DataSpec) -> np.ndarray:
+    """A mask file as int16 class indices, by the rules that the training masks were read by."""
+    how = Decoding(spec.exif, spec.max_pixels, revision=spec.revision, partial=spec.partial)
+    picture = decode(path, how)
+    # The rules know values, not the names that a seal gives them.
+    mask = (_as_strokes if spec.partial else _as_mask)(replace(picture, seal=None), path, how)
+    if spec.partial:
+        mask.keep(mask.drawn())
+    return to_classes(mask, spec.labels, strict_for=path)

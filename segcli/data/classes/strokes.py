@@ -1,0 +1,100 @@
+"""The classes of partial labels, in which 0 stands for what nobody drew."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from segcli.data.classes.mask_census import Census
+from segcli.data.classes.masks import UNCOVERED
+from segcli.data.classes.remap_settings import IGNORED, RemapSettings
+from segcli.data.classes.table_fitting import void_labels
+from segcli.data.classes.tables import ClassTable, is_background, is_ignored
+from segcli.data.notes import Notes
+from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules
+from segcli.wording import counted, some
+
+_BLACK = (0, 0, 0)
+
+
+def _values(labels: Collection[Label]) -> set[int]:
+    void = void_labels(set(labels), indexed=False)
+    return {label for label in labels if isinstance(label, int) and label not in void}
+
+
+def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, notes: Notes) -> ClassTable:
+    """The table without its class for 0. A bare list of names then counts from 1."""
+    labels, rows = census.totals("index"), table.rows
+    if 0 in labels:  # Black strokes on a transparent layer.
+        return table
+    values = _values(labels)
+    by_color = table.has_colors and (census.has_palettes or not values.issuperset(labels.keys() - {255}))
+    if by_color:
+        rows = tuple(row for row in rows if row.color != _BLACK)
+    elif not table.has_values and values and max(values) <= len(rows):
+        could_be_zero = max(values) < len(rows)
+        first = 0 if could_be_zero and (is_ignored(rows[0].name) or is_background(rows[0].name)) else 1
+        if first == 0 and is_background(rows[0].name):
+            notes.warnings.append(
+                f"{table.source} starts with {rows[0].name}, which is taken for 0, so no stroke marks it. "
+                "If it is drawn as 1, write each class's value before its name, as in `1,background`."
+            )
+        notes.guesses.append(f"The names in {table.source} count from {first} (data.partial).")
+        rows = tuple(replace(row, value=value) for value, row in enumerate(rows, first))
+        for row in rows:
+            if row.value and remap.translate(row.value) == IGNORED and not is_ignored(row.name):
+                notes.warnings.append(
+                    f"Strokes count from 1, so data.ignore drops {row.name}, which is {row.value}. "
+                    "data.ignore=auto keeps it."
+                )
+    return replace(table, rows=tuple(row for row in rows if row.value != 0) or table.rows)
+
+
+def renumbered(
+    census: Census, spec: DataSpec, partial: bool, remap: RemapSettings, notes: Notes
+) -> LabelRules:
+    """The rules for full masks where the model saw strokes, or the reverse."""
+    rules, count = spec.labels, len(spec.classes)
+    labels = census.totals("index")
+    values, first = {value for value in _values(labels) if remap.translate(value) is None}, int(partial)
+    are_no_indices = not values or (max(values) >= count + first and 0 not in values)
+    others: dict[Label, int] = {
+        label: index for label, index in rules.table.items() if not isinstance(label, int)
+    }
+    others.pop(UNCOVERED, None)
+    if not partial and count == 2 and values == {0, 255}:
+        numbers: dict[Label, int] = {0: 0, 255: 1}
+    elif are_no_indices or any(isinstance(label, str) for label in labels):
+        # They are the model's own values or colours.
+        return replace(
+            rules, table={label: index for label, index in rules.table.items() if label != UNCOVERED}
+        )
+    elif partial and all(rules.class_of(value) not in (None, IGNORE) for value in values):
+        notes.warnings.append(
+            f"No stroke has the value {count}, so the strokes are taken to have the values of the model's "
+            "own masks. If they count its classes from 1, put a class table beside them."
+        )
+        return rules
+    else:
+        numbers = {index + first: index for index in range(count)}
+    listed = some((f"{value} is {spec.titles[index]}" for value, index in numbers.items()), 3)
+    notes.guesses.append(f"The masks number the classes in the model's order: {listed} (data.remap).")
+    return replace(rules, table={**others, **numbers}, ranges=(), threshold=None, palette="index")
+
+
+def warn_of_full_masks(census: Census, classes: int, notes: Notes) -> None:
+    """Read as strokes, a full mask loses its class 0, and may give each other class its neighbour's name."""
+    files = census.of_kind(drawn=False)
+    full = [
+        file
+        for file, mask in zip(files.files, files.masks, strict=True)
+        if sum(mask.counts) > mask.without_data
+    ]
+    values = _values(files.totals("index"))
+    cure = "0 is read as what nobody drew. If it is a class, set data.partial=false."
+    if full:
+        notes.warnings.append(
+            f"These look like full masks, not strokes: {counted(len(full), 'file')} ({some(full, 3)}). {cure}"
+        )
+    elif values and values == set(range(1, classes)):
+        notes.warnings.append(
+            f"The masks hold 0 to {classes - 1}, as full masks of {classes} classes do. {cure}"
+        )

@@ -1,0 +1,1 @@
+"""Turns files into pixels, text and places on the map."""

@@ -1,0 +1,323 @@
+"""Decodes picture files to arrays, at full depth and with every band."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from segcli.config.data import MAX_PIXELS
+from segcli.data.io import seals
+from segcli.data.limits import MAX_BANDS
+from segcli.data.spec import REVISION
+from segcli.errors import UserError
+
+LOSSY_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
+IMAGE_SUFFIXES = LOSSY_SUFFIXES | {
+    *(".png", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".tga"),
+}
+# Not every format that Pillow knows: EPS, for one, would run Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "TIFF", "AVIF", "TGA")
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_NUMPY_MAGIC = b"\x93NUMPY"
+_ORIENTATION_TAG = 274
+NODATA_TAG = 42113
+SOFTWARE = "segcli"  # signs the pictures that prediction writes
+_ALPHA_SAMPLES = ((1,), (2,))
+_KEPT_MODES = frozenset({"1", "L", "LA", "P", "RGB", "RGBA", "I", "F"})
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The settings that change what a file decodes to."""
+
+    exif: bool = True
+    max_pixels: int = MAX_PIXELS
+    pages: int | None = None
+    """A TIFF of exactly this many pages is one image with that many bands."""
+    page: int | None = None
+    """The page to take from a stack."""
+    line_width: int | None = None
+    revision: int = REVISION
+    partial: bool = False
+
+
+@dataclass
+class Picture:
+    pixels: np.ndarray
+    """H×W or H×W×C, in the stored type. Palette files hold their indices."""
+    palette: np.ndarray | None = None
+    alpha: bool = False
+    """Whether the last band is certainly transparency. In a TIFF it may well be infrared."""
+    lossy: bool = False
+    orientation: int = 1
+    """The EXIF orientation that was applied."""
+    no_data: float | None = None
+    """The value that a GeoTIFF states for missing pixels."""
+    valid: np.ndarray | None = None
+    """H×W, false where a GeoTIFF's own mask says that there is no data."""
+    transparent: np.ndarray | None = None
+    """H×W, true where the picture is wholly transparent."""
+    seal: str | None = None
+    """The seal, as JSON, if segcli wrote the picture. Earlier releases left it empty."""
+
+
+class StackError(UserError):
+    """The file holds several frames."""
+
+
+def _allow_in_pillow(pixels: int) -> None:
+    """Pillow's limit is lower than ours, and also guards pictures that it did not decode."""
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, pixels)
+
+
+_allow_in_pillow(MAX_PIXELS)
+
+
+def decode(path: str | os.PathLike[str], how: Decoding, content: bytes | None = None) -> Picture:
+    """Reads the file, or `content` in its place. Any fault is a UserError that names the file."""
+    _allow_in_pillow(how.max_pixels)
+    with naming_faults(path), Path(path).open("rb") if content is None else io.BytesIO(content) as file:
+        head = file.read(26)
+        file.seek(0)
+        if not head:
+            raise UserError("the file is empty. Replace or remove it.")
+        if head[:4] in TIFF_MAGIC:
+            return _decode_tiff(file, how)
+        if head.startswith(_NUMPY_MAGIC) and content is None:
+            return _decode_array(path, how)
+        return _decode_with_pillow(file, how, head)
+
+
+@contextmanager
+def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except UnidentifiedImageError:
+        raise UserError(f"{path}: not an image in a known format. Replace or remove it.") from None
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror}).") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Each codec has its own exceptions for damaged input.
+        raise UserError(f"{path}: damaged or truncated ({error}). Replace or remove it.") from None
+
+
+def from_pillow(image: Image.Image, exif: bool) -> Picture:
+    image.load()
+    transparent = None
+    if image.has_transparency_data:
+        transparent = np.asarray(image.convert("RGBA").getchannel("A")) == 0
+    orientation = _orientation(image) if exif else 1
+    lossy = image.format in ("JPEG", "MPO", "AVIF")
+    if image.mode not in _KEPT_MODES and not image.mode.startswith("I;16"):
+        image = image.convert("RGB")
+    palette = None
+    if image.mode == "P":
+        palette = np.zeros((256, 3), np.uint8)
+        entries = np.array(image.getpalette("RGB") or [], np.uint8).reshape(-1, 3)[:256]
+        palette[: len(entries)] = entries
+    pixels = np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
+    alpha = image.mode in ("LA", "RGBA")
+    picture = Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation)
+    picture.transparent = None if transparent is None else _upright(transparent, orientation)
+    picture.seal = image.info.get(seals.KEY, "" if image.info.get("Software") == SOFTWARE else None)
+    if image.info.get("Software") == SOFTWARE and picture.transparent is not None:
+        picture.valid = ~picture.transparent  # In a predicted mask, it stands for no data.
+    return picture
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(_ORIENTATION_TAG, 1)
+    except (SyntaxError, ValueError, OSError):  # Viewers show such a photo as it is stored.
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels
+
+
+def check_size(height: int, width: int, how: Decoding) -> None:
+    if height * width > how.max_pixels:
+        raise UserError(
+            f"{width}×{height} is past the limit of {how.max_pixels:,} pixels. "
+            "Cut it into tiles, or raise data.max_pixels."
+        )
+
+
+def _stack_error(pages: int, cure: str = "") -> StackError:
+    return StackError(
+        f"a stack of {pages} pages, not one image. Save each page as a file. "
+        f"In training, you may instead give it a mask with as many pages{cure}."
+    )
+
+
+def _decode_array(path: str | os.PathLike[str], how: Decoding) -> Picture:
+    pixels = np.load(path, mmap_mode="r", allow_pickle=False)
+    if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "biuf" or not pixels.size:
+        raise UserError(f"holds {pixels.dtype} of shape {pixels.shape}. Save an H×W array of class values.")
+    if pixels.ndim == 3 and pixels.shape[0] < min(pixels.shape[1:]):
+        pixels = np.moveaxis(pixels, 0, -1)
+    check_size(pixels.shape[0], pixels.shape[1], how)
+    return Picture(np.array(pixels))
+
+
+def count_pages(path: str) -> int:
+    """The pages of a TIFF stack. Any other file has one, also a damaged file, which the scan reports."""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            return 1 if "C" in tiff.series[0].axes else len(full_pages(tiff))
+    except Exception:
+        return 1
+
+
+def full_pages(tiff: Any) -> list[int]:
+    """The places of a TIFF's pages that are neither thumbnails nor masks."""
+    frames = (page.keyframe for page in tiff.pages)
+    return [place for place, frame in enumerate(frames) if not (frame.is_reduced or frame.is_mask)]
+
+
+def open_with_pillow(file: Any, how: Decoding) -> Image.Image:
+    # The size is checked below, with a message that names the cure.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    Image.init()
+    try:
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UserError(
+            f"past the limit of {how.max_pixels:,} pixels. Cut it into tiles, or raise data.max_pixels."
+        ) from None
+    check_size(image.height, image.width, how)
+    return image
+
+
+def _decode_with_pillow(file: Any, how: Decoding, head: bytes) -> Picture:
+    image = open_with_pillow(file, how)
+    # A phone's MPO is a JPEG followed by its previews.
+    if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
+        raise _stack_error(getattr(image, "n_frames", 1))
+    picture = from_pillow(image, how.exif)
+    if image.format == "WEBP":
+        picture.lossy = head[12:16] == b"VP8 "
+    if image.format == "PNG" and head[24] == 16 and head[25] != 0:
+        import imagecodecs  # Pillow keeps only the high byte of 16-bit colour.
+
+        file.seek(0)
+        orientation = _orientation(image) if how.exif else 1
+        picture.pixels = _upright(imagecodecs.png_decode(file.read()), orientation)
+    return picture
+
+
+def _decode_tiff(file: Any, how: Decoding) -> Picture:
+    import tifffile
+
+    with tifffile.TiffFile(file) as tiff:
+        if not tiff.pages:
+            raise ValueError("no image in the file")
+        series: Any = tiff.series[0] if how.page is None else tiff.pages[how.page].aspage()
+        page, valid = series.keyframe, None
+        if how.page is None:
+            alike = [other for other in tiff.series if other.shape == series.shape]
+            if (stacked := sum(not other.keyframe.is_mask for other in alike)) > 1:
+                raise _stack_error(stacked)
+        shape, band_axis = _tiff_axes(series, how)
+        height, width = (size for axis, size in enumerate(shape) if axis != band_axis)
+        check_size(height, width, how)
+        ends = (sum(part) for part in zip(page.dataoffsets, page.databytecounts, strict=False))
+        if max(ends, default=0) > tiff.filehandle.size:
+            raise ValueError("the pixel data is cut short")
+        pixels = series.asarray(maxworkers=1).reshape(shape)
+        if band_axis is not None:
+            pixels = np.moveaxis(pixels, band_axis, -1)
+        picture = _tiff_colors(pixels, page)
+        for other in tiff.series[1:] if how.page is None and how.revision > 1 else ():
+            if other.keyframe.is_mask and other.shape == (height, width):
+                valid = other.asarray(maxworkers=1) > 0
+        stated = page.tags.valueof(NODATA_TAG)
+        picture.seal = page.description if page.software == SOFTWARE else None
+        orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1)) if how.exif else 1
+    picture.pixels = _upright(picture.pixels, orientation)
+    picture.orientation = orientation
+    if picture.pixels.ndim == 3 and tuple(page.extrasamples) in _ALPHA_SAMPLES:
+        alpha = picture.pixels[:, :, -1]
+        # Writers also call infrared alpha, but only transparency is mostly all or nothing.
+        if np.mean((alpha == 0) | (alpha == alpha.max())) > 0.9:
+            picture.transparent = alpha == 0
+    picture.valid = None if valid is None else _upright(valid, orientation)
+    if how.revision > 1 and stated:
+        picture.no_data = float(stated)
+    return picture
+
+
+def _tiff_axes(series: Any, how: Decoding) -> tuple[tuple[int, ...], int | None]:
+    """The shape without idle axes, and which of them holds the bands."""
+    kept = [
+        (axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if size > 1 or axis in "YX"
+    ]
+    axes, shape = "".join(axis for axis, _ in kept), tuple(size for _, size in kept)
+    if len(shape) == 2:
+        return shape, None
+    pages = int(np.prod([size for axis, size in kept if axis not in "YXS"]))
+    if len(shape) != 3:
+        raise _stack_error(pages)
+    if "S" in axes or "C" in axes:
+        band_axis = axes.index("S" if "S" in axes else "C")
+    elif shape[0] == how.pages:
+        band_axis = 0
+    elif getattr(series, "kind", "") == "shaped" and shape[2] <= 16 and shape[2] < min(shape[:2]):
+        band_axis = 2  # An H×W×C array that was saved without naming its axes.
+    else:
+        raise _stack_error(pages, f", or set data.channels={pages} if the pages are bands")
+    if shape[band_axis] > MAX_BANDS:
+        raise UserError(f"{shape[band_axis]} bands are past the limit of {MAX_BANDS}.")
+    return shape, band_axis
+
+
+def _without_no_data(pixels: np.ndarray, stated: float) -> np.ndarray:
+    """Turns a GeoTIFF's no-data value into NaN. The lowest float32 means that even where none is stated."""
+    if pixels.dtype.kind == "i":  # 0 and above are as often real values, or classes.
+        missing = (pixels == stated) & (stated < 0)
+    else:
+        with np.errstate(over="ignore"):
+            missing = (pixels == pixels.dtype.type(stated)) | (pixels < pixels.dtype.type(-3e38))
+    return np.where(missing, np.float32("nan"), pixels) if missing.any() else pixels
+
+
+def _tiff_colors(pixels: np.ndarray, page: Any) -> Picture:
+    photometric = getattr(page.photometric, "name", "")
+    if pixels.dtype.kind == "c":
+        raise UserError("holds complex numbers. Save their magnitude, or each part as a band.")
+    if photometric == "PALETTE" and page.colormap is not None and pixels.dtype.itemsize == 1:
+        entries = page.colormap.T[:256]
+        palette = np.zeros((256, 3), np.uint8)
+        palette[: len(entries)] = entries >> 8 if entries.max() > 255 else entries
+        return Picture(pixels.astype(np.uint8), palette)
+    if photometric == "SEPARATED" and pixels.dtype == np.uint8 and pixels.shape[2:] == (4,):
+        size = (pixels.shape[1], pixels.shape[0])
+        pixels = np.asarray(Image.frombytes("CMYK", size, pixels.tobytes()).convert("RGB"))
+    # tifffile marks every array of booleans as white-is-zero, so only other writers mean it.
+    elif photometric == "MINISWHITE" and pixels.dtype.kind in "bu" and not page.is_shaped:
+        pixels = ~pixels
+    elif pixels.dtype.kind in "fi":
+        pixels = _without_no_data(pixels, float(page.tags.valueof(NODATA_TAG) or "nan"))
+    return Picture(pixels, lossy=getattr(page.compression, "name", "") in ("JPEG", "OJPEG"))

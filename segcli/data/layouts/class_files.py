@@ -1,0 +1,203 @@
+"""Masks that each hold one class, which their folder or their file name tells."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from segcli.data.classes.masks import RawMask, load_mask
+from segcli.data.formats import painting
+from segcli.data.io.decoding import Decoding
+from segcli.data.layouts.keys import UNRELATED, Entry, Match, distance
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import (
+    MARKER_WORDS,
+    SPLIT_WORDS,
+    VISUALISATION_WORDS,
+    folded,
+    rank,
+    role_of,
+    words_of,
+)
+from segcli.data.notes import Notes
+from segcli.data.spec import brightness
+from segcli.errors import UserError
+from segcli.wording import some
+
+_SEPARATORS = re.compile(r"[\s_.()-]+")
+_NO_NAMES = MARKER_WORDS | SPLIT_WORDS.keys() | VISUALISATION_WORDS | {"png", "tif", "tiff", "jpg", "jpeg"}
+_MOST_CLASSES = 100
+_SAMPLES = 3
+
+
+def class_masks(named_paths: Iterable[tuple[str, str]]) -> painting.Shapes:
+    """The labels of one image, from each class's name and mask file."""
+    record = tuple(named_paths)
+    return painting.Shapes(
+        tuple(path for _, path in record), _draw, record, settings=ascii([n for n, _ in record])
+    )
+
+
+def _levels(mask: RawMask) -> tuple[np.ndarray, list[int]]:
+    codes = np.unique(mask.codes)
+    return codes, [brightness(mask.label(code)) for code in codes.tolist()]
+
+
+def _is_blurred(mask: RawMask, levels: list[int]) -> bool:
+    return max(levels) >= 128 and (mask.lossy or len(levels) > 8) and mask.palette is None
+
+
+def _draw(
+    record: tuple[tuple[str, str], ...], size: painting.Size, how: Decoding
+) -> Iterator[painting.Patch]:
+    for name, path in record:
+        mask = load_mask(path, how)
+        if mask.codes.shape != size:
+            raise UserError(
+                f"{path} is {mask.codes.shape[1]}×{mask.codes.shape[0]}, but its image is "
+                f"{size[1]}×{size[0]}. Save both at the same size."
+            )
+        codes, levels = _levels(mask)
+        cut = max(levels) / 2 if _is_blurred(mask, levels) else 0
+        patch = painting.cropped(name, np.isin(mask.codes, codes[np.array(levels) > cut]))
+        if not cut and sum(level > 0 for level in levels) > 1:
+            patch.remark = (
+                "A mask of one class holds several values, which all count as that class (data.class_from)"
+            )
+        yield patch
+
+
+def are_binary(paths: list[str]) -> bool:
+    """Whether a few of these masks, from first to last, hold one value besides 0."""
+    values: set[int] = set()
+    for path in paths[:: -(-len(paths) // _SAMPLES)]:
+        with suppress(UserError):  # The scan names damaged files.
+            mask = load_mask(path, Decoding())
+            _, levels = _levels(mask)
+            values.update([] if _is_blurred(mask, levels) else levels)
+    return len(values - {0}) <= 1
+
+
+def class_in(text: str, beside: str = "") -> str:
+    """What is left of a name without the parts of `beside`, words such as "mask", and object numbers."""
+    parts, known = _SEPARATORS.split(text), _SEPARATORS.split(folded(beside))
+    kept = []
+    for before, part in zip(["", *parts], parts, strict=False):
+        if folded(part) in known:
+            known.remove(folded(part))
+        elif number := re.fullmatch(r"class(\d+)", folded(before + part) if part.isdigit() else folded(part)):
+            kept.append(f"class {number[1]}")
+        elif any(word not in _NO_NAMES and not word.isdigit() for word in words_of(part)):
+            kept.append(part)
+    return " ".join(kept)
+
+
+def match_by_prefix(entries: list[Entry], images: list[Entry]) -> list[Match]:
+    """Masks that are named as their image and then something more, as in x-cat-0.png."""
+    by_stem = defaultdict(list)
+    for image in images:
+        by_stem[folded(image.stem)].append(image)
+    matches = []
+    for mask in entries:
+        stem = folded(mask.stem)
+        for cut in reversed([found.start() for found in _SEPARATORS.finditer(stem)]):
+            gaps = {image: distance(mask.folder, image.folder) for image in by_stem.get(stem[:cut], ())}
+            near = {i: gap for i, gap in gaps.items() if gap is not None and gap < UNRELATED}
+            near = {
+                i: gap for i, gap in near.items() if mask.folder.role == "mask" or i.folder is mask.folder
+            }
+            if near:
+                gap = min(near.values())
+                matches.append(Match(mask, [image for image in near if near[image] == gap], gap))
+                break
+    return matches
+
+
+def _from_name(match: Match) -> str:
+    return class_in(match.mask.stem, match.images[0].stem)
+
+
+def _from_folder(match: Match, beside: str = "") -> str:
+    for part in reversed(match.mask.folder.path.split("/")):
+        is_numbered = part.isdigit() and part not in beside.split("/")
+        if name := part if is_numbered else class_in(part, beside.replace("/", " ")):
+            return name
+    return ""
+
+
+def _files_by_class(names: dict[Match, str], tree: Tree) -> dict[str, list[str]]:
+    files = defaultdict(list)
+    for match, name in names.items():
+        files[name].append(tree.path(match.mask.file))
+    return files
+
+
+def _could_be_classes(names: dict[Match, str], tree: Tree) -> bool:
+    files = _files_by_class(names, tree)
+    return 2 <= len(files) <= _MOST_CLASSES and "" not in files and all(map(are_binary, files.values()))
+
+
+def _only_numbered(names: dict[Match, str]) -> bool:
+    """As batch1 and batch2."""
+    stripped = {re.sub(r"\d", "", name) for name in names.values()}
+    return len(stripped) == 1 and stripped != {"class "}
+
+
+def name_classes(
+    matches: list[Match], by_prefix: list[Match], choice: str, tree: Tree, notes: Notes
+) -> dict[Match, str]:
+    """The class of each mask, or nothing if the masks' values are the classes."""
+    by_prefix = [
+        match for match in by_prefix if not rank(word for word in match.mask.marker if word != "class")
+    ]
+    prefixed = {match.mask for match in by_prefix}
+    both = by_prefix + [match for match in matches if match.mask not in prefixed]
+    if choice in ("folder", "name"):
+        names = {match: (_from_folder if choice == "folder" else _from_name)(match) for match in both}
+        if lacking := [match.mask.file for match, name in names.items() if not name]:
+            raise UserError(
+                f"data.class_from={choice}, but the {choice} of {some(lacking, 3)} tells no class. "
+                "Rename such masks, or leave them out with data.exclude."
+            )
+    elif choice == "auto":
+        choice, names = _guess(matches, both, tree, notes)
+    elif choice == "values":
+        return {}
+    else:
+        raise UserError(
+            f"data.class_from={choice} does not apply to mask files. Use auto, folder, name or values."
+        )
+    if names:
+        notes.guesses.append(
+            f"Each mask holds one class, which its {choice} tells: {some(sorted(set(names.values())), 8)} "
+            "(data.class_from). data.remap=foreground makes them one class."
+        )
+    return names
+
+
+def _guess(matches: list[Match], both: list[Match], tree: Tree, notes: Notes) -> tuple[str, dict[Match, str]]:
+    names = {m: _from_name(m) if m.mask.stem != m.images[0].stem else "" for m in both}
+    # A name that each object has to itself is an identifier.
+    recur = 2 * len(set(names.values())) <= len(names) or len(names) <= 4
+    if recur and not any(rank(m.mask.marker) > 0 for m in both[:50]) and _could_be_classes(names, tree):
+        return "name", names
+    if len({match.mask.folder for match in matches}) < 2:
+        return "", {}
+    examples = {(match.mask.folder, match.images[0].folder): match for match in matches}
+    own = {folders: _from_folder(match, folders[1].path) for folders, match in examples.items()}
+    names = {match: own[match.mask.folder, match.images[0].folder] for match in matches}
+    # masks/cat and masks/dog. Of "lung masks" and "infection masks", either may be the one that is wanted.
+    nested = all(mask.role == "mask" and not role_of(mask.path.rpartition("/")[2]) for mask, _ in own)
+    overlap = max(Counter(match.images[0] for match in matches).values()) > 1
+    if nested and (overlap or not _only_numbered(names)) and _could_be_classes(names, tree):
+        return "folder", names
+    own = {folders: _from_folder(match) for folders, match in examples.items()}
+    names = {match: own[match.mask.folder, match.images[0].folder] for match in matches}
+    if not overlap and not _only_numbered(names) and _could_be_classes(names, tree):
+        notes.guesses.append(
+            f"The masks in the folders {some(sorted(set(names.values())))} are read as one set of labels. "
+            "If each folder is a class, set data.class_from=folder."
+        )
+    return "", {}

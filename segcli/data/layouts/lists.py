@@ -1,0 +1,264 @@
+"""List files: lines of an image and its mask, or lines of names that make up a split."""
+
+import csv
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from segcli.config.data import DataConfig
+from segcli.data.classes.masks import MaskFiles
+from segcli.data.io.decoding import IMAGE_SUFFIXES
+from segcli.data.io.text import head, lines_of, read_lines
+from segcli.data.layouts.class_files import are_binary, class_in, class_masks
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.layouts.ultralytics import read_project
+from segcli.data.layouts.words import (
+    MASK_WORDS,
+    SPLIT_WORDS,
+    folded,
+    rank,
+    role_of,
+    split_of,
+    split_words,
+    words_of,
+)
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
+from segcli.errors import UserError
+from segcli.wording import counted, some
+
+_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
+_ENDING = "(?:" + "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES)) + ")"
+_PATH = re.compile(rf"""[\s,;|"']*+(.+?{_ENDING})(?=[\s,;|"']|$)""", re.IGNORECASE)
+_LONGEST_LINE = 10_000
+# A folder with more text files than this holds one for each image.
+_MOST_LISTS = 40
+
+
+def _cells(line: str, keep_empty: bool = False) -> list[str]:
+    delimiter = next((mark for mark in "\t;,|" if mark in line), None)
+    if delimiter is None:
+        return [line.strip().strip('"')]
+    try:
+        cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+    return [cell.strip() for cell in cells if cell.strip() or keep_empty]
+
+
+def paths_in(line: str) -> list[str]:
+    """The picture paths on a line. They may hold spaces, since their suffixes show where they end."""
+    if line.lstrip().startswith("#") or len(line) > _LONGEST_LINE:
+        return []
+    paths = []
+    for cell in _cells(line):
+        position = 0
+        while match := _PATH.match(cell, position):
+            paths.append(match[1])
+            position = match.end()
+    return paths
+
+
+def _list_files(tree: Tree) -> list[str]:
+    files = tree.with_suffix(*_SUFFIXES)
+    crowds = Counter(tree.files[file][0] for file in files)
+    return [
+        f for f in files if crowds[tree.files[f][0]] <= _MOST_LISTS or folded(tree.files[f][1]) in SPLIT_WORDS
+    ]
+
+
+def _specific_first(file: str) -> tuple[bool, int, int]:
+    """train.txt and val.txt speak before trainval.txt, and that before all.txt."""
+    stem = parts_of(file)[1]
+    return split_of(stem) is None, len(split_words(stem)) + ("trainval" in stem.lower()), len(words_of(stem))
+
+
+def _mask_likeness(path: str) -> int:
+    return sum(word in MASK_WORDS for word in words_of(path))
+
+
+def find(tree: Tree, config: DataConfig) -> Finding:
+    finding = Finding()
+    if config.layout == "auto" and (
+        config.mask_pattern or config.image_pattern or config.class_from != "auto"
+    ):
+        return finding
+    chosen = set(tree.annotation_files(*_SUFFIXES))
+    seen: dict[str, tuple[str, str | None]] = {}
+    used = []
+    for file in sorted(
+        chosen.intersection(_list_files(tree)), key=lambda file: (_specific_first(file), file)
+    ):
+        if any(len(paths_in(line)) >= 2 for line in lines_of(head(tree.path(file)))):
+            before = len(finding.pairs)
+            _read_pairs(tree, file, finding, seen)
+            used += [file] * (len(finding.pairs) > before)
+    finding.notes.guesses.append(f"The pairs are those listed in {some(used)} (data.layout).")
+    finding.accounted |= {file for file in tree.images if _mask_likeness(file) and file not in seen}
+    return finding
+
+
+def _by_column(line: str, full_line: str) -> list[str]:
+    """A line's paths in the places that they have on a full line, with "" for an empty cell."""
+    paths, wanted = paths_in(line), len(paths_in(full_line))
+    if len(paths) < wanted and len(cells := _cells(line, keep_empty=True)) > 1:
+        filled = [bool(paths_in(cell)) for cell in _cells(full_line, keep_empty=True)]
+        paths = [cell for cell, is_path in zip(cells, filled, strict=False) if is_path]
+    return paths + [""] * (wanted - len(paths))
+
+
+def _choose_columns(
+    tree: Tree, file: str, header: list[str], rows: list[tuple[str, list[str]]], full_line: str, notes: Notes
+) -> tuple[int, dict[int, str]] | None:
+    """Of three or more paths on a line, the image and the masks. Masks of one class each have its name."""
+    paths = paths_in(full_line)
+    titles = [title for title, cell in zip(header, _cells(full_line), strict=False) if paths_in(cell)]
+    titles = (
+        titles if len(titles) == len(paths) else [parts_of(path)[0] or parts_of(path)[1] for path in paths]
+    )
+    masks = [n for n, path in enumerate(paths) if role_of(titles[n]) == "mask" or _mask_likeness(path)]
+    if not 0 < len(masks) < len(paths):
+        notes.warnings.append(
+            f"Of the {len(paths)} files on each line of {file}, only the first two are read."
+        )
+        return None
+    image = min(set(range(len(paths))) - set(masks))
+    masks = [n for n in masks if rank(words_of(titles[n])) <= 0] or masks
+    spread = [_by_column(line, full_line) for line, _ in rows[:: len(rows) // 20 + 1]]
+    samples = {
+        n: [tree.path(f) for row in spread if row[n] and (f := tree.locate(row[n], file, mask=True))]
+        for n in masks
+    }
+    multiclass = masks if len(masks) == 1 else [n for n in masks if samples[n] and not are_binary(samples[n])]
+    chosen = dict.fromkeys(multiclass, "") or {
+        n: class_in(titles[n].replace("/", " "), "path file") for n in masks
+    }
+    if (
+        len(multiclass) > 1
+        or len(set(chosen.values())) < len(chosen)
+        or (not multiclass and "" in chosen.values())
+    ):
+        raise UserError(
+            f"{tree.path(file)}: several columns hold masks ({some(titles[n] for n in masks)}). "
+            "Choose the folder of one with data.masks."
+        )
+    unused = [title for n, title in enumerate(titles) if n != image and n not in chosen]
+    notes.guesses.append(
+        f"The masks of {file} are those under {some(titles[n] for n in chosen)}"
+        + ", a class each" * (not multiclass)
+        + f", not {some(unused)}" * bool(unused)
+        + " (data.masks)."
+    )
+    return image, chosen
+
+
+def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[str, str | None]]) -> None:
+    lines = read_lines(tree.path(file))
+    rows = [(line, paths) for line in lines if len(paths := paths_in(line)) >= 2]
+    header = next((_cells(line) for line in lines[:5] if not paths_in(line) and len(_cells(line)) > 1), [])
+    roles = [role for cell in header if (role := role_of(cell))]
+    lean = sum(_mask_likeness(paths[0]) - _mask_likeness(paths[1]) for _, paths in rows)
+    swapped = lean > 0 or (lean == 0 and roles == ["mask", "image"])
+    image_column, mask_columns = int(swapped), {int(not swapped): ""}
+    full_line, most_paths = max(rows, key=lambda row: len(row[1]), default=("", []))
+    if tree.revision > 1 and len(most_paths) > 2:
+        if columns := _choose_columns(tree, file, header, rows, full_line, finding.notes):
+            image_column, mask_columns = columns
+        rows = [(line, _by_column(line, full_line)) for line, _ in rows]
+    stem_split = split_of(tree.files[file][1])
+    broad = _specific_first(file)[:2] != (False, 1)
+    for line, paths in rows:
+        named = [(name, paths[column]) for column, name in mask_columns.items() if paths[column]]
+        if not named or not paths[image_column]:
+            continue
+        mask_path = named[0][1]
+        try:
+            image = tree.locate(paths[image_column], file)
+            masks = [(name, tree.locate(path, file, mask=True)) for name, path in named]
+        except UserError as error:
+            finding.notes.problems.append(str(error))
+            continue
+        mask = masks[0][1]
+        if image is None or mask is None or any(found is None for _, found in masks) or image == mask:
+            finding.orphans += [mask_path] * (image is None)
+            continue
+        stated = next((SPLIT_WORDS[cell] for cell in map(folded, _cells(line)) if cell in SPLIT_WORDS), None)
+        split = stated or stem_split or split_of(tree.files[file][0]) or split_of(parts_of(image)[0])
+        if image in seen and seen[image][0] != mask:
+            finding.notes.problems.append(
+                f"{tree.path(file)}: {image} is listed with {mask}, but also with {seen[image][0]}. "
+                "Remove one, or choose a list with data.masks."
+            )
+        elif image not in seen or not (broad or seen[image][1] == split):
+            seen[image] = mask, split
+            finding.accounted.add(mask)
+            by_class = class_masks((name, tree.path(str(found))) for name, found in masks)
+            finding.pairs.append(
+                Sample(image, by_class if named[0][0] else MaskFiles((tree.path(mask),)), split)
+            )
+
+
+def apply_split_lists(tree: Tree, pairs: list[Sample], notes: Notes) -> list[Sample]:
+    """Splits the pairs by lists such as ImageSets/Segmentation/val.txt, unless they have splits."""
+    if len({pair.split for pair in pairs}) > 1:
+        return pairs
+    labels = {file for pair in pairs for file in pair.labels.files}
+    lists = [f for f in _list_files(tree) if _is_split_list(tree, f) and tree.path(f) not in labels]
+    if any("imagesets/" in file.lower() for file in lists):
+        lists = [file for file in lists if not re.search("imagesets/(main|layout|action)/", file.lower())]
+    stated: dict[str, str] = {}
+    for path, stated_split in read_project(tree).splits if tree.revision > 1 else ():
+        ending = folded(f"/{path}")
+        stated |= {f: stated_split for f in tree.with_suffix(".txt") if folded(f"/{f}").endswith(ending)}
+    lists = list(stated) or lists
+    by_stem, by_folder = defaultdict(list), defaultdict(list)
+    for index, pair in enumerate(pairs if lists else []):
+        folder, stem, _ = parts_of(folded(pair.name))
+        by_stem[stem].append(index)
+        by_folder[folder.rpartition("/")[2]].append(index)
+    splits: dict[int, list[str | None]] = defaultdict(list)
+    used = []
+    for file in sorted(lists, key=_specific_first):
+        lines = read_lines(tree.path(file))
+        listed = {index for line in lines for index in _named(line, file, by_stem, pairs)}
+        # DAVIS lists videos, each a folder of frames.
+        listed = listed or {i for line in lines if line.strip() for i in by_folder[folded(line.strip())]}
+        split, broad = split_of(tree.files[file][1]), _specific_first(file)[1:] != (1, 1)
+        split, broad = (stated[file], False) if stated else (split, broad)
+        fresh = [index for index in listed if index not in splits or not (broad or split in splits[index])]
+        for index in fresh:
+            splits[index].append(split)
+        used += [file] * bool(fresh)
+    if not used:
+        return pairs
+    notes.guesses.append(f"The splits are those listed in {some(used)}.")
+    unlisted = [pair for index, pair in enumerate(pairs) if index not in splits]
+    if unlisted and any("train" in names for names in splits.values()):
+        names = some(pair.name for pair in unlisted)
+        notes.warnings.append(
+            f"Left out, being in no split's list: {counted(len(unlisted), 'pair')} ({names})."
+        )
+        unlisted = []
+    listed_pairs = [replace(pairs[i], split=split) for i in sorted(splits) for split in splits[i]]
+    return listed_pairs + [replace(pair, split="train") for pair in unlisted]
+
+
+def _is_split_list(tree: Tree, file: str) -> bool:
+    stem = tree.files[file][1].removeprefix("autosplit_" if tree.revision > 1 else "")
+    others = set(words_of(stem)) - SPLIT_WORDS.keys()
+    usual = {"list", "set", "split", "ids", "files", "names", "images", "aug"}
+    return split_of(stem) is not None and others <= usual
+
+
+def _named(line: str, file: str, by_stem: dict[str, list[int]], pairs: list[Sample]) -> list[int]:
+    cells = [] if line.lstrip().startswith("#") else _cells(line)
+    for name in (*paths_in(line)[:1], *cells[:1], *"".join(cells[:1]).split()[:1]):
+        name = folded(name.replace("\\", "/"))
+        folder, stem, suffix = parts_of(name)
+        found = by_stem.get(stem if suffix in IMAGE_SUFFIXES else name.rpartition("/")[2])
+        if found:
+            clues = {*folder.split("/"), *folded(file).split("/")}
+            fits = [len(clues.intersection(folded(pairs[index].name).split("/"))) for index in found]
+            return [index for index, fit in zip(found, fits, strict=True) if fit == max(fits)]
+    return []

@@ -1,0 +1,260 @@
+"""The files under a data folder, and the search for those that an annotation file names."""
+
+import copy
+import os
+import posixpath
+import re
+from collections import defaultdict
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+from segcli.config.data import DataConfig
+from segcli.data.classes.remap_settings import items_of
+from segcli.data.io.decoding import IMAGE_SUFFIXES
+from segcli.data.io.text import head
+from segcli.data.layouts.words import (
+    MASK_WORDS,
+    VISUALISATION_WORDS,
+    folded,
+    is_mask_folder,
+    split_of,
+    words_of,
+)
+from segcli.data.spec import REVISION
+from segcli.errors import UserError
+from segcli.files import expand_home
+
+_CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
+# Label Studio puts a hash before the name of each file that is uploaded.
+_UPLOAD_HASH = re.compile(r"(^|/)[0-9a-f]{8}-(?=[^/]+$)")
+
+
+def parts_of(file: str) -> tuple[str, str, str]:
+    """Folder, stem and lower-case suffix. Paths stay text here, as pathlib would dominate a cached scan."""
+    folder, _, name = file.rpartition("/")
+    stem, dot, suffix = name.rpartition(".")
+    return (folder, stem, "." + suffix.lower()) if dot else (folder, name, "")
+
+
+def _shared(first: list[str], second: list[str]) -> int:
+    return len(posixpath.commonprefix([first, second]))
+
+
+class Tree:
+    """Files are named relative to the root, with forward slashes."""
+
+    def __init__(self, config: DataConfig, revision: int = REVISION) -> None:
+        self.revision = revision
+        """That of the reading rules: an earlier one only for the data that a checkpoint was trained on."""
+        self.root = expand_home(config.root or ".")
+        if not self.root.is_dir():
+            cause = "is a file. Give the folder that holds it" if self.root.exists() else "does not exist"
+            raise UserError(f"The data folder {self.root} {cause}. See --data.")
+        self._prefix = f"{self.root.absolute()}{os.sep}"
+        self._real_root = self.root.resolve()
+        self._allow_outside = config.allow_outside
+        self.files: dict[str, tuple[str, str, str]] = {}
+        self.skipped: list[str] = []
+        """Folders of visualisations."""
+        self._linked: set[str] = set()
+        self._hidden: set[str] = set()
+        self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
+        self._mask_pattern = config.mask_pattern if self.revision > 1 else None
+        self._walk("", frozenset({self._real_root}), linked=False)
+        for chosen in (self.chosen_images, self.chosen_masks):
+            if chosen and chosen.startswith("../"):
+                self._add_outside(chosen)
+        self.exclusions = {
+            item: self._relative(item) or "" for item in items_of(config.exclude or [], "exclude")
+        }
+        self.excluded = {
+            file for file in self.files if any(excludes(p, file) for p in self.exclusions.values())
+        }
+        # Excluded images are paired and dropped afterwards, or their labels would seek a namesake.
+        for file in self.excluded:
+            if self.files[file][2] not in IMAGE_SUFFIXES or self._is_named_as_mask(file):
+                del self.files[file]
+        self.images = [file for file, parts in self.files.items() if parts[2] in IMAGE_SUFFIXES]
+        self.images += self._arrays() if self.revision > 1 else []
+
+    def _is_named_as_mask(self, file: str) -> bool:
+        folder, stem, _ = self.files[file]
+        if self.chosen_masks:
+            return selects(self.chosen_masks, file)
+        return is_mask_folder(folder) or not MASK_WORDS.isdisjoint(words_of(stem)[-1:])
+
+    def _arrays(self) -> list[str]:
+        """Masks saved by NumPy, unless they also come as pictures."""
+        arrays = [file for file in self.with_suffix(".npy") if self._is_named_as_mask(file)]
+        pictured = {self.files[f][1] for f in self.images if self._is_named_as_mask(f)} if arrays else set()
+        return [file for file in arrays if self.files[file][1] not in pictured]
+
+    def without(self, files: set[str]) -> "Tree":
+        rest = copy.copy(self)
+        rest.files = {file: parts for file, parts in self.files.items() if file not in files}
+        rest.images = [file for file in self.images if file not in files]
+        rest._hidden = files
+        vars(rest).pop("_by_stem", None)
+        return rest
+
+    def path(self, file: str) -> str:
+        return self._prefix + file
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(self._prefix)
+
+    def with_suffix(self, *suffixes: str) -> list[str]:
+        return [file for file, parts in self.files.items() if parts[2] in suffixes]
+
+    def annotation_files(self, *suffixes: str) -> list[str]:
+        """Those with these suffixes, as far as data.masks and data.mask_pattern select them."""
+        files = self.with_suffix(*suffixes)
+        return [f for f in files if selects(self.chosen_masks, f) and has_name(self._mask_pattern, f)]
+
+    def files_like(self, sign: re.Pattern[str], *suffixes: str) -> list[str]:
+        """The annotation files that show this sign near their start."""
+        return [f for f in self.annotation_files(*suffixes) if sign.search(head(self.path(f), 1 << 16))]
+
+    def _relative(self, setting: str | None) -> str | None:
+        if setting is None:
+            return None
+        path = expand_home(setting.replace("\\", "/"))
+        try:
+            return Path(os.path.relpath(self._real_root / path, self._real_root)).as_posix()
+        except ValueError:
+            raise UserError(f"{setting} is on another drive than {self.root}. Move it there.") from None
+
+    def _add_outside(self, chosen: str) -> None:
+        if Path(self.path(chosen)).is_dir():
+            self._walk(chosen + "/", frozenset(), linked=False)
+        elif Path(self.path(chosen)).is_file():
+            self.files[chosen] = parts_of(chosen)
+
+    def _walk(self, folder: str, ancestors: frozenset[Path], linked: bool) -> None:
+        try:
+            with os.scandir(self.path(folder)) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except OSError as error:
+            if folder == "lost+found/":
+                return
+            raise UserError(f"Cannot list {self.path(folder)}: {error.strerror}.") from None
+        for entry in entries:
+            if entry.name.startswith((".", "~$")) or entry.name.lower() in _CLUTTER:
+                continue
+            name, is_link = folder + entry.name, entry.is_symlink()
+            dangling = is_link and not Path(entry.path).exists()
+            if not dangling and entry.is_dir():
+                real = Path(entry.path).resolve()
+                if self._is_visualisation(name):
+                    self.skipped.append(name)
+                elif real not in ancestors and real not in self._real_root.parents:
+                    self._walk(name + "/", ancestors | {real}, linked or is_link)
+            elif dangling or entry.is_file():
+                self.files[name] = parts_of(name)
+                if linked or is_link:
+                    self._linked.add(name)
+
+    def _is_visualisation(self, folder: str) -> bool:
+        last_word = words_of(folder.rpartition("/")[2])[-1:]
+        chosen = (self.chosen_images, self.chosen_masks)
+        return not VISUALISATION_WORDS.isdisjoint(last_word) and not any(
+            last_word[0] in words_of(pattern) for pattern in chosen if pattern
+        )
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for file in self.images:
+            index[folded(self.files[file][1])].append(file)
+        return index
+
+    def same_stem(self, stem: str) -> list[str]:
+        return self._by_stem.get(folded(stem), [])
+
+    def locate(self, reference: str, source: str, mask: bool = False) -> str | None:
+        """The picture that the file `source` calls `reference`, or None if there is none."""
+        written = re.sub(r"[\\/]+", "/", reference.strip())
+        written = re.sub(r"^[A-Za-z]:(?!/)", "", written)
+        near = posixpath.dirname(source)
+        direct = [posixpath.normpath(posixpath.join(base, written)) for base in (near, "")]
+        found = next((file for file in direct if file in self.files), None)
+        if found is None and "\0" not in written:
+            found = self._existing(direct) if self._allow_outside else None
+            found = found or self._by_name(written, source, mask) or self._existing(direct)
+        if found is None and self.revision > 1:
+            bare = _UPLOAD_HASH.sub(r"\1", unquote(written))
+            found = self._by_name(unquote(written), source, mask) or self._by_name(bare, source, mask)
+        if found is None or self._allow_outside or (found in self.files and found not in self._linked):
+            return found
+        if not Path(os.path.realpath(self.path(found))).is_relative_to(self._real_root):
+            raise UserError(
+                f"{self.path(source)}: {reference} leads outside the data folder. "
+                "Give --data a folder that holds both, or set data.allow_outside=true."
+            )
+        return found
+
+    def _existing(self, candidates: list[str]) -> str | None:
+        for candidate in (candidate for candidate in candidates if candidate not in self._hidden):
+            if os.path.isfile(self._real_root / candidate):  # noqa: PTH113 - Path raises on overlong names.
+                return Path(os.path.relpath(self._real_root / candidate, self._real_root)).as_posix()
+        return None
+
+    def _by_name(self, written: str, source: str, mask: bool) -> str | None:
+        """Prefers the longest match of folders, then the same suffix, the same split and nearness."""
+        folder, stem, suffix = parts_of(written)
+        candidates = self.same_stem(stem if suffix in IMAGE_SUFFIXES else written.rpartition("/")[2])
+        wanted = folded(folder).split("/")[::-1] if folder else []
+        split = split_of(source) or split_of("/".join(wanted[:2]))
+        scores = {}
+        for file in candidates:
+            place, _, ending = self.files[file]
+            matched = _shared(wanted, folded(place).split("/")[::-1])
+            role_fits = is_mask_folder(place) == mask
+            if not mask and not selects(self.chosen_images, file):
+                continue
+            # A missing file must not be mistaken for its namesake in another role or split.
+            if len(candidates) > 1 or wanted:
+                same_split = split_of(place) in (None, split) or split is None
+                if not (matched or role_fits or not place) or not (same_split or len(candidates) == 1):
+                    continue
+                if not same_split and split_of(folder) not in (None, split_of(place)):
+                    continue
+            nearness = _shared(source.split("/"), place.split("/"))
+            scores[file] = (matched, role_fits, ending == suffix, split_of(place) == split, nearness)
+        highest = max(scores.values(), default=None)
+        best = [file for file, score in scores.items() if score == highest]
+        if len(best) > 1:
+            raise UserError(
+                f"{self.path(source)}: {written} could be {best[0]} or {best[1]}. "
+                "Choose a folder with data.images, or name it in the file."
+            )
+        return best[0] if best else None
+
+
+def has_name(pattern: str | None, file: str) -> bool:
+    """Whether a pattern fits the file's name, with or without its suffix. No pattern fits everything."""
+    if pattern is None:
+        return True
+    expression = ".*".join(map(re.escape, pattern.split("*")))
+    return re.fullmatch(rf"{expression}(\.[^.]+)?", file.rpartition("/")[2], re.IGNORECASE) is not None
+
+
+def excludes(pattern: str, file: str) -> bool:
+    """As in .gitignore, a pattern without a slash fits a file or folder at any depth."""
+    return selects(pattern, file) or any(
+        selects(pattern, part) for part in file.split("/") if "/" not in pattern
+    )
+
+
+def selects(pattern: str | None, file: str) -> bool:
+    """Whether a setting names this file or a folder above it. No setting selects everything."""
+    if pattern is None:
+        return True
+    if pattern == ".":
+        return "/" not in file
+    wanted, parts = folded(pattern).split("/"), folded(file).split("/")
+    return len(parts) >= len(wanted) and all(
+        part == want or fnmatch(part, want) for part, want in zip(parts, wanted, strict=False)
+    )

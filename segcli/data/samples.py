@@ -1,0 +1,148 @@
+"""The record of one image and its labels, from the moment they are found until they train."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from segcli.data.classes.mask_facts import MaskFacts
+from segcli.data.classes.masks import LabelSource, MaskFiles, RawMask, object_numbers, to_classes
+from segcli.data.io.decoding import Decoding, Picture, decode
+from segcli.data.io.facts import ImageFacts
+from segcli.data.io.images import bands_of, conform_bands, decoding_for, valid_pixels
+from segcli.data.io.text import embedded_image
+from segcli.data.spec import DataSpec
+from segcli.errors import UserError
+
+Window = tuple[slice, slice]
+
+_DECODING = threading.Lock()  # Threads that read a scene's windows would each decode all of it.
+
+
+class Source(Protocol):
+    """Gives a sample's arrays in place of its files. One that names its own `files` can be kept in tiles."""
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        """The H×W×C image and the int16 H×W mask of class indices."""
+
+
+@dataclass(eq=False, repr=False)
+class Sample:
+    name: str
+    """The image's path within the data folder, with the page or window after a #."""
+    labels: LabelSource = field(default_factory=lambda: MaskFiles(()))
+    split: str | None = None
+    images: tuple[str, ...] = ()
+    """The image's file, or one for each band."""
+    group: str = ""
+    """Samples of one group, such as a patient, stay on one side of a split."""
+    page: int | None = None
+    window: Window | None = None
+    scene: Scene | None = None
+    """The whole image, for a window."""
+    source: Source | None = None
+    image: ImageFacts = field(default_factory=ImageFacts)
+    mask: MaskFacts = field(default_factory=MaskFacts)
+    """These two come from the scan."""
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    """The pixels of each class, and last the ignored ones, once the classes are settled."""
+
+    @classmethod
+    def made(cls, name: str, source: Source, size: tuple[int, int], counts: np.ndarray) -> Sample:
+        """One that no file holds."""
+        return cls(name, source=source, image=ImageFacts(*size), counts=counts)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.image.height, self.image.width
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """All that its arrays are read from."""
+        return (*self.images, *self.labels.files, *getattr(self.source, "files", ()))
+
+    @property
+    def image_file(self) -> Path | None:
+        return Path(self.images[0]) if self.images else None
+
+    @property
+    def label_file(self) -> str:
+        """The file to name in a message about its labels."""
+        return (*self.labels.files, *self.images, self.name)[0]
+
+    def picture(self, how: Decoding) -> Picture:
+        """The whole image, also for a window."""
+        how = replace(how, page=self.page)
+        first, *others = (
+            decode(path, how, embedded_image(path) if path.lower().endswith(".json") else None)
+            for path in self.images
+        )
+        for path, other in zip(self.images[1:], others, strict=True):
+            if other.pixels.shape[:2] != first.pixels.shape[:2]:
+                raise UserError(
+                    f"{path} and {self.images[0]} are bands of one image, but differ in size. "
+                    "Save both at the same size."
+                )
+        if not others:
+            return first
+        return Picture(np.concatenate([bands_of(band) for band in (first, *others)], 2))
+
+    def raw_mask(self, picture: Picture, how: Decoding) -> RawMask:
+        height, width = picture.pixels.shape[:2]
+        mask = self.labels.read((height, width), replace(how, page=self.page))
+        if mask.codes.shape != (height, width):
+            cure = "Save both at the same size."
+            if picture.orientation > 1 and mask.codes.shape == (width, height):
+                cure = "If the mask was drawn without the image's EXIF rotation, set data.exif=false."
+            raise UserError(
+                f"{self.images[0]} is {width}×{height}, but its mask {self.label_file} is "
+                f"{mask.codes.shape[1]}×{mask.codes.shape[0]}. {cure}"
+            )
+        if (valid := valid_pixels(picture)) is not None:
+            mask.keep(valid)
+        if how.partial:
+            mask.keep(mask.drawn())
+        return mask
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        """The H×W×C image and the int16 H×W mask of class indices."""
+        if self.source is not None:
+            return self.source.arrays(spec)
+        if self.scene is not None:
+            image, mask = self.scene.arrays(spec)
+            return image[self.window], mask[self.window].copy()
+        how = decoding_for(spec)
+        picture = self.picture(how)
+        mask = to_classes(self.raw_mask(picture, how), spec.labels)
+        return conform_bands(bands_of(picture, how.pages), spec, self.images[0]), mask
+
+    def objects(self, spec: DataSpec) -> np.ndarray | None:
+        """H×W numbers that tell objects apart, with 0 for none. None where the labels hold only classes."""
+        if not self.labels.files:
+            return None
+        size = (self.scene.whole if self.scene else self).size
+        numbers = object_numbers(
+            self.labels.read(size, replace(decoding_for(spec), page=self.page)), spec.labels
+        )
+        return numbers if numbers is None or self.window is None else numbers[self.window]
+
+
+class Scene:
+    """Decodes a large image once for all of its windows."""
+
+    def __init__(self, whole: Sample) -> None:
+        self.whole = whole
+        self._decoded: tuple[DataSpec, tuple[np.ndarray, np.ndarray]] | None = None
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        with _DECODING:
+            if self._decoded is None or self._decoded[0] != spec:
+                self._decoded = spec, self.whole.arrays(spec)
+            return self._decoded[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scene, (self.whole,)

@@ -1,0 +1,1 @@
+"""A frozen encoder's features, and the small classifier that learns from them in seconds."""
