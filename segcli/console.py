@@ -1,13 +1,15 @@
 """Terminal output: results on stdout, progress and warnings on stderr, users' text never as markup."""
 
 import errno
+import json
 import os
 import re
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from rich.console import Console
@@ -69,6 +71,8 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    if _json is not None:
+        _json.warnings.append(text)
     _print(stderr, text, "warning: ", "yellow")
 
 
@@ -78,6 +82,41 @@ def error(text: str) -> None:
 
 def result(text: str) -> None:
     _print(stdout, text)
+
+
+@dataclass
+class _Document:
+    fields: dict[str, Any] | list[dict[str, Any]] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+_json: _Document | None = None
+
+
+def start_json() -> None:
+    """From here on, warnings and the result are kept for the one document that `finish_json` prints."""
+    global _json
+    _json = _Document()
+
+
+def json_result(fields: dict[str, Any] | list[dict[str, Any]]) -> None:
+    if _json is not None:
+        _json.fields = fields
+
+
+def finish_json(problems: Sequence[str] = ()) -> None:
+    """Prints the result, if there is one or a problem. The result's own `problems` are the more exact."""
+    global _json
+    document, _json = _json, None
+    if document is None or (document.fields is None and not problems):
+        return
+    fields = document.fields
+    if problems:
+        own = fields if isinstance(fields, dict) else {}
+        fields = own | {"problems": own.get("problems") or list(problems)}
+    for each in fields if isinstance(fields, list) else [fields or {}]:
+        each["warnings"] = list(dict.fromkeys([*each.get("warnings", ()), *document.warnings]))
+    print(json.dumps(fields, indent=2), flush=True)
 
 
 def _print(console: Console, text: str, label: str = "", style: str = "") -> None:

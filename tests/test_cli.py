@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -6,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from segcli import checkpoint, console
+from segcli.cli import main
 from segcli.config.model import ModelConfig
 from segcli.training.planning.sweep import combinations
 from tests.conftest import TINY
@@ -43,6 +46,42 @@ def test_a_missing_model_is_named(cli, command, tmp_path):
     finished = cli(command, tmp_path / "[bold]nothing")
     assert finished.code == 2
     assert "[bold]nothing does not exist" in finished.err and not finished.out
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("eval --json", "MODEL"),
+        ("check --jsn --json", "--jsn"),
+        ("evl --json", "evl"),
+        ("info x --json", "x"),
+    ],
+)
+def test_a_failure_prints_json(cli, line, problem):
+    finished = cli(*line.split())
+    document = json.loads(finished.out)
+    assert finished.code == 2 and problem in document["problems"][0] and document["warnings"] == []
+
+
+def test_json_holds_the_warnings_of_a_success_and_of_a_failure(cli, tiny_run, tmp_path):
+    checkpoint.save(checkpoint.load(tiny_run), tmp_path / checkpoint.LAST)
+    for words in ["info"], ["eval", "--split=none"]:
+        document = json.loads(cli(*words, tmp_path, "--json").out)
+        assert "Using last" in document["warnings"][0] and ("problems" in document) == ("eval" in words)
+
+
+def test_a_crash_prints_json(monkeypatch, capsys):
+    monkeypatch.setattr("segcli.cli.info._installation", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        main(["info", "--json"])
+    assert json.loads(capsys.readouterr().out)["problems"] == ["ZeroDivisionError: division by zero"]
+
+
+def test_a_pipe_that_lacks_a_character_gets_its_code(tiny_data, tmp_path):
+    data = shutil.copytree(tiny_data, tmp_path / "細胞")
+    command = [sys.executable, "-m", "segcli", "check", "--data", data]
+    finished = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert finished.returncode == 0 and rb"\u7d30" in finished.stdout, finished.stderr
 
 
 def test_long_lines_break_between_words_but_commands_stay_whole():

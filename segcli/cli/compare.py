@@ -1,6 +1,5 @@
 """`segcli compare`."""
 
-import json
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -40,7 +39,7 @@ def compare(
     if as_json:
         paired = _differences(paths, data, split)
         fields = [asdict(entry) | {"difference": paired.get(place)} for place, entry in enumerate(entries, 1)]
-        print(json.dumps(fields, indent=2))
+        console.json_result(fields)
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in ("#", "mIoU", "pixel\naccuracy", "step"):
@@ -91,14 +90,14 @@ def _differences(runs: list[str], data: Path | None, split: str | None) -> dict[
 
 
 def _verdict(difference: dict[str, Any]) -> str:
-    from segcli.evaluation.several_runs import FEWEST_IMAGES
+    from segcli.evaluation.intervals import MIN_PAIRED_IMAGES
     from segcli.wording import counted
 
     images = f"{counted(difference['images'], 'image')} of {difference['split']}"
     text = f"{100 * difference['mean_iou']:+.1f} points of mIoU on the same {images}"
     if interval := difference["interval"]:
         text += f" (paired 95% interval {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})"
-    if difference["images"] < FEWEST_IMAGES:
+    if difference["images"] < MIN_PAIRED_IMAGES:
         return f"{text}. That is too few images to tell a real difference from chance."
     if difference["real"]:
         return f"{text}. The difference between these two models is real, though another seed may move it."

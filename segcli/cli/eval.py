@@ -1,6 +1,5 @@
 """`segcli eval`."""
 
-import json
 import math
 from enum import StrEnum
 from pathlib import Path
@@ -108,8 +107,8 @@ def evaluate(
     if report is not None:
         _write_report(report, expand_home(model), outcome)
         console.note(f"Wrote {report}")
-    if as_json:  # Last, since a failure prints JSON of its own.
-        print(json.dumps(outcome.to_json(), allow_nan=False))
+    if as_json:
+        console.json_result(outcome.to_json())
 
 
 def checked_output(flag: str, path: Path | None, suffix: str, signature: bytes) -> Path | None:
@@ -153,7 +152,7 @@ def _print_scores(outcome: "Outcome") -> None:
         ),
     )
 
-    interval = evaluation.mean_iou_interval()
+    interval = evaluation.score.interval
     spread = f"  (95% interval {percent(interval[0])} to {percent(interval[1])})" if interval else ""
     console.result(f"\nMean IoU        {percent(evaluation.mean_iou):>5}{spread}")
     console.result(f"Pixel accuracy  {percent(evaluation.pixel_accuracy):>5}")

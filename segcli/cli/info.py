@@ -1,6 +1,5 @@
 """`segcli info`."""
 
-import json
 import platform
 from dataclasses import asdict
 from importlib import metadata
@@ -26,7 +25,7 @@ def info(
     if model is not None:
         facts["model"] = _model(model)
     if as_json:
-        print(json.dumps(facts, indent=2))
+        console.json_result(facts)
         return
     rows = {
         "versions": ", ".join(

@@ -1,6 +1,5 @@
 """`segcli tune`."""
 
-import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,7 +71,7 @@ def tune(
         request, thresholds.Goal(class_name, level.value, score, least, matching), expand_home(out)
     )
     if as_json:
-        print(json.dumps(result, indent=2))
+        console.json_result(result)
     else:
         _show(result)
         given = {"--data": data, "--pixel-size": pixel_size, "--min-area": min_area, "--match-iou": match_iou}

@@ -120,7 +120,7 @@ def count(
 ) -> Evaluation:
     classes = len(spec.classes)
     total = np.zeros((classes, classes), dtype=np.int64)
-    images = []
+    images, strokes = [], split.spec.partial
     for index in range(len(split)) if indices is None else indices:
         truth, prediction, loss_sum = compare(index)
         confusion = confusion_matrix(truth, prediction, classes)
@@ -133,14 +133,14 @@ def count(
                 predicted=confusion.sum(0),
                 correct=confusion.diagonal().copy(),
                 loss_sum=loss_sum,
-                boundary_f1=_boundary_f1(truth, prediction) if boundary and not spec.partial else math.nan,
+                boundary_f1=_boundary_f1(truth, prediction) if boundary and not strokes else math.nan,
             )
         )
         if observe is not None:
             observe(index, truth, prediction)
         if advance is not None:
             advance()
-    return Evaluation(tuple(spec.classes), total, tuple(images))
+    return Evaluation(tuple(spec.classes), total, tuple(images), strokes=strokes)
 
 
 def confusion_matrix(truth: Tensor, prediction: Tensor, classes: int) -> Counts:

@@ -1,46 +1,120 @@
-"""How far a score would move on another sample of images."""
+"""Scores with their uncertainty: how far each would move on another sample of images."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-BOOTSTRAP_DRAWS = 2000
-DRAWS_AT_ONCE = 100
+from segcli.wording import counted
+
 TAIL = 0.025
+# A few images may agree by luck, so one of them is always allowed to have been this far off.
+MIN_SPREAD = 0.1
+# With fewer, even a model that wins on every image does so by chance more than one time in twenty.
+MIN_PAIRED_IMAGES = 6
 
 Interval = tuple[float, float]
 
 
-def bootstrap(images: int, score: Callable[[np.ndarray], np.ndarray], tail: float = TAIL) -> Interval:
-    """The 95% percentile interval. `score` takes draws × images, with how often each image was drawn."""
-    random, chances = np.random.default_rng(0), np.full(images, 1 / images)
-    draws = (
-        random.multinomial(images, chances, DRAWS_AT_ONCE) for _ in range(BOOTSTRAP_DRAWS // DRAWS_AT_ONCE)
-    )
-    low, high = np.quantile(np.concatenate([score(times) for times in draws]), [tail, 1 - tail])
-    return float(low), float(high)
+def ratio(part: ArrayLike, total: ArrayLike) -> NDArray[np.float64]:
+    return np.divide(part, np.where(np.equal(total, 0), np.nan, total))
 
 
-def widened_tail(images: int) -> float:
-    """Plain percentiles are too narrow for few images. Hesterberg's correction (arXiv 1411.5279)."""
-    from scipy.special import ndtr, stdtrit
+def percent(score: float | None) -> str:
+    return "n/a" if score is None or math.isnan(score) else f"{100 * score:.1f}"
 
-    return float(ndtr(np.sqrt(images / (images - 1)) * stdtrit(images - 1, TAIL)))
+
+def uncertainty(interval: Sequence[float] | None, images: int) -> str:
+    if interval is None:
+        return f"{counted(images, 'image')}, too few for an interval"
+    return f"95% interval {percent(interval[0])} to {percent(interval[1])}, {counted(images, 'image')}"
+
+
+def describe(name: str, value: float | None, interval: Sequence[float] | None, images: int) -> str:
+    """The one wording of a headline score."""
+    return f"{name} {percent(value)} ({uncertainty(interval, images)})"
+
+
+def mean_iou_name(strokes: bool) -> str:
+    return "mIoU on strokes" if strokes else "mIoU"
+
+
+@dataclass(frozen=True)
+class Score:
+    """The mean over classes of summed hits over summed totals. Both are images × classes."""
+
+    name: str
+    hits: np.ndarray
+    totals: np.ndarray
+
+    @property
+    def images(self) -> int:
+        return len(self.hits)
+
+    @property
+    def value(self) -> float:
+        return float(_class_mean(self.hits.sum(0), self.totals.sum(0)))
+
+    @property
+    def interval(self) -> Interval | None:
+        """At 95%. None unless at least two images count towards the score."""
+        if np.count_nonzero(self.totals.any(1)) < 2:
+            return None
+        margin = _margin(self.without_each()[self.totals.any(1)], MIN_SPREAD)
+        return max(self.value - margin, 0.0), min(self.value + margin, 1.0)
+
+    def without_each(self) -> np.ndarray:
+        return _class_mean(self.hits.sum(0) - self.hits, self.totals.sum(0) - self.totals)
+
+    def __str__(self) -> str:
+        return describe(self.name, self.value, self.interval, self.images)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "hits": self.hits.tolist(), "totals": self.totals.tolist()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Score":
+        return cls(stored["name"], np.array(stored["hits"]), np.array(stored["totals"]))
+
+
+def difference_interval(one: Score, other: Score) -> Interval | None:
+    """Of `one` less `other`, on the same images in the same order, whose difficulty thus cancels."""
+    differences = (one.without_each() - other.without_each())[one.totals.any(1) | other.totals.any(1)]
+    if len(differences) < 2 or np.isnan(differences).any():
+        return None
+    difference, margin = one.value - other.value, _margin(differences)
+    return max(difference - margin, -1.0), min(difference + margin, 1.0)
+
+
+def better_beyond_chance(one: Score, other: Score) -> bool:
+    interval = difference_interval(one, other)
+    return one.images >= MIN_PAIRED_IMAGES and interval is not None and interval[0] > 0
 
 
 def share_interval(hits: np.ndarray, totals: np.ndarray) -> Interval | None:
-    """For a share such as recall, from each image's counts.
-
-    It is at least as wide as the exact binomial interval, since a bootstrap is sure of ten out of ten.
-    """
+    """For a share such as recall, from each image's counts. At least as wide as the exact binomial one."""
     from scipy.special import betaincinv
 
-    hits, totals = hits[totals > 0], totals[totals > 0]
-    if not len(totals):
+    if (interval := Score("share", hits[:, None], totals[:, None]).interval) is None:
         return None
     right, wrong = int(hits.sum()), int(totals.sum() - hits.sum())
-    low, high = bootstrap(len(totals), lambda times: (times @ hits) / (times @ totals))
     return (
-        min(low, float(betaincinv(right, wrong + 1, TAIL))) if right else 0.0,
-        max(high, float(betaincinv(right + 1, wrong, 1 - TAIL))) if wrong else 1.0,
+        min(interval[0], float(betaincinv(right, wrong + 1, TAIL))) if right else 0.0,
+        max(interval[1], float(betaincinv(right + 1, wrong, 1 - TAIL))) if wrong else 1.0,
     )
+
+
+def _class_mean(hits: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    return ratio(np.nansum(ratio(hits, totals), -1), np.count_nonzero(totals, -1))
+
+
+def _margin(without_each: np.ndarray, min_spread: float = 0) -> float:
+    """The jackknife's standard error times Student's t. A bootstrap is far too sure of a few images."""
+    from scipy.special import stdtrit
+
+    images = len(without_each)
+    variance = (images - 1) * without_each.var() + (min_spread / images) ** 2
+    return float(stdtrit(images - 1, 1 - TAIL) * math.sqrt(variance))

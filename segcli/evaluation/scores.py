@@ -1,7 +1,7 @@
 """Counts, and the scores that follow from them. A score that does not apply is NaN."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,24 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from segcli.evaluation.confidence import Confidence
-from segcli.evaluation.intervals import bootstrap
+from segcli.evaluation.intervals import Score, mean_iou_name, percent, ratio
 
 Counts = NDArray[np.int64]
 Scores = NDArray[np.float64]
-
-
-def ratio(part: ArrayLike, whole: ArrayLike) -> Scores:
-    return np.divide(part, np.where(np.equal(whole, 0), np.nan, whole))
 
 
 def mean_of_known(scores: ArrayLike) -> float:
     known = np.asarray(scores, dtype=np.float64)
     known = known[~np.isnan(known)]
     return float(known.mean()) if known.size else math.nan
-
-
-def percent(score: float | None) -> str:
-    return "n/a" if score is None or math.isnan(score) else f"{100 * score:.1f}"
 
 
 def percent_range(interval: Sequence[float] | None) -> str:
@@ -83,6 +75,8 @@ class Evaluation:
     """Rows are the truth, columns the prediction."""
     images: tuple[ImageCounts, ...]
     confidence: Confidence = field(default_factory=Confidence.none)
+    strokes: bool = False
+    """Whether the labels cover only drawn pixels."""
 
     def __add__(self, other: "Evaluation") -> "Evaluation":
         images = sorted(self.images + other.images, key=lambda image: image.index)
@@ -137,17 +131,12 @@ class Evaluation:
     def boundary_f1(self) -> float:
         return mean_of_known([image.boundary_f1 for image in self.images])
 
-    def mean_iou_interval(self) -> tuple[float, float] | None:
-        """The 95% percentile bootstrap interval over images, or None with fewer than two."""
-        score, images = self.resampled_mean_iou()
-        return bootstrap(images, score) if images > 1 else None
-
-    def resampled_mean_iou(self) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
-        """The mIoU as a function of how often each scored image is drawn, and the number of those."""
-        scored = [image for image in self.images if image.pixels]
-        correct = np.array([image.correct for image in scored], dtype=np.float64)
-        union = np.array([image.union for image in scored], dtype=np.float64)
-        return lambda times: np.nanmean(ratio(times @ correct, times @ union), axis=1), len(scored)
+    @property
+    def score(self) -> Score:
+        """The mIoU, with its name and its interval."""
+        counts = np.array([(image.correct, image.union) for image in self.images if image.pixels])
+        correct, union = counts.reshape(-1, 2, len(self.classes)).swapaxes(0, 1)
+        return Score(mean_iou_name(self.strokes), correct, union)
 
     def class_rows(self) -> list[dict[str, Any]]:
         """Each class's name, scores and pixels."""
@@ -157,7 +146,7 @@ class Evaluation:
         return [dict(zip(fields, row, strict=True)) for row in rows]
 
     def to_json(self) -> dict[str, Any]:
-        interval = self.mean_iou_interval()
+        interval = self.score.interval
         return {
             "images": len(self.images),
             "loss": or_null(self.loss),

@@ -12,13 +12,11 @@ import numpy as np
 from segcli import checkpoint
 from segcli.errors import UserError
 from segcli.evaluation import job
-from segcli.evaluation.intervals import bootstrap, widened_tail
+from segcli.evaluation.intervals import better_beyond_chance, difference_interval
 from segcli.evaluation.scores import Evaluation
 from segcli.files import atomic_write
 from segcli.prediction import Options
 
-# With fewer, even a run that wins on every image does so by chance more than one time in twenty.
-FEWEST_IMAGES = 6
 FOLDS_FILE = "folds.json"
 
 
@@ -38,17 +36,12 @@ def difference(one: Evaluation, other: Evaluation) -> dict[str, Any]:
             "The runs are scored on different images or labels. "
             "Give images that neither trained on with --data DIR --split all."
         )
-    (first, images), (second, _) = one.resampled_mean_iou(), other.resampled_mean_iou()
-    interval = (
-        bootstrap(images, lambda times: first(times) - second(times), widened_tail(images))
-        if images > 1
-        else None
-    )
+    first, second = one.score, other.score
     return {
-        "images": images,
-        "mean_iou": one.mean_iou - other.mean_iou,
-        "interval": interval,
-        "real": bool(interval and images >= FEWEST_IMAGES and np.prod(interval) > 0),
+        "images": first.images,
+        "mean_iou": first.value - second.value,
+        "interval": difference_interval(first, second),
+        "real": better_beyond_chance(first, second) or better_beyond_chance(second, first),
     }
 
 
@@ -61,6 +54,7 @@ def pool_folds(folder: Path, runs: Sequence[Path], settings: Sequence[str]) -> d
         folds[0].classes,
         np.sum([fold.confusion for fold in folds], 0),
         tuple(replace(image, index=index) for index, image in enumerate(images)),
+        strokes=folds[0].strokes,
     )
     result = {
         "folds": [
@@ -68,6 +62,7 @@ def pool_folds(folder: Path, runs: Sequence[Path], settings: Sequence[str]) -> d
             for run, fold in zip(runs, folds, strict=True)
         ],
         "mean_iou_deviation": statistics.stdev(fold.mean_iou for fold in folds),
+        "partial": pooled.strokes,
         **pooled.to_json(),
     }
     with atomic_write(folder / FOLDS_FILE) as temporary:

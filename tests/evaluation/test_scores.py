@@ -11,6 +11,7 @@ from segcli.config import LossConfig
 from segcli.data import IGNORE
 from segcli.evaluation import evaluate, evaluate_segmenter
 from segcli.evaluation.counting import confusion_matrix, count
+from segcli.evaluation.intervals import Score, describe, mean_iou_name
 from segcli.models.loss import Criterion
 from tests.prediction.helpers import (
     CPU,
@@ -87,15 +88,31 @@ def test_the_interval_is_as_wide_as_the_scores_of_fresh_samples_are_spread():
         return score([truth] * 40, [truth ^ mask for mask in wrong], 2)
 
     samples = [sample() for _ in range(60)]
-    low, high = samples[0].mean_iou_interval()
+    low, high = samples[0].score.interval
     assert low < samples[0].mean_iou < high
-    assert samples[0].mean_iou_interval() == (low, high)
-    width = np.mean([np.diff(found.mean_iou_interval()) for found in samples[:10]])
+    assert samples[0].score.interval == (low, high)
+    width = np.mean([np.diff(found.score.interval) for found in samples[:10]])
     assert width == pytest.approx(2 * 1.96 * np.std([found.mean_iou for found in samples]), rel=0.2)
 
 
+@pytest.mark.parametrize("images", [2, 3, 5, 15])
+def test_the_interval_of_a_few_images_holds_the_score_of_many(images):
+    random = np.random.default_rng(0)
+    totals = random.lognormal(8, 0.5, (1000, images, 1))
+    hits = totals * random.beta(8, 2, totals.shape)
+    intervals = [Score("mIoU", *counts).interval for counts in zip(hits, totals, strict=True)]
+    assert np.mean([low <= 0.8 <= high for low, high in intervals]) > 0.92
+
+
+def test_three_perfect_images_of_strokes_are_neither_certain_nor_plain_miou():
+    perfect = Score(mean_iou_name(strokes=True), np.full((3, 2), 50), np.full((3, 2), 50))
+    assert str(perfect) == "mIoU on strokes 100.0 (95% interval 85.7 to 100.0, 3 images)"
+    assert str(Score.from_json(perfect.to_json())) == str(perfect)
+    assert describe("mIoU", 0.948, None, 1) == "mIoU 94.8 (1 image, too few for an interval)"
+
+
 def test_one_image_has_no_interval():
-    assert score([torch.eye(3).long()], [torch.eye(3).long()], 2).mean_iou_interval() is None
+    assert score([torch.eye(3).long()], [torch.eye(3).long()], 2).score.interval is None
 
 
 def test_shards_add_up_to_the_whole_split():

@@ -28,7 +28,7 @@ def test_a_small_gain_on_every_image_is_real_though_the_intervals_overlap():
     wrong = np.arange(2, 50, 6)
     one, other = scored(wrong - 1), scored(wrong)
     found = difference(one, other)
-    assert one.mean_iou_interval()[0] < other.mean_iou
+    assert one.score.interval[0] < other.mean_iou
     assert found["real"] and 0 < found["interval"][0] < found["mean_iou"] < found["interval"][1]
     assert not difference(scored(wrong + [2, -2] * 4), other)["real"]
     assert not difference(other, other)["real"]

@@ -33,7 +33,7 @@ def test_specks_and_guesses_on_ignored_pixels_count_nowhere():
 
 
 def test_ten_out_of_ten_is_not_certain_and_images_that_differ_widen_the_interval():
-    assert share_interval(np.array([5, 5]), np.array([5, 5])) == pytest.approx((0.6915, 1), abs=1e-4)
+    assert share_interval(np.array([1] * 10), np.array([1] * 10)) == pytest.approx((0.6915, 1), abs=1e-4)
     assert share_interval(np.array([1000, 0]), np.array([1000, 1000])) == (0, 1)
     assert share_interval(np.zeros(2, int), np.zeros(2, int)) is None
 
