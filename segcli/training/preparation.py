@@ -11,7 +11,8 @@ import torch
 from segcli import checkpoint, console, machine
 from segcli.checkpoint import Checkpoint
 from segcli.config import Config
-from segcli.data import Dataset, Split, open_dataset, with_tiles
+from segcli.data import Dataset, Split, open_dataset
+from segcli.data.large_images import with_tiles
 from segcli.errors import UserError, first_line
 from segcli.models.base import SegNet
 from segcli.models.geometry import Geometry
