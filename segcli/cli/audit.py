@@ -1,6 +1,5 @@
 """`segcli audit`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from segcli.cli.eval import checked_output
 from segcli.cli.tables import print_ranking
 from segcli.files import expand_home
 
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 _SIGNATURE = b'<meta name="generator" content="segcli audit">'
 
 
@@ -37,13 +36,13 @@ def audit(
         write_audit_report(report, result, str(data))
         console.note(f"Wrote {report}")
     if as_json:
-        print(json.dumps(result.to_json(), indent=2))
+        console.json_result(result.to_json())
         return
     console.result(
         f"Worth a look, with a score of {SUSPECT} or more: {result.suspects:,} of "
-        f"{counted(len(result.ranked), 'image')}.{' The highest:' * (result.suspects > _MOST_ROWS)}"
+        f"{counted(len(result.ranked), 'image')}.{' The highest:' * (result.suspects > _MAX_ROWS)}"
     )
     if result.suspects:
         console.result("")
-        print_ranking(result.to_json()["images"][: min(result.suspects, _MOST_ROWS)])
+        print_ranking(result.to_json()["images"][: min(result.suspects, _MAX_ROWS)])
     console.result("\n--json lists all" + ", and --report FILE.html shows their labels" * (not report) + ".")

@@ -1,6 +1,5 @@
 """`segcli suggest`."""
 
-import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -41,7 +40,7 @@ def suggest(
             f"Only {len(result.images):,} of the {count:,} are left that are new and unlike each other."
         )
     if as_json:
-        print(json.dumps(asdict(result), indent=2))
+        console.json_result(asdict(result))
     else:
         if result.images:
             console.result(f"Label these next, of {counted(result.candidates, 'image')} without labels:\n")

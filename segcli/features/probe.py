@@ -1,6 +1,6 @@
 """A small classifier of single pixels, from a frozen encoder's features and the colours around each pixel.
 
-It fits in seconds, so it serves where a whole model would take too long: to spread strokes, and to audit.
+It fits in seconds, so it serves where a whole model would take too long: behind the brush, and to audit.
 """
 
 import math
@@ -17,13 +17,13 @@ from segcli.data import IGNORE
 from segcli.models.base import SegNet
 from segcli.models.vit import WINDOW
 from segcli.prediction.regions import Region
-from segcli.training.features.views import evenly_spaced
 
 STEP = 2  # Every second pixel of every second row is classified.
 SURROUNDINGS = (3, 9)  # The sides, in steps, of the squares that a pixel is compared with.
-MOST_SAMPLED = 60_000  # pixels, which take 140 MB
+MAX_SAMPLED = 60_000  # pixels, which take 140 MB
 HIDDEN, DROPOUT = 48, 0.1
 BATCH, STEPS, RATE, WEIGHT_DECAY = 512, 400, 4e-3, 0.05
+WARM_STEPS, WARM_SHRINK = 80, 0.8  # Shrinking lets a warm start forget labels that have been erased.
 
 
 class Tile(NamedTuple):
@@ -41,6 +41,13 @@ class Sample(NamedTuple):
 
 def joined(samples: Sequence[Sample]) -> Sample:
     return Sample._make(map(torch.cat, zip(*samples, strict=True)))
+
+
+def evenly_spaced(length: int, side: int) -> list[slice]:
+    """The fewest windows of that side that cover an axis."""
+    side = min(side, length)
+    starts = np.linspace(0, length - side, -(-length // side)).astype(int).tolist()
+    return [slice(start, start + side) for start in starts]
 
 
 def tiles_of(image: Tensor, model: SegNet) -> Iterator[Tile]:
@@ -97,34 +104,51 @@ def stepped(mask: Tensor) -> Tensor:
     return torch.where(labels == IGNORE, nearby, labels)
 
 
+def _linear(inputs: int, outputs: int, random: torch.Generator, bias: bool = True) -> nn.Linear:
+    """With torch's usual initial weights, but leaving the process's random numbers alone."""
+    layer = nn.utils.skip_init(nn.Linear, inputs, outputs, bias)
+    for parameter in layer.parameters():
+        nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5, random)
+    return layer
+
+
 class Probe(nn.Module):
     shares: Tensor  # of each class in the sample that it was fitted on
 
-    def __init__(self, sample: Sample, classes: int) -> None:
+    def __init__(self, sample: Sample, classes: int, random: torch.Generator) -> None:
         super().__init__()
-        self.from_tokens = nn.Linear(sample.tokens.shape[1], HIDDEN + classes)
-        self.from_colours = nn.Linear(sample.colours.shape[1], HIDDEN, bias=False)
-        self.classifier = nn.Linear(HIDDEN, classes)
+        self.from_tokens = _linear(sample.tokens.shape[1], HIDDEN + classes, random)
+        self.from_colours = _linear(sample.colours.shape[1], HIDDEN, random, bias=False)
+        self.classifier = _linear(HIDDEN, classes, random)
         counts = torch.bincount(sample.labels, minlength=classes)
         self.shares = counts / counts.sum()
         self.centre, self.spread = (each[::8].float() for each in (sample.tokens, sample.colours))
         self.centre, self.spread = self.centre.mean(0), self.spread.square().mean(0).sqrt() + 1e-3
 
     @classmethod
-    def fit(cls, sample: Sample, classes: int, rate: float = RATE, dropout: float = DROPOUT) -> "Probe":
-        with torch.random.fork_rng([]), torch.enable_grad():
-            torch.manual_seed(0)
-            probe = cls(sample, classes)
-            optimizer = torch.optim.AdamW(probe.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
-            for step, chosen in enumerate(torch.randint(len(sample.labels), (STEPS, BATCH))):
-                optimizer.param_groups[0]["lr"] = rate * (1 - step / STEPS)
-                kept = F.dropout(torch.ones_like(probe.centre), dropout)
-                mixed = probe.from_tokens((sample.tokens[chosen] - probe.centre).mul_(kept / 4))
-                F.cross_entropy(
-                    probe._classify(mixed, sample.colours[chosen]), sample.labels[chosen]
-                ).backward()
-                optimizer.step()
-                optimizer.zero_grad()
+    @torch.enable_grad()
+    def fit(
+        cls,
+        sample: Sample,
+        classes: int,
+        rate: float = RATE,
+        dropout: float = DROPOUT,
+        start: "Probe | None" = None,
+    ) -> "Probe":
+        """Takes a fraction of the steps from a `start` that has the same classes."""
+        random, steps = torch.Generator().manual_seed(0), STEPS
+        probe = cls(sample, classes, random)
+        if start is not None and len(start.shares) == classes:
+            probe.load_state_dict({name: WARM_SHRINK * value for name, value in start.state_dict().items()})
+            steps = WARM_STEPS
+        optimizer = torch.optim.AdamW(probe.parameters(), rate, weight_decay=WEIGHT_DECAY, fused=True)
+        for step, chosen in enumerate(torch.randint(len(sample.labels), (steps, BATCH), generator=random)):
+            optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
+            kept = torch.empty_like(probe.centre).bernoulli_(1 - dropout, generator=random) / (1 - dropout)
+            mixed = probe.from_tokens(sample.tokens[chosen].float().sub_(probe.centre).mul_(kept / 4))
+            F.cross_entropy(probe._classify(mixed, sample.colours[chosen]), sample.labels[chosen]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
         return probe.requires_grad_(False)
 
     def logits(self, tile: Tile) -> Tensor:

@@ -15,7 +15,7 @@ from segcli.labelling.mistakes import Judge, Mistake
 from segcli.models.base import SegNet
 from segcli.wording import counted, some
 
-FEWEST_IMAGES = 5
+MIN_IMAGES = 5
 SUSPECT = 0.1  # the score from which an image is worth a look
 SETTINGS = ("data", "model", "device")
 
@@ -52,10 +52,10 @@ def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
     for warning in dataset.warnings:
         console.warn(warning)
     labelled = int(dataset.everything.class_pixels.any(1).sum())
-    if labelled < FEWEST_IMAGES:
+    if labelled < MIN_IMAGES:
         raise UserError(
             f"{data} has {counted(labelled, 'labelled image')}, too few to check each against the others. "
-            f"Label at least {FEWEST_IMAGES}, or look at them with `segcli check --preview FILE`."
+            f"Label at least {MIN_IMAGES}, or look at them with `segcli check --preview FILE`."
         )
     holders = (dataset.everything.class_pixels > 0).sum(0)
     if lone := [name for name, count in zip(dataset.spec.titles, holders, strict=True) if count == 1]:

@@ -19,7 +19,7 @@ class Doubts(NamedTuple):
 
     area: np.ndarray  # the mean probability
     doubt: np.ndarray  # the mean of p × (1 − p): the share of the image that it expects to get wrong
-    rival: np.ndarray  # the class that it hesitates with most
+    runner_up: np.ndarray  # the class that it hesitates with most
 
     @classmethod
     def of(cls, parts: Iterable[Tensor]) -> "Doubts":
@@ -60,11 +60,11 @@ class Chooser:
         area, doubt, _ = map(np.stack, zip(*self.doubts, strict=True))
         # A class counts by how much of it is in doubt, as it does in the mean IoU, however small it is.
         weights = doubt.mean(0) / (area.mean(0) + 1e-6)
-        times_usual = doubt / (doubt.mean(0) + 1e-9)
+        relative_doubt = doubt / (doubt.mean(0) + 1e-9)
         covered, looks = np.full(len(weights), COVERED_AT_FIRST), _looks(self.thumbnails)
         taken, waiting = list(range(len(area), len(looks))), np.ones(len(area), bool)
         while True:
-            gains = weights * np.log1p(times_usual / covered)
+            gains = weights * np.log1p(relative_doubt / covered)
             order = np.argsort(-gains.sum(1), kind="stable")
             for index in order[waiting[order]].tolist():
                 waiting[index] = False
@@ -74,10 +74,10 @@ class Chooser:
             else:
                 return
             first = int(gains[index].argmax())
-            reason = self._reason(index, first, times_usual[index, first], area[:, first].mean())
+            reason = self._reason(index, first, relative_doubt[index, first], area[:, first].mean())
             yield Choice(index, float(gains[index].sum()), reason)
             taken.append(index)
-            covered += times_usual[index]
+            covered += relative_doubt[index]
 
     def _has_twin(self, index: int, taken: list[int], looks: np.ndarray) -> bool:
         """Against those taken only: by chains of neighbours, a whole video would be one image."""
@@ -85,12 +85,12 @@ class Chooser:
         compared = [index, *(taken[place] for place in nearest)]
         return any(0 in alike for alike in near_duplicates([self.thumbnails[each] for each in compared]))
 
-    def _reason(self, index: int, first: int, times_usual: float, share: float) -> str:
+    def _reason(self, index: int, first: int, relative_doubt: float, share: float) -> str:
         if not self.doubts[index].doubt[first]:
             return "the model has no doubt about it"
-        name, rival = self.names[first], self.names[self.doubts[index].rival[first]]
+        name, runner_up = self.names[first], self.names[self.doubts[index].runner_up[first]]
         rare = "the rare class " * bool(share < RARE_SHARE)
-        return f"unsure between {rare}{name} and {rival}, {times_usual:.1f}× as much as on average"
+        return f"unsure between {rare}{name} and {runner_up}, {relative_doubt:.1f}× as much as on average"
 
 
 def _looks(thumbnails: Sequence[str]) -> np.ndarray:

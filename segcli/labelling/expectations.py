@@ -8,11 +8,11 @@ import torch
 
 from segcli import console
 from segcli.data import IGNORE, Split
-from segcli.features.probe import MOST_SAMPLED, Probe, Sample, joined, sample, stepped, tiles_of
+from segcli.features.probe import MAX_SAMPLED, Probe, Sample, joined, sample, stepped, tiles_of
 from segcli.models.base import SegNet
 
 FOLDS = 4
-MOST_TEACHERS = 400  # images; more would each give too few pixels to be worth reading twice
+MAX_TEACHERS = 400  # images; more would each give too few pixels to be worth reading twice
 PRIOR = 0.75  # How far the classes' true shares count. Below 1, small classes are expected more readily.
 
 
@@ -33,7 +33,7 @@ class Expectations:
         self.folds = min(FOLDS, len(self.teachers))
         self.fold_of = np.arange(len(split)) % self.folds
         self.fold_of[self.teachers] = np.arange(len(self.teachers)) % self.folds
-        each = MOST_SAMPLED * self.folds // (self.folds - 1) // len(self.teachers)
+        each = MAX_SAMPLED * self.folds // (self.folds - 1) // len(self.teachers)
         self.samples = {}
         with console.progress("Reading features", len(self.teachers)) as bar:
             for index in self.teachers:
@@ -79,5 +79,5 @@ def _teachers(class_pixels: np.ndarray) -> list[int]:
     turn = np.zeros(len(labelled), int)
     for index in np.unique(rarest):
         turn[rarest == index] = np.arange(np.count_nonzero(rarest == index))
-    kept = np.argsort(turn, kind="stable")[:MOST_TEACHERS]
+    kept = np.argsort(turn, kind="stable")[:MAX_TEACHERS]
     return labelled[kept[np.argsort(rarest[kept], kind="stable")]].tolist()

@@ -13,10 +13,10 @@ from segcli.data import IGNORE, Split, background_of
 from segcli.features.probe import STEP
 from segcli.labelling.expectations import Expectation
 
-SLACK = 0.25  # of a class's usual area, added to its union, so that a speck does not count as a whole class
+SLACK = 0.25  # of a class's median area, added to its union, so that a speck does not count as a whole class
 CHANCE = 0.05  # The best of many tries always gains a little: about this share of the disagreement.
 SURE_LEAD = 6.0  # in logits
-FURTHEST_SHIFT = 0.1  # of the image's longer side
+MAX_SHIFT = 0.1  # of the image's longer side
 SHIFT_GRID, SHIFT_PIXELS = 8, 1500
 FLIPS = {"flipped left to right": (1,), "flipped upside down": (0,), "turned by 180°": (0, 1)}
 
@@ -33,7 +33,7 @@ class Judge:
         self.names, self.background = split.spec.titles, background_of(split.spec)
         self.pixels_per_step = STEP / split.spec.scale
         areas = [np.median(pixels[pixels > 0]) if pixels.any() else 0 for pixels in split.class_pixels.T]
-        self.usual = np.maximum(np.array(areas) / self.pixels_per_step**2, 40)
+        self.median_area = np.maximum(np.array(areas) / self.pixels_per_step**2, 40)
 
     def likeliest(self, found: Expectation) -> Mistake:
         mistakes = [Mistake(0.0, "none", "nothing stands out")]
@@ -54,7 +54,7 @@ class Judge:
     def _errors(self, confusion: np.ndarray) -> np.ndarray:
         """One minus the IoU of each labelled class with each expected class."""
         either = confusion.sum(1)[:, None] + confusion.sum(0) - confusion
-        return (either - confusion) / (either + SLACK * self.usual)
+        return (either - confusion) / (either + SLACK * self.median_area)
 
     def _swaps(self, confusion: np.ndarray) -> Iterator[Mistake]:
         errors = self._errors(confusion)
@@ -100,7 +100,7 @@ class Judge:
             evidence *= (lacking / sizes.clip(1)) ** 2
             # Objects add up only where none of the class is labelled, or every false speck would.
             counted = [evidence.argmax()] if confusion[index].any() else slice(None)
-            score = float(evidence[counted].sum() / (lacking[counted].sum() + self.usual[index]))
+            score = float(evidence[counted].sum() / (lacking[counted].sum() + self.median_area[index]))
             rows, columns = np.nonzero((objects == evidence.argmax()) & inside & (labels != index))
             if len(rows):
                 given = int(np.bincount(labels[rows, columns]).argmax())
@@ -125,7 +125,7 @@ def _best_shift(found: Expectation) -> np.ndarray:
     weights = np.cumsum(1 / np.bincount(classes)[classes])
     chosen = np.searchsorted(weights, (np.arange(SHIFT_PIXELS) + 0.5) / SHIFT_PIXELS * weights[-1])
     shape, best = found.labels.shape, np.zeros(2, int)
-    step, reach = max(round(FURTHEST_SHIFT * max(shape) / SHIFT_GRID), 1), SHIFT_GRID
+    step, reach = max(round(MAX_SHIFT * max(shape) / SHIFT_GRID), 1), SHIFT_GRID
     while True:
         grid = np.arange(-reach, reach + 1) * step
         rows, columns = (

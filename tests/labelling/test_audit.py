@@ -36,7 +36,7 @@ def short_fits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "STEPS", 100)
         patch.setattr(probe, "RATE", 0.02)
-        patch.setattr(expectations, "MOST_TEACHERS", 16)
+        patch.setattr(expectations, "MAX_TEACHERS", 16)
         yield
 
 
