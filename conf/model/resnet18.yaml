@@ -2,7 +2,6 @@ name: resnet18
 card:
   network: segcli.models.zoo.resnet18.PyramidSegNet
   summary: quick to predict with
-  advice: model=dinov2 is usually more accurate, above all with few labels. This default predicts faster.
   defaults:
     widths: [32, 48, 64, 96, 128]
     encoder: resnet18.a1_in1k

@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,12 +42,7 @@ def create_encoder(config: ModelConfig, in_channels: int) -> Any:
         raise UserError(f"model.encoder={name} cannot serve as an encoder: {error}") from error
     if not config.pretrained:
         return untrained
-    if config.weights is not None:
-        return _load_file(create, untrained, _given_file(config.weights), name)
-    place = _repository(name)
-    file = hub.downloaded(place)
-    with _fetching(place, needs_network=file is None):
-        return create(pretrained=True, pretrained_cfg_overlay={"file": file} if file else None)
+    return _load_file(create, untrained, _weights_file(config), name)
 
 
 def create_transformer(config: ModelConfig) -> Any:
@@ -73,15 +67,7 @@ def create_transformer(config: ModelConfig) -> Any:
         )
     if not config.pretrained:
         return vit
-    if config.weights is not None:
-        file = _given_file(config.weights)
-    else:
-        from huggingface_hub import hf_hub_download
-
-        place = _repository(name)
-        found = hub.downloaded(place)
-        with _fetching(place, needs_network=found is None):
-            file = Path(found or hf_hub_download(place, hub.WEIGHTS))
+    file = _weights_file(config)
     try:
         weights = _in_timm_names(safetensors.torch.load_file(file))
         vit.load_state_dict({key: weights[key] for key in vit.state_dict()})
@@ -123,25 +109,17 @@ def _repository(name: str) -> str:
     return hub.repository(name) or (published and published.hf_hub_id) or f"timm/{name}"
 
 
-@contextmanager
-def _fetching(repository: str, needs_network: bool) -> Iterator[None]:
-    if needs_network:
-        hub.require_reachable(repository)
-    try:
-        yield
-    except Exception as error:  # The hub and its HTTP client share no base class.
-        raise hub.unavailable(repository, first_line(error).rstrip(".")) from error
-
-
-def _given_file(path: str) -> Path:
-    file = expand_home(path)
+def _weights_file(config: ModelConfig) -> Path:
+    if config.weights is None:
+        return Path(hub.fetch(_repository(str(config.encoder))))
+    file = expand_home(config.weights)
     if not file.is_file():
         raise UserError(f"model.weights={file} is not a file. Point it at the encoder's {hub.WEIGHTS}.")
     return file
 
 
 def _load_file(create: Callable[..., nn.Module], untrained: nn.Module, file: Path, name: str) -> nn.Module:
-    wrong = f"model.weights={file} does not hold weights of {name}"
+    wrong = f"{file} does not hold weights of {name}"
     try:
         encoder = create(pretrained=True, pretrained_cfg_overlay={"file": str(file)})
     except Exception as error:  # The file readers share no base class.

@@ -1,12 +1,10 @@
-import socket
-
 import huggingface_hub
 import pytest
 import timm
 import torch
 from safetensors.torch import save_file
 
-from segcli import hub, models
+from segcli import models
 from segcli.errors import UserError
 
 
@@ -38,8 +36,7 @@ def test_vgg16_computes_what_the_published_encoder_does(monkeypatch):
     for module in source:
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.normal_(module.bias, 0, 0.1)
-    monkeypatch.setattr(timm, "create_model", lambda *_, **__: source)
-    monkeypatch.setattr(hub, "require_reachable", lambda _: None)
+    monkeypatch.setattr("segcli.models.zoo.vgg16.create_encoder", lambda *_: source)
     model = models.build("vgg16", 2, pretrained=True).eval()
     x = image = torch.randn(1, 3, 32, 32)
     with torch.no_grad():
@@ -72,17 +69,6 @@ def test_missing_weights_are_reported_before_the_data_is_read(cli, empty_hub_cac
     assert (
         refused.code == 2 and "HF_HUB_OFFLINE is set" in refused.err and "model.weights=FILE" in refused.err
     )
-
-
-def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(
-            huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}"
-        )
-        monkeypatch.setattr(hub, "PATIENCE_SECONDS", 0.2)
-        with pytest.raises(UserError, match="does not answer"):
-            hub.require_reachable("timm/anything")
 
 
 @pytest.mark.parametrize(
