@@ -1,4 +1,5 @@
 import json
+import time
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from segcli.data import IGNORE
 from segcli.evaluation.intervals import share_interval
 from segcli.objects import Finder
 from segcli.objects.matching import Truth
+from segcli.objects.splitting import split_touching
 from tests.data.helpers import H, W, block, photo, save, write_pairs, write_photos
 from tests.objects.helpers import PIXELS
 
@@ -30,6 +32,18 @@ def test_specks_and_guesses_on_ignored_pixels_count_nowhere():
     assert counts(block(side=3), block(side=2), fewest=5) == (1, 0, 0)
     ignored = block(value=IGNORE, dtype=np.int16)
     assert [counts(ignored, block(left, 2, 4)) for left in (9, 11)] == [(0, 0, 0), (0, 0, 1)]
+
+
+def test_splitting_a_porous_object_takes_linear_time():
+    def seconds(side):
+        numbers = np.ones((side, side), np.int32)
+        numbers[::5, ::5] = 0
+        started = time.process_time()
+        split_touching(numbers, PIXELS)
+        assert numbers.max() == (side // 5) ** 2
+        return time.process_time() - started
+
+    assert seconds(600) < 25 * min(seconds(200), seconds(200))
 
 
 def test_ten_out_of_ten_is_not_certain_and_images_that_differ_widen_the_interval():
