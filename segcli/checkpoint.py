@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from segcli import __version__, console, models
 from segcli.config import Config, from_saved
-from segcli.data import IMAGE_SUFFIXES, DataSpec
+from segcli.data import IMAGE_SUFFIXES, DataSpec, with_list
 from segcli.errors import JobError, UserError
 from segcli.files import atomic_write, expand_home, sync_folder
+from segcli.migration import FORMAT
 from segcli.models.base import SegNet
 
-FORMAT = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
 _DAMAGE_CURE = "Use the run's other checkpoint, or copy the file again."
 
@@ -44,6 +44,11 @@ class Checkpoint:
     path: Path = field(default_factory=Path)
     format: int = FORMAT
     version: str = __version__
+
+    @cached_property
+    def listed_spec(self) -> DataSpec:
+        """`spec`, with the list and `learnt` also for a run of format 1, if its data is as it was."""
+        return with_list(self.spec, self.config.data)
 
     @cached_property
     def model(self) -> SegNet:

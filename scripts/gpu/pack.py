@@ -13,7 +13,6 @@ from packaging.version import Version
 
 from segcli.config import compose
 from segcli.data import open_dataset
-from segcli.data.tile_cache import TileCache
 from segcli.errors import JobError, UserError
 from segcli.files import atomic_write
 
@@ -65,11 +64,6 @@ def make(options: argparse.Namespace) -> None:
         dataset = open_dataset(compose(options.settings, data_dir=options.data).data)
     present = packages.listed_in(options.has) if options.has else packages.WITH_TORCH
     left_out = [name for name in packages.LEFT_OUT if name not in (*present, *options.also)]
-    if dataset and "imagecodecs" in left_out and any(map(TileCache.wants, dataset.everything.sizes)):
-        raise UserError(
-            f"{options.data} has large images, and training on those needs imagecodecs. "
-            "Add --also imagecodecs, and make room for it with --has or --megabytes."
-        )
     missing = packages.missing(ROOT / "pyproject.toml", {*present, *left_out}, options.python, options.torch)
     with tempfile.TemporaryDirectory() as scratch, atomic_write(options.out) as file:
         pack = Path(scratch, NAME)

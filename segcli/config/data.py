@@ -27,10 +27,10 @@ class DataConfig:
     """Mask file names, with * for the part that the image shares: `*_road.png`."""
     unpaired: str = "skip"
     """What to do with an image that has no mask: skip, or use it as pure background."""
-    empty: str = "background"
-    """What to do with an image whose labels hold no object: use it as pure background, or skip it."""
-    partial: bool = False
-    """Whether the labels are strokes: what nobody drew, and 0 in a mask, is then unknown."""
+    empty: str = "auto"
+    """An image whose labels hold no object: background, skip, or auto, which asks if most are so."""
+    partial: bool | None = None
+    """Whether the labels are strokes, so that what nobody drew is unknown. None asks if they look so."""
     instances: Any = "auto"
     """Whether the labels hold separate objects, such as masks of object numbers: auto, true or false."""
     predictions: str = "train"
@@ -85,7 +85,7 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         one_of("data.unpaired", self.unpaired, ("skip", "background"))
-        one_of("data.empty", self.empty, ("background", "skip"))
+        one_of("data.empty", self.empty, ("auto", "background", "skip"))
         one_of("data.predictions", self.predictions, ("train", "skip", "trust"))
         one_of("data.run_order", self.run_order, ("columns", "rows"))
         within("data.line_width", self.line_width, 1, 1000)

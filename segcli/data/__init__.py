@@ -2,9 +2,10 @@
 `classes` decides what labels mean, and `io` turns files into pixels."""
 
 from segcli.data.classes.background import background_of, class_names
+from segcli.data.classes.colors import default_color
 from segcli.data.classes.masks import MaskFiles, read_mask
 from segcli.data.classes.tables import is_background
-from segcli.data.dataset import Dataset, inspect, open_dataset
+from segcli.data.dataset import Dataset, inspect, open_dataset, with_list
 from segcli.data.io import seals, statistics
 from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decoding, Picture, decode
 from segcli.data.io.facts import ImageFacts, image_facts
@@ -33,13 +34,14 @@ from segcli.data.io.pixel_size import (
     stated_in_tiff,
 )
 from segcli.data.io.seals import CLASSES_HEADER
-from segcli.data.large_images import with_tiles
 from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
 from segcli.data.layouts.words import is_mask_folder, split_of
+from segcli.data.learnt import among, learnt_from
 from segcli.data.loading import MemoryBudget, Split
 from segcli.data.lookalikes import near_duplicates
 from segcli.data.notes import Notes
+from segcli.data.painted import MAX_OBJECTS, Painted, read_header
 from segcli.data.samples import Sample, Source
 from segcli.data.scan import scan_samples
 from segcli.data.spec import IGNORE, REVISION, DataSpec, LabelRules, color_label
@@ -50,6 +52,7 @@ __all__ = [
     "CLASSES_HEADER",
     "IGNORE",
     "IMAGE_SUFFIXES",
+    "MAX_OBJECTS",
     "METRES",
     "NODATA_TAG",
     "NUMBER",
@@ -67,6 +70,7 @@ __all__ = [
     "MaskFiles",
     "MemoryBudget",
     "Notes",
+    "Painted",
     "Picture",
     "PixelSize",
     "Sample",
@@ -75,6 +79,7 @@ __all__ = [
     "TiledImage",
     "TiledMask",
     "Tree",
+    "among",
     "as_picture",
     "background_of",
     "check_depth",
@@ -83,6 +88,7 @@ __all__ = [
     "conform",
     "decode",
     "decoding_for",
+    "default_color",
     "find_pairs",
     "for_model",
     "frames",
@@ -92,10 +98,12 @@ __all__ = [
     "is_background",
     "is_mask_folder",
     "known_unit",
+    "learnt_from",
     "near_duplicates",
     "open_dataset",
     "parse_pixel_size",
     "pixel_size_of",
+    "read_header",
     "read_image",
     "read_mask",
     "rescale",
@@ -108,6 +116,6 @@ __all__ = [
     "statistics",
     "summary",
     "valid_pixels",
-    "with_tiles",
+    "with_list",
     "world_file",
 ]

@@ -1,20 +1,19 @@
-"""Opens a data set: finds its pairs, scans them, settles the classes and draws the splits."""
+"""Opens a data set: finds its samples, scans them, settles the classes and draws the splits."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from hashlib import sha256
+from functools import cache, reduce
+from operator import or_
 
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data import held_out, predictions, shapes
+from segcli.data import evidence, listing, predictions, shapes
 from segcli.data.classes.checkpoint_rules import rules_for
-from segcli.data.classes.class_list import settle_classes
+from segcli.data.classes.class_list import Classes, settle_classes
 from segcli.data.classes.mask_census import Census
-from segcli.data.classes.mask_facts import MaskFacts
 from segcli.data.classes.masks import UNCOVERED
 from segcli.data.classes.strokes import warn_of_full_masks
 from segcli.data.classes.table_search import chosen_table, find_table
@@ -26,18 +25,18 @@ from segcli.data.io.images import check_depth, decoding_for
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
+from segcli.data.learnt import group_of, learnt_by, learnt_from
 from segcli.data.loading import MemoryBudget, Split
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.scan import scan_samples
 from segcli.data.scenes import cut_lone_scene
-from segcli.data.spec import IGNORE, REVISION, DataSpec, Label, LabelRules
-from segcli.data.split import Candidates, partition
+from segcli.data.spec import IGNORE, DataSpec, Label
+from segcli.data.split import Indices, Splitter, has_own_validation, split_settings
 from segcli.errors import UserError
 from segcli.machine import usable_memory
 from segcli.wording import counted, some
 
-_DIGEST_LENGTH = 16
 _MEMORY_SHARE = 0.25
 
 
@@ -48,240 +47,248 @@ class Dataset:
     splits: dict[str, Split]
     """Those of train, val and test that hold images."""
     everything: Split
-    """Every labelled image, whichever split it is in."""
+    """The images of every split."""
+    found: Sequence[Sample]
+    """Those and the ones that are left out, each with the split that it is in."""
     fingerprint: str
     """Changes with the images, their labels or the splits, but not with the folder's place."""
     warnings: list[str]
     guesses: list[str]
     own_val: bool
     """Whether the validation split came with the data, rather than being drawn from it."""
-    pinned_val: bool
+    changes: str
+    """How it differs from the data of the model that it was opened for. Empty if it does not."""
+    groups: str | None
+
+    @property
+    def pinned_val(self) -> bool:
+        return True
+
+    def unlearnt(self, split: Split, model: DataSpec | None = None) -> Split:
+        """Without what a model has learnt from. By default, that for which the data was opened."""
+        learnt = learnt_by(model or self.spec, self.found, self.groups)
+        names = {sample.name for sample, is_learnt in zip(self.found, learnt, strict=True) if is_learnt}
+        return split.subset([index for index, name in enumerate(split.names) if name not in names])
 
 
-def open_dataset(config: DataConfig, spec: DataSpec | None = None, init: DataSpec | None = None) -> Dataset:
-    """Runs every check. With `spec`, reads by a checkpoint's rules and refuses what contradicts them.
+def open_dataset(
+    config: DataConfig, spec: DataSpec | None = None, parents: Sequence[DataSpec] = ()
+) -> Dataset:
+    """Runs every check. With `spec`, reads as that model did and refuses what contradicts it.
 
-    `init` is that of a model to fine-tune. It keeps its validation images and the order of its classes.
+    `parents` are the models that a new run starts or learns from. It keeps their validation images and the
+    order of their classes, and is not validated on what they have learnt.
     """
-    dataset, notes = inspect(config, spec, init)
-    notes.raise_problems(most=100)
+    dataset, notes = inspect(config, spec, parents)
+    notes.raise_problems(100)
     assert dataset is not None
     return dataset
 
 
 def inspect(
-    config: DataConfig, spec: DataSpec | None = None, init: DataSpec | None = None
+    config: DataConfig, spec: DataSpec | None = None, parents: Sequence[DataSpec] = ()
 ) -> tuple[Dataset | None, Notes]:
     """As much of the data set as can be read, and all that there is to say about it."""
-    if spec is not None:
-        spec = replace(spec, exif=spec.exif and config.exif, line_width=config.line_width or spec.line_width)
-        if spec.revision < REVISION:
-            # Older rules hold only for the very files that were trained on by them.
-            dataset, notes = _read(config, spec)
-            if dataset is not None and not _is_foreign(spec, dataset.fingerprint[:_DIGEST_LENGTH]):
-                return dataset, notes
-            spec = replace(spec, revision=REVISION)
-    return _read(config, spec, init)
-
-
-def _read(
-    config: DataConfig, spec: DataSpec | None, init: DataSpec | None = None
-) -> tuple[Dataset | None, Notes]:
     notes = Notes()
-    how = Decoding(config.exif, pages=config.channels, line_width=config.line_width)
-    how = replace(decoding_for(spec) if spec else how, max_pixels=config.max_pixels, partial=config.partial)
     try:
+        dataset = _Reading(config, spec, () if spec else parents, notes).dataset()
+    except UserError as error:
+        dataset = None
+        notes.problems.append(str(error))
+    notes.warnings[:] = dict.fromkeys(notes.warnings)
+    return dataset, notes
+
+
+def with_list(spec: DataSpec, config: DataConfig) -> DataSpec:
+    """For a model that was saved without its list, the one that its data gives, if that is as it was."""
+    dataset = inspect(config, spec)[0] if spec.learnt is None else None
+    return (
+        spec if dataset is None else replace(spec, listing=dataset.spec.listing, learnt=dataset.spec.learnt)
+    )
+
+
+class _Reading:
+    def __init__(
+        self, config: DataConfig, model: DataSpec | None, parents: Sequence[DataSpec], notes: Notes
+    ) -> None:
+        self.config, self.model, self.parents, self.notes = config, model, parents, notes
+        self.how = Decoding(config.exif, pages=config.channels, line_width=config.line_width)
+        if model is not None:
+            self.model = replace(
+                model, exif=model.exif and config.exif, line_width=config.line_width or model.line_width
+            )
+            self.how = decoding_for(self.model)
+        self.how = replace(self.how, max_pixels=config.max_pixels, partial=bool(config.partial))
+        # Groups that a model was trained with hold for what starts from it.
+        self.groups = config.groups or next((each.groups for each in parents if each.groups), None)
+
+    def dataset(self) -> Dataset | None:
+        config, model, notes = self.config, self.model, self.notes
+        tree, finding, samples = self._scanned()
+        content = listing.content_digest(samples)
+        own_data = model is not None and model.fingerprint.startswith(content)
+        samples = predictions.sort_out(samples, config, model is not None and not own_data, notes)
+        if not samples:
+            return None
+        if not own_data:
+            evidence.refuse_photos(samples)
+            evidence.refuse_mispairs(samples, notes)
+        channels = self._channels(samples, finding, own_data)
+        classes = self._classes(samples, self._tables(tree, finding, own_data))
+        samples, indices = self._divided(samples, classes, content, own_data)
+        if tree is None:
+            notes.guesses.clear()
+        fingerprint, rows = (
+            listing.fingerprint_of(content, samples, indices),
+            listing.listing_of(samples, indices),
+        )
+        trained = [samples[index] for index in indices.get("train", ())]
+        if model is None:
+            _check_classes_occur(classes.names, samples, trained, notes)
+            learnt = reduce(or_, (each.learnt for each in self.parents if each.learnt), learnt_from(trained))
+            model = self._new_spec(samples, trained, classes, channels, finding)
+            model = replace(model, fingerprint=fingerprint, listing=rows, learnt=learnt)
+        elif model.learnt is None and fingerprint == model.fingerprint:
+            model = replace(model, listing=rows, learnt=learnt_from(trained))
+        spec = replace(
+            model, labels=classes.rules, max_pixels=config.max_pixels, partial=bool(config.partial)
+        )
+
+        # The default gives way on a small machine. A size that the user chose holds.
+        ceiling = int(_MEMORY_SHARE * usable_memory()) if config.cache_mb == DataConfig.cache_mb else None
+        own_val = has_own_validation(samples, config)
+        found = [replace(sample, split=row.split or None) for sample, row in zip(samples, rows, strict=True)]
+        whole = Split(spec, found, MemoryBudget(config.cache_mb << 20, ceiling))
+        return Dataset(
+            spec,
+            finding.layout,
+            {name: whole.subset(members) for name, members in indices.items()},
+            whole.subset(sorted(index for members in indices.values() for index in members)),
+            found,
+            fingerprint,
+            notes.warnings,
+            notes.guesses,
+            own_val,
+            "" if fingerprint == spec.fingerprint else listing.changes(spec, rows),
+            self.groups,
+        )
+
+    def _scanned(self) -> tuple[Tree | None, Finding, list[Sample]]:
+        config, notes = self.config, self.notes
         if config.root is None and config.partial:
             raise UserError(
                 "The built-in set has full masks. Give your strokes with --data, or drop data.partial."
             )
         if config.root is None:
-            finding, items = Finding(layout="generated"), shapes.samples()
-            content = _content_digest(items)
-            tables = [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
+            return None, Finding(layout="generated"), shapes.samples()
+        tree = Tree(config)
+        finding = find_pairs(tree, config, strict=self.model is None)
+        notes.extend(finding.notes)
+        samples = []
+        for pair, result in zip(
+            finding.pairs, scan_samples(tree.path(""), finding.pairs, self.how), strict=True
+        ):
+            if isinstance(result, list):
+                notes.problems += result
+            else:
+                samples.append(
+                    replace(
+                        pair,
+                        image=result[0],
+                        mask=result[1],
+                        look=result[2],
+                        is_strokes=bool(config.partial) and not result[1].model_classes,
+                    )
+                )
+        _report_remarks(samples, config, notes)
+        return tree, finding, _without_empty(predictions.one_label_each(samples, notes), config, notes)
+
+    def _channels(self, samples: list[Sample], finding: Finding, own_data: bool) -> int:
+        images, model = [sample.image for sample in samples], self.model
+        channels = model.channels if model else statistics.choose_channels(images, self.config)
+        if model is None and finding.band_names and self.config.channels is None:
+            channels = images[0].bands
+        statistics.check_images([sample.name for sample in samples], images, channels, self.notes)
+        for sample in samples if model and not own_data else ():
+            assert model is not None
+            check_depth(sample.image.dtype, model, sample.name)
+        return channels
+
+    def _tables(self, tree: Tree | None, finding: Finding, own_data: bool) -> list[ClassTable]:
+        """The class table to train by, or those to hold against a checkpoint's."""
+        config = self.config
+        if tree is None:
+            return [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
+        if config.classes is None or str(config.classes).lower() == "none":
+            return []
+        if self.model is None:
+            tables = [chosen_table(config, tree.root) or _own_table(tree, finding, self.notes)]
         else:
-            tree = Tree(config, how.revision)
-            finding = find_pairs(tree, config, strict=spec is None)
-            notes.extend(finding.notes)
-            items = predictions.one_label_each(_scan_files(tree, finding, how, notes), notes)
-            items = _without_empty(items, config, notes)
-            content = _content_digest(items)
-            foreign = _is_foreign(spec, content)
-            items = predictions.sort_out(items, config, foreign, notes)
-            tables = _tables(tree, finding, config, spec, foreign, notes)
-            if items and how.revision > 1 and config.val_share != 0 and not foreign:
-                items = cut_lone_scene(items, how, notes)
-        dataset = _assemble(finding, items, content, tables, config, spec, init, notes) if items else None
-    except UserError as error:
-        notes.problems.append(str(error))
-        return None, notes
-    return dataset, notes
+            tables = [None if own_data else _own_table(tree, finding, self.notes)]
+            # A checkpoint carries the table that it was given, so that file need not exist any more.
+            with suppress(UserError):
+                tables.insert(0, chosen_table(config, tree.root))
+        return [table for table in tables if table]
 
+    def _classes(self, samples: list[Sample], tables: list[ClassTable]) -> Classes:
+        config, model, notes, init = self.config, self.model, self.notes, next(iter(self.parents), None)
+        census = Census([sample.label_file for sample in samples], [sample.mask for sample in samples])
+        if model is None:
+            classes = settle_classes(census, next(iter(tables), None), config, notes, init)
+        else:
+            to_check: Sequence[ClassTable | None] = tables
+            for table in to_check or [None]:
+                classes = Classes(model.classes, model.colors, rules_for(census, table, config, model, notes))
+        if config.partial:
+            warn_of_full_masks(census, len(classes.names), notes)
+        return classes
 
-def _is_foreign(spec: DataSpec | None, content: str) -> bool:
-    """Whether these are other files than the checkpoint was trained on."""
-    return spec is not None and not spec.fingerprint.startswith(content)
+    def _divided(
+        self, samples: list[Sample], classes: Classes, content: str, own_data: bool
+    ) -> tuple[list[Sample], Indices]:
+        config, model, notes = self.config, self.model, self.notes
+        earlier = [model] if model else list(self.parents) * (config.fold is None)
+        # Other settings ask for another split. Those that were left out do not.
+        earlier = [
+            m for m in earlier if split_settings(config) in (m.split_settings, split_settings(DataConfig()))
+        ]
+        whole = _counted(samples, classes, self.groups)
+        if config.val_share != 0 and (model is None or own_data):
+            samples = cut_lone_scene(whole, self.how, notes)
+        samples = whole if len(samples) == len(whole) else _counted(samples, classes, self.groups)
+        if model is None:
+            learnt = [np.flatnonzero(learnt_by(parent, samples, self.groups)) for parent in self.parents]
+            pinned = next((m.validation_keys for m in earlier if m.validation_keys), frozenset())
+            if len(earlier) > 1 and pinned.isdisjoint(sample.key for sample in samples):
+                pinned = earlier[-1].validation_keys
+            return samples, Splitter(
+                samples, config, notes, pinned, frozenset(int(i) for each in learnt for i in each)
+            ).divide()
+        if earlier and own_data:
+            for each in (samples, whole):
+                if indices := listing.stored_splits(model.listing, each):
+                    return each, indices
+        pinned = model.validation_keys if earlier else frozenset()
+        unlisted = own_data and model.learnt is None and not pinned
+        indices = Splitter(
+            samples, config, notes, pinned, new_run=False, trained_on=own_data, unlisted=unlisted
+        ).divide()
+        if unlisted and listing.fingerprint_of(content, samples, indices) != model.fingerprint:
+            # The first release neither cut scenes nor looked for near-duplicates.
+            plain = [replace(sample, image=sample.image._replace(thumbnail="")) for sample in whole]
+            first = Splitter(plain, config, Notes(), new_run=False, trained_on=True, unlisted=True).divide()
+            if listing.fingerprint_of(content, whole, first) == model.fingerprint:
+                return whole, first
+        return samples, indices
 
-
-def _scan_files(tree: Tree, finding: Finding, how: Decoding, notes: Notes) -> list[Sample]:
-    items, remarks, objects = [], defaultdict(list), Counter[str]()
-    for pair, result in zip(finding.pairs, scan_samples(tree.path(""), finding.pairs, how), strict=True):
-        if isinstance(result, list):
-            notes.problems += result
-            continue
-        name = pair.name
-        items.append(replace(pair, image=result[0], mask=result[1]))
-        for remark, count in result[1].remarks.items():
-            remarks[remark].append(name)
-            objects[remark] += count
-    if (
-        how.revision > 1
-        and not how.partial
-        and 0 < objects[BOXES_REMARK] == sum(item.mask.objects for item in items)
-    ):
-        raise UserError(
-            f"{items[0].label_file}: these labels hold boxes but no outlines. "
-            "Label the objects with polygons or a brush."
-        )
-    for remark, names in remarks.items():
-        which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])
-        notes.warnings.append(f"{remark}: {which}{counted(len(names), 'image')} ({some(names, 3)}).")
-    return items
-
-
-def _without_empty(items: list[Sample], config: DataConfig, notes: Notes) -> list[Sample]:
-    """Tools also export the images that nobody has labelled yet."""
-    nothing: tuple[list[Label], ...] = ([],) if config.partial else ([UNCOVERED], [0])
-    empty = {item.name: item for item in items if item.mask.labels in nothing}
-    which = f"{len(empty):,} of {counted(len(items), 'image')} ({some(empty, 3)})"
-    if empty and (config.partial or config.empty == "skip"):
-        what, key = ("stroke", "data.partial=true") if config.partial else ("object", "data.empty=skip")
-        if len(empty) == len(items):
-            raise UserError(f"No image holds any {what}, so {key} leaves none. Check data.masks.")
-        notes.guesses.append(f"Skipped, holding no {what}: {which} ({key.partition('=')[0]}).")
-        return [item for item in items if item.name not in empty]
-    drawn = [item for item in empty.values() if item.mask.named]
-    if 2 * len(drawn) > len(items) and config.unpaired == "skip":
-        notes.warnings.append(
-            f"No object is drawn in {which}, which count as pure background. "
-            "If they are not labelled yet, set data.empty=skip."
-        )
-    return items
-
-
-def _own_table(tree: Tree, finding: Finding, notes: Notes) -> ClassTable | None:
-    if finding.table is None or finding.table.tentative:
-        found = find_table(tree.root, tree.files, notes, by_content=finding.table is None)
-        return found or finding.table
-    return finding.table
-
-
-def _tables(
-    tree: Tree, finding: Finding, config: DataConfig, spec: DataSpec | None, foreign: bool, notes: Notes
-) -> list[ClassTable]:
-    """The class table to train by, or those to hold against a checkpoint's."""
-    if config.classes is None or str(config.classes).lower() == "none":
-        return []
-    if spec is None:
-        tables = [chosen_table(config, tree.root) or _own_table(tree, finding, notes)]
-    else:
-        tables = [_own_table(tree, finding, notes) if foreign else None]
-        # A checkpoint carries the table that it was given, so that file need not exist any more.
-        with suppress(UserError):
-            tables.insert(0, chosen_table(config, tree.root))
-    return [table for table in tables if table]
-
-
-def _content_digest(items: list[Sample]) -> str:
-    facts = [(i.name, i.split, i.image.digest, i.mask.digest, i.mask.labels, i.mask.colors) for i in items]
-    return sha256(json.dumps(facts).encode()).hexdigest()[:_DIGEST_LENGTH]
-
-
-def _count_classes(masks: Sequence[MaskFacts], rules: LabelRules, classes: int) -> np.ndarray:
-    """Images × (classes + 1), with the ignored pixels last."""
-    columns: dict[Label, int] = {}
-    counts = np.zeros((len(masks), classes + 1), np.int64)
-    rows, places, amounts = [], [], []
-    for row, mask in enumerate(masks):
-        labels = mask.read_by(rules.palette)
-        for label in labels:
-            if label not in columns:
-                index = rules.class_of(label)
-                columns[label] = IGNORE if index is None else index
-        rows += [row] * len(labels)
-        places += [columns[label] for label in labels]
-        amounts += mask.counts
-    np.add.at(counts, (np.array(rows, int), np.array(places, int)), np.array(amounts, np.int64))
-    counts[:, IGNORE] += [mask.without_data for mask in masks]
-    return counts
-
-
-def _assemble(
-    finding: Finding,
-    items: list[Sample],
-    content: str,
-    tables: list[ClassTable],
-    config: DataConfig,
-    spec: DataSpec | None,
-    init: DataSpec | None,
-    notes: Notes,
-) -> Dataset:
-    layout, revision = finding.layout, spec.revision if spec else REVISION
-    names, images = [item.name for item in items], [item.image for item in items]
-    census = Census([item.label_file for item in items], [item.mask for item in items])
-    channels = spec.channels if spec else statistics.choose_channels(images, config)
-    if spec is None and finding.band_names and config.channels is None:
-        channels = images[0].bands
-    statistics.check_images(names, images, channels, notes)
-    if spec is None:
-        classes = settle_classes(census, next(iter(tables), None), config, notes, init)
-        class_names, rules = classes.names, classes.rules
-    else:
-        class_names = spec.classes
-        for item in items if _is_foreign(spec, content) else ():
-            check_depth(item.image.dtype, spec, item.name)
-        to_check: Sequence[ClassTable | None] = tables
-        for table in to_check or [None]:
-            rules = rules_for(census, table, config, spec, notes)
-    if config.partial:
-        warn_of_full_masks(census, len(class_names), notes)
-    elif init is not None and init.partial:
-        notes.warnings.append(
-            "The model of --init learnt from strokes, but these labels are read as full masks. "
-            "If any are strokes, set data.partial=true again."
-        )
-    counts = _count_classes(census.masks, rules, len(class_names))
-    uncorrected = {i for i, item in enumerate(items) if item.mask.untouched and config.predictions != "trust"}
-    all_uncorrected = len(uncorrected) == len(items)
-    candidates = Candidates(
-        names,
-        [image.digest for image in images],
-        [item.split for item in items],
-        counts[:, :-1],
-        [item.images[0] if item.scene or item.page is not None else "" for item in items],
-        [image.thumbnail for image in images] if revision > 1 else [],
-        () if all_uncorrected else uncorrected,
-        held_out.pinned(config, spec, init),
-    )
-    indices, own_val, pinned_val = partition(
-        candidates, config, notes, training=not _is_foreign(spec, content)
-    )
-    fingerprint = (
-        content + sha256(json.dumps(indices).encode() + counts.astype("<i8").tobytes()).hexdigest()[:8]
-    )
-    if layout == "generated":
-        notes.guesses.clear()
-    if spec is None:
-        scored = set(indices.get("val", ())) - uncorrected
-        # An earlier validation image stays one while it waits to be corrected.
-        awaited = [i for i in uncorrected if held_out.image_key(images[i].digest) in candidates.pinned]
-        _warn_of_absent_classes(class_names, counts, indices, notes)
+    def _new_spec(
+        self, samples: list[Sample], trained: list[Sample], classes: Classes, channels: int, finding: Finding
+    ) -> DataSpec:
+        config, images = self.config, [sample.image for sample in samples]
         eight_bit = statistics.is_eight_bit(images)
-        mean, std = statistics.normalisation(
-            [images[index] for index in indices["train"]], channels, eight_bit
-        )
-        spec = DataSpec(
-            classes=class_names,
+        mean, std = statistics.normalisation([sample.image for sample in trained], channels, eight_bit)
+        return DataSpec(
+            classes=classes.names,
             colors=classes.colors,
             channels=channels,
             mean=mean,
@@ -291,50 +298,87 @@ def _assemble(
             eight_bit=eight_bit,
             exif=config.exif,
             pages_are_bands=config.channels is not None or bool(finding.band_names),
-            guesses=tuple(notes.guesses),
-            fingerprint=fingerprint,
-            revision=REVISION,
+            guesses=tuple(self.notes.guesses),
             line_width=config.line_width,
             band_files=finding.band_names if channels == images[0].bands else (),
             mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
-            held_out=held_out.keys_of(images[i].digest for i in (*scored, *awaited)),
-            split_settings=held_out.split_settings(config),
+            split_settings=split_settings(config),
+            groups=self.groups,
         )
-    notes.warnings[:] = dict.fromkeys(notes.warnings)
-    spec = replace(
-        spec, labels=rules, max_pixels=config.max_pixels, partial=config.partial, uncorrected=all_uncorrected
-    )
-    items = [replace(item, counts=row) for item, row in zip(items, counts, strict=True)]
-    # The default gives way on a small machine. A size that the user chose holds.
-    ceiling = int(_MEMORY_SHARE * usable_memory()) if config.cache_mb == DataConfig.cache_mb else None
-    budget = MemoryBudget(config.cache_mb << 20, ceiling)
-    whole = Split(spec, items, budget)
-    splits = {name: whole.subset(chosen) for name, chosen in indices.items()}
-    everything = whole.subset(sorted(index for chosen in indices.values() for index in chosen))
-    return Dataset(
-        spec,
-        layout,
-        splits,
-        everything,
-        fingerprint,
-        notes.warnings,
-        notes.guesses,
-        own_val,
-        pinned_val,
-    )
 
 
-def _warn_of_absent_classes(
-    names: Sequence[str], counts: np.ndarray, indices: dict[str, list[int]], notes: Notes
+def _report_remarks(samples: list[Sample], config: DataConfig, notes: Notes) -> None:
+    names, objects = defaultdict(list), Counter[str]()
+    for sample in samples:
+        objects.update(sample.mask.remarks)
+        for remark in sample.mask.remarks:
+            names[remark].append(sample.name)
+    if not config.partial and 0 < objects[BOXES_REMARK] == sum(sample.mask.objects for sample in samples):
+        raise UserError(
+            f"{samples[0].label_file}: these labels hold boxes but no outlines. "
+            "Label the objects with polygons or a brush."
+        )
+    for remark, files in names.items():
+        which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])
+        notes.warnings.append(f"{remark}: {which}{counted(len(files), 'image')} ({some(files, 3)}).")
+
+
+def _without_empty(samples: list[Sample], config: DataConfig, notes: Notes) -> list[Sample]:
+    """Tools also export the images that nobody has labelled yet."""
+    nothing: tuple[list[Label], ...] = ([],) if config.partial else ([UNCOVERED], [0])
+    empty = {sample.name: sample for sample in samples if sample.mask.labels in nothing}
+    which = f"{len(empty):,} of {counted(len(samples), 'image')} ({some(empty, 3)})"
+    if empty and (config.partial or config.empty == "skip"):
+        what, key = ("stroke", "data.partial=true") if config.partial else ("object", "data.empty=skip")
+        if len(empty) == len(samples):
+            raise UserError(f"No image holds any {what}, so {key} leaves none. Check data.masks.")
+        notes.guesses.append(f"Skipped, holding no {what}: {which} ({key.partition('=')[0]}).")
+        return [sample for sample in samples if sample.name not in empty]
+    # An image without a label file is empty by its format's convention, or by the user's setting.
+    listed = sum(s.mask.named and bool(s.labels.files) and not s.mask.model_classes for s in empty.values())
+    if 2 * listed > len(samples) and config.empty == "auto":
+        notes.doubt(
+            f"No object is drawn in {which}.",
+            {
+                "if they are not labelled yet": "data.empty=skip",
+                "if they are pure background": "data.empty=background",
+            },
+        )
+    return samples
+
+
+def _own_table(tree: Tree, finding: Finding, notes: Notes) -> ClassTable | None:
+    if finding.table is None or finding.table.tentative:
+        return find_table(tree.root, tree.files, notes, by_content=finding.table is None) or finding.table
+    return finding.table
+
+
+def _counted(samples: list[Sample], classes: Classes, groups: str | None) -> list[Sample]:
+    """With their groups, and the pixels of each class."""
+    class_of, counted_samples = cache(classes.rules.class_of), []
+    for sample in samples:
+        counts = np.zeros(len(classes.names) + 1, np.int64)
+        counts[IGNORE] = sample.mask.without_data
+        for label, pixels in zip(sample.mask.read_by(classes.rules.palette), sample.mask.counts, strict=True):
+            counts[IGNORE if (index := class_of(label)) is None else index] += pixels
+        group = (not groups and sample.group) or group_of(sample.name, groups)
+        counted_samples.append(replace(sample, counts=counts, group=group))
+    return counted_samples
+
+
+def _check_classes_occur(
+    names: Sequence[str], samples: list[Sample], trained: list[Sample], notes: Notes
 ) -> None:
-    anywhere, trained = counts[:, :-1].sum(0) > 0, counts[indices["train"], :-1].sum(0) > 0
+    anywhere, in_train = (
+        sum((s.counts for s in each), 0 * samples[0].counts)[:-1] > 0 for each in (samples, trained)
+    )
     if len(names) >= 2 and anywhere.sum() < 2 and not notes.problems:
         found = some(name for name, occurs in zip(names, anywhere, strict=True) if occurs) or "none"
         notes.problems.append(
             f"Fewer than two classes occur in the masks (found: {found}), but training needs two. "
             "Check data.masks and data.ignore."
         )
-    for where, absent in (("any mask", ~anywhere), ("the training split", anywhere & ~trained)):
+    for where, absent in (("any mask", ~anywhere), ("the training split", anywhere & ~in_train)):
         if absent.any():
             listed = some((name for name, flag in zip(names, absent, strict=True) if flag), 20)
             them = "it" if absent.sum() == 1 else "them"

@@ -1,56 +1,165 @@
-"""Finds near-duplicates, such as video frames and re-saved copies, by their thumbnails."""
+"""Finds copies and near-duplicates, such as re-saved photos and video frames, also mirrored or turned."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from hashlib import sha1
+from typing import NamedTuple
 
 import numpy as np
 
-_SIDE = 16
-_LEAST_CORRELATION = 0.95
+_SIDE, _GRID = 16, 64
+# Distances are 1 minus the correlation of two thumbnails' edges.
+NEAR, COPY = 0.05, 0.01
 _BLOCK = 1024
 _ORDERS = 12
+_POSE_MARGIN = 0.02
+_PHOTO_LEVELS = 32
 
 
-def thumbnail(grey: np.ndarray) -> str:
+@lru_cache(maxsize=64)
+def _places(length: int) -> np.ndarray:
+    """The same from either end, so that a mirrored image gives a mirrored grid."""
+    half = (2 * np.arange(_GRID // 2) + 1) * length // (2 * _GRID)
+    return np.concatenate([half, length - 1 - half[::-1]])
+
+
+def grid_of(pixels: np.ndarray) -> np.ndarray:
+    return pixels.take(_places(pixels.shape[0]), 0).take(_places(pixels.shape[1]), 1)
+
+
+def _poses(squares: np.ndarray) -> list[np.ndarray]:
+    """The eight ways to turn and mirror the last two axes."""
+    return [
+        side[..., ::down, ::across]
+        for side in (squares, squares.swapaxes(-1, -2))
+        for down in (1, -1)
+        for across in (1, -1)
+    ]
+
+
+def _grey_grid(pixels: np.ndarray) -> np.ndarray:
+    grey = np.einsum("ijk->ij", np.atleast_3d(grid_of(pixels)).astype(np.float64))
+    return np.nan_to_num(grey, posinf=0, neginf=0) if pixels.dtype.kind == "f" else grey
+
+
+def thumbnail(pixels: np.ndarray) -> str:
     """16×16 levels in hex, stretched so that exposure does not matter. Empty for a tiny or flat image."""
-    if min(grey.shape) < _SIDE:
+    if min(pixels.shape[:2]) < _SIDE:
         return ""
-    for _ in range(2):
-        edges = np.arange(_SIDE + 1) * len(grey) // _SIDE
-        grey = np.add.reduceat(grey, edges[:-1]).T / (edges[1:] - edges[:-1])
+    grey = np.einsum("iajb->ij", _grey_grid(pixels).reshape(_SIDE, _GRID // _SIDE, _SIDE, -1))
     grey -= grey.min()
     return (grey * (255 / grey.max())).astype(np.uint8).tobytes().hex() if grey.max() > 1e-9 else ""
 
 
-def near_duplicates(thumbnails: Sequence[str]) -> Iterator[list[int]]:
-    """Sets of images that chains of near-duplicates connect. Sets may overlap."""
-    known = np.flatnonzero([bool(text) for text in thumbnails])
-    cells = np.frombuffer(bytes.fromhex("".join(thumbnails)), np.uint8).reshape(-1, _SIDE, _SIDE) // 2
-    # Edges tell apart pictures that share only their layout, such as sky above road.
-    steps = [np.diff(cells.astype(np.int8), axis=axis).reshape(-1, _SIDE * (_SIDE - 1)) for axis in (1, 2)]
-    edges = np.concatenate(steps, 1)
-    for block in _blocks(edges):
-        # Sums of these small whole numbers are exact in float32, so every machine finds the same sets.
-        vectors = edges[block].astype(np.float32)
-        products = vectors @ vectors.T
-        lengths = np.sqrt(products.diagonal())
-        alike = products > _LEAST_CORRELATION * np.outer(lengths, lengths)
-        waiting = alike.sum(1) > 1
-        while waiting.any():
-            members: list[int] = []
-            reached = np.flatnonzero(waiting)[:1]
-            while len(reached):
-                waiting[reached] = False
-                members += known[block[reached]].tolist()
-                reached = np.flatnonzero(alike[reached].any(0) & waiting)
-            yield members
+def pose_free_hash(pixels: np.ndarray) -> str:
+    """The same for a mirrored or turned image. The total of its bytes covers what the grid misses."""
+    total = np.ascontiguousarray(pixels).view(np.uint8).sum(dtype=np.uint32)
+    first = min(pose.tobytes() for pose in _poses(_grey_grid(pixels).astype("<f4")))
+    return sha1(first + f"{sorted(pixels.shape[:2])}{total}".encode()).hexdigest()[:12]
 
 
-def _blocks(edges: np.ndarray) -> Iterator[np.ndarray]:
-    """The images to compare. A large set is taken in blocks, by name and by random hashes, to stay linear."""
-    orders = [np.arange(len(edges))]
-    if len(edges) > _BLOCK:
+class Look(NamedTuple):
+    """What the scan keeps of a pair, to compare it with others."""
+
+    hash: str = ""
+    mask_thumbnail: str = ""
+    """Of the pixels that do not have the commonest label."""
+    mask_is_photo: bool = False
+
+
+def look_of(pixels: np.ndarray, codes: np.ndarray) -> Look:
+    grid = grid_of(codes)
+    values, counts = np.unique(grid, return_counts=True)
+    return Look(
+        pose_free_hash(pixels),
+        thumbnail(grid != values[counts.argmax()]),
+        len(values) > _PHOTO_LEVELS and _is_photo(codes),
+    )
+
+
+def _is_photo(codes: np.ndarray) -> bool:
+    """Labels fill areas, and after JPEG stay near a few levels. A photo's levels change, and spread."""
+    rows = codes[_places(len(codes))]
+    levels = rows >> 8 & 255 if rows.max() >> 16 else rows
+    crowded = np.sort(np.histogram(levels, 32)[0])[-4:].sum() / levels.size
+    return bool(np.mean(rows[:, 1:] == rows[:, :-1]) < 0.5 and crowded < 0.85)
+
+
+def _levels(thumbnails: Sequence[str]) -> np.ndarray:
+    text = "".join(each or "00" * _SIDE**2 for each in thumbnails)
+    return (np.frombuffer(bytes.fromhex(text), np.uint8).reshape(-1, _SIDE, _SIDE) // 2).astype(np.int8)
+
+
+def _edges(levels: np.ndarray) -> np.ndarray:
+    """They tell apart pictures that share only their layout, such as sky above road."""
+    return np.hstack([np.diff(levels, axis=axis).reshape(-1, _SIDE * (_SIDE - 1)) for axis in (1, 2)])
+
+
+def _correlations(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    # Sums of these small whole numbers are exact in float32, so every machine finds the same sets.
+    first, second = rows.astype(np.float32), columns.astype(np.float32)
+    products = first @ second.T
+    products /= np.sqrt(np.einsum("ij,ij->i", first, first)).clip(1)[:, None]
+    products /= np.sqrt(np.einsum("ij,ij->i", second, second)).clip(1)
+    return products
+
+
+def correlations(rows: Sequence[str], columns: Sequence[str]) -> np.ndarray:
+    """Of the edges of two lists of thumbnails, as they stand."""
+    return _correlations(_edges(_levels(rows)), _edges(_levels(columns)))
+
+
+def _upright(thumbnails: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's index and edges, turned so that its light lies towards one corner. A tie gives several."""
+    levels = _levels(thumbnails)
+    steps = 2.0 * np.arange(_SIDE) - _SIDE + 1
+    ramp = 2 * steps[:, None] + steps
+    poses = np.stack(_poses(levels), 1)
+    leaning = poses.reshape(len(levels), 8, -1).astype(np.float32) @ ramp.ravel().astype(np.float32)
+    margin = _POSE_MARGIN * np.linalg.norm(ramp) * _SIDE * levels.std((1, 2))
+    images, chosen = np.nonzero(leaning > (leaning.max(1) - margin)[:, None])
+    return images, _edges(poses[images, chosen])
+
+
+def _blocks(thumbnails: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Images to compare, with their edges. A large set goes by name and by random hashes, to stay linear."""
+    if not any(thumbnails):
+        return
+    images, edges = _upright(thumbnails)
+    orders, size = [np.arange(len(edges))], 2 * _BLOCK
+    if len(edges) > size:
         planes = np.random.RandomState(0).randint(-1, 2, (edges.shape[1], _ORDERS * 16)).astype(np.float32)
         sides = (edges @ planes > 0).reshape(-1, _ORDERS, 16)
         orders += list(np.argsort(sides @ (1 << np.arange(16)), axis=0, kind="stable").T)
+        size = _BLOCK // 2
     for order in orders:
-        yield from (order[start : start + _BLOCK + 1] for start in range(0, len(order), _BLOCK))
+        for start in range(0, len(order), size):
+            yield images[block := order[start : start + size + 8]], edges[block]
+
+
+def near_duplicates(thumbnails: Sequence[str]) -> Iterator[list[int]]:
+    """Each image with those that are near it. The sets overlap."""
+    for images, edges in _blocks(thumbnails):
+        alike = _correlations(edges, edges) > 1 - NEAR
+        waiting = alike & (images[:, None] != images)
+        for row in np.flatnonzero(waiting.any(1)):
+            if waiting[row].any():
+                members = np.flatnonzero(alike[row])
+                waiting[np.ix_(members, members)] = False
+                yield np.unique(images[members]).tolist()
+
+
+def distances(thumbnails: Sequence[str], originals: Sequence[str]) -> np.ndarray:
+    """From each thumbnail to the nearest original, or 1. Under COPY, it is that picture saved again."""
+    nearest, both = np.ones(len(thumbnails), np.float32), [*thumbnails, *originals]
+    spread = [each for each in both[:: len(both) // 64 + 1] if each]
+    if not (len(thumbnails) and len(originals)) or len(spread) < 2:
+        return nearest
+    for images, edges in _blocks(both):
+        asked = images < len(thumbnails)
+        np.minimum.at(
+            nearest, images[asked], 1 - _correlations(edges[asked], edges[~asked]).max(1, initial=0)
+        )
+    # Parts in one fixture all look alike, so a twin must also be far nearer than the images are as a rule.
+    typical = 1 - np.median(correlations(spread, spread)[np.triu_indices(len(spread), 1)])
+    return np.where(nearest < typical / 10, nearest, 1)

@@ -17,6 +17,11 @@ class Notes:
         self.warnings += other.warnings
         self.problems += other.problems
 
+    def doubt(self, text: str, answers: dict[str, str]) -> None:
+        """Stops the run, with the setting for each answer: `{"if it is unlabelled": "data.ignore=0"}`."""
+        choices = "; ".join(f"{case}, set {setting}" for case, setting in answers.items())
+        self.problems.append(f"{text} {choices[0].upper()}{choices[1:]}.")
+
     def raise_problems(self, most: int | None = None) -> None:
         problems = list(dict.fromkeys(self.problems))
         if len(problems) == 1:

@@ -8,8 +8,6 @@ from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import counted, some
 
-_CURE = "Correct them, tick `checked` in LabelMe where they are right, or set data.predictions="
-
 
 def one_label_each(items: list[Sample], notes: Notes) -> list[Sample]:
     """Where an image or its copy has a predicted file and another, that of a person wins."""
@@ -46,28 +44,21 @@ def one_label_each(items: list[Sample], notes: Notes) -> list[Sample]:
 def sort_out(items: list[Sample], config: DataConfig, only_scoring: bool, notes: Notes) -> list[Sample]:
     """The images to use, with a word on those whose labels nobody has corrected."""
     names = [item.name for item in items if item.mask.untouched]
+    which = f"{counted(len(names), 'image')} ({some(names, 3)})"
     if not names:
         return items
-    which, are_all = f"{counted(len(names), 'image')} ({some(names, 3)})", len(names) == len(items)
     if config.predictions == "trust":
         notes.guesses.append(f"Uncorrected predictions count as true labels: {which} (data.predictions).")
         return items
-    if config.predictions == "skip" and are_all:
-        raise UserError(f"Every label is an uncorrected prediction, so none is left: {which}. {_CURE}train.")
-    if are_all:
-        notes.warnings.append(
-            f"Every label is a prediction that nobody has corrected: {which}. Scores then measure "
-            f"agreement with the model that made them, not accuracy. {_CURE}trust."
+    if config.predictions != "skip" and not only_scoring:
+        notes.guesses.append(
+            f"Predictions that nobody has corrected train, and are never scored: {which} (data.predictions)."
         )
         return items
-    if config.predictions == "skip":
-        notes.guesses.append(f"Skipped, as uncorrected predictions: {which} (data.predictions).")
-    elif only_scoring:
-        notes.warnings.append(f"Not scored, as predictions that nobody has corrected: {which}. {_CURE}trust.")
-    else:
-        notes.warnings.append(
-            f"Predictions that nobody has corrected label {which}. They are kept out of val and test. In "
-            f"train they teach the model its own mistakes, and flatter any score. {_CURE}skip."
+    if len(names) == len(items):
+        raise UserError(
+            f"Every label is a prediction that nobody has corrected, so none is left: {which}. Correct them, "
+            "tick `checked` in LabelMe where they are right, or set data.predictions=trust."
         )
-        return items
+    notes.guesses.append(f"Skipped, as predictions that nobody has corrected: {which} (data.predictions).")
     return [item for item in items if not item.mask.untouched]

@@ -9,12 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from segcli.config.data import DataConfig
 from segcli.data.classes.mask_facts import MaskFacts
 from segcli.data.classes.masks import LabelSource, MaskFiles, RawMask, object_numbers, to_classes
 from segcli.data.io.decoding import Decoding, Picture, decode
 from segcli.data.io.facts import ImageFacts
 from segcli.data.io.images import bands_of, conform_bands, decoding_for, valid_pixels
 from segcli.data.io.text import embedded_image
+from segcli.data.lookalikes import Look
 from segcli.data.spec import DataSpec
 from segcli.errors import UserError
 
@@ -40,6 +42,8 @@ class Sample:
     """The image's file, or one for each band."""
     group: str = ""
     """Samples of one group, such as a patient, stay on one side of a split."""
+    is_strokes: bool = False
+    """Whether its labels leave open what nobody drew."""
     page: int | None = None
     window: Window | None = None
     scene: Scene | None = None
@@ -47,7 +51,8 @@ class Sample:
     source: Source | None = None
     image: ImageFacts = field(default_factory=ImageFacts)
     mask: MaskFacts = field(default_factory=MaskFacts)
-    """These two come from the scan."""
+    look: Look = field(default_factory=Look)
+    """These three come from the scan."""
     counts: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
     """The pixels of each class, and last the ignored ones, once the classes are settled."""
 
@@ -59,6 +64,15 @@ class Sample:
     @property
     def size(self) -> tuple[int, int]:
         return self.image.height, self.image.width
+
+    @property
+    def key(self) -> str:
+        """Identifies its pixels."""
+        return self.image.digest[:12]
+
+    def is_unchecked(self, config: DataConfig) -> bool:
+        """Whether its labels are a prediction that nobody has corrected or accepted."""
+        return self.mask.untouched and config.predictions != "trust"
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -4,15 +4,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 from segcli.console import progress
 from segcli.data.classes.mask_facts import MaskFacts, mask_facts
-from segcli.data.classes.masks import MaskFiles
-from segcli.data.io.decoding import Decoding
+from segcli.data.classes.masks import MaskFiles, RawMask
+from segcli.data.io.decoding import Decoding, Picture
 from segcli.data.io.facts import ImageFacts, image_facts
+from segcli.data.io.images import bands_of
+from segcli.data.lookalikes import Look, look_of
 from segcli.data.samples import Sample
 from segcli.data.scan_cache import ScanCache
 from segcli.errors import UserError
 from segcli.machine import decoding_threads
 
-Facts = tuple[ImageFacts, MaskFacts]
+Facts = tuple[ImageFacts, MaskFacts, Look]
+
+
+def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Facts:
+    return image_facts(picture, channels), mask_facts(mask), look_of(bands_of(picture), mask.codes)
 
 
 def _scan_pair(pair: Sample, how: Decoding) -> Facts | list[str]:
@@ -27,7 +33,7 @@ def _scan_pair(pair: Sample, how: Decoding) -> Facts | list[str]:
                 problems.append(str(mask_error))
         return problems
     try:
-        return image_facts(picture, how.pages), mask_facts(pair.raw_mask(picture, how))
+        return facts_of(picture, pair.raw_mask(picture, how), how.pages)
     except UserError as error:
         return [str(error)]
 
@@ -38,8 +44,8 @@ def scan_samples(root: str, pairs: list[Sample], how: Decoding) -> list[Facts | 
     keys = [cache.key(f"{p.labels.signature}:{p.page}", *p.files) for p in pairs]
     results: dict[int, Facts | list[str]] = {}
     for index, key in enumerate(keys):
-        if stored := cache.get(key, len(ImageFacts._fields), len(MaskFacts._fields)):
-            results[index] = ImageFacts._make(stored[0]), MaskFacts._make(stored[1])
+        if stored := cache.get(key, len(ImageFacts._fields), len(MaskFacts._fields), len(Look._fields)):
+            results[index] = ImageFacts._make(stored[0]), MaskFacts._make(stored[1]), Look._make(stored[2])
     pending = [index for index in range(len(pairs)) if index not in results]
     if pending:
         pool = ThreadPoolExecutor(decoding_threads())

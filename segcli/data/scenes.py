@@ -3,11 +3,10 @@
 from dataclasses import replace
 from itertools import pairwise, product
 
-from segcli.data.classes.mask_facts import mask_facts
 from segcli.data.io.decoding import Decoding
-from segcli.data.io.facts import image_facts
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample, Scene
+from segcli.data.scan import facts_of
 
 _LEAST_SIDE = 256
 _MOST_ACROSS = 5
@@ -31,19 +30,18 @@ def cut_lone_scene(items: list[Sample], how: Decoding, notes: Notes) -> list[Sam
     for window in windows:
         shown, labelled = (None if valid is None else valid[window] for valid in (picture.valid, mask.valid))
         block = replace(
-            item,
-            name=f"{stem}#y{window[0].start}x{window[1].start}.{suffix}",
-            window=window,
-            scene=scene,
-            image=image_facts(replace(picture, pixels=picture.pixels[window], valid=shown), how.pages),
-            mask=mask_facts(
-                replace(
-                    mask,
-                    codes=mask.codes[window],
-                    valid=labelled,
-                    numbers=None if mask.numbers is None else mask.numbers[window],
-                )
+            item, name=f"{stem}#y{window[0].start}x{window[1].start}.{suffix}", window=window, scene=scene
+        )
+        numbers = None if mask.numbers is None else mask.numbers[window]
+        block.image, block.mask, block.look = facts_of(
+            replace(
+                picture,
+                pixels=picture.pixels[window],
+                valid=shown,
+                transparent=None if picture.transparent is None else picture.transparent[window],
             ),
+            replace(mask, codes=mask.codes[window], valid=labelled, numbers=numbers),
+            how.pages,
         )
         blocks += [block] * bool(block.mask.labels)
     notes.guesses.append(

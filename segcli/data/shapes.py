@@ -2,18 +2,17 @@
 
 import colorsys
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from segcli.data.classes.mask_facts import mask_facts
 from segcli.data.classes.masks import RawMask, to_classes
 from segcli.data.io.decoding import Picture
-from segcli.data.io.facts import image_facts
 from segcli.data.io.images import conform_bands
 from segcli.data.samples import Sample
+from segcli.data.scan import facts_of
 from segcli.data.spec import IGNORE, DataSpec
 
 CLASSES = ("background", "stripes", "dots", "checks")
@@ -86,7 +85,8 @@ def samples() -> list[Sample]:
         image, classes = draw(index)
         mask = RawMask(classes.astype(np.uint8))
         sample = Sample(f"{index:04d}.png", split=split, source=_Drawn(image, mask))
-        made.append(replace(sample, image=image_facts(Picture(image)), mask=mask_facts(mask)))
+        sample.image, sample.mask, sample.look = facts_of(Picture(image), mask)
+        made.append(sample)
     return made
 
 

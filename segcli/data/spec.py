@@ -1,11 +1,14 @@
 """How a data set was read: all that a checkpoint needs to read other files the same way."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 from segcli.config.data import MAX_PIXELS
+from segcli.migration import migrate
 
 IGNORE = -1
+GROUP_KEY = "group:"
+_MAX_STORED_THUMBNAILS = 10_000  # 5 MB
 REVISION = 3
 """Raised when the same files come out with other labels or splits. Checkpoints keep their own."""
 
@@ -52,6 +55,9 @@ class LabelRules:
     remap: str = ""
     """The `data.remap` that is built into the table."""
 
+    numbered: bool = False
+    """Whether the masks' values number objects of the class `rest`."""
+
     def class_of(self, label: Label) -> int | None:
         is_shape = isinstance(label, str) and label != "" and label_color(label) is None
         if self.threshold is not None and not is_shape:
@@ -63,6 +69,29 @@ class LabelRules:
                 if first <= label <= last:
                     return index
         return self.rest
+
+
+class Listed(NamedTuple):
+    """A row of a run's list."""
+
+    name: str
+    labels: str
+    split: str
+    """Empty for an image that was left out."""
+    image_digest: str
+    label_digest: str
+
+
+@dataclass(frozen=True)
+class Learnt:
+    keys: tuple[str, ...] = ()
+    """Hashes of images, which mirroring and turning do not change, and of groups."""
+    thumbnails: tuple[str, ...] = ()
+    """By these, copies in another size or file format are known."""
+
+    def __or__(self, other: "Learnt") -> "Learnt":
+        thumbnails = tuple(dict.fromkeys(self.thumbnails + other.thumbnails))
+        return Learnt(tuple(sorted({*self.keys, *other.keys})), thumbnails)
 
 
 @dataclass(frozen=True)
@@ -85,7 +114,7 @@ class DataSpec:
     guesses: tuple[str, ...] = ()
     fingerprint: str = ""
     """That of the data set that this spec was made from."""
-    revision: int = 1
+    revision: int = REVISION
     """The REVISION of the reading rules that the training data was read by."""
     line_width: int | None = None
     band_files: tuple[str, ...] = ()
@@ -96,12 +125,28 @@ class DataSpec:
     """The range of each trait of the training images, outside which `predict` flags an image."""
     partial: bool = False
     """Whether the labels are strokes, outside of which every pixel is ignored."""
-    uncorrected: bool = False
-    """Whether every label is a prediction that nobody has corrected."""
-    held_out: tuple[str, ...] = ()
-    """The validation images, by digests of their pixels."""
+    bands: tuple[int, ...] = ()
+    """The file's bands that the model sees, counted from 1. Empty for all."""
+    instances: bool = False
+    """Whether the labels hold separate objects."""
+    listing: tuple[Listed, ...] = ()
+    """The run's images. Exports and runs of format 1 list only those of validation, without names."""
+    learnt: Learnt | None = None
+    """What it and the models before it have learnt from. None for format 1."""
     split_settings: str = ""
-    """The settings by which those were chosen."""
+    """The settings by which the splits were drawn."""
+    groups: str | None = None
+    uncorrected = False
+
+    @property
+    def validation_keys(self) -> frozenset[str]:
+        return frozenset(row.image_digest for row in self.listing if row.split == "val")
+
+    def for_export(self) -> "DataSpec":
+        """Exported files get passed on, so they hold no names, groups or thumbnails of the user's images."""
+        listing = tuple(Listed("", "", "val", key, "") for key in sorted(self.validation_keys))
+        learnt = self.learnt and Learnt(tuple(k for k in self.learnt.keys if not k.startswith(GROUP_KEY)))
+        return replace(self, guesses=(), listing=listing, learnt=learnt)
 
     @property
     def titles(self) -> tuple[str, ...]:
@@ -114,15 +159,22 @@ class DataSpec:
 
     def to_json(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
-        fields = asdict(self)
+        fields = asdict(replace(self, listing=(), learnt=None))
+        del fields["revision"]
         # Pairs, since JSON would turn the value 1 and the name "1" into the same key.
         fields["labels"]["table"] = list(self.labels.table.items())
-        return {key: _nested(value, list) for key, value in fields.items()}
+        learnt = self.learnt and {
+            "keys": list(self.learnt.keys),
+            "thumbnails": list(self.learnt.thumbnails[:_MAX_STORED_THUMBNAILS]),
+        }
+        return _nested(fields, list) | {"listing": list(map(list, self.listing)), "learnt": learnt}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataSpec":
         """Raises KeyError, TypeError or ValueError if `stored` is not a spec."""
-        fields = {key: _nested(value, tuple) for key, value in dict(stored).items()}
+        fields = _nested(migrate({"spec": dict(stored)})["spec"], tuple)
+        fields["listing"] = tuple(map(Listed._make, fields["listing"]))
+        fields["learnt"] = Learnt(**fields["learnt"]) if fields.get("learnt") else None
         rules = dict(fields.pop("labels"))
         spec = cls(**fields, labels=LabelRules(**{**rules, "table": dict(rules["table"])}))
         if len(spec.colors) != len(spec.classes):

@@ -1,9 +1,8 @@
 """Decides which images train, validate and test."""
 
-import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import NamedTuple
@@ -11,279 +10,294 @@ from typing import NamedTuple
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data.held_out import image_key
-from segcli.data.lookalikes import near_duplicates
+from segcli.data.learnt import among, learnt_from
+from segcli.data.lookalikes import NEAR, distances, near_duplicates
 from segcli.data.notes import Notes
+from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import counted, some
 
 DEFAULT_SHARE = 0.2
-# Roboflow names the augmented copies of one photo x_jpg.rf.<hash>.
-_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]{32}\.")
+
+Indices = dict[str, list[int]]
+"""The places of each split's samples. An empty split has no entry."""
+
+
+class Unit(NamedTuple):
+    """Images that stay on one side."""
+
+    rank: float
+    """From 0 to 1. The lowest are held out."""
+    members: list[int]
+
+
+def split_settings(config: DataConfig) -> str:
+    return " ".join(
+        f"{key}={getattr(config, key)}" for key in ("val_share", "split_seed", "groups", "fold", "folds")
+    )
+
+
+def has_own_validation(samples: Iterable[Sample], config: DataConfig) -> bool:
+    return config.val_share is None and config.fold is None and any(s.split == "val" for s in samples)
 
 
 @dataclass
-class Candidates:
-    """The images to divide, with the split that the data gave each, if any."""
-
-    names: Sequence[str]
-    digests: Sequence[str]
-    splits: Sequence[str | None]
-    class_pixels: np.ndarray
-    wholes: Sequence[str]
-    """The stack or scene that each is part of, or ""."""
-    thumbnails: Sequence[str]
-    """Empty if near-duplicates are not to be looked for."""
-    uncorrected: Collection[int] = ()
-    """The images whose labels are not to be scored on."""
+class Splitter:
+    samples: Sequence[Sample]
+    config: DataConfig
+    notes: Notes
     pinned: frozenset[str] = frozenset()
     """The keys of the images that an earlier model was validated on."""
+    learnt: frozenset[int] = frozenset()
+    """The images that the models which this one starts from have learnt."""
+    new_run: bool = True
+    """Otherwise the splits are a trained model's, and nothing is taken out of them."""
+    trained_on: bool = True
+    """False for data that a model is only scored on, which needs no training split."""
+    unlisted: bool = False
+    """Whether to draw as runs did that stored neither a list nor their validation images."""
 
+    def divide(self) -> Indices:
+        splits = self._given()
+        unchecked = {i for i, sample in enumerate(self.samples) if sample.is_unchecked(self.config)}
+        # An image that is meant for scoring does not train either, since it may be corrected later.
+        waiting = {i for i in unchecked if self.samples[i].key in self.pinned}
+        only_train = [index for index in splits["train"] if index in unchecked - waiting]
+        train, val, test = ([i for i in members if i not in unchecked] for members in splits.values())
+        own = has_own_validation((self.samples[index] for index in val), self.config)
+        if own and self.new_run and train and not only_train and len(self._twins(train, val)) == len(train):
+            self.notes.guesses.append("The validation split repeats the training images, so one is drawn.")
+            own, val = False, []
+        if own:
+            val = self._unlearnt([Unit(0, [index]) for index in val])[1]
+        elif pool := sorted(train + val):
+            val = self._validation(pool, bool(only_train))
+            train = sorted(set(pool).difference(val))
+        train = sorted(train + only_train)
+        if self.new_run:
+            train = self._without_twins(train, val + test)
+            self._mention_neighbours(train, val * own + test)
+            self._compare_validation({self.samples[index].key for index in val})
+        return {name: members for name, members in zip(splits, (train, val, test), strict=True) if members}
 
-class Division(NamedTuple):
-    indices: dict[str, list[int]]
-    own_val: bool
-    """Whether the validation split is the data's own."""
-    pinned_val: bool
-    """Whether it is that of the earlier model."""
+    def _pixels(self, indices: Sequence[int]) -> np.ndarray:
+        """Of each class."""
+        return sum((self.samples[index].counts for index in indices), 0 * self.samples[0].counts)[:-1]
 
+    def _names(self, indices: Iterable[int]) -> str:
+        names = [self.samples[index].name for index in indices]
+        return f"{counted(len(names), 'image')} ({some(names, 3)})"
 
-def partition(images: Candidates, config: DataConfig, notes: Notes, training: bool = True) -> Division:
-    splits = _given_splits(images, notes, training)
-    held = {index for index, digest in enumerate(images.digests) if image_key(digest) in images.pinned}
-    # An image that is meant for scoring does not train either, since it may be corrected later.
-    unscored = [index for index in splits["train"] if index in images.uncorrected and index not in held]
-    splits = {name: [i for i in indices if i not in images.uncorrected] for name, indices in splits.items()}
-    own_val = bool(splits["val"]) and config.val_share is None and config.fold is None
-    pool = sorted(splits["train"] + splits["val"])
-    alike = list(near_duplicates(images.thumbnails))
-    chosen = held.intersection(pool)
-    pinned_val = not own_val and 0 < len(chosen) < len(pool) + len(unscored)
-    if not own_val and pool:
-        if not pinned_val:
-            chosen = set() if config.val_share == 0 else _draw(images, pool, alike, config, notes)
-        splits["train"] = [index for index in pool if index not in chosen]
-        splits["val"] = sorted(chosen)
-    splits["train"] = sorted(splits["train"] + unscored)
-    if images.pinned:
-        _compare_validation(images, splits, pinned_val, training, notes)
-    _warn_of_leaks("image", images.digests, images.names, splits, notes)
-    _warn_of_lookalikes(images, alike, splits, own_val, notes)
-    if config.groups:
-        _warn_of_leaks("group", _groups(images.names, config), images.names, splits, notes)
-    return Division({name: indices for name, indices in splits.items() if indices}, own_val, pinned_val)
-
-
-def _compare_validation(
-    images: Candidates, splits: dict[str, list[int]], pinned_val: bool, training: bool, notes: Notes
-) -> None:
-    before, now = images.pinned, {image_key(images.digests[index]) for index in splits["val"]}
-    earlier = f"the model's {counted(len(before), 'validation image')}"
-    if pinned_val and now == before:
-        notes.guesses.append(
-            f"Validation keeps {earlier}, so scores compare (in a new run, data.split_seed draws anew)."
-        )
-    elif now != before and not before.isdisjoint(map(image_key, images.digests) if training else now):
-        changes = ((len(before - now), "missing from val"), (len(now - before), "new"))
-        notes.warnings.append(
-            f"Scores do not compare with those on {earlier}: "
-            f"{', '.join(f'{count:,} {change}' for count, change in changes if count)}. "
-            "To compare, put the images and their labels back as they were."
-        )
-    elif now != before and training:
-        notes.warnings.append(f"None of {earlier} is in this data, so scores do not compare with its own.")
-
-
-def _given_splits(images: Candidates, notes: Notes, training: bool) -> dict[str, list[int]]:
-    given: dict[str | None, list[int]] = defaultdict(list)
-    for index, split in enumerate(images.splits):
-        given[split].append(index)
-    splits = {name: given[name] for name in ("train", "val", "test")}
-    scored = images.class_pixels.sum(1) > 0
-    if splits["test"] and scored.any() and not scored[splits["test"]].any():
-        notes.guesses.append("The test split is skipped: every pixel of its masks is ignored.")
-        splits["test"] = []
-    if given[None] and any(splits.values()):
-        placed = {images.digests[index] for indices in splits.values() for index in indices}
-        loose = [index for index in given[None] if images.digests[index] not in placed]
-        if copies := len(given[None]) - len(loose):
-            notes.guesses.append(
-                f"Skipped: {counted(copies, 'image')} outside the splits, with a copy inside one."
-            )
-        if loose:
-            notes.guesses.append(
-                f"Images outside the splits, such as {images.names[loose[0]]}, are for training."
-            )
-        given[None] = loose
-    splits["train"] = sorted(splits["train"] + given[None])
-    # As in MVTec, where the only defects are under test/.
-    varied = (images.class_pixels[splits["train"]].sum(0) > 0).sum() > 1
-    if not varied and (training or splits["train"]) and (splits["val"] or splits["test"]):
-        donor = "val" if splits["val"] else "test"
-        if not splits["train"] or (
-            donor == "test" and (images.class_pixels[splits[donor]].sum(0) > 0).sum() > 1
+    def _given(self) -> Indices:
+        given: dict[str | None, list[int]] = defaultdict(list)
+        for index, sample in enumerate(self.samples):
+            given[sample.split].append(index)
+        splits, guesses = {name: given[name] for name in ("train", "val", "test")}, self.notes.guesses
+        if (
+            splits["test"]
+            and not self._pixels(splits["test"]).any()
+            and any(s.counts[:-1].any() for s in self.samples)
         ):
-            notes.guesses.append(
+            guesses.append("The test split is skipped: every pixel of its masks is ignored.")
+            splits["test"] = []
+        loose = given[None]
+        if loose and any(splits.values()):
+            placed = {self.samples[index].key for members in splits.values() for index in members}
+            if repeated := [index for index in loose if self.samples[index].key in placed]:
+                guesses.append(
+                    f"Skipped, outside the splits and with a copy inside: {self._names(repeated)}."
+                )
+            if loose := [index for index in loose if self.samples[index].key not in placed]:
+                guesses.append(f"Images outside the splits are for training: {self._names(loose)}.")
+        splits["train"] = train = sorted(splits["train"] + loose)
+        # As in MVTec, where the only defects are under test/.
+        donor = "val" if splits["val"] else "test"
+        if splits[donor] and (
+            donor == "test"
+            and np.count_nonzero(self._pixels(train)) < 2 <= np.count_nonzero(self._pixels(splits[donor]))
+            if train
+            else self.trained_on
+        ):
+            guesses.append(
                 f"There are no other labels to train on, so the {donor} split is used for training."
             )
-            splits["train"], splits[donor] = sorted(splits["train"] + splits[donor]), []
-    return splits
+            splits["train"], splits[donor] = sorted(train + splits[donor]), []
+        return splits
 
+    def _twins(self, train: list[int], held_out: list[int]) -> list[int]:
+        found = among(learnt_from([self.samples[i] for i in held_out]), [self.samples[i] for i in train])
+        return [index for index, is_twin in zip(train, found, strict=True) if is_twin]
 
-def _warn_of_leaks(
-    what: str, keys: Sequence[str], names: Sequence[str], splits: dict[str, list[int]], notes: Notes
-) -> None:
-    first: dict[str, tuple[str, int]] = {}
-    leaks = defaultdict(list)
-    for split, indices in splits.items():
-        for index in indices:
-            other, twin = first.setdefault(keys[index], (split, index))
-            if other != split and keys[index]:
-                leaks[other, split].append(f"{names[twin]} and {names[index]}")
-    for (other, split), twins in leaks.items():
-        notes.warnings.append(
-            f"The same {what} is in both {other} and {split}, which flatters the scores: {some(twins, 3)}."
-        )
-
-
-def _warn_of_lookalikes(
-    images: Candidates, alike: list[list[int]], splits: dict[str, list[int]], own_val: bool, notes: Notes
-) -> None:
-    split_of = {index: split for split, indices in splits.items() for index in indices}
-    leaks: dict[str, dict[int, str]] = defaultdict(dict)
-    for members in alike:
-        trained = [index for index in members if split_of.get(index) == "train"]
-        copies = {images.digests[index] for index in trained}
-        for index in members if trained else ():
-            if split_of.get(index, "train") != "train" and images.digests[index] not in copies:
-                leaks[split_of[index]][index] = f"{images.names[index]} like {images.names[trained[-1]]}"
-    for split, twins in leaks.items():
-        # A split that is drawn here would only take the next neighbour in place of an excluded one.
-        is_given = own_val or split == "test"
-        cure = "Leave them out with data.exclude." if is_given else "Add images of other scenes."
-        notes.warnings.append(
-            f"Near-duplicates of training images are in {split}, which flatters the scores: "
-            f"{counted(len(twins), 'image')} ({some(twins.values(), 3)}). {cure}"
-        )
-
-
-def _groups(names: Sequence[str], config: DataConfig) -> list[str]:
-    """Each name's group, or "" for none."""
-    pattern = re.compile(config.groups) if config.groups else _ROBOFLOW_COPY
-    matches = [pattern.search(name) for name in names]
-    return ["/".join(filter(None, match.groups())) or match[0] if match else "" for match in matches]
-
-
-def _units(
-    images: Candidates, pool: list[int], together: Iterable[list[int]], config: DataConfig
-) -> list[tuple[float, list[int]]]:
-    """Sets of images that stay together, each with a lot from 0 to 1 that only its own names decide."""
-    groups = _groups(images.names, config)
-    if config.groups and (strays := [images.names[index] for index in pool if not groups[index]]):
-        raise UserError(
-            f"data.groups={config.groups} does not match {some(strays, 3)}. It must match every image's path."
-        )
-    parents = {index: index for index in pool}
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    first: dict[tuple[bool, str], int] = {}
-    for index in pool:
-        for key in ((False, images.digests[index]), (True, groups[index])):
-            if key[1]:
-                parents[root(index)] = root(first.setdefault(key, index))
-    for linked in together:
-        inside = [index for index in linked if index in parents]
-        for index in inside[1:]:
-            parents[root(index)] = root(inside[0])
-    members = defaultdict(list)
-    for index in pool:
-        members[root(index)].append(index)
-    units = []
-    for indices in members.values():
-        name = min(
-            unicodedata.normalize("NFC", groups[i] or images.names[i].rpartition(".")[0]) for i in indices
-        )
-        digest = sha256(f"{config.split_seed}/{name}".encode("utf-8", "replace")).digest()
-        units.append((int.from_bytes(digest[:6]) / 2**48, indices))
-    return sorted(units)
-
-
-def _units_in_order(
-    images: Candidates,
-    pool: list[int],
-    series: list[list[int]],
-    together: list[list[int]],
-    config: DataConfig,
-) -> list[tuple[float, list[int]]]:
-    """As `_units`, but lots fall along each series, so that the share held out is one piece at its end."""
-    lots = {index: 1 - (place + 0.5) / len(run) for run in series for place, index in enumerate(run)}
-    return sorted(
-        (lots.get(indices[0], lot), indices) for lot, indices in _units(images, pool, together, config)
-    )
-
-
-def _draw(
-    images: Candidates, pool: list[int], alike: list[list[int]], config: DataConfig, notes: Notes
-) -> set[int]:
-    parts = defaultdict(list)
-    for index in pool:
-        if images.wholes[index]:
-            parts[images.wholes[index]].append(index)
-    units = _units(images, pool, [*alike, *parts.values()], config)
-    # One stack, scene or video cannot go to one side as a whole.
-    series = [indices for _, indices in units if len(indices) > len(pool) / 2]
-    series = list(parts.values()) if parts and len(units) < config.folds else series
-    in_order = bool(series and (alike or parts) and not config.groups)
-    if in_order:
-        in_series = {index for run in series for index in run}
-        others = [linked for linked in alike if in_series.isdisjoint(linked)]
-        units = _units_in_order(images, pool, series, others, config)
-        notes.guesses.append(
-            f"Images such as {images.names[series[0][0]]} form a series of neighbours, so validation takes "
-            "them in one piece (data.groups)."
-        )
-    elif config.groups and len(units) < 2:
-        units = _units(images, pool, [], config)
-    elif alike:
-        twins = some(sorted(images.names[index] for index in alike[0][:2]))
-        notes.guesses.append(f"Near-duplicates, such as {twins}, stay on one side of the validation split.")
-    what = "group" if config.groups else "distinct image"
-    if config.fold is not None:
-        if len(units) < config.folds:
+    def _without_twins(self, train: list[int], held_out: list[int]) -> list[int]:
+        twins = self._twins(train, held_out) if held_out else []
+        why = "as copies of a validation or test image, or in its group"
+        if twins and len(twins) == len(train):
             raise UserError(
-                f"{counted(len(units), what)} cannot fill {config.folds} folds. Lower data.folds or --folds."
+                f"No image is left to train on. These are left out, {why}: {self._names(twins)}. "
+                "Add other images, correct data.groups, or leave the copies out with data.exclude."
             )
-        start, end = (len(units) * fold // config.folds for fold in (config.fold, config.fold + 1))
-        fold = units[start:end] if in_order else units[config.fold :: config.folds]
-        return {index for _, indices in fold for index in indices}
-    if len(units) < 2:
-        notes.warnings.append(f"There is no validation split, since there is only one {what}.")
-        return set()
-    share = config.val_share or DEFAULT_SHARE
-    held = np.array([lot < share for lot, _ in units])
-    if share < 0.5:  # Chance must not give most of a handful of images to validation.
-        held[(len(units) - 1) // 2 :] = False
-    held[0], held[-1] = True, False
-    present = np.array([images.class_pixels[indices].any(0) for _, indices in units])
-    _spread_classes(held, present, most=min(len(units) // 2, int(1.5 * share * len(units)) + 8))
-    chosen = {
-        index for (_, indices), is_held in zip(units, held, strict=True) if is_held for index in indices
-    }
-    notes.guesses.append(
-        f"{len(chosen):,} of {counted(len(pool), 'image')} are held out for validation "
-        "(data.val_share, data.groups)."
-    )
-    return chosen
+        if twins:
+            self.notes.guesses.append(f"Left out of training, {why}: {self._names(twins)}.")
+        return sorted(set(train).difference(twins))
+
+    def _mention_neighbours(self, train: list[int], given: list[int]) -> None:
+        """Other frames of one scene are no copies, so the split of the data's owners stands."""
+        asked, trained = ([self.samples[index].image.thumbnail for index in each] for each in (given, train))
+        if near := [index for index, gap in zip(given, distances(asked, trained), strict=True) if gap < NEAR]:
+            self.notes.warnings.append(
+                f"The data's own splits score scenes that also train: {self._names(near)}. For a score on "
+                "new scenes, leave these out with data.exclude, or name each scene with data.groups."
+            )
+
+    def _unlearnt(self, units: list[Unit]) -> tuple[list[Unit], list[int]]:
+        """The units that are fit to validate on, and their images."""
+        kept = [unit for unit in units if self.learnt.isdisjoint(unit.members)]
+        lost = [i for unit in units if not self.learnt.isdisjoint(unit.members) for i in unit.members]
+        which = f"the model of --init or --teacher has learnt from them: {self._names(sorted(lost))}"
+        if lost and not kept:
+            raise UserError(
+                f"No image is left to validate on, since {which}. Add labelled images that it has not seen, "
+                "or train without a score: data.val_share=0."
+            )
+        if lost:
+            self.notes.guesses.append(f"Not validated on, since {which}.")
+        return kept, sorted(index for unit in kept for index in unit.members)
+
+    def _compare_validation(self, now: set[str]) -> None:
+        earlier = f"the model's {counted(len(self.pinned), 'validation image')}"
+        if self.pinned and now == self.pinned:
+            self.notes.guesses.append(f"Validation keeps {earlier}, so scores compare (data.split_seed).")
+        elif self.pinned:
+            changes = ((len(self.pinned - now), "missing from val"), (len(now - self.pinned), "new"))
+            listed = ", ".join(f"{count:,} {change}" for count, change in changes if count)
+            self.notes.warnings.append(f"Scores do not compare with those on {earlier}: {listed}.")
+
+    def _validation(self, pool: list[int], others_train: bool) -> list[int]:
+        if self.config.val_share == 0:
+            return []
+        # Scores on strokes miss the edges, where most mistakes are.
+        full = [index for index in pool if not self.samples[index].is_strokes]
+        candidates = set(full if full and self.new_run else pool)
+        kept = [
+            i for i in pool if self.samples[i].key in self.pinned and i in candidates and i not in self.learnt
+        ]
+        if kept and (len(kept) < len(pool) or others_train):
+            return kept
+        every, in_order = self._units(pool)
+        what = "group" if self.config.groups else "distinct image"
+        if len(every) < 2 and self.config.fold is None:
+            self.notes.warnings.append(f"There is no validation split, since there is only one {what}.")
+            return []
+        units, images = self._unlearnt(
+            [unit for unit in every if candidates.issuperset(unit.members)] or every
+        )
+        fold, folds = self.config.fold, self.config.folds
+        if fold is None:
+            chosen = self._draw(units, sorted(set(pool).difference(images)))
+            if in_order and self.new_run:  # The cut may have fallen between two copies.
+                rest = sorted(set(images).difference(chosen))
+                twins = self._twins(rest, chosen)
+                chosen = sorted(chosen + twins) if len(twins) < len(rest) else chosen
+            among_full = ", from those with whole labels" * (len(candidates) < len(pool))
+            self.notes.guesses.append(
+                f"{len(chosen):,} of {counted(len(pool), 'image')} are held out for validation{among_full} "
+                "(data.val_share, data.groups)."
+            )
+            return chosen
+        if len(units) < folds:
+            raise UserError(
+                f"{counted(len(units), what)}{' that no earlier model has learnt' * bool(self.learnt)} "
+                f"cannot fill {folds} folds. Lower data.folds or --folds."
+            )
+        piece = units[len(units) * fold // folds : len(units) * (fold + 1) // folds]
+        return sorted(index for unit in (piece if in_order else units[fold::folds]) for index in unit.members)
+
+    def _units(self, pool: list[int]) -> tuple[list[Unit], bool]:
+        """In the order of their ranks, and whether those run along series of neighbours."""
+        samples, config = self.samples, self.config
+        if config.groups and (strays := [samples[i].name for i in pool if not samples[i].group]):
+            raise UserError(
+                f"data.groups={config.groups} does not match {some(strays, 3)}. It must match every path."
+            )
+        alike = [
+            [pool[i] for i in near] for near in near_duplicates([samples[i].image.thumbnail for i in pool])
+        ]
+        parts = _sharing(
+            (samples[i].images, i) for i in pool if samples[i].scene or samples[i].page is not None
+        )
+        units = self._joined(pool, alike + parts)
+        # One stack, scene or video cannot go to one side as a whole.
+        series = [unit.members for unit in units if len(unit.members) > len(pool) / 2]
+        series = parts if parts and len(units) < config.folds else series
+        grouped = bool(config.groups) or (
+            len({samples[i].group for i in pool}) > 1 and all(samples[i].group for i in pool)
+        )
+        if series and (alike or parts) and not grouped:
+            ranks = {i: 1 - (place + 0.5) / len(run) for run in series for place, i in enumerate(run)}
+            units = self._joined(pool, [near for near in alike if ranks.keys().isdisjoint(near)])
+            self.notes.guesses.append(
+                f"Images such as {samples[series[0][0]].name} form a series of neighbours, so validation "
+                "takes them in one piece (data.groups)."
+            )
+            return sorted(Unit(ranks.get(members[0], rank), members) for rank, members in units), True
+        if grouped and len(units) < 2:
+            return self._joined(pool, []), False
+        if alike:
+            twins = some(samples[index].name for index in alike[0][:2])
+            self.notes.guesses.append(f"Near-duplicates, such as {twins}, stay on one side of the split.")
+        return units, False
+
+    def _joined(self, pool: list[int], together: list[list[int]]) -> list[Unit]:
+        """Only a unit's own names decide its rank, so that other files do not reshuffle the split."""
+        samples, components = self.samples, {index: index for index in pool}
+        together = together + _sharing((samples[i].look.hash, i) for i in pool)
+        together += _sharing((samples[i].group, i) for i in pool if samples[i].group)
+        if links := [(linked[0], index) for linked in together for index in linked[1:]]:
+            from scipy.sparse import coo_array, csgraph
+
+            graph = coo_array((np.ones(len(links), bool), np.transpose(links)), (len(samples),) * 2)
+            components = dict(enumerate(csgraph.connected_components(graph, directed=False)[1].tolist()))
+        units = []
+        for members in _sharing((components[index], index) for index in pool):
+            names = (samples[i].group or samples[i].name.rpartition(".")[0] for i in members)
+            name = min(unicodedata.normalize("NFC", name) for name in names)
+            digest = sha256(f"{self.config.split_seed}/{name}".encode("utf-8", "replace")).digest()
+            units.append(Unit(int.from_bytes(digest[:6]) / 2**48, members))
+        return sorted(units)
+
+    def _draw(self, units: list[Unit], training: list[int]) -> list[int]:
+        """The stated share of the units' images. Those of `training` train in any case."""
+        share = self.config.val_share or DEFAULT_SHARE
+        totals = np.cumsum([len(unit.members) for unit in units])
+        count = int(np.abs(totals - share * totals[-1] - 1e-6).argmin()) + 1
+        limit = count + (count + 1) // 2
+        if self.unlisted:
+            count, limit = sum(unit.rank < share for unit in units), int(1.5 * share * len(units)) + 8
+        count = min(count, (len(units) - 1) // 2 if share < 0.5 else len(units) - 1)
+        held = np.arange(len(units)) < max(count, 1)
+        present = np.array([self._pixels(unit.members) > 0 for unit in units])
+        _spread_classes(
+            held, present, self._pixels(training) > 0, min(limit, len(units) // 2), not self.unlisted
+        )
+        return sorted(index for place in np.flatnonzero(held) for index in units[place].members)
 
 
-def _spread_classes(held: np.ndarray, present: np.ndarray, most: int) -> None:
-    """Moves units so that every class trains and, if it occurs twice, is validated too."""
-    in_train, in_val = present[~held].sum(0), present[held].sum(0)
+def _sharing(keyed: Iterable[tuple[object, int]]) -> list[list[int]]:
+    """The images of each key."""
+    groups = defaultdict(list)
+    for key, index in keyed:
+        groups[key].append(index)
+    return list(groups.values())
+
+
+def _spread_classes(
+    held: np.ndarray, present: np.ndarray, trained: np.ndarray, limit: int, swap: bool
+) -> None:
+    """Moves units so that every class trains and, if it occurs twice, is validated too.
+
+    With `swap`, another unit goes the opposite way wherever that costs no class, which keeps the share.
+    """
+    in_train, in_val, wanted = present[~held].sum(0) + trained, present[held].sum(0), held.sum()
 
     def move(unit: int) -> None:
         step = -1 if held[unit] else 1
@@ -291,19 +305,21 @@ def _spread_classes(held: np.ndarray, present: np.ndarray, most: int) -> None:
         in_val[present[unit]] += step
         held[unit] = not held[unit]
 
+    def move_spare(units: np.ndarray, on_their_side: np.ndarray) -> bool:
+        spare = next((unit for unit in units if (on_their_side[present[unit]] > 1).all()), None)
+        if spare is not None:
+            move(spare)
+        return spare is not None
+
     for column in np.flatnonzero(in_val > 0):
         if in_train[column] == 0:
             move(int(np.flatnonzero(held & present[:, column])[-1]))
-
-    def hold_spare(among: np.ndarray) -> None:
-        spares = (unit for unit in np.flatnonzero(among & ~held) if (in_train[present[unit]] > 1).all())
-        if (spare := next(spares, None)) is not None:
-            move(int(spare))
-
     for column in np.flatnonzero(in_train > 1):
-        if in_val[column] == 0 and held.sum() < most:
-            hold_spare(present[:, column])
-    if not held.any():
-        hold_spare(~held)
+        if in_val[column] == 0 and held.sum() < limit:
+            move_spare(np.flatnonzero(present[:, column] & ~held), in_train)
+        if swap and held.sum() > wanted:
+            move_spare(np.flatnonzero(held)[::-1], in_val)
+    while held.sum() < (wanted if swap else 1) and move_spare(np.flatnonzero(~held), in_train):
+        pass
     if not held.any():
         move(0)

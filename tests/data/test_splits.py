@@ -39,9 +39,12 @@ def test_the_split_is_the_same_on_every_machine(forty):
     assert held_out(forty, split_seed=1) != held_out(forty)
 
 
-def test_added_files_move_no_others(forty, tmp_path):
-    grown = write_pairs(tmp_path, [MASK] * 70)
-    assert [number for number in held_out(grown) if number < 40] == held_out(forty)
+def test_the_stated_share_is_held_out_and_an_added_file_moves_at_most_one(tmp_path):
+    before = set()
+    for count in range(5, 32):
+        now = set(held_out(write_pairs(tmp_path, [MASK] * count)))
+        assert len(now) == round(count / 5) and len((now ^ before) - {count - 1}) <= 1
+        before = now
 
 
 def test_most_of_a_handful_of_images_train(tmp_path):
@@ -90,7 +93,9 @@ def test_given_splits_are_kept_unless_overridden(tmp_path):
     assert sizes(read(tmp_path, val_share=0)) == {"train": 8, "test": 1}
     assert sizes(read(tmp_path, fold=0, folds=2)) == {"train": 4, "val": 4, "test": 1}
     shutil.copy(tmp_path / "train/images/0.png", tmp_path / "val/images/6.png")
-    assert said(read(tmp_path).warnings, "both train and val", "train/images/0.png and val/images/6.png")
+    dataset = read(tmp_path)
+    assert sizes(dataset) == {"train": 5, "val": 2, "test": 1}
+    assert said(dataset.guesses, "Left out of training", "1 image (train/images/0.png)")
 
 
 def test_one_or_two_images(tmp_path):
@@ -116,17 +121,62 @@ def test_frames_and_resaved_copies_stay_on_one_side(tmp_path, seed):
     assert len(held) == 3 * len(set(held)) and not dataset.warnings
 
 
-def test_a_given_split_that_leaks_near_duplicates(tmp_path):
-    for name, image in (
-        ("train/images/a", scene(0)),
-        ("val/images/b", scene(0, 1)),
-        ("val/images/c", scene(1)),
-    ):
-        save(tmp_path / f"{name}.png", image)
-        save(tmp_path / f"{name.replace('images', 'masks')}.png", stripes([0, 1], image.shape[:2]))
-    assert said(read(tmp_path).warnings, "val/images/b.png like train/images/a.png", "data.exclude")
-    cured = read(tmp_path, exclude="val/images/b.png")
-    assert cured.splits["val"].names == ["val/images/c.png"] and not cured.warnings
+def given(root, **images):
+    for name, image in images.items():
+        split, stem, suffix = name.split("_")
+        save(root / f"{split}/images/{stem}.{suffix}", np.ascontiguousarray(image))
+        save(root / f"{split}/masks/{stem}.png", stripes([0, 1], image.shape[:2]))
+    return root
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+@pytest.mark.parametrize(
+    "change", [np.copy, np.fliplr, np.flipud, np.rot90, lambda image: np.rot90(image, 3)[::-1]]
+)
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_copy_of_a_held_out_image_does_not_train(tmp_path, split, change, suffix):
+    others = {"train_b_png": scene(1), "train_c_png": scene(2), "val_d_png": scene(3)}
+    root = given(tmp_path, **{f"train_a_{suffix}": change(scene(0)), f"{split}_e_png": scene(0)}, **others)
+    assert read(root).splits["train"].names == ["train/images/b.png", "train/images/c.png"]
+
+
+def test_parts_in_one_fixture_are_no_copies(tmp_path):
+    parts = [scene(0).copy() for _ in range(8)]
+    for number, part in enumerate(parts):
+        part[10 * number : 10 * number + 4, 60:64] = 0
+    root = given(tmp_path, **{f"{'train' if n < 6 else 'val'}_{n}_png": part for n, part in enumerate(parts)})
+    dataset = read(root)
+    assert sizes(dataset) == {"train": 6, "val": 2} and len(dataset.unlearnt(dataset.splits["val"])) == 2
+
+
+def test_other_frames_of_a_scene_stay_in_their_given_splits(tmp_path):
+    root = given(
+        tmp_path, train_a_png=scene(0), train_b_png=scene(1), val_c_png=scene(0, 3), val_d_png=scene(2)
+    )
+    assert sizes(read(root)) == {"train": 2, "val": 2}
+    assert said(read(root).warnings, "1 image (val/images/c.png)", "data.exclude")
+    assert not read(root, exclude="val/images/c.png").warnings
+
+
+def test_a_validation_split_that_repeats_the_training_images_is_drawn_anew(tmp_path):
+    root = given(tmp_path, **{f"{split}_{n}_png": scene(n) for n in range(5) for split in ("train", "val")})
+    assert sizes(read(root)) == {"train": 4, "val": 1}
+
+
+def test_mirrored_and_turned_copies_stay_on_one_side(tmp_path):
+    images = [
+        np.ascontiguousarray(turn(photo(n))) for n in range(10) for turn in (np.copy, np.fliplr, np.rot90)
+    ]
+    write_pairs(tmp_path, [stripes([0, 1], image.shape[:2]) for image in images], images)
+    numbers = held_out(tmp_path)
+    assert len(numbers) == 6 and len({number // 3 for number in numbers}) == 2
+
+
+def test_roboflow_copies_of_a_validation_photo_do_not_train(tmp_path):
+    for number, (split, stem) in enumerate([("train", "a"), ("train", "b"), ("valid", "a")]):
+        save(tmp_path / f"{split}/images/{stem}_png.rf.{number:032}.png", photo(number))
+        save(tmp_path / f"{split}/masks/{stem}_png.rf.{number:032}.png", MASK)
+    assert [name[13] for name in read(tmp_path).splits["train"].names] == ["b"]
 
 
 def test_one_video_is_validated_on_its_end(tmp_path):
@@ -135,14 +185,12 @@ def test_one_video_is_validated_on_its_end(tmp_path):
 
 
 def test_near_duplicates_are_found_across_blocks(monkeypatch):
-    monkeypatch.setattr(lookalikes, "_BLOCK", 32)
+    monkeypatch.setattr(lookalikes, "_BLOCK", 64)
     random = np.random.default_rng(0)
     pictures = random.random((100, 16, 16))
     both = np.concatenate([pictures, pictures + random.normal(0, 0.02, pictures.shape)])
-    found = {
-        tuple(sorted(members))
-        for members in lookalikes.near_duplicates(list(map(lookalikes.thumbnail, both)))
-    }
+    both[100:] = both[100:, ::-1].transpose(0, 2, 1)
+    found = {tuple(members) for members in lookalikes.near_duplicates(list(map(lookalikes.thumbnail, both)))}
     assert found == {(n, n + 100) for n in range(100)}
 
 

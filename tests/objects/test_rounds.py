@@ -11,7 +11,6 @@ from PIL import Image, PngImagePlugin
 
 from segcli.config.data import DataConfig
 from segcli.data import open_dataset
-from segcli.data.dataset import _read
 from segcli.prediction.outputs import Writer
 from tests.data.helpers import block, mask_of, photo, read, refusal, said, save, stripes, write_pairs
 from tests.objects.helpers import SPEC, picture_of, placed
@@ -248,22 +247,8 @@ def test_a_correction_saved_during_the_run_is_kept(predict, monkeypatch):
     assert json.loads(Path("out/labelme/n0.json").read_text())["flags"] == {"checked": True}
 
 
-def test_a_released_run_keeps_its_split(predict):
-    older_masks()
-    new_photos(8)
-    assert predict("in").code == 0
-    shutil.copytree("in", "data/images", dirs_exist_ok=True)
-    shutil.copytree("out", "data/masks", dirs_exist_ok=True)
-    root = Path("data").resolve()
-    trusted = read(root, predictions="trust", classes=NAMES)
-    spec = replace(trusted.spec, revision=2, held_out=())
-    spec = replace(spec, fingerprint=_read(DataConfig(root=str(root)), spec)[0].fingerprint)
-    validated = read(root, spec).splits["val"].names
-    assert validated == trusted.splits["val"].names != read(root, classes=NAMES).splits["val"].names
-
-
 def fine_tuning(root, init, **settings):
-    return open_dataset(DataConfig(root=str(root), **settings), init=init)
+    return open_dataset(DataConfig(root=str(root), **settings), parents=[init])
 
 
 def test_validation_images_stay_when_files_are_added_and_renamed(tmp_path):

@@ -1,0 +1,49 @@
+"""Tests the pairs against their pixels, whichever layout found them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from segcli.data.lookalikes import correlations
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
+from segcli.errors import UserError
+from segcli.wording import counted, some
+
+_CURE = "Choose the files with data.images and data.masks, or edit the list that `check --save-list` writes."
+_BLOCK = 512  # A mask that went astray is among its neighbours by name, and blocks keep the time linear.
+_GOOD_FIT, _POOR_FIT = 0.6, 0.5
+"""The correlation of a mask's edges with an image's, and the fraction of that which its own may not reach."""
+
+
+def refuse_photos(samples: Sequence[Sample]) -> None:
+    photos = [s.label_file for s in samples if s.look.mask_is_photo]
+    if photos:
+        raise UserError(
+            f"These are photos, not masks: {counted(len(photos), 'file')} ({some(photos, 3)}). {_CURE}"
+        )
+
+
+def refuse_mispairs(samples: Sequence[Sample], notes: Notes) -> None:
+    """One mask may suit another image by chance, but not while that image's mask suits a third."""
+    marked = [sample for sample in samples if sample.look.mask_thumbnail and sample.image.thumbnail]
+    astray: list[tuple[Sample, Sample]] = []
+    for start in range(0, len(marked), _BLOCK):
+        block = marked[start : start + _BLOCK]
+        fits = np.abs(
+            correlations([s.look.mask_thumbnail for s in block], [s.image.thumbnail for s in block])
+        )
+        own, best, partner = fits.diagonal(), fits.max(1), fits.argmax(1)
+        # The mask must also be the one that suits that image best.
+        strays = (
+            (best > _GOOD_FIT)
+            & (np.maximum(own, own[partner]) < _POOR_FIT * best)
+            & (best >= fits.max(0)[partner])
+        )
+        astray += [(block[i], block[partner[i]]) for i in np.flatnonzero(strays & strays[partner])]
+    if astray:
+        sample, other = astray[0]
+        notes.problems.append(
+            f"The labels of {counted(len(astray), 'image')} fit other images far better than their own: "
+            f"{sample.label_file} is paired with {sample.name}, but outlines {other.name}. {_CURE}"
+        )
