@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -49,7 +48,7 @@ def check(
     except UserError as error:
         dataset, notes = None, Notes(problems=[str(error)])
     if as_json:
-        print(json.dumps(summary(dataset, notes, list_files), indent=2))
+        console.json_result(summary(dataset, notes, list_files))
     elif dataset is not None and list_files:
         for name, split in dataset.splits.items():
             for file in split.names:
@@ -119,7 +118,7 @@ def _show(dataset: Dataset) -> None:
         table.add_row(
             str(index) * (index >= 0),
             Text(console.printable(spec.classes[index]) if index >= 0 else "(ignored)"),
-            Text.assemble(("■ ", color), color) if color else "",
+            Text.assemble(("  ", f"on {color}"), " ", color) if color else "",
             Text(console.printable(some(labels.get(index, []), 3))),
             f"{images[index]:,}",
             *(_share(counts[index], sum(counts)) for counts in pixels),

@@ -91,7 +91,12 @@ def inspect(
     """As much of the data set as can be read, and all that there is to say about it."""
     notes = Notes()
     try:
-        dataset = _Reading(config, spec, () if spec else parents, notes).dataset()
+        dataset = _Reading(
+            config,
+            spec,
+            () if spec or not parents else [parents] if isinstance(parents, DataSpec) else parents,
+            notes,
+        ).dataset()
     except UserError as error:
         dataset = None
         notes.problems.append(str(error))
@@ -238,7 +243,11 @@ class _Reading:
         else:
             to_check: Sequence[ClassTable | None] = tables
             for table in to_check or [None]:
-                classes = Classes(model.classes, model.colors, rules_for(census, table, config, model, notes))
+                classes = Classes(
+                    model.classes,
+                    model.colors,
+                    rules_for(census, table, replace(config, partial=bool(config.partial)), model, notes),
+                )
         if config.partial:
             warn_of_full_masks(census, len(classes.names), notes)
         return classes
@@ -356,13 +365,16 @@ def _own_table(tree: Tree, finding: Finding, notes: Notes) -> ClassTable | None:
 def _counted(samples: list[Sample], classes: Classes, groups: str | None) -> list[Sample]:
     """With their groups, and the pixels of each class."""
     class_of, counted_samples = cache(classes.rules.class_of), []
-    for sample in samples:
+    found = [group_of(sample.name, groups) for sample in samples]
+    # Roboflow's names tell nothing where every upload was called the same.
+    for sample, group in zip(
+        samples, found if groups or len(set(found)) > 1 else [""] * len(found), strict=True
+    ):
         counts = np.zeros(len(classes.names) + 1, np.int64)
         counts[IGNORE] = sample.mask.without_data
         for label, pixels in zip(sample.mask.read_by(classes.rules.palette), sample.mask.counts, strict=True):
             counts[IGNORE if (index := class_of(label)) is None else index] += pixels
-        group = (not groups and sample.group) or group_of(sample.name, groups)
-        counted_samples.append(replace(sample, counts=counts, group=group))
+        counted_samples.append(replace(sample, counts=counts, group=(not groups and sample.group) or group))
     return counted_samples
 
 

@@ -20,7 +20,8 @@ def refuse_photos(samples: Sequence[Sample]) -> None:
     photos = [s.label_file for s in samples if s.look.mask_is_photo]
     if photos:
         raise UserError(
-            f"These are photos, not masks: {counted(len(photos), 'file')} ({some(photos, 3)}). {_CURE}"
+            f"These hold photos, not labels: {counted(len(photos), 'file')} ({some(photos, 3)}). {_CURE} "
+            "If they are masks that JPEG has blurred, export them again from the labelling tool, as PNG."
         )
 
 

@@ -151,7 +151,7 @@ def test_parts_in_one_fixture_are_no_copies(tmp_path):
 
 def test_other_frames_of_a_scene_stay_in_their_given_splits(tmp_path):
     root = given(
-        tmp_path, train_a_png=scene(0), train_b_png=scene(1), val_c_png=scene(0, 3), val_d_png=scene(2)
+        tmp_path, train_a_png=scene(0), train_b_png=scene(1), val_c_png=scene(0, 2), val_d_png=scene(2)
     )
     assert sizes(read(root)) == {"train": 2, "val": 2}
     assert said(read(root).warnings, "1 image (val/images/c.png)", "data.exclude")

@@ -65,7 +65,7 @@ def labels_of(dataset, stem):
 
 
 def is_flagged(root, **settings):
-    return said(read(root, **settings).warnings, "nobody has corrected")
+    return said(read(root, **settings).guesses, "nobody has corrected")
 
 
 @pytest.mark.parametrize(
@@ -87,14 +87,14 @@ def test_each_form_is_recognised_until_it_is_edited(predict, file):
     assert predict("in", "--annotations", path.parent.name).code == 0
     shutil.copytree("in", path.parent, dirs_exist_ok=True)
     dataset = read(path.parent)
-    assert dataset.spec.uncorrected and said(dataset.warnings, "Every label") and "val" in dataset.splits
+    assert list(dataset.splits) == ["train"] and is_flagged(path.parent)
     assert not is_flagged(path.parent, predictions="trust")
     assert "none is left" in refusal(path.parent, predictions="skip")
     document = json.loads(path.read_text())
     del document[next(key for key in ("shapes", "features", "annotations") if key in document)][0]
     save(path, document)
     dataset = read(path.parent)
-    assert not dataset.spec.uncorrected and said(dataset.warnings, "1 image (n1.png)", "nobody has corrected")
+    assert said(dataset.guesses, "1 image (n1.png)", "nobody has corrected")
 
 
 def test_uncorrected_predictions_only_train(predict):
