@@ -23,6 +23,7 @@ class ModelConfig:
     padding: str = "same"
     output_stride: int | None = None
     patch: int | None = None  # pixels that one token of a transformer covers each way
+    encoder_bands: int | None = None  # how many of the first bands a transformer sees; None: all
     pool: str = "max"
     pool_window: int = 2
     pool_stride: int | None = None  # None: the window
@@ -40,6 +41,9 @@ class ModelConfig:
         if self.patch is not None:
             require("patch" in self.card.offers, "model.patch", self.patch, f"{self.name} has no patches")
             one_of("model.patch", self.patch, PATCHES)
+        if (bands := self.encoder_bands) is not None:
+            require("patch" in self.card.offers, "model.encoder_bands", bands, f"{self.name} sees every band")
+            within("model.encoder_bands", bands, 3)
         if "encoder" not in self.card.defaults:
             others = _only(lambda card: "encoder" in card.defaults)
             cure = f"{self.name} has no pretrained encoder; {others} have one"
