@@ -20,7 +20,7 @@ from segcli.config import Config, from_saved
 from segcli.data import IMAGE_SUFFIXES, DataSpec, with_list
 from segcli.errors import JobError, UserError
 from segcli.files import atomic_write, expand_home, sync_folder
-from segcli.migration import FORMAT
+from segcli.migration import FORMAT, migrate
 from segcli.models.base import SegNet
 
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -176,6 +176,7 @@ def load(path: str | PathLike[str], *, cure: str = _DAMAGE_CURE) -> Checkpoint:
     file = locate(path)
     values, tensors = _read(file, cure)
     try:
+        values = migrate(values)
         return Checkpoint(
             config=from_saved(values["config"]),
             spec=DataSpec.from_json(values["spec"]),

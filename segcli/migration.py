@@ -1,5 +1,6 @@
 """Brings what an earlier release stored to today's form. Nothing else knows the earlier forms."""
 
+from copy import deepcopy
 from typing import Any
 
 FORMAT = 2
@@ -15,4 +16,7 @@ def migrate(description: dict[str, Any]) -> dict[str, Any]:
         key: value for key, value in description["spec"].items() if key not in ("revision", "uncorrected")
     }
     spec["listing"] = [["", "", "val", key, ""] for key in spec.pop("held_out", ())]
-    return description | {"spec": spec}
+    migrated = deepcopy(description) | {"spec": spec}
+    if "config" in migrated and migrated["config"]["model"]["name"] == "dinov2" and spec["channels"] > 3:
+        migrated["config"]["model"]["encoder_bands"] = 3  # It saw no others then.
+    return migrated

@@ -12,8 +12,8 @@ from segcli.wording import counted, some
 
 _CURE = "Choose the files with data.images and data.masks, or edit the list that `check --save-list` writes."
 _BLOCK = 512  # A mask that went astray is among its neighbours by name, and blocks keep the time linear.
-_GOOD_FIT, _POOR_FIT = 0.6, 0.5
-"""The correlation of a mask's edges with an image's, and the fraction of that which its own may not reach."""
+# Fits are correlations of a mask's edges with an image's.
+_GOOD_FIT, _FAINT_FIT = 0.6, 0.25
 
 
 def refuse_photos(samples: Sequence[Sample]) -> None:
@@ -36,12 +36,14 @@ def refuse_mispairs(samples: Sequence[Sample], notes: Notes) -> None:
         )
         own, best, partner = fits.diagonal(), fits.max(1), fits.argmax(1)
         # The mask must also be the one that suits that image best.
-        strays = (
-            (best > _GOOD_FIT)
-            & (np.maximum(own, own[partner]) < _POOR_FIT * best)
-            & (best >= fits.max(0)[partner])
-        )
-        astray += [(block[i], block[partner[i]]) for i in np.flatnonzero(strays & strays[partner])]
+        strays = (2 * np.maximum(own, own[partner]) < best) & (best >= fits.max(0)[partner])
+        found = strays & (best > _GOOD_FIT)
+        found &= found[partner]
+        # Faint objects fit weakly at best. Many masks that each single out one other image are as telling.
+        faint = strays & (best > _FAINT_FIT) & (best > 1.5 * np.sort(fits)[:, -2:][:, 0])
+        if faint.sum() >= max(4, len(block) / 4):
+            found |= faint
+        astray += [(block[i], block[partner[i]]) for i in np.flatnonzero(found)]
     if astray:
         sample, other = astray[0]
         notes.problems.append(

@@ -259,11 +259,10 @@ def test_validation_images_stay_when_files_are_added_and_renamed(tmp_path):
     names = sorted(f"images/{29 - index:03}.png" for index in held)
     assert second.splits["val"].names == names and not second.warnings
     assert read(root, second.spec).fingerprint == second.fingerprint
+    learnt = {f"images/{29 - index:03}.png" for index in range(10) if index not in held}
     for settings in ({"split_seed": 1}, {"fold": 0}):
-        assert (
-            fine_tuning(root, first.spec, **settings).splits["val"].names
-            == read(root, **settings).splits["val"].names
-        )
+        drawn = fine_tuning(root, first.spec, **settings).splits["val"].names
+        assert drawn != names and learnt.isdisjoint(drawn)
     (root / names[0]).unlink()
     third = fine_tuning(root, second.spec)
     assert third.splits["val"].names == names[1:] and said(third.warnings, "do not compare", "1 missing")
