@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from segcli.data.io.decoding import Decoding, Picture, decode
 from segcli.data.io.seals import Seal, pixels_digest
+from segcli.data.painted import Painted, read_header
 from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules, color_label
 from segcli.errors import UserError
 
@@ -17,6 +20,9 @@ UNCOVERED = ""
 """The label of pixels that no shape covers."""
 STRAY_SHARE = 0.001
 """Labels that the class table lacks are ignored below this share of the pixels."""
+RIM = 2
+"""Where only some objects are labelled, this many pixels around each are background."""
+_TRACKING_CHALLENGE = re.compile(r"man_seg_?\d+")
 
 
 @dataclass
@@ -42,6 +48,12 @@ class RawMask:
     """H×W, false where the image or the mask holds no data. Such pixels are ignored."""
     layered: bool = False
     """Whether these are strokes on a transparent layer, where black is a colour like any other."""
+    undrawn: int | None = None
+    """In partial labels, the code of what nobody drew."""
+    complete: bool | None = None
+    """Whether it is a whole label rather than strokes, if the file itself says."""
+    numbered: bool = False
+    """Whether the format says that the file numbers its objects."""
     seal: Seal | None = None
     numbers: np.ndarray | None = None
     """H×W, a number for each object and 0 for none, where the files hold objects."""
@@ -61,20 +73,48 @@ class RawMask:
         """Ignores the other pixels."""
         self.valid = valid if self.valid is None else valid & self.valid
 
+    def leave_undrawn(self, partial: bool) -> None:
+        """With `partial`, what nobody drew is unknown. A file that says what it is needs no setting."""
+        if partial and self.complete is None:
+            self.undrawn = self._blank_code()
+
     def drawn(self) -> np.ndarray:
         """H×W, true where partial labels say anything."""
+        blank = self._blank_code()
+        return np.ones(self.codes.shape, bool) if blank is None else self.codes != blank
+
+    def known(self) -> np.ndarray | None:
+        """H×W, true where a pixel has data and a label. None if all do."""
+        if self.undrawn is None:
+            return self.valid
+        drawn = self.codes != self.undrawn
+        return drawn if self.valid is None else drawn & self.valid
+
+    def rim(self) -> np.ndarray | None:
+        """H×W, the undrawn pixels beside drawn values. An outline says where its object ends."""
+        if self.undrawn is None or self.names is not None:
+            return None
+        from scipy.ndimage import maximum_filter
+
+        drawn = self.codes != self.undrawn
+        rim = maximum_filter(drawn, 2 * RIM + 1) & ~drawn
+        return rim if self.valid is None else rim & self.valid
+
+    def _blank_code(self) -> int | None:
         if self.names is not None:
-            return np.array([name != UNCOVERED for name in self.names])[self.codes]
-        if self.bands:
-            return self.codes != self.bands
-        if self.layered or self.seal:
-            return np.ones(self.codes.shape, bool)
-        blank = 0
+            return self.names.index(UNCOVERED) if UNCOVERED in self.names else None
+        if self.bands or self.layered or self.seal:
+            return self.bands or None
         if self.palette is not None and self.palette[0].any():
             # A program that made the palette itself may have put black anywhere in it.
-            commonest = np.bincount(self.codes.ravel()).argmax()
-            blank = 0 if self.palette[commonest].any() else int(commonest)
-        return self.codes != blank
+            commonest = int(np.bincount(self.codes.ravel()).argmax())
+            return 0 if self.palette[commonest].any() else commonest
+        return 0
+
+
+def numbered_mask(numbers: np.ndarray) -> RawMask:
+    """For a format whose values are object numbers, with 0 for none."""
+    return RawMask(numbers, numbered=True)
 
 
 class LabelSource(Protocol):
@@ -100,22 +140,12 @@ class MaskFiles:
     def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
         if not self.files:
             return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
-        if how.partial and len(self.files) == 1:
-            return _as_strokes(decode(self.files[0], how), self.files[0], how)
-        whole = load_mask(self.files[0], how)
         if len(self.files) > 1:
-            whole.numbers = (whole.codes > (127 if whole.lossy else 0)).astype(np.int32)
-        for number, path in enumerate(self.files[1:], 2):
-            part = load_mask(path, how)
-            if part.codes.shape != whole.codes.shape:
-                raise UserError(f"{path} and {self.files[0]} label one image, but differ in size.")
-            if part.packed != whole.packed or not np.array_equal(part.palette, whole.palette):  # type: ignore[arg-type]
-                whole, part = _as_colors(whole), _as_colors(part)
-            assert whole.numbers is not None
-            whole.numbers[part.codes > (127 if part.lossy else 0)] = number
-            whole.codes = np.maximum(whole.codes, part.codes)
-            whole.lossy |= part.lossy
-        return whole
+            return _from_object_files(self.files, how)
+        mask = _load_labels(self.files[0], how)
+        if self.signature == "numbered" or _TRACKING_CHALLENGE.fullmatch(Path(self.files[0]).stem):
+            mask.numbered = True
+        return mask
 
 
 @dataclass(frozen=True)
@@ -142,15 +172,45 @@ def _as_colors(mask: RawMask) -> RawMask:
         return mask
     grey = mask.palette is None
     codes = mask.codes.astype(np.int32) * 0x010101 if grey else _pack(mask.palette)[mask.codes]  # type: ignore[arg-type]
-    return RawMask(codes, packed=True, lossy=mask.lossy, numbers=mask.numbers)
+    return RawMask(codes, packed=True, lossy=mask.lossy)
+
+
+def _from_object_files(files: tuple[str, ...], how: Decoding) -> RawMask:
+    union = load_mask(files[0], how)
+    numbers = (union.codes > 127 * union.lossy).astype(np.int32)
+    for number, path in enumerate(files[1:], 2):
+        part = load_mask(path, how)
+        if part.codes.shape != union.codes.shape:
+            raise UserError(f"{path} and {files[0]} label one image, but differ in size.")
+        if part.packed != union.packed or not np.array_equal(part.palette, union.palette):  # type: ignore[arg-type]
+            union, part = _as_colors(union), _as_colors(part)
+        numbers[part.codes > 127 * part.lossy] = number
+        union.codes = np.maximum(union.codes, part.codes)
+        union.lossy |= part.lossy
+    return replace(union, numbers=numbers)
 
 
 def load_mask(path: str | os.PathLike[str], how: Decoding) -> RawMask:
     return _as_mask(decode(path, how), path, how)
 
 
-def _as_strokes(picture: Picture, path: object, how: Decoding) -> RawMask:
-    if picture.seal is not None or picture.transparent is None or not picture.transparent.any():
+def _load_labels(path: str | os.PathLike[str], how: Decoding, sealed: bool = True) -> RawMask:
+    """A file that holds all of an image's labels, which may be strokes."""
+    picture = decode(path, how)
+    holds_indices = picture.palette is not None or picture.pixels.itemsize == 2
+    if holds_indices and Path(path).suffix == ".png" and read_header(path):
+        painted = Painted.decode(path)
+        mask = RawMask(painted.classes, names=[UNCOVERED, *painted.names], complete=painted.complete)
+        mask.undrawn, mask.numbered = 0, bool(painted.objects.any())
+        mask.numbers = painted.objects.astype(np.int32) if mask.numbered else None
+        return mask
+    picture.seal = picture.seal if sealed else None
+    if (
+        not how.partial
+        or picture.seal is not None
+        or picture.transparent is None
+        or not picture.transparent.any()
+    ):
         return _as_mask(picture, path, how)
     colors = picture.pixels[..., :-1] if picture.alpha else picture.pixels
     mask = _as_mask(replace(picture, pixels=colors, alpha=False), path, how)
@@ -160,21 +220,17 @@ def _as_strokes(picture: Picture, path: object, how: Decoding) -> RawMask:
 
 
 def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
-    mask = _from_picture(picture, path, how)
+    mask = _from_picture(picture, path)
     mask.valid = picture.valid
     if picture.no_data is not None and picture.no_data >= 0 and picture.no_data.is_integer():
         mask.no_data = int(picture.no_data)
-    if picture.seal is not None and how.revision > 2:
-        mask.seal, own_values = seal_of(picture, path)
-        if (
-            mask.seal.classes
-            and (how.partial or not own_values)
-            and (mask.palette is not None or mask.codes.itemsize == 2)
-        ):
-            others = range(len(mask.seal.classes), int(mask.codes.max()) + 1)
-            mask = RawMask(
-                mask.codes, names=[*mask.seal.classes, *map(str, others)], valid=mask.valid, seal=mask.seal
-            )
+    if picture.seal is None:
+        return mask
+    mask.seal, own_values = seal_of(picture, path)
+    holds_indices = mask.palette is not None or mask.codes.itemsize == 2
+    if mask.seal.classes and holds_indices and (how.partial or not own_values):
+        others = map(str, range(len(mask.seal.classes), int(mask.codes.max()) + 1))
+        return RawMask(mask.codes, names=[*mask.seal.classes, *others], valid=mask.valid, seal=mask.seal)
     return mask
 
 
@@ -202,13 +258,13 @@ def _from_bands(pixels: np.ndarray) -> RawMask:
     return RawMask(codes, bands=bands, remarks=remarks)
 
 
-def _from_picture(picture: Picture, path: object, how: Decoding) -> RawMask:
+def _from_picture(picture: Picture, path: object) -> RawMask:
     pixels = picture.pixels
     if pixels.ndim == 3:
         if pixels.shape[2] in (2, 4) and (picture.alpha or (pixels[..., -1] == 255).all()):
             pixels = _without_alpha(pixels)
         could_be_bands = pixels.shape[2] > 1 and (pixels.shape[2] != 3 or pixels.dtype != np.uint8)
-        if could_be_bands and how.revision > 1 and not pixels.any():
+        if could_be_bands and not pixels.any():
             return RawMask(np.zeros(pixels.shape[:2], np.uint8), names=[UNCOVERED])
         if all(np.array_equal(pixels[..., 0], pixels[..., band]) for band in range(1, pixels.shape[2])):
             pixels = pixels[..., 0]
@@ -239,11 +295,11 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
 
 def _from_floats(pixels: np.ndarray, path: object) -> RawMask:
     pixels = np.where(np.isfinite(pixels) & (pixels >= 0), pixels, IGNORE)
-    whole = pixels.round()
-    if np.array_equal(whole, pixels) and pixels.max() < 2**31:
-        return RawMask(whole.astype(np.int32))
+    rounded = pixels.round()
+    if np.array_equal(rounded, pixels) and pixels.max() < 2**31:
+        return RawMask(rounded.astype(np.int32))
     if pixels.max() <= 1:
-        return RawMask(whole.astype(np.int32), remarks={"Fractions from 0 to 1 are cut at 0.5": 0})
+        return RawMask(rounded.astype(np.int32), remarks={"Fractions from 0 to 1 are cut at 0.5": 0})
     raise UserError(f"{path}: the mask holds fractions, not class values. Is it a mask? See data.masks.")
 
 
@@ -263,9 +319,9 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
     """Unknown labels are ignored. With `strict_for`, a file, more than a few are an error."""
     distinct, places, lengths = runs(mask.codes)
     labels = [mask.label(code, rules.palette) for code in distinct.tolist()]
-    classes = [rules.class_of(label) for label in labels]
+    classes, known = [rules.class_of(label) for label in labels], mask.known()
     if strict_for is not None and None in classes:
-        kept = None if mask.valid is None else mask.valid.ravel()
+        kept = None if known is None else known.ravel()
         strays = np.bincount(np.repeat(places, lengths), kept) * [index is None for index in classes]
         if strays.sum() >= STRAY_SHARE * mask.codes.size:
             raise UserError(
@@ -274,27 +330,39 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
             )
     lookup = np.array([IGNORE if index is None else index for index in classes], np.int16)
     indices = np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
-    if mask.valid is not None:
-        indices[~mask.valid] = IGNORE
+    if known is not None:
+        indices[~known] = IGNORE
+    if rules.numbered and (rim := mask.rim()) is not None:
+        indices[rim] = rules.table[0]
     return indices
 
 
 def object_numbers(mask: RawMask, rules: LabelRules) -> np.ndarray | None:
+    """H×W, a number for each object and 0 for none. None where the labels hold only classes."""
+    # `data.remap` may send all the rest, or ranges, to one class, whose values then part its objects.
+    merged = len({rules.rest, *(index for *_, index in rules.ranges)} - {None}) == 1
+    if mask.numbers is not None or mask.lossy or rules.threshold is not None:
+        return mask.numbers
+    if rules.numbered and mask.names is None:
+        distinct, places, lengths = runs(mask.codes)
+        classes = [rules.class_of(mask.label(code, rules.palette)) for code in distinct.tolist()]
+        is_object = np.array([index not in (None, IGNORE, rules.table[0]) for index in classes])
+        numbers = np.repeat((np.cumsum(is_object, dtype=np.int32) * is_object)[places], lengths)
+        codes = numbers.reshape(mask.codes.shape)
+        if is_object.sum() != 1:  # One value may mark many objects.
+            return codes
+    elif merged:
+        codes = mask.codes
+    else:
+        return None
     from skimage.measure import label
 
-    # Values are object numbers where `data.remap` sends all the rest, or ranges, to one class.
-    merged = len({rules.rest, *(index for *_, index in rules.ranges)} - {None}) == 1
-    if mask.numbers is None and merged and rules.threshold is None and not mask.lossy:
-        return label(mask.codes)
-    return mask.numbers
+    return label(codes)
 
 
 def read_mask(path: str | os.PathLike[str], spec: DataSpec) -> np.ndarray:
     """A mask file as int16 class indices, by the rules that the training masks were read by."""
-    how = Decoding(spec.exif, spec.max_pixels, revision=spec.revision, partial=spec.partial)
-    picture = decode(path, how)
     # The rules know values, not the names that a seal gives them.
-    mask = (_as_strokes if spec.partial else _as_mask)(replace(picture, seal=None), path, how)
-    if spec.partial:
-        mask.keep(mask.drawn())
+    mask = _load_labels(path, Decoding(spec.exif, spec.max_pixels, partial=spec.partial), sealed=False)
+    mask.leave_undrawn(spec.partial)
     return to_classes(mask, spec.labels, strict_for=path)
