@@ -23,7 +23,7 @@ def _places(length: int) -> np.ndarray:
     return np.concatenate([half, length - 1 - half[::-1]])
 
 
-def grid_of(pixels: np.ndarray) -> np.ndarray:
+def _grid(pixels: np.ndarray) -> np.ndarray:
     return pixels.take(_places(pixels.shape[0]), 0).take(_places(pixels.shape[1]), 1)
 
 
@@ -37,25 +37,36 @@ def _poses(squares: np.ndarray) -> list[np.ndarray]:
     ]
 
 
-def _grey_grid(pixels: np.ndarray) -> np.ndarray:
-    grey = np.einsum("ijk->ij", np.atleast_3d(grid_of(pixels)).astype(np.float64))
-    return np.nan_to_num(grey, posinf=0, neginf=0) if pixels.dtype.kind == "f" else grey
+@lru_cache(maxsize=64)
+def _cells(length: int) -> np.ndarray:
+    """16×length, true in each sixteenth. A pixel on a border counts on both sides, from either end alike."""
+    steps, places = np.arange(_SIDE)[:, None], np.arange(length)
+    return (places >= steps * length // _SIDE) & (places < -(-(steps + 1) * length // _SIDE))
 
 
 def thumbnail(pixels: np.ndarray) -> str:
     """16×16 levels in hex, stretched so that exposure does not matter. Empty for a tiny or flat image."""
-    if min(pixels.shape[:2]) < _SIDE:
+    height, width = pixels.shape[:2]
+    if min(height, width) < _SIDE:
         return ""
-    grey = np.einsum("iajb->ij", _grey_grid(pixels).reshape(_SIDE, _GRID // _SIDE, _SIDE, -1))
+    # Whole numbers add up exactly, so a turned image gives the very same levels.
+    kind = np.float64 if pixels.dtype.itemsize > 1 else np.uint16 if height < 4000 else np.uint32
+    strips = (pixels[i * height // _SIDE : -(-(i + 1) * height // _SIDE)] for i in range(_SIDE))
+    if pixels.dtype.kind == "f":
+        strips = (np.nan_to_num(strip, posinf=0, neginf=0) for strip in strips)
+    rows = np.array([np.add.reduce(strip, 0, kind) for strip in strips], np.float64)
+    grey = np.einsum("ijk->ij", rows.reshape(_SIDE, width, -1)) @ _cells(width).T
+    grey /= np.outer(_cells(height).sum(1), _cells(width).sum(1))
     grey -= grey.min()
     return (grey * (255 / grey.max())).astype(np.uint8).tobytes().hex() if grey.max() > 1e-9 else ""
 
 
-def pose_free_hash(pixels: np.ndarray) -> str:
-    """The same for a mirrored or turned image. The total of its bytes covers what the grid misses."""
-    total = np.ascontiguousarray(pixels).view(np.uint8).sum(dtype=np.uint32)
-    first = min(pose.tobytes() for pose in _poses(_grey_grid(pixels).astype("<f4")))
-    return sha1(first + f"{sorted(pixels.shape[:2])}{total}".encode()).hexdigest()[:12]
+def _pose_free_hash(pixels: np.ndarray, thumbnail: str) -> str:
+    """The same for a mirrored or turned image. The thumbnail covers what the grid misses."""
+    grid = np.einsum("ijk->ij", np.atleast_3d(_grid(pixels)).astype("<f4"))
+    poses = zip(_poses(grid), _poses(_levels([thumbnail])), strict=True)
+    first = min(exact.tobytes() + coarse.tobytes() for exact, coarse in poses)
+    return sha1(first + str(sorted(pixels.shape[:2])).encode()).hexdigest()[:12]
 
 
 class Look(NamedTuple):
@@ -67,12 +78,11 @@ class Look(NamedTuple):
     mask_is_photo: bool = False
 
 
-def look_of(pixels: np.ndarray, codes: np.ndarray) -> Look:
-    grid = grid_of(codes)
-    values, counts = np.unique(grid, return_counts=True)
+def look_of(pixels: np.ndarray, image_thumbnail: str, codes: np.ndarray) -> Look:
+    values, counts = np.unique(_grid(codes)[::2, ::2], return_counts=True)
     return Look(
-        pose_free_hash(pixels),
-        thumbnail(grid != values[counts.argmax()]),
+        _pose_free_hash(pixels, image_thumbnail),
+        thumbnail(codes != values[counts.argmax()]),
         len(values) > _PHOTO_LEVELS and _is_photo(codes),
     )
 
@@ -80,9 +90,9 @@ def look_of(pixels: np.ndarray, codes: np.ndarray) -> Look:
 def _is_photo(codes: np.ndarray) -> bool:
     """Labels fill areas, and after JPEG stay near a few levels. A photo's levels change, and spread."""
     rows = codes[_places(len(codes))]
-    levels = rows >> 8 & 255 if rows.max() >> 16 else rows
-    crowded = np.sort(np.histogram(levels, 32)[0])[-4:].sum() / levels.size
-    return bool(np.mean(rows[:, 1:] == rows[:, :-1]) < 0.5 and crowded < 0.85)
+    counts = np.histogram(rows >> 8 & 255 if rows.max() >> 16 else rows, 32)[0]
+    objects = np.sort(counts[np.abs(np.arange(32) - counts.argmax()) > 2])
+    return bool(np.mean(rows[:, 1:] == rows[:, :-1]) < 0.4 and objects[-3:].sum() < 0.75 * objects.sum())
 
 
 def _levels(thumbnails: Sequence[str]) -> np.ndarray:

@@ -18,7 +18,8 @@ Facts = tuple[ImageFacts, MaskFacts, Look]
 
 
 def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Facts:
-    return image_facts(picture, channels), mask_facts(mask), look_of(bands_of(picture), mask.codes)
+    image = image_facts(picture, channels)
+    return image, mask_facts(mask), look_of(bands_of(picture), image.thumbnail, mask.codes)
 
 
 def _scan_pair(pair: Sample, how: Decoding) -> Facts | list[str]:

@@ -64,7 +64,10 @@ def open_pool(folder: Path, dataset: Dataset) -> Pool:
         "in a validation or test folder": [name for name in found if split_of(parents[name]) in HELD_OUT],
     }
     unread = set().union(*left_out.values())
-    results = {name for name in found.keys() - unread if _is_result(found[name])}
+    # Imported here so that other runs do not wait for SciPy to load.
+    from segcli.prediction.destination import is_predicted_mask
+
+    results = {name for name in found.keys() - unread if is_predicted_mask(found[name])}
     left_out["written by predict"] = sorted(results)
     unread |= results
     images = _scanned(folder, [name for name in found if name not in unread], dataset.spec)
@@ -84,13 +87,6 @@ def open_pool(folder: Path, dataset: Dataset) -> Pool:
     ]
     split = Split(dataset.spec, samples, MemoryBudget(0))
     return Pool(split, [images[name].digest for name in found], notes)
-
-
-def _is_result(file: Path) -> bool:
-    # Imported here so that other runs do not wait for SciPy to load.
-    from segcli.prediction.destination import Destination, is_predicted_mask
-
-    return is_predicted_mask(file) or Destination(file.parent.parent).holds(file)
 
 
 def _files_of(dataset: Dataset) -> set[Path]:
