@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ _ORIENTATION_TAG = 274
 NODATA_TAG = 42113
 SOFTWARE = "segcli"  # signs the pictures that prediction writes
 _ALPHA_SAMPLES = ((1,), (2,))
-_KEPT_MODES = frozenset({"1", "L", "LA", "P", "RGB", "RGBA", "I", "F"})
+_PILLOW_COLORS = {"P": "PALETTE", "CMYK": "SEPARATED", "YCbCr": "YCBCR", "LAB": "CIELAB", "HSV": "HSV"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Decoding:
     line_width: int | None = None
     revision: int = REVISION
     partial: bool = False
+    bands: tuple[int, ...] = ()
+    """Those that the model sees, from 1. Empty is all."""
 
 
 @dataclass
@@ -67,6 +69,10 @@ class Picture:
     """H×W, true where the picture is wholly transparent."""
     seal: str | None = None
     """The seal, as JSON, if segcli wrote the picture. Earlier releases left it empty."""
+    lut: np.ndarray | None = None
+    """An inverting look-up table. An image is read through it, but a mask's values are its labels."""
+    composite: bool = False
+    """Whether the file says that its bands are separate channels, not the colours of a photo."""
 
 
 class StackError(UserError):
@@ -113,27 +119,63 @@ def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
         raise UserError(f"{path}: damaged or truncated ({error}). Replace or remove it.") from None
 
 
+def _with_palette(pixels: np.ndarray, colors: np.ndarray | None) -> Picture:
+    if colors is None or pixels.dtype.itemsize > 1:
+        return Picture(pixels)
+    palette = np.zeros((256, 3), np.uint8)
+    palette[: len(colors)] = colors[:256] >> 8 if colors.max(initial=0) > 255 else colors[:256]
+    if (palette.T == np.arange(256)[::-1]).all():  # How Fiji saves an inverting table in a PNG.
+        return Picture(pixels, lut=palette)
+    return Picture(pixels.astype(np.uint8), palette)
+
+
+def _white_is_zero(pixels: np.ndarray, _: object) -> Picture:
+    if pixels.dtype == bool:  # Scanners and editors mean black and white, not 1 and 0.
+        return Picture(~pixels)
+    invertible = pixels.dtype.kind == "u" and pixels.dtype.itemsize <= 2
+    return Picture(pixels, lut=~np.arange(256**pixels.itemsize, dtype=pixels.dtype) if invertible else None)
+
+
+def _to_rgb(mode: str, pixels: np.ndarray) -> Picture | None:
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (Image.getmodebands(mode),):
+        return None
+    return Picture(np.asarray(Image.frombytes(mode, pixels.shape[1::-1], pixels.tobytes()).convert("RGB")))
+
+
+_COLOR_RULES: dict[str, Callable[[np.ndarray, np.ndarray | None], Picture | None]] = {
+    **dict.fromkeys(("MINISBLACK", "RGB", "MASK", "CFA", "LINEAR_RAW"), lambda pixels, _: Picture(pixels)),
+    "PALETTE": _with_palette,
+    "MINISWHITE": _white_is_zero,
+    "SEPARATED": lambda pixels, _: _to_rgb("CMYK", pixels),
+    "YCBCR": lambda pixels, _: _to_rgb("YCbCr", pixels),
+}
+
+
+def _interpreted(pixels: np.ndarray, meaning: str, colors: np.ndarray | None) -> Picture:
+    """Applies what a file of any format says that its values mean. What no rule applies is refused."""
+    picture = _COLOR_RULES[meaning](pixels, colors) if meaning in _COLOR_RULES else None
+    if picture is None:
+        raise UserError(
+            f"states that its {pixels.dtype} values are {meaning}, which segcli cannot apply. "
+            "Save it as grey, as RGB, or with a plain band for each channel."
+        )
+    return picture
+
+
 def from_pillow(image: Image.Image, exif: bool) -> Picture:
     image.load()
-    transparent = None
-    if image.has_transparency_data:
-        transparent = np.asarray(image.convert("RGBA").getchannel("A")) == 0
     orientation = _orientation(image) if exif else 1
-    lossy = image.format in ("JPEG", "MPO", "AVIF")
-    if image.mode not in _KEPT_MODES and not image.mode.startswith("I;16"):
-        image = image.convert("RGB")
-    palette = None
-    if image.mode == "P":
-        palette = np.zeros((256, 3), np.uint8)
-        entries = np.array(image.getpalette("RGB") or [], np.uint8).reshape(-1, 3)[:256]
-        palette[: len(entries)] = entries
-    pixels = np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image)
-    alpha = image.mode in ("LA", "RGBA")
-    picture = Picture(_upright(pixels, orientation), palette, alpha, lossy, orientation)
-    picture.transparent = None if transparent is None else _upright(transparent, orientation)
+    plain = image.convert("RGBA") if image.mode in ("PA", "RGBa", "RGBX") else image
+    pixels = np.asarray(plain.convert("L")) > 0 if plain.mode == "1" else np.asarray(plain)
+    colors = np.array(plain.getpalette("RGB") or [], np.uint8).reshape(-1, 3)
+    picture = _interpreted(_upright(pixels, orientation), _PILLOW_COLORS.get(plain.mode, "RGB"), colors)
+    picture.alpha, picture.orientation = plain.mode in ("LA", "RGBA"), orientation
+    picture.lossy = image.format in ("JPEG", "MPO", "AVIF")
     picture.seal = image.info.get(seals.KEY, "" if image.info.get("Software") == SOFTWARE else None)
-    if image.info.get("Software") == SOFTWARE and picture.transparent is not None:
-        picture.valid = ~picture.transparent  # In a predicted mask, it stands for no data.
+    if image.has_transparency_data:
+        picture.transparent = _upright(np.asarray(image.convert("RGBA").getchannel("A")) == 0, orientation)
+        if image.info.get("Software") == SOFTWARE:
+            picture.valid = ~picture.transparent  # In a predicted mask, it stands for no data.
     return picture
 
 
@@ -180,15 +222,28 @@ def _decode_array(path: str | os.PathLike[str], how: Decoding) -> Picture:
     return Picture(np.array(pixels))
 
 
-def count_pages(path: str) -> int:
+def count_pages(path: str, planes: bool = False) -> int:
     """The pages of a TIFF stack. Any other file has one, also a damaged file, which the scan reports."""
     import tifffile
 
     try:
         with tifffile.TiffFile(path) as tiff:
+            if planes and _has_planes(tiff):
+                return tiff.series[0].shape[0]
             return 1 if "C" in tiff.series[0].axes else len(full_pages(tiff))
     except Exception:
         return 1
+
+
+def _has_planes(tiff: Any) -> bool:
+    """tifffile, and so napari, saves a stack of three or four pages as the planes of one colour image."""
+    return bool(tiff.is_shaped) and tiff.series[0].axes == "SYX"
+
+
+def shared_pages(image: str, mask: str) -> int:
+    """The pages of an image and its mask if they are stacks of one length, and otherwise 1."""
+    count = max(count_pages(image), count_pages(mask))
+    return count if count > 1 and count_pages(image, True) == count_pages(mask, True) == count else 1
 
 
 def full_pages(tiff: Any) -> list[int]:
@@ -234,38 +289,51 @@ def _decode_tiff(file: Any, how: Decoding) -> Picture:
     with tifffile.TiffFile(file) as tiff:
         if not tiff.pages:
             raise ValueError("no image in the file")
-        series: Any = tiff.series[0] if how.page is None else tiff.pages[how.page].aspage()
-        page, valid = series.keyframe, None
-        if how.page is None:
-            alike = [other for other in tiff.series if other.shape == series.shape]
-            if (stacked := sum(not other.keyframe.is_mask for other in alike)) > 1:
-                raise _stack_error(stacked)
+        plane = how.page if how.page is not None and _has_planes(tiff) else None
+        series: Any = tiff.series[0] if how.page in (None, plane) else tiff.pages[how.page or 0].aspage()
+        page = series.keyframe
         shape, band_axis = _tiff_axes(series, how)
         height, width = (size for axis, size in enumerate(shape) if axis != band_axis)
+        others = tiff.series[1:] if how.page is None else []
+        if stacked := sum(other.shape == series.shape and not other.keyframe.is_mask for other in others):
+            raise _stack_error(stacked + 1)
         check_size(height, width, how)
         ends = (sum(part) for part in zip(page.dataoffsets, page.databytecounts, strict=False))
         if max(ends, default=0) > tiff.filehandle.size:
             raise ValueError("the pixel data is cut short")
         pixels = series.asarray(maxworkers=1).reshape(shape)
         if band_axis is not None:
-            pixels = np.moveaxis(pixels, band_axis, -1)
-        picture = _tiff_colors(pixels, page)
-        for other in tiff.series[1:] if how.page is None and how.revision > 1 else ():
+            pixels = np.moveaxis(pixels, band_axis, -1) if plane is None else pixels[plane]
+        picture = from_tiff(pixels, page, how)
+        for other in others:
             if other.keyframe.is_mask and other.shape == (height, width):
-                valid = other.asarray(maxworkers=1) > 0
-        stated = page.tags.valueof(NODATA_TAG)
-        picture.seal = page.description if page.software == SOFTWARE else None
-        orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1)) if how.exif else 1
-    picture.pixels = _upright(picture.pixels, orientation)
-    picture.orientation = orientation
+                picture.valid = _upright(other.asarray(maxworkers=1) > 0, picture.orientation)
+    return picture
+
+
+def from_tiff(pixels: np.ndarray, page: Any, how: Decoding) -> Picture:
+    """H×W or H×W×C pixels, with all that their page's tags state."""
+    if pixels.dtype.kind == "c":
+        raise UserError("holds complex numbers. Save their magnitude, or each part as a band.")
+    meaning = getattr(page.photometric, "name", str(page.photometric))
+    lossy = getattr(page.compression, "name", "") in ("JPEG", "OJPEG")
+    if meaning == "YCBCR" and (lossy or "JPEG" in getattr(page.compression, "name", "")):
+        meaning = "RGB"  # The codec has converted it.
+    elif meaning == "MINISWHITE" and (page.is_shaped or "PhotometricInterpretation" not in page.tags):
+        meaning = "MINISBLACK"  # tifffile's default, also for every array of booleans that it writes.
+    orientation = int(page.tags.valueof(_ORIENTATION_TAG, 1)) if how.exif else 1
+    no_data = float(stated) if (stated := page.tags.valueof(NODATA_TAG)) else None
+    if pixels.dtype.kind in "fi":
+        pixels = _without_no_data(pixels, np.nan if no_data is None else no_data)
+    colors = None if page.colormap is None else page.colormap.T
+    picture = _interpreted(_upright(pixels, orientation), meaning, colors)
+    picture.lossy, picture.orientation, picture.no_data = lossy, orientation, no_data
+    picture.seal = page.description if page.software == SOFTWARE else None
+    picture.composite = pixels.ndim == 3 and meaning in ("MINISBLACK", "MINISWHITE")
     if picture.pixels.ndim == 3 and tuple(page.extrasamples) in _ALPHA_SAMPLES:
         alpha = picture.pixels[:, :, -1]
-        # Writers also call infrared alpha, but only transparency is mostly all or nothing.
         if np.mean((alpha == 0) | (alpha == alpha.max())) > 0.9:
             picture.transparent = alpha == 0
-    picture.valid = None if valid is None else _upright(valid, orientation)
-    if how.revision > 1 and stated:
-        picture.no_data = float(stated)
     return picture
 
 
@@ -282,7 +350,7 @@ def _tiff_axes(series: Any, how: Decoding) -> tuple[tuple[int, ...], int | None]
         raise _stack_error(pages)
     if "S" in axes or "C" in axes:
         band_axis = axes.index("S" if "S" in axes else "C")
-    elif shape[0] == how.pages:
+    elif shape[0] == how.pages or (how.bands and axes[0] not in "ZT" and shape[0] < shape[2]):
         band_axis = 0
     elif getattr(series, "kind", "") == "shaped" and shape[2] <= 16 and shape[2] < min(shape[:2]):
         band_axis = 2  # An H×W×C array that was saved without naming its axes.
@@ -301,23 +369,3 @@ def _without_no_data(pixels: np.ndarray, stated: float) -> np.ndarray:
         with np.errstate(over="ignore"):
             missing = (pixels == pixels.dtype.type(stated)) | (pixels < pixels.dtype.type(-3e38))
     return np.where(missing, np.float32("nan"), pixels) if missing.any() else pixels
-
-
-def _tiff_colors(pixels: np.ndarray, page: Any) -> Picture:
-    photometric = getattr(page.photometric, "name", "")
-    if pixels.dtype.kind == "c":
-        raise UserError("holds complex numbers. Save their magnitude, or each part as a band.")
-    if photometric == "PALETTE" and page.colormap is not None and pixels.dtype.itemsize == 1:
-        entries = page.colormap.T[:256]
-        palette = np.zeros((256, 3), np.uint8)
-        palette[: len(entries)] = entries >> 8 if entries.max() > 255 else entries
-        return Picture(pixels.astype(np.uint8), palette)
-    if photometric == "SEPARATED" and pixels.dtype == np.uint8 and pixels.shape[2:] == (4,):
-        size = (pixels.shape[1], pixels.shape[0])
-        pixels = np.asarray(Image.frombytes("CMYK", size, pixels.tobytes()).convert("RGB"))
-    # tifffile marks every array of booleans as white-is-zero, so only other writers mean it.
-    elif photometric == "MINISWHITE" and pixels.dtype.kind in "bu" and not page.is_shaped:
-        pixels = ~pixels
-    elif pixels.dtype.kind in "fi":
-        pixels = _without_no_data(pixels, float(page.tags.valueof(NODATA_TAG) or "nan"))
-    return Picture(pixels, lossy=getattr(page.compression, "name", "") in ("JPEG", "OJPEG"))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from segcli.data.io.bands import bands_of, transparent_pixels, valid_pixels
 from segcli.data.io.decoding import Picture
-from segcli.data.io.images import bands_of, valid_pixels
 from segcli.data.lookalikes import thumbnail
 
 _SAMPLED_PIXELS = 4096
@@ -20,9 +20,9 @@ class ImageFacts(NamedTuple):
     digest: str = ""
     orientation: int = 0
     opaque: bool = False
-    """Whether the last of two or four bands is at its maximum throughout, as idle transparency is."""
+    """Whether the last of two or four bands is transparency, in use or idle."""
     missing: bool = False
-    """Whether there is any NaN."""
+    """Whether any pixel is NaN, transparent or marked as no data."""
     largest: float = 0.0
     mean: list[float] = []  # noqa: RUF012
     variance: list[float] = []  # noqa: RUF012
@@ -39,26 +39,27 @@ def image_facts(picture: Picture, channels: int | None = None) -> ImageFacts:
     # An odd step does not fall in with patterns such as a sensor's mosaic.
     step = int((height * width / _SAMPLED_PIXELS) ** 0.5) | 1
     sample = pixels[::step, ::step].transpose(2, 0, 1).astype(np.float64, order="C").reshape(bands, -1)
-    missing, largest, counts = False, 255.0, np.full(bands, sample.shape[1])
+    valid, largest = valid_pixels(picture), 255.0
+    missing = valid is not None
+    if valid is not None:
+        sample[:, ~valid[::step, ::step].ravel()] = np.nan
+    counts = np.isfinite(sample).sum(1)
+    sample[~np.isfinite(sample)] = 0
     if pixels.dtype.kind == "f":
         finite = np.isfinite(pixels)
-        missing, largest = not finite.all(), float(pixels.max(where=finite, initial=0))
-        counts = np.isfinite(sample).sum(1)
-        sample[~np.isfinite(sample)] = 0
+        missing, largest = missing or not finite.all(), float(pixels.max(where=finite, initial=0))
     elif pixels.dtype != np.uint8:
         largest = float(pixels.max())
-    elif (valid := valid_pixels(picture)) is not None:
-        sample *= valid[::step, ::step].ravel()
-        counts[:] = valid[::step, ::step].sum()
     dropped = picture.alpha and bands < picture.pixels.shape[2] and np.ptp(picture.pixels[..., -1]) > 0
     mean = sample.sum(1) / counts.clip(1)
     variance = np.einsum("ij,ij->i", sample, sample) / counts.clip(1) - mean * mean
-    opaque = (
-        bands in (2, 4) and pixels.dtype.kind == "u" and pixels[..., -1].min() == np.iinfo(pixels.dtype).max
+    opaque = bands in (2, 4) and pixels.dtype.kind == "u"
+    opaque = opaque and (
+        transparent_pixels(picture) is not None or pixels[..., -1].min() == np.iinfo(pixels.dtype).max
     )
     digest = f"{sha1(pixels.data).hexdigest()[:16]}{width:x}"
     return ImageFacts(
         height, width, bands, pixels.dtype.name, digest, picture.orientation, bool(opaque), missing, largest,
         mean.tolist(), variance.clip(0).tolist(), (counts / sample.shape[1]).tolist(), bool(dropped),
-        thumbnail(sample.sum(0).reshape(-(-height // step), -1)),
+        thumbnail(pixels),
     )  # fmt: skip

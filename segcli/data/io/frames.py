@@ -17,6 +17,7 @@ from segcli.data.io.decoding import (
     check_size,
     decode,
     from_pillow,
+    from_tiff,
     full_pages,
     naming_faults,
     open_with_pillow,
@@ -61,19 +62,19 @@ def _of_hyperstack(path: Path, tiff: Any, number: int, how: Decoding) -> Frames:
     import tifffile
 
     series = tiff.series[number]
-    axes, whole = series.axes, series.shape
+    axes, sizes = series.axes, series.shape
     if not axes.removesuffix("S").endswith("YX") or "C" in axes.removesuffix("CYX"):
         raise UserError(f"a stack with the axes {axes}. Save it with Fiji, which orders them TZCYX.")
-    shape = whole[-3:] if {"C", "S"} & set(axes) else whole[-2:]
-    check_size(whole[axes.index("Y")], whole[axes.index("X")], how)
-    count, pages = math.prod(whole) // math.prod(shape), shape[0] if "C" in axes else 1
+    shape = sizes[-3:] if {"C", "S"} & set(axes) else sizes[-2:]
+    check_size(sizes[axes.index("Y")], sizes[axes.index("X")], how)
+    count, pages = math.prod(sizes) // math.prod(shape), shape[0] if "C" in axes else 1
     mapped = None if series.dataoffset is None else tifffile.memmap(path, series=number, mode="r")
     for index in range(count):
         if mapped is None:
             pixels = tiff.asarray(slice(index * pages, (index + 1) * pages), series=number).reshape(shape)
         else:
             pixels = np.array(mapped.reshape(-1, *shape)[index], series.dtype.newbyteorder("="))
-        yield Picture(np.moveaxis(pixels, 0, -1) if "C" in axes else pixels), count
+        yield from_tiff(np.moveaxis(pixels, 0, -1) if "C" in axes else pixels, series.keyframe, how), count
 
 
 def _of_animation(path: Path, how: Decoding) -> Frames:

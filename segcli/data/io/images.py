@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import os
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
+from segcli.data.io.bands import (
+    bands_of,
+    convertible,
+    loses_channels,
+    select_bands,
+    to_channels,
+    valid_pixels,
+)
 from segcli.data.io.decoding import Decoding, Picture, decode, from_pillow
 from segcli.data.spec import DataSpec
 from segcli.errors import UserError
@@ -16,71 +24,29 @@ from segcli.errors import UserError
 if TYPE_CHECKING:  # torch is imported on use, so that `segcli check` starts at once.
     from torch import Tensor
 
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+Planes = TypeVar("Planes", np.ndarray, "Tensor")
+_MAX_14_BITS = 2**14 - 1
 
 
 def decoding_for(spec: DataSpec) -> Decoding:
-    pages = spec.channels if spec.pages_are_bands else None
+    pages = spec.channels if spec.pages_are_bands and not spec.bands else None
     return Decoding(
-        spec.exif,
-        spec.max_pixels,
-        pages,
-        line_width=spec.line_width,
-        revision=spec.revision,
-        partial=spec.partial,
+        spec.exif, spec.max_pixels, pages, line_width=spec.line_width, partial=spec.partial, bands=spec.bands
     )
 
 
-def valid_pixels(picture: Picture) -> np.ndarray | None:
-    """H×W, false where no band holds data. None if every pixel does."""
-    pixels, valid = np.atleast_3d(picture.pixels), picture.valid
-    if pixels.dtype.kind == "f" or picture.no_data is not None:
-        held = np.isfinite(pixels)
-        if picture.no_data is not None:
-            held &= pixels != picture.no_data
-        valid = held.any(2) if valid is None else valid & held.any(2)
-    return None if valid is None or valid.all() else valid
-
-
-def bands_of(picture: Picture, channels: int | None = None) -> np.ndarray:
-    """H×W×C, with the palette applied. Transparency is dropped, unless `channels` counts it."""
-    pixels = picture.pixels
-    if picture.palette is not None:
-        pixels = picture.palette[pixels]
-    elif pixels.dtype == bool:
-        pixels = pixels * np.uint8(255)
-    pixels = np.atleast_3d(pixels)
-    stated = picture.no_data is not None or picture.valid is not None
-    # 8-bit images keep their type, in which no value can lie far from the others.
-    if stated and pixels.dtype != np.uint8 and (valid := valid_pixels(picture)) is not None:
-        pixels = np.where(valid[:, :, None], pixels, np.float32("nan"))
-    return pixels[:, :, :-1] if picture.alpha and pixels.shape[2] != channels else pixels
-
-
-def convertible(bands: int, channels: int) -> bool:
-    """Grey and RGB, with or without transparency, convert to each other. Nothing else does."""
-    return bands == channels or (channels in (1, 3) and bands <= 4)
-
-
-def to_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
-    bands = pixels.shape[2]
-    if bands == channels:
-        return pixels
-    if bands <= 2:
-        return np.repeat(pixels[:, :, :1], channels, axis=2)
-    if channels == 3:
-        return pixels[:, :, :3]
-    grey = (pixels[:, :, :3] @ LUMA)[:, :, None]
-    return grey if pixels.dtype.kind == "f" else grey.round().astype(pixels.dtype)
-
-
-def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object) -> np.ndarray:
+def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object, composite: bool = False) -> np.ndarray:
     """H×W×C as the model takes it: uint8 or float32, with no NaN."""
     bands = pixels.shape[2]
-    if not convertible(bands, spec.channels) or (spec.band_files and bands != spec.channels):
+    fits = bands == spec.channels if spec.band_files else convertible(bands, spec.channels)
+    # With data.channels, the user has asked for the conversion.
+    if not fits or (not spec.pages_are_bands and loses_channels(pixels, spec.channels, composite)):
         cure = "Use images with the same bands as the training images."
         if spec.band_files:
             cure = f"Save the bands in one TIFF, in the order {', '.join(spec.band_files)}."
+        elif bands > spec.channels:
+            example = ",".join(map(str, range(1, spec.channels + 1)))
+            cure = f"Choose with data.bands, counting from 1, such as data.bands={example}."
         raise UserError(f"{source}: has {bands} channel(s), but the model takes {spec.channels}. {cure}")
     pixels = to_channels(pixels, spec.channels)
     if spec.eight_bit and pixels.dtype.kind in "iu":
@@ -93,21 +59,53 @@ def conform_bands(pixels: np.ndarray, spec: DataSpec, source: object) -> np.ndar
     return pixels if finite.all() else np.where(finite, pixels, np.array(spec.mean, np.float32))
 
 
-def check_depth(dtype: str, spec: DataSpec, source: object) -> None:
-    """How an 8-bit copy was made from a deeper image is unknown, so it cannot be scaled back."""
-    out_of_reach = max(spec.mean) > 255 or spec.pixel_max <= 1
-    if dtype == "uint8" and out_of_reach and not (spec.eight_bit or spec.mixed_depths):
+def fits_eight_bits(dtype: str, largest: float) -> bool:
+    """Whether the values run to 255, or fill 16 bits. Of 10, 12 or 14 bits, white is unknown."""
+    if dtype.startswith("float"):
+        return largest == 0 or 1 < largest < 512  # Resampling overshoots.
+    return largest <= 255 or _MAX_14_BITS < largest < 2**16
+
+
+def check_range(dtype: str, largest: float, mean: float, spec: DataSpec, source: object) -> None:
+    """How an image was brought to another depth is unknown, so it cannot be scaled back."""
+    if spec.eight_bit:
+        fits = fits_eight_bits(dtype, largest)
+    elif dtype == "uint8":
+        fits = spec.mixed_depths or (max(spec.mean) <= 255 and spec.pixel_max > 1)
+    else:
+        fits = mean <= 4 * spec.pixel_max and not (0 < largest <= 1 and min(spec.mean) > 16)
+    if not fits:
+        kind = "an 8-bit image" if dtype == "uint8" else f"has {dtype} values from 0 to {largest:g}"
+        cure = "Use the image at the depth of the training images, or train on images like this one."
+        if spec.eight_bit:
+            cure = "Multiply by 255." if largest <= 1 else "Save it in 8 bits, as the training images were."
         raise UserError(
-            f"{source}: an 8-bit image, but the model was trained on values up to {spec.pixel_max:g}. "
-            "Use the image at its original depth, or train on 8-bit images."
+            f"{source}: {kind}, but the model was trained on values up to {spec.pixel_max:g}. {cure}"
         )
 
 
+def check_depth(dtype: str, spec: DataSpec, source: object) -> None:
+    check_range(dtype, 0, 0, spec, source)
+
+
+def model_input(picture: Picture, spec: DataSpec, source: object) -> tuple[np.ndarray, np.ndarray | None]:
+    """The C×H×W pixels as the model takes them, and their `valid_pixels`."""
+    how = decoding_for(spec)
+    if picture.alpha and not spec.bands:
+        how = replace(how, pages=spec.channels)
+    picture = select_bands(picture, how, source)
+    pixels = bands_of(picture)
+    conformed = conform_bands(pixels, spec, source, picture.composite)
+    finite = np.isfinite(pixels) if pixels.dtype.kind == "f" else True
+    mean = 0 if spec.eight_bit else conformed.mean()
+    check_range(pixels.dtype.name, float(pixels.max(where=finite, initial=0)), mean, spec, source)
+    return conformed.transpose(2, 0, 1).copy(), valid_pixels(picture)
+
+
 def for_model(picture: Picture, spec: DataSpec, source: object) -> Tensor:
-    pixels = bands_of(picture, spec.channels)
-    conformed = conform_bands(pixels, spec, source)
-    check_depth(pixels.dtype.name, spec, source)
-    return to_tensor(conformed)
+    import torch
+
+    return torch.from_numpy(model_input(picture, spec, source)[0])
 
 
 def to_tensor(pixels: np.ndarray) -> Tensor:
@@ -137,6 +135,8 @@ def as_picture(image: Any, spec: DataSpec) -> Picture:
         )
     if pixels.ndim == 3:
         first, last = (convertible(pixels.shape[axis], spec.channels) for axis in (0, 2))
+        if spec.bands or not (first or last):
+            first, last = is_tensor or pixels.shape[0] < pixels.shape[2], False
         if first and (is_tensor or not last):
             pixels = pixels.transpose(1, 2, 0)
     return Picture(pixels)
@@ -146,22 +146,16 @@ def scaled_size(height: int, width: int, scale: float) -> tuple[int, int]:
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def rescale(image: Tensor, spec: DataSpec) -> Tensor:
-    """A C×H×W image at the model's scale, in the same type."""
+def rescale(image: Planes, spec: DataSpec) -> Planes:
+    """A C×H×W array or tensor at the model's scale, in the same type."""
     if spec.scale == 1:
         return image
-    from torch.nn.functional import interpolate
-
-    size = scaled_size(image.shape[-2], image.shape[-1], spec.scale)
-    direct = image.is_floating_point() or (image.device.type == "cpu" and size[1] > 1)
-    scaled = image[None] if direct else image[None].float()
-    resize = partial(interpolate, mode="bilinear", antialias=True)
-    if size[1] == 1:
-        # torch shrinks a single column wrongly, so it goes through as a row.
-        scaled = resize(resize(scaled, (image.shape[-2], 1)).mT, (1, size[0])).mT
-    else:
-        scaled = resize(scaled, size)
-    return (scaled[0] if direct else scaled[0].round().to(image.dtype)).contiguous()
+    if not isinstance(image, np.ndarray):
+        return image.new_tensor(rescale(image.cpu().numpy(), spec))
+    size = scaled_size(image.shape[1], image.shape[2], spec.scale)[::-1]
+    planes = image if image.dtype == np.uint8 else image.astype(np.float32, copy=False)
+    scaled = [Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes]
+    return np.array(scaled, image.dtype)
 
 
 def rescale_mask(mask: np.ndarray, scale: float) -> np.ndarray:

@@ -17,16 +17,17 @@ METRES = {
     **{"in": 0.0254, "ft": 0.3048},
 }
 _SPELLINGS = {
-    **dict.fromkeys(("μm", r"\u00b5m", "micron", "microns", "micrometer", "micrometre"), "um"),
-    **{"å": "angstrom", r"\u00c5": "angstrom", "meter": "m", "metre": "m", "inch": "in", "foot": "ft"},
+    **dict.fromkeys(("μm", "micron", "microns", "micrometer", "micrometre"), "um"),
+    **{"å": "angstrom", "meter": "m", "metre": "m", "inch": "in", "foot": "ft"},
     **{"pixel": PIXELS, "pixels": PIXELS},
 }
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # By the value of a TIFF's ResolutionUnit.
 _MICROMETRES = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}
 # Cameras and editors write these for printing, whatever the picture shows.
-_PRINT_DPI = (72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 600)
-_WEB_MERCATOR = 3857
+_PRINT_DPI = (72, 96, 100, 120, 144, 150, 180, 200, 220, 240, 300, 350, 400, 600)
+_MAX_DISTORTION = 0.004
+"""Grids such as UTM are true to within this, and keep the pixel size that they state."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,13 @@ def stated_in_tiff(path: Path) -> PixelSize:
         return PixelSize()
 
 
-def _stated_unit(text: str, path: Path) -> str:
-    return known_unit(text, f"The calibration of {path}", " Give --pixel-size.")
+def _in_units(width: float, height: float, units: list[str], path: Path, source: str) -> PixelSize:
+    """Each side has its own unit. ImageJ writes µ as an escape."""
+    texts = (re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), unit) for unit in units)
+    across, down = (known_unit(text, f"The calibration of {path}", " Give --pixel-size.") for text in texts)
+    if PIXELS in (across, down):
+        return PixelSize()
+    return PixelSize(width, height * (METRES[down] / METRES[across]), across, source)
 
 
 def _from_ome(description: Any, path: Path) -> PixelSize | None:
@@ -102,8 +108,8 @@ def _from_ome(description: Any, path: Path) -> PixelSize | None:
     if not 0 < width * height < math.inf:
         raise UserError(f"The OME calibration of {path} is damaged. Give --pixel-size.")
     assert stated is not None
-    unit, other = (_stated_unit(stated.get(f"PhysicalSize{axis}Unit", "um"), path) for axis in "XY")
-    return PixelSize(width, height * METRES.get(other, 1) / METRES.get(unit, 1), unit, "OME metadata")
+    units = [stated.get(f"PhysicalSize{axis}Unit", "um") for axis in "XY"]
+    return _in_units(width, height, units, path, "OME metadata")
 
 
 def _from_resolution(page: Any, imagej: dict[str, Any], path: Path) -> PixelSize:
@@ -113,8 +119,8 @@ def _from_resolution(page: Any, imagej: dict[str, Any], path: Path) -> PixelSize
         return PixelSize()
     width, height = (units / pixels for pixels, units in fractions)
     if "unit" in imagej:
-        unit = _stated_unit(str(imagej["unit"]), path)
-        return PixelSize() if unit == PIXELS else PixelSize(width, height, unit, "ImageJ metadata")
+        units = [str(imagej["unit"]), str(imagej.get("yunit", imagej["unit"]))]
+        return _in_units(width, height, units, path, "ImageJ metadata")
     micrometres = _MICROMETRES.get(page.tags.valueof("ResolutionUnit", 2))
     if micrometres is None or width == 1:
         return PixelSize()
@@ -127,23 +133,25 @@ def _from_resolution(page: Any, imagej: dict[str, Any], path: Path) -> PixelSize
 
 
 def _on_the_ground(place: Georeference, path: Path) -> PixelSize:
+    """Projections stretch the ground, so the middle pixel is measured on the globe."""
     import pyproj
-    import tifffile
 
-    width, height = np.hypot(*place.to_map[:2, :2]).tolist()
-    try:
-        system = pyproj.CRS.from_epsg(place.epsg or 0)
-    except pyproj.exceptions.CRSError:
-        return PixelSize(width, height, "map units", "no EPSG code")
-    if system.is_projected and place.epsg != _WEB_MERCATOR:
-        metres = system.axis_info[0].unit_conversion_factor
-        return PixelSize(width * metres, height * metres, "m", f"EPSG:{place.epsg}")
-    # Degrees and Mercator's metres shrink towards the poles, so the middle pixel is measured on the globe.
-    with tifffile.TiffFile(path) as tiff:
-        x, y = tiff.pages.first.imagewidth // 2, tiff.pages.first.imagelength // 2
-    corners = place.to_map[:2] @ [[x, x + 1, x], [y, y, y + 1], [1, 1, 1]]
-    east, north = pyproj.Transformer.from_crs(system, 4326, always_xy=True).transform(*corners)
-    width, height = (
-        pyproj.Geod(ellps="WGS84").inv(east[[0, 0]], north[[0, 0]], east[1:], north[1:])[2].tolist()
-    )
-    return PixelSize(width, height, "m", f"EPSG:{place.epsg}, on the ground")
+    stated = np.hypot(*place.to_map[:2, :2])
+    if place.crs is None:
+        return PixelSize(stated[0].item(), stated[1].item(), "map units", "no coordinate system")
+    system = pyproj.CRS(place.crs)
+    name = system.name if "[" in place.crs else place.crs
+    sides = stated * system.axis_info[0].unit_conversion_factor
+    if (globe := system.geodetic_crs) is not None and (geod := system.get_geod()) is not None:
+        x, y = place.centre
+        corners = place.to_map[:2] @ [[x, x + 1, x], [y, y, y + 1], [1, 1, 1]]
+        angles = pyproj.Transformer.from_crs(system, globe, always_xy=True).transform(*corners)
+        east, north = np.degrees(np.array(angles) * globe.axis_info[0].unit_conversion_factor)
+        bearings, _, lengths = geod.inv(east[[0, 0]], north[[0, 0]], east[1:], north[1:])
+        # Where the projection shears the pixel, its sides are shortened to keep its area.
+        lengths *= abs(np.sin(np.radians(bearings[0] - bearings[1]))) ** 0.5
+        if not (lengths > 0).all():
+            raise UserError(f"{path} lies outside its system, {name}. Correct that, or give --pixel-size.")
+        if not np.allclose(lengths, sides, rtol=_MAX_DISTORTION, atol=0):
+            sides, name = lengths, f"{name}, on the ground"
+    return PixelSize(sides[0].item(), sides[1].item(), "m", name)

@@ -1,18 +1,22 @@
 """Fixes the channel count, the depth and the normalisation from the scanned images."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data.io.images import LUMA, convertible
+from segcli.data.io.bands import LUMA, convertible
+from segcli.data.io.facts import ImageFacts
+from segcli.data.io.images import fits_eight_bits
 from segcli.data.notes import Notes
-from segcli.data.scan import ImageFacts
 from segcli.wording import counted, some
 
 
 def choose_channels(images: Sequence[ImageFacts], config: DataConfig) -> int:
+    if config.bands is not None:
+        return images[0].bands
     if config.channels is not None:
         return config.channels
     bands = Counter(image.bands - image.opaque for image in images)
@@ -20,48 +24,75 @@ def choose_channels(images: Sequence[ImageFacts], config: DataConfig) -> int:
     # A saturated fourth band in a few files does not make them RGB.
     if len(stored) == 1 and len(bands) > 1:
         return next(iter(stored))
-    usual = bands.most_common(1)[0][0]
-    if usual > 4 or (usual in (2, 4) and bands[usual] > 0.9 * len(images)):
-        return usual
+    commonest = bands.most_common(1)[0][0]
+    if commonest > 4 or (commonest in (2, 4) and bands[commonest] > 0.9 * len(images)):
+        return commonest
     return 3 if max(bands) >= 3 else 1
 
 
 def check_images(names: Sequence[str], images: Sequence[ImageFacts], channels: int, notes: Notes) -> None:
-    def named(flags: list[bool]) -> str:
-        chosen = [name for name, flag in zip(names, flags, strict=True) if flag]
-        return f"{counted(len(chosen), 'image')} ({some(chosen, 3)})" if chosen else ""
-
     for name, image in zip(names, images, strict=True):
         if not convertible(image.bands, channels):
             notes.problems.append(
                 f"{name}: has {counted(image.bands, 'channel')}, where {channels} are needed. "
-                "Give every image the same bands, or correct data.channels."
+                "Give every image the same bands, or choose those that all have with data.bands."
             )
-    if which := named([image.bands != channels and convertible(image.bands, channels) for image in images]):
+    if which := _named(names, (i.bands != channels and convertible(i.bands, channels) for i in images)):
         notes.guesses.append(f"Converted to {'grey' if channels == 1 else 'RGB'}: {which} (data.channels).")
-    if which := named([image.orientation > 1 for image in images]):
+    if which := _named(names, (image.orientation > 1 for image in images)):
         notes.guesses.append(f"Turned upright by EXIF orientation: {which} (data.exif).")
-    if which := named([i.orientation > 1 and (i.orientation < 5 or i.height == i.width) for i in images]):
-        notes.warnings.append(
-            f"The EXIF turn keeps the size of {which}, so nothing shows whether the labels were drawn on the "
-            "turned image. If they miss their objects in --preview, set data.exif=false."
-        )
-    if which := named([image.dropped_band for image in images]):
+    if which := _named(names, (image.dropped_band for image in images)):
         bands = next(image.bands for image in images if image.dropped_band) + 1
-        notes.warnings.append(
+        notes.guesses.append(
             f"The last of {bands} bands is dropped as transparency in {which}. If it holds data, such as "
             f"infrared, set data.channels={bands}."
         )
-    if which := named([image.missing for image in images]):
-        notes.warnings.append(f"No data, NaN or infinity is replaced by the channel's mean in {which}.")
-    if any(image.dtype == "uint8" for image in images):
-        if is_eight_bit(images) and (which := named([image.largest > 255 for image in images])):
-            notes.warnings.append(f"Reduced from 16 bits to the 8 bits of the other images: {which}.")
-        elif not is_eight_bit(images):
-            which = named([image.dtype == "uint8" for image in images])
-            notes.warnings.append(
-                f"8-bit among deeper images, and used as stored: {which}. Save all at one depth."
-            )
+    if which := _named(names, (image.missing for image in images)):
+        notes.guesses.append(f"Pixels that are transparent, NaN or marked as no data are ignored in {which}.")
+
+
+def check_training_images(
+    names: Sequence[str], images: Sequence[ImageFacts], channels: int, config: DataConfig, notes: Notes
+) -> None:
+    """Stops where the images of a new model disagree. A trained model's spec settles that instead."""
+    extra = (i.bands - i.opaque in (2, 4) and i.bands != channels and channels in (1, 3) for i in images)
+    if config.channels is None and (which := _named(names, extra)):
+        notes.problems.append(
+            f"The other images lack the last band of {which}. Choose the bands that all have with "
+            f"data.bands, or drop that band with data.channels={channels}."
+        )
+    if not any(image.dtype == "uint8" for image in images):
+        return
+    # Only a set of 8 and 16 bits is reduced to 8. In any other, values are used as stored.
+    limit = 2**16 if is_eight_bit(images) else 512
+    if which := _named(
+        names, (not fits_eight_bits(i.dtype, i.largest) or i.largest >= limit for i in images)
+    ):
+        notes.problems.append(
+            f"The values of {which} have another range than those of the 8-bit images, and the files do not "
+            "say which is white. Save all images at one depth, or leave some out with data.exclude."
+        )
+    elif is_eight_bit(images) and (which := _named(names, (image.largest > 255 for image in images))):
+        notes.guesses.append(f"Reduced from 16 bits to the 8 bits of the other images: {which}.")
+
+
+def check_turns(names: Sequence[str], images: Sequence[ImageFacts], notes: Notes) -> None:
+    """Labels drawn without the EXIF turn show in their size, unless no turn changes an image's size."""
+    if any(image.orientation >= 5 and image.height != image.width for image in images):
+        return
+    if which := _named(names, (image.orientation > 1 for image in images)):
+        notes.doubt(
+            f"EXIF turns {which}, and nothing shows whether the labels were drawn with that turn.",
+            {
+                "if the labelling tool showed them upright": "data.exif=true",
+                "if it showed them as stored": "data.exif=false",
+            },
+        )
+
+
+def _named(names: Sequence[str], flags: Iterable[bool]) -> str:
+    chosen = list(compress(names, flags))
+    return f"{counted(len(chosen), 'image')} ({some(chosen, 3)})" if chosen else ""
 
 
 def is_eight_bit(images: Sequence[ImageFacts]) -> bool:

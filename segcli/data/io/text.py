@@ -15,7 +15,7 @@ from segcli.data.limits import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES
 from segcli.errors import UserError
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
-_MOST_YAML_VALUES = 1_000_000
+_MAX_YAML_VALUES = 1_000_000
 
 
 def read_text(path: str, limit: int = MAX_ANNOTATION_BYTES) -> str:
@@ -71,7 +71,7 @@ def read_yaml(path: str) -> Any:
     """Every scalar stays text, so that the class names `no` and `010` survive."""
     text = "\n".join(read_lines(path, MAX_TABLE_BYTES))
     try:
-        if _unfolded_size(yaml.compose(text, yaml.BaseLoader), {}) > _MOST_YAML_VALUES:
+        if _unfolded_size(yaml.compose(text, yaml.BaseLoader), {}) > _MAX_YAML_VALUES:
             raise UserError(f"{path}: its aliases unfold to over a million values. Write the values out.")
         return parse_yaml(text)
     except (yaml.YAMLError, RecursionError) as error:
