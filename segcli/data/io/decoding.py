@@ -124,7 +124,7 @@ def _with_palette(pixels: np.ndarray, colors: np.ndarray | None) -> Picture:
         return Picture(pixels)
     palette = np.zeros((256, 3), np.uint8)
     palette[: len(colors)] = colors[:256] >> 8 if colors.max(initial=0) > 255 else colors[:256]
-    if (palette.T == np.arange(256)[::-1]).all():  # How Fiji saves an inverting table in a PNG.
+    if (np.arange(256)[::-1] == palette.T).all():  # How Fiji saves an inverting table in a PNG.
         return Picture(pixels, lut=palette)
     return Picture(pixels.astype(np.uint8), palette)
 
