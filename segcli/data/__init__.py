@@ -47,6 +47,7 @@ from segcli.data.scan import scan_samples
 from segcli.data.spec import IGNORE, REVISION, DataSpec, LabelRules, color_label
 from segcli.data.summary import summary
 from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
+from segcli.data.unlabelled import unlabelled_samples
 
 __all__ = [
     "CLASSES_HEADER",
@@ -115,6 +116,7 @@ __all__ = [
     "stated_in_tiff",
     "statistics",
     "summary",
+    "unlabelled_samples",
     "valid_pixels",
     "with_list",
     "world_file",

@@ -29,7 +29,7 @@ from segcli.data.learnt import group_of, learnt_by, learnt_from
 from segcli.data.loading import MemoryBudget, Split
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
-from segcli.data.scan import scan_samples
+from segcli.data.scan import scanned
 from segcli.data.scenes import cut_lone_scene
 from segcli.data.spec import IGNORE, DataSpec, Label
 from segcli.data.split import Indices, Splitter, has_own_validation, split_settings
@@ -136,7 +136,8 @@ class _Reading:
         if not samples:
             return None
         if not own_data:
-            evidence.refuse_photos(samples)
+            if not str(config.threshold).isdigit():  # Then the user has said that the masks are soft.
+                evidence.refuse_photos(samples)
             evidence.refuse_mispairs(samples, notes)
         channels = self._channels(samples, finding, own_data)
         classes = self._classes(samples, self._tables(tree, finding, own_data))
@@ -189,22 +190,7 @@ class _Reading:
         tree = Tree(config)
         finding = find_pairs(tree, config, strict=self.model is None)
         notes.extend(finding.notes)
-        samples = []
-        for pair, result in zip(
-            finding.pairs, scan_samples(tree.path(""), finding.pairs, self.how), strict=True
-        ):
-            if isinstance(result, list):
-                notes.problems += result
-            else:
-                samples.append(
-                    replace(
-                        pair,
-                        image=result[0],
-                        mask=result[1],
-                        look=result[2],
-                        is_strokes=bool(config.partial) and not result[1].model_classes,
-                    )
-                )
+        samples = scanned(tree.path(""), finding.pairs, self.how, notes)
         _report_remarks(samples, config, notes)
         return tree, finding, _without_empty(predictions.one_label_each(samples, notes), config, notes)
 

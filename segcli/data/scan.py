@@ -1,6 +1,7 @@
 """Decodes every pair once, in parallel, and keeps the few facts that the checks need."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from segcli.console import progress
 from segcli.data.classes.mask_facts import MaskFacts, mask_facts
@@ -9,6 +10,7 @@ from segcli.data.io.decoding import Decoding, Picture
 from segcli.data.io.facts import ImageFacts, image_facts
 from segcli.data.io.images import bands_of
 from segcli.data.lookalikes import Look, look_of
+from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.scan_cache import ScanCache
 from segcli.errors import UserError
@@ -60,3 +62,16 @@ def scan_samples(root: str, pairs: list[Sample], how: Decoding) -> list[Facts | 
             pool.shutdown(cancel_futures=True)
             cache.save({keys[index]: facts for index, facts in results.items() if isinstance(facts, tuple)})
     return [results[index] for index in range(len(pairs))]
+
+
+def scanned(root: str, samples: list[Sample], how: Decoding, notes: Notes) -> list[Sample]:
+    """The samples that can be read, with their facts. The others become problems."""
+    readable = []
+    for sample, result in zip(samples, scan_samples(root, samples, how), strict=True):
+        if isinstance(result, list):
+            notes.problems += result
+        else:
+            image, mask, look = result
+            is_strokes = how.partial and not mask.model_classes
+            readable.append(replace(sample, image=image, mask=mask, look=look, is_strokes=is_strokes))
+    return readable
