@@ -63,8 +63,8 @@ class DataConfig:
     """The number of channels that images are converted to. None takes it from the files."""
     bands: Any = None
     """The bands that the model sees, counted from 1: a number or a list. None is all of them."""
-    exif: bool = True
-    """Whether images are turned upright by their EXIF orientation."""
+    exif: bool | None = None
+    """Whether images are turned upright by EXIF. None does, but stops if the labels may not be."""
     scale: float = 1.0
     """Shrinks images for the model. Scores and predicted masks keep the original size."""
     max_pixels: int = MAX_PIXELS
@@ -83,6 +83,13 @@ class DataConfig:
     split_seed: int = 0
     """Seeds the validation split alone, so that runs with different seeds share it."""
 
+    @property
+    def band_numbers(self) -> tuple[int, ...]:
+        text = "" if self.bands is None else str(self.bands).strip("[]() ").rstrip(",")
+        valid = self.bands is None or re.fullmatch(r"[1-9]\d{0,3}(, *[1-9]\d{0,3})*", text) is not None
+        require(valid, "data.bands", self.bands, "use a number from 1, or a list such as [1,2,4]")
+        return tuple(map(int, text.split(","))) if text else ()
+
     def __post_init__(self) -> None:
         one_of("data.unpaired", self.unpaired, ("skip", "background"))
         one_of("data.empty", self.empty, ("auto", "background", "skip"))
@@ -100,6 +107,8 @@ class DataConfig:
             require(not str(self.threshold).isdigit(), "data.threshold", self.threshold, unknown)
         one_of("data.instances", str(self.instances).lower(), ("auto", "true", "false"))
         within("data.channels", self.channels, 1)
+        chosen_once = not self.band_numbers or self.channels is None
+        require(chosen_once, "data.channels", self.channels, "data.bands already sets their number")
         require(0 < self.scale <= 1, "data.scale", self.scale, "use a value above 0 and up to 1")
         within("data.max_pixels", self.max_pixels, 1)
         within("data.cache_mb", self.cache_mb, 0)

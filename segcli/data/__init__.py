@@ -7,6 +7,7 @@ from segcli.data.classes.masks import MaskFiles, read_mask
 from segcli.data.classes.tables import is_background
 from segcli.data.dataset import Dataset, inspect, open_dataset, with_list
 from segcli.data.io import seals, statistics
+from segcli.data.io.bands import bands_of, transparent_pixels, valid_pixels
 from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decoding, Picture, decode
 from segcli.data.io.facts import ImageFacts, image_facts
 from segcli.data.io.frames import VIDEO_SUFFIXES, frames
@@ -14,14 +15,15 @@ from segcli.data.io.georeference import Georeference, georeference, world_file
 from segcli.data.io.images import (
     as_picture,
     check_depth,
+    check_range,
     conform,
     decoding_for,
     for_model,
+    model_input,
     read_image,
     rescale,
     rescale_mask,
     scaled_size,
-    valid_pixels,
 )
 from segcli.data.io.pixel_size import (
     METRES,
@@ -83,7 +85,9 @@ __all__ = [
     "among",
     "as_picture",
     "background_of",
+    "bands_of",
     "check_depth",
+    "check_range",
     "class_names",
     "color_label",
     "conform",
@@ -100,6 +104,7 @@ __all__ = [
     "is_mask_folder",
     "known_unit",
     "learnt_from",
+    "model_input",
     "near_duplicates",
     "open_dataset",
     "parse_pixel_size",
@@ -116,6 +121,7 @@ __all__ = [
     "stated_in_tiff",
     "statistics",
     "summary",
+    "transparent_pixels",
     "unlabelled_samples",
     "valid_pixels",
     "with_list",

@@ -21,7 +21,7 @@ from segcli.data.classes.tables import ClassTable, Row
 from segcli.data.formats.painting import BOXES_REMARK
 from segcli.data.io import statistics
 from segcli.data.io.decoding import Decoding
-from segcli.data.io.images import check_depth, decoding_for
+from segcli.data.io.images import check_range, decoding_for
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
@@ -117,10 +117,13 @@ class _Reading:
         self, config: DataConfig, model: DataSpec | None, parents: Sequence[DataSpec], notes: Notes
     ) -> None:
         self.config, self.model, self.parents, self.notes = config, model, parents, notes
-        self.how = Decoding(config.exif, pages=config.channels, line_width=config.line_width)
+        exif, bands = config.exif is not False, config.band_numbers
+        self.how = Decoding(exif, pages=config.channels, line_width=config.line_width, bands=bands)
         if model is not None:
             self.model = replace(
-                model, exif=model.exif and config.exif, line_width=config.line_width or model.line_width
+                model.with_bands(bands),
+                exif=model.exif and exif,
+                line_width=config.line_width or model.line_width,
             )
             self.how = decoding_for(self.model)
         self.how = replace(self.how, max_pixels=config.max_pixels, partial=bool(config.partial))
@@ -199,10 +202,16 @@ class _Reading:
         channels = model.channels if model else statistics.choose_channels(images, self.config)
         if model is None and finding.band_names and self.config.channels is None:
             channels = images[0].bands
-        statistics.check_images([sample.name for sample in samples], images, channels, self.notes)
-        for sample in samples if model and not own_data else ():
-            assert model is not None
-            check_depth(sample.image.dtype, model, sample.name)
+        names = [sample.name for sample in samples]
+        statistics.check_images(names, images, channels, self.notes)
+        if model is None:
+            statistics.check_training_images(names, images, channels, self.config, self.notes)
+            # LabelMe and the tools that run in a browser show images upright.
+            if self.config.exif is None and finding.layout not in ("labelme", "labelstudio", "via"):
+                statistics.check_turns(names, images, self.notes)
+        elif not own_data:
+            for name, image in zip(names, images, strict=True):
+                check_range(image.dtype, image.largest, float(np.mean(image.mean)), model, name)
         return channels
 
     def _tables(self, tree: Tree | None, finding: Finding, own_data: bool) -> list[ClassTable]:
@@ -291,7 +300,8 @@ class _Reading:
             pixel_max=255.0 if eight_bit else max(image.largest for image in images) or 1.0,
             scale=config.scale,
             eight_bit=eight_bit,
-            exif=config.exif,
+            exif=self.how.exif,
+            bands=self.how.bands,
             pages_are_bands=config.channels is not None or bool(finding.band_names),
             guesses=tuple(self.notes.guesses),
             line_width=config.line_width,

@@ -89,10 +89,11 @@ def look_of(pixels: np.ndarray, image_thumbnail: str, codes: np.ndarray) -> Look
 
 def _is_photo(codes: np.ndarray) -> bool:
     """Labels fill areas, and after JPEG stay near a few levels. A photo's levels change, and spread."""
-    rows = codes[_places(len(codes))]
+    rows, above = (codes[_places(len(codes)) - step] for step in (0, 1))
+    flatness = max(np.mean(rows[:, 1:] == rows[:, :-1]), np.mean(rows == above))
     counts = np.histogram(rows >> 8 & 255 if rows.max() >> 16 else rows, 32)[0]
     objects = np.sort(counts[np.abs(np.arange(32) - counts.argmax()) > 2])
-    return bool(np.mean(rows[:, 1:] == rows[:, :-1]) < 0.4 and objects[-3:].sum() < 0.75 * objects.sum())
+    return bool(flatness < 0.4 and objects[-3:].sum() < 0.75 * objects.sum())
 
 
 def _levels(thumbnails: Sequence[str]) -> np.ndarray:

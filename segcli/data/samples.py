@@ -12,9 +12,10 @@ import numpy as np
 from segcli.config.data import DataConfig
 from segcli.data.classes.mask_facts import MaskFacts
 from segcli.data.classes.masks import LabelSource, MaskFiles, RawMask, object_numbers, to_classes
+from segcli.data.io.bands import bands_of, join_bands, select_bands, valid_pixels
 from segcli.data.io.decoding import Decoding, Picture, decode
 from segcli.data.io.facts import ImageFacts
-from segcli.data.io.images import bands_of, conform_bands, decoding_for, valid_pixels
+from segcli.data.io.images import conform_bands, decoding_for
 from segcli.data.io.text import embedded_image
 from segcli.data.lookalikes import Look
 from segcli.data.spec import DataSpec
@@ -89,21 +90,13 @@ class Sample:
         return (*self.labels.files, *self.images, self.name)[0]
 
     def picture(self, how: Decoding) -> Picture:
-        """The whole image, also for a window."""
+        """The whole image, also for a window, in the bands that the model sees."""
         how = replace(how, page=self.page)
-        first, *others = (
+        pictures = [
             decode(path, how, embedded_image(path) if path.lower().endswith(".json") else None)
             for path in self.images
-        )
-        for path, other in zip(self.images[1:], others, strict=True):
-            if other.pixels.shape[:2] != first.pixels.shape[:2]:
-                raise UserError(
-                    f"{path} and {self.images[0]} are bands of one image, but differ in size. "
-                    "Save both at the same size."
-                )
-        if not others:
-            return first
-        return Picture(np.concatenate([bands_of(band) for band in (first, *others)], 2))
+        ]
+        return select_bands(join_bands(pictures, self.images, how), how, self.images[0])
 
     def raw_mask(self, picture: Picture, how: Decoding) -> RawMask:
         height, width = picture.pixels.shape[:2]
@@ -132,7 +125,7 @@ class Sample:
         how = decoding_for(spec)
         picture = self.picture(how)
         mask = to_classes(self.raw_mask(picture, how), spec.labels)
-        return conform_bands(bands_of(picture, how.pages), spec, self.images[0]), mask
+        return conform_bands(bands_of(picture), spec, self.images[0], picture.composite), mask
 
     def objects(self, spec: DataSpec) -> np.ndarray | None:
         """H×W numbers that tell objects apart, with 0 for none. None where the labels hold only classes."""

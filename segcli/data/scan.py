@@ -6,9 +6,9 @@ from dataclasses import replace
 from segcli.console import progress
 from segcli.data.classes.mask_facts import MaskFacts, mask_facts
 from segcli.data.classes.masks import MaskFiles, RawMask
+from segcli.data.io.bands import bands_of
 from segcli.data.io.decoding import Decoding, Picture
 from segcli.data.io.facts import ImageFacts, image_facts
-from segcli.data.io.images import bands_of
 from segcli.data.lookalikes import Look, look_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from segcli.config.data import MAX_PIXELS
+from segcli.errors import UserError
 from segcli.migration import migrate
 
 IGNORE = -1
@@ -147,6 +148,14 @@ class DataSpec:
         listing = tuple(Listed("", "", "val", key, "") for key in sorted(self.validation_keys))
         learnt = self.learnt and Learnt(tuple(k for k in self.learnt.keys if not k.startswith(GROUP_KEY)))
         return replace(self, guesses=(), listing=listing, learnt=learnt)
+
+    def with_bands(self, bands: tuple[int, ...]) -> "DataSpec":
+        """The same model for files in which its bands have these numbers. Empty keeps its own."""
+        if bands and len(bands) != self.channels:
+            raise UserError(
+                f"data.bands names {len(bands)} band(s), but the model takes {self.channels}. Name as many."
+            )
+        return replace(self, bands=bands or self.bands)
 
     @property
     def titles(self) -> tuple[str, ...]:

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from segcli.data.dataset import Dataset
 from segcli.data.io import statistics
-from segcli.data.io.images import check_depth, decoding_for
+from segcli.data.io.images import check_range, decoding_for
 from segcli.data.layouts.words import is_mask_folder, split_of
 from segcli.data.learnt import among, group_of, learnt_from
 from segcli.data.lookalikes import NEAR, distances
@@ -32,7 +33,9 @@ def unlabelled_samples(
     # A key of its own, or this scan would replace that of labelled data in the same folder.
     samples = scanned(f"{folder}/unlabelled", files, decoding_for(spec), notes)
     for sample in samples:
-        check_depth(sample.image.dtype, spec, sample.images[0])
+        check_range(
+            sample.image.dtype, sample.image.largest, fmean(sample.image.mean), spec, sample.images[0]
+        )
     if samples:
         statistics.check_images(
             [s.images[0] for s in samples], [s.image for s in samples], spec.channels, notes
