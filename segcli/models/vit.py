@@ -63,12 +63,15 @@ def windows_along(length: int, device: torch.device) -> tuple[Tensor, Tensor, Te
 
 
 class VitEncoder(nn.Module):
-    """Maps standardised RGB to the normalised tokens after the last three stages, side by side."""
+    """Maps standardised RGB to the normalised tokens after the last three stages, side by side.
+
+    It takes `groups` of three bands, encodes each as an image of its own, and joins their features.
+    """
 
     norm_weight: Tensor
     norm_bias: Tensor
 
-    def __init__(self, vit: Any, patch: int) -> None:
+    def __init__(self, vit: Any, patch: int, groups: int = 1) -> None:
         super().__init__()
         self.embedding = Embedding(vit, patch)
         cuts = [len(vit.blocks) * stage // len(STAGES) for stage in range(len(STAGES) + 1)]
@@ -77,7 +80,7 @@ class VitEncoder(nn.Module):
         # Buffers, since the decoder's first layer can learn whatever a change in these would give.
         self.register_buffer("norm_weight", vit.norm.weight.detach())
         self.register_buffer("norm_bias", vit.norm.bias.detach())
-        self.norm_epsilon, self.out_channels = vit.norm.eps, vit.embed_dim * (len(STAGES) - 1)
+        self.norm_epsilon, self.out_channels = vit.norm.eps, groups * vit.embed_dim * (len(STAGES) - 1)
         self.cpu_precision = "float32"
 
     def prefer_16_bits(self) -> None:
@@ -88,6 +91,8 @@ class VitEncoder(nn.Module):
         return stage(x)
 
     def forward(self, image: Tensor) -> Tensor:
+        if image.shape[1] > 3:
+            return torch.cat([self.forward(group) for group in image.split(3, 1)], 1)
         if self.cpu_precision != "bfloat16":
             return self._features(image)
         with torch.autocast("cpu", torch.bfloat16):

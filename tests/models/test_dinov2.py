@@ -64,7 +64,7 @@ def test_the_encoder_gets_its_own_mean_and_deviation_whatever_the_datas():
     image = torch.rand(1, 5, 4, 4) * 255
     expected = image[:, :3] / 127.5 - 1  # test_vit was trained at 0.5 ± 0.5
     torch.testing.assert_close(tiny(mean=[10] * 3, std=[3] * 3).encoder_input(image[:, :3]), expected)
-    torch.testing.assert_close(tiny(5).encoder_input(image), expected)
+    torch.testing.assert_close(tiny(5).encoder_input(image)[:, :3], expected)
     torch.testing.assert_close(tiny(1).encoder_input(image[:, :1]), expected[:, [0, 0, 0]])
 
 
@@ -74,8 +74,26 @@ def test_deep_images_reach_the_encoder_by_their_own_statistics():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(("bands", "groups"), [(4, 2), (5, 2), (7, 3), (20, 4)])
+def test_every_band_reaches_the_features(bands, groups):
+    model, images = tiny(bands), (torch.rand(1, bands, 16, 16) * 255).repeat(bands + 1, 1, 1, 1)
+    images[range(1, bands + 1), range(bands)] = 0
+    whole, *each_without_one = model.encoder(model.encoder_input(images))
+    assert len(whole) == model.encoder.out_channels == groups * tiny().encoder.out_channels
+    assert not any(torch.allclose(features, whole, atol=1e-3) for features in each_without_one)
+
+
+@torch.no_grad()
+def test_a_fourth_band_is_encoded_as_a_grey_image_would_be():
+    image = torch.rand(2, 4, 32, 32) * 4095
+    four, grey = (tiny(n, mean=[2000] * n, std=[1000] * n, pixel_max=4095) for n in (4, 1))
+    expected = grey.encoder(grey.encoder_input(image[:, 3:]))
+    torch.testing.assert_close(four.encoder(four.encoder_input(image)).chunk(2, 1)[1], expected)
+
+
+@torch.no_grad()
 def test_bands_that_the_encoder_lacks_still_count():
-    model, image = tiny(5), torch.rand(1, 5, 32, 32) * 255
+    model, image = tiny(5, encoder_bands=3), torch.rand(1, 5, 32, 32) * 255
     assert not torch.allclose(model(image), model(image * torch.tensor([1, 1, 1, 1, 0]).view(5, 1, 1)))
 
 

@@ -21,6 +21,7 @@ FEATURE_WIDTH, FEATURE_DROPOUT = 128, 0.1
 REACH = 96
 # A transformer forgets what it knows at the rates that suit a convolutional encoder.
 TUNING_SHARE, SHARE_PER_STAGE = 0.03, 0.6
+MAX_BAND_GROUPS = 4  # Each group of three bands costs a pass of the encoder.
 
 
 class Dinov2(SegNet):
@@ -29,6 +30,7 @@ class Dinov2(SegNet):
     encoder: VitEncoder
     encoder_mean: Tensor
     encoder_std: Tensor
+    band_mix: Tensor | None
     margins: Tensor
 
     def __init__(self, config: ModelConfig, normalize: Normalize, num_classes: int) -> None:
@@ -36,7 +38,12 @@ class Dinov2(SegNet):
         assert config.widths is not None and config.output_stride is not None
         self.feature_stride = patch = config.patch or max(PATCHES)
         vit = create_transformer(config)
-        self.encoder = VitEncoder(vit, patch)
+        bands = min(config.encoder_bands or self.in_channels, self.in_channels)
+        groups = min(-(-bands // 3), MAX_BAND_GROUPS)
+        self.encoder = VitEncoder(vit, patch, groups)
+        # The bands after the third fill the other groups: repeated if too few, and averaged if too many.
+        mix = F.adaptive_avg_pool1d(torch.eye(bands - 3), 3 * groups - 3).T if groups > 1 else None
+        self.register_buffer("band_mix", None if mix is None else mix[..., None, None], persistent=False)
         for name in ("mean", "std"):
             self.register_buffer(f"encoder_{name}", torch.tensor(vit.pretrained_cfg[name]).view(1, 3, 1, 1))
 
@@ -75,6 +82,12 @@ class Dinov2(SegNet):
         start_as_blur(self.decoder)
 
     def encoder_input(self, image: Tensor) -> Tensor:
+        if self.band_mix is None:
+            return self._as_photo(image)
+        others = self.normalize(image).narrow(1, 3, self.band_mix.shape[1])
+        return torch.cat([self._as_photo(image), F.conv2d(others, self.band_mix)], 1)
+
+    def _as_photo(self, image: Tensor) -> Tensor:
         """The first three bands, or grey three times, standardised as the encoder's own images were."""
         bands = [band % self.in_channels for band in range(3)]
         if self.normalize.to_8_bit != 1:
