@@ -27,6 +27,7 @@ from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
 from segcli.data.learnt import group_of, learnt_by, learnt_from
 from segcli.data.loading import MemoryBudget, Split
+from segcli.data.lookalikes import Look
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.scan import scanned
@@ -279,7 +280,7 @@ class _Reading:
         ).divide()
         if unlisted and listing.fingerprint_of(content, samples, indices) != model.fingerprint:
             # The first release neither cut scenes nor looked for near-duplicates.
-            plain = [replace(sample, image=sample.image._replace(thumbnail="")) for sample in whole]
+            plain = [replace(s, image=s.image._replace(thumbnail=""), look=Look(s.key)) for s in whole]
             first = Splitter(plain, config, Notes(), new_run=False, trained_on=True, unlisted=True).divide()
             if listing.fingerprint_of(content, whole, first) == model.fingerprint:
                 return whole, first
