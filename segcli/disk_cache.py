@@ -2,22 +2,28 @@
 
 import math
 import os
+import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError
 from segcli.files import PARTIAL_PREFIX, atomic_write, cache_folder
+
+if TYPE_CHECKING:
+    import numpy as np
 
 CAP_BYTES = 8 * 10**9
 CAP_VARIABLE = "SEGCLI_CACHE_GB"
 FILLED_SHARE = 0.95  # The rest is for what other processes write at the same moment.
 RESERVE_BYTES = 2 * 10**9  # Tiles leave this much of the disk to the checkpoints.
 # Each kind's folder and suffix. Among files in use, the first kind is dropped first.
-SUFFIXES = {"tiles": ".tiles", "features": ".f16", "scans": ".z"}
+SUFFIXES = {"tiles": ".tiles.npz", "views": ".view.npz", "features": ".f16.npz", "scans": ".z"}
+# No other file is ever dropped. Earlier releases wrote the same endings without `.npz`.
+_OURS = re.compile(rf"{re.escape(PARTIAL_PREFIX)}.*|.*\.(z|(tiles|view|f16)(\.npz)?)")
 _CLOCK_SLACK_SECONDS = 2
 _ABANDONED_SECONDS = 600
 
@@ -54,15 +60,24 @@ class DiskCache:
         with suppress(OSError):
             os.utime(file)
 
-    def write(self, file: Path, content: bytes) -> None:
+    def make_room(self, size: int) -> None:
         """Drops whatever it must, and what was used longest ago first."""
-        if len(content) > self._room:
-            self._room = max(cap() / 100, len(content))
+        if size > self._room:
+            self._room = max(cap() / 100, size)
             entries = self._entries()
-            _drop(entries, _total(entries) + len(content) - FILLED_SHARE * cap())
-        self._room -= len(content)
-        with atomic_write(file) as temporary:
-            temporary.write_bytes(content)
+            _drop(entries, _total(entries) + size - FILLED_SHARE * cap())
+        self._room -= size
+
+    def save(self, file: Path, arrays: Sequence["np.ndarray"]) -> None:
+        from segcli import store
+
+        self.make_room(sum(array.nbytes for array in arrays))
+        try:
+            store.save(file, arrays)
+        except (UserError, JobError) as error:
+            raise type(error)(
+                f"{error} The cache takes up to {cap() / 1e9:g} GB, and SEGCLI_CACHE_DIR names another folder."
+            ) from error
 
     def make_spare_room(self, size: int) -> bool:
         """Drops nothing that is in use. Otherwise a set past the cap would keep replacing its own files."""
@@ -75,10 +90,10 @@ class DiskCache:
         return True
 
     @contextmanager
-    def streaming(self, file: Path, most: int) -> Iterator[IO[bytes]]:
-        """For a file whose checksums would show a power cut. It counts as `most` bytes at once."""
+    def streaming(self, file: Path, size: int) -> Iterator[IO[bytes]]:
+        """For a file whose checksums would show a power cut. It counts as `size` bytes at once."""
         with atomic_write(file, durable=False) as temporary, temporary.open("wb") as stream:
-            stream.truncate(most)
+            stream.truncate(size)
             yield stream
             stream.truncate()
 
@@ -93,11 +108,12 @@ class DiskCache:
     def _entries(self) -> list[_Entry]:
         """In the order in which they are dropped."""
         entries = []
-        for rank, (kind, suffix) in enumerate(SUFFIXES.items(), 1):
+        for rank, kind in enumerate(SUFFIXES, 1):
             with suppress(OSError):
-                for file in self.folder.with_name(kind).glob(f"*{suffix}"):
+                for file in self.folder.with_name(kind).iterdir():
                     with suppress(OSError):  # Another run may have just removed it.
-                        entries.append(self._entry(file, rank, kind))
+                        if _OURS.fullmatch(file.name):
+                            entries.append(self._entry(file, rank, kind))
         return sorted(entries)
 
     def _entry(self, file: Path, rank: int, kind: str) -> _Entry:

@@ -1,5 +1,6 @@
 """Every setting, with its default and its checks. None stands for a value worked out from the data."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -124,6 +125,11 @@ class TrainConfig:
         one_of("train.precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
         within("train.workers", self.workers, 0, 256)
         positive("train.save_seconds", self.save_seconds)
+
+    def steps(self, steps_per_epoch: float) -> int | None:
+        """None for a run that only the clock ends."""
+        epochs = self.epochs and math.ceil(self.epochs * steps_per_epoch)
+        return min(filter(None, (self.max_steps, epochs)), default=None)
 
     @property
     def seconds(self) -> float | None:

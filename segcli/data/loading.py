@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 from segcli.data.io.images import rescale, rescale_mask, to_tensor
 from segcli.data.samples import Sample
 from segcli.data.spec import IGNORE, DataSpec
-from segcli.data.tile_cache import TileCache
-from segcli.data.tiles import Arrays, TiledImage, TiledMask, TileFile, as_tensor
+from segcli.data.tiles import TiledImage, TiledMask, as_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    Opened = tuple[Tensor, Tensor] | tuple[TiledImage, TiledMask]
+Opened: TypeAlias = "tuple[Tensor, Tensor] | tuple[TiledImage, TiledMask]"
 
 
 class MemoryBudget:
@@ -51,10 +49,7 @@ class Split:
     spec: DataSpec
     samples: Sequence[Sample]
     budget: MemoryBudget
-    tiles: TileCache | None = None
-    """Where large images are kept, if they are read often."""
     _cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
-    _tile_files: dict[int, Path | None] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -103,37 +98,14 @@ class Split:
         return pair
 
     def _open(self, index: int, scale: float) -> Opened:
-        decode, tiles = partial(self._decode, index, scale), self.tiles
-        first_time = index not in self._tile_files
-        if tiles is None or tiles.scale != scale or (file := self._tile_file(tiles, index)) is None:
-            found: TileFile | Arrays = decode()
-        else:
-            found = tiles.open(file, decode, self._not_stored(tiles) if first_time else ())
-        if isinstance(found, TileFile):
-            return TiledImage(found), TiledMask(found)
-        return as_tensor(found[0].copy()), as_tensor(found[1])
+        return self._decode(index, scale)
 
-    def _tile_file(self, tiles: TileCache, index: int) -> Path | None:
-        if index not in self._tile_files:
-            self._tile_files[index] = tiles.file_for(self.samples[index])
-        return self._tile_files[index]
-
-    def _not_stored(self, tiles: TileCache) -> Iterator[tuple[Path, Callable[[], Arrays]]]:
-        """Offers each image at most once, since there may be no room for it."""
-        for index in range(len(self)):
-            if (
-                index not in self._tile_files
-                and (file := self._tile_file(tiles, index))
-                and tiles.lacks(file)
-            ):
-                yield file, partial(self._decode, index, tiles.scale)
-
-    def _decode(self, index: int, scale: float) -> Arrays:
+    def _decode(self, index: int, scale: float) -> tuple[Tensor, Tensor]:
         pixels, mask = self.samples[index].arrays(self.spec)
         image = pixels.transpose(2, 0, 1) if scale == 1 else rescale(to_tensor(pixels), self.spec).numpy()
-        return image, rescale_mask(mask, scale)
+        return as_tensor(image.copy()), as_tensor(rescale_mask(mask, scale))
 
-    def subset(self, indices: Sequence[int]) -> Split:
+    def subset(self, indices: Sequence[int]) -> Self:
         return replace(self, samples=[self.samples[index] for index in indices])
 
 

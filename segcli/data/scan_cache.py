@@ -10,6 +10,7 @@ from typing import Any
 from segcli import __version__
 from segcli.disk_cache import DiskCache
 from segcli.errors import JobError, UserError
+from segcli.files import atomic_write
 
 # Raise this when a file's facts would come out differently.
 _FORMAT = 4
@@ -41,8 +42,9 @@ class ScanCache:
         return entry if entry and tuple(map(len, entry)) == lengths else None
 
     def save(self, entries: dict[str, Any]) -> None:
+        content = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 1)
         # Without a cache, the next scan is merely slower.
         with suppress(UserError, JobError):
-            self._disk.write(
-                self._path, zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 1)
-            )
+            self._disk.make_room(len(content))
+            with atomic_write(self._path) as temporary:
+                temporary.write_bytes(content)

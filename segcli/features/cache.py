@@ -1,27 +1,19 @@
-"""An encoder's features on disk, found by the content of its weights and of its input.
+"""An encoder's features on disk, found by the content of its weights and of its input."""
 
-A file holds rows × columns × channels in float16, then a CRC-32 of its own name and those values.
-"""
-
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from segcli import store
 from segcli.disk_cache import DiskCache, cap
-from segcli.errors import JobError, UserError
-from segcli.files import write_failure
 from segcli.models.base import SegNet
 from segcli.models.vit import VitEncoder
 
 SERVED_SHARE = 0.6  # More would push out what training needs, and then the same job's first images.
 _FORMAT = 1  # Raise this when the same weights and input would give other features.
-_CHECKSUM_BYTES = 4
 
 
 class FeatureCache:
@@ -46,13 +38,10 @@ class FeatureCache:
         """The checked file with the features of the encoder's C×H×W input."""
         return self._load(image)[0]
 
-    def rows(self, file: Path, first: int, count: int, columns: int) -> Tensor | None:
-        """Part of a file that `store` has checked. None if it has been removed or cut short since."""
-        row = columns * self.encoder.out_channels
+    def window(self, file: Path, rows: slice, columns: slice) -> Tensor | None:
+        """Rows × columns × channels of a file that `store` has checked. None if it has gone since."""
         with suppress(OSError):
-            values = np.fromfile(file, np.float16, count * row, offset=2 * first * row)
-            if len(values) == count * row:
-                return torch.from_numpy(values).view(count, columns, -1)
+            return torch.from_numpy(store.mapped(file)[0][rows, columns].copy())
         return None
 
     def _load(self, image: Tensor) -> tuple[Path, Tensor]:
@@ -60,35 +49,16 @@ class FeatureCache:
         digest = sha256(self._identity + repr(tuple(image.shape)).encode())
         digest.update(image.numpy().data)
         file = self._disk.file(digest.hexdigest()[:32])
-        shape = [*(-(-side // self.stride) for side in image.shape[1:]), self.encoder.out_channels]
         with suppress(OSError):
-            content = bytearray(file.read_bytes())
-            values = memoryview(content)[:-_CHECKSUM_BYTES]
-            if len(values) == self.size_of(*image.shape[1:]) and content.endswith(_checksum(file, values)):
-                self.reused += 1
-                self._disk.touch(file)
-                return file, torch.frombuffer(values, dtype=torch.float16).view(shape)
+            features = torch.from_numpy(store.load(file)[0])
+            self.reused += 1
+            self._disk.touch(file)
+            return file, features
         with torch.no_grad():
             features = self.encoder(image[None])[0].permute(1, 2, 0).half().contiguous()
         self.computed += 1
-        self._write(file, features.numpy().data.cast("B"))
+        self._disk.save(file, [features.numpy()])
         return file, features
-
-    def _write(self, file: Path, values: memoryview) -> None:
-        with self.writing():
-            self._disk.write(file, b"".join([values, _checksum(file, values)]))
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Adds the cure to a failure to write into the cache's folder."""
-        try:
-            yield
-        except (UserError, JobError, OSError) as error:
-            failure = write_failure(self.folder, error) if isinstance(error, OSError) else error
-            raise type(failure)(
-                f"{failure} Cached features take up to {cap() / 1e9:g} GB, "
-                "and SEGCLI_CACHE_DIR names another folder for them."
-            ) from error
 
 
 def serve_from_cache(model: SegNet) -> None:
@@ -104,7 +74,3 @@ def serve_from_cache(model: SegNet) -> None:
         return cache(images) if room > 0 else cache.encoder(images)
 
     model.feature_cache = features
-
-
-def _checksum(file: Path, values: memoryview) -> bytes:
-    return zlib.crc32(values, zlib.crc32(file.name.encode())).to_bytes(_CHECKSUM_BYTES)

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from segcli import console, ops
-from segcli.data import DataSpec, Split
+from segcli.data import Split
 from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
+from segcli.evaluation.scores import or_null
 from segcli.training.learning import biases, recalibration
 from segcli.training.learning.learner import Learner
 from segcli.training.planning.schedule import Schedule
 from segcli.training.processes import faults
 from segcli.training.processes.stopping import StopRequest
 from segcli.training.recording.monitor import Monitor
-from segcli.training.recording.progress import Progress
+from segcli.training.recording.progress import INTERVAL, Progress
 from segcli.training.recording.records import SCORES, Records
 from segcli.training.sampling.batches import Batch, Batches
 from segcli.training.sampling.resident import ResidentBatches
@@ -34,12 +35,20 @@ class _Stopped(Exception):
     pass
 
 
+def _scores(evaluation: Evaluation, strokes: bool) -> dict[str, float | None]:
+    scores = {name: or_null(getattr(evaluation, name)) for name in SCORES}
+    scores |= {"images": evaluation.score.images, "strokes": int(strokes)}
+    scores |= zip(INTERVAL, evaluation.score.interval or (None, None), strict=True)
+    if not strokes:  # People draw strokes where they are sure, which would flatter the model.
+        scores["temperature"] = evaluation.confidence.best_temperature
+    return scores
+
+
 @dataclass
 class Loop:
     learner: Learner
     batches: Iterator[Batch]
     undistorted: Batches | ResidentBatches  # for the recalibration
-    spec: DataSpec
     val: Split | None
     schedule: Schedule
     progress: Progress
@@ -55,6 +64,9 @@ class Loop:
     def run(self) -> None:
         progress, schedule = self.progress, self.schedule
         self.stop.patient, self.stop.acknowledge = True, self.monitor.stopping
+        if progress.step and schedule.finished(progress):
+            self.monitor.finished_before(progress)
+            return
         self._agree()
         if progress.step == 0:
             progress.setup_seconds = progress.seconds
@@ -144,18 +156,13 @@ class Loop:
             return  # the resumed run begins with this recalibration
         evaluation = None if self.val is None else self._evaluate(self.val, offsets)
         self._agree()
-        if evaluation is not None:
-            scores = {name: getattr(evaluation, name) for name in SCORES}
-            line |= {name: score if math.isfinite(score) else None for name, score in scores.items()}
-            if (
-                not self.spec.partial
-            ):  # People draw strokes where they are sure, which would flatter the model.
-                line["temperature"] = evaluation.confidence.best_temperature
-        elif self.val is not None:
-            return  # stopped halfway; the resumed run begins with this validation
+        if self.val is not None:
+            if evaluation is None:
+                return  # stopped halfway; the resumed run begins with this validation
+            line |= _scores(evaluation, self.val.spec.partial)
         if offsets is not None:
             biases.shift(self.learner.result, offsets)
-        progress.record(line | {"seconds": round(progress.seconds, 2)}, share)
+        progress.record(line | {"seconds": round(progress.seconds, 2)}, share, evaluation and evaluation.score)
         self._save()
         with self.learner.cluster.together():
             if self.records is not None:
@@ -215,7 +222,7 @@ class Loop:
             part = evaluate(
                 learner.result,
                 val,
-                self.spec,
+                val.spec,
                 learner.criterion,
                 device=learner.device,
                 boundary=False,

@@ -128,9 +128,9 @@ def timed_run(tiny_data, tmp_path, monkeypatch):
 
             monkeypatch.setattr(target, slow)
 
-        for module in ("job", "loop"):
+        for module in ("job", "trainer", "loop"):
             monkeypatch.setattr(f"segcli.training.{module}.monotonic", lambda: clock[0])
-        monkeypatch.setattr("segcli.training.preparation.Schedule", lambda *args: Schedule(*args[:3], on_gpu))
+        monkeypatch.setattr("segcli.training.trainer.Schedule", lambda *args: Schedule(*args[:3], on_gpu))
         taking(STEP, chain([first_step], repeat(1)))
         taking("segcli.checkpoint.save", repeat(save_seconds))
         outcome = job.train(Request((*TINY, *settings), data_dir=tiny_data, out=tmp_path / "run"))

@@ -46,11 +46,10 @@ class FeatureBatches(Batches):
             )
             for axis in (0, 1)
         )
-        rows = min(self.cells[0], grid[0])
-        features = self.cache.rows(self.files[index], top, rows, grid[1])
-        if features is None:
-            features = self.cache(self.encoder_input(image[None]))[0].permute(1, 2, 0)[top : top + rows]
-        features = features[:, left : left + self.cells[1]].permute(2, 0, 1)
+        window = slice(top, top + self.cells[0]), slice(left, left + self.cells[1])
+        if (features := self.cache.window(self.files[index], *window)) is None:
+            features = self.cache(self.encoder_input(image[None]))[0].permute(1, 2, 0)[window]
+        features = features.permute(2, 0, 1)
         for axis in (1, 2):
             if missing := self.cells[axis - 1] - features.shape[axis]:
                 features = reflect(features, axis, 0, missing)

@@ -1,31 +1,33 @@
 """Computes the features before the first step, for as many images as the run can afford."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
 
-from segcli import console, disk_cache
-from segcli.data import Split
+from segcli import console, disk_cache, store
+from segcli.config import Config
+from segcli.data import IGNORE, DataSpec, MemoryBudget, Sample, Split
+from segcli.disk_cache import DiskCache
 from segcli.features.cache import FeatureCache
 from segcli.models.base import SegNet
 from segcli.models.vit import WINDOW, VitEncoder
 from segcli.prediction import Network, Segmenter, evaluating
-from segcli.training.features.batches import FeatureBatches
-from segcli.training.features.spool import Spool, SpooledView
 from segcli.training.features.views import Views
-from segcli.training.learning import recalibration
 from segcli.training.planning import recipe
-from segcli.training.preparation import Setup, plan_schedule
+from segcli.training.processes.cluster import Cluster
 from segcli.training.processes.sharing import share_out
+from segcli.training.recording.progress import Progress
 
 # What the training views and the validation images may take, of the time that is left and of the cache.
 TIME_SHARES, CACHE_SHARES = (0.28, 0.08), (0.6, 0.3)
 # Without a clock: the views' pixels, as a share of all that are trained on. That takes about the same time.
 PIXEL_SHARE = 0.1
-MOST_ROUNDS = 32
+MAX_ROUNDS = 32
 
 
 def applies(model: SegNet) -> bool:
@@ -34,87 +36,107 @@ def applies(model: SegNet) -> bool:
     return frozen and model.feature_stride is not None
 
 
-def with_cached_features(setup: Setup, elapsed: float) -> tuple[Setup, list[str]]:
-    """The run on cached features, and what to tell the user. A resumed run keeps the views that it had."""
-    config, model, progress = setup.template.config, setup.learner.result, setup.progress
-    assert isinstance(model.encoder, VitEncoder) and model.feature_stride is not None
-    cluster, crop, began = setup.learner.cluster, setup.batches.augmenter.crop, monotonic()
-    model.feature_cache = cache = FeatureCache(model.encoder, model.feature_stride)
-    window = WINDOW * cache.stride
-    views = Views(setup.batches.split, config.augment, (max(window, crop[0]), max(window, crop[1])))
-    left = math.inf if progress.views else (config.train.seconds or math.inf) - elapsed
-    stored: dict[int, tuple[Path, SpooledView]] = {}
-    with cluster.together(), cache.writing():
-        spool = Spool(cache.folder, views.split.spec)
-
-    def store(number: int) -> None:
-        image, mask = views.make(number)
-        file = cache.store(model.encoder_input(image[None])[0])
-        with cache.writing():
-            stored[number] = file, spool.add(views.split.names[views.image_of(number)], image, mask)
-
-    wanted = progress.views or _most_views(setup, views, cache)
-    resumed, seconds = bool(progress.views), TIME_SHARES[0] * left
-    count = progress.views = share_out("features", store, wanted, seconds, cluster, all_need_all=True)
-    computed = round(cluster.sum(cache.computed)[0])
-    files, spooled = zip(*(stored[number] for number in range(count)), strict=True)
-    pool = spool.split(list(spooled))
-    unchanged = pool.subset(range(min(count, len(views.round))))
-
-    images, pixels = views.coverage(count)
-    partly = "" if pixels > 0.995 else f", about {pixels:.0%} of the training pixels"
-    lines = [f"{count} views of {images} of the {len(views.split)} training images{partly}"]
-    if partly and resumed:
-        lines.append("a resumed run keeps its views; a new one with --init and more time reaches more")
-    val = setup.val
-    if val is not None:
-        val = _affordable_validation(setup, val, cache, TIME_SHARES[1] * left)
-        if setup.val is not None and len(val) < len(setup.val):
-            lines.append(f"validation on {len(val)} of its {len(setup.val)} images; `eval` scores them all")
-    lines.append(
-        f"found in the cache: {max(count - computed, 0)}; "
-        f"{console.duration(monotonic() - began)} spent; kept in {cache.folder}"
-    )
-    return replace(
-        setup,
-        batches=FeatureBatches(pool, files, config, crop, model, cache),
-        undistorted=FeatureBatches(unchanged, files, recalibration.undistorted(config), crop, model, cache),
-        val=val,
-        schedule=plan_schedule(config, setup.batches, val, cluster.size, setup.learner.device),
-    ), lines
+class Features(NamedTuple):
+    views: Split
+    first_round: Split  # the views that show images as they are
+    files: list[Path]  # of each view's features
+    cache: FeatureCache
 
 
-def _most_views(setup: Setup, views: Views, cache: FeatureCache) -> int:
-    sizes = views.sizes.repeat(views.per_round, axis=0)
-    spec = views.split.spec
-    spooled = (
-        sizes.prod(1).mean() * (spec.channels * (1 if spec.eight_bit else 4) + 2) * setup.learner.cluster.size
-    )
-    room = (
-        CACHE_SHARES[0] * disk_cache.cap() / max(np.mean([cache.size_of(*size) for size in sizes]), spooled)
-    )
-    most = min(MOST_ROUNDS * len(sizes), room)
-    if steps := setup.schedule.steps:
-        train, processes = setup.template.config.train, setup.learner.cluster.size
-        crops = steps * setup.batches.batch_size * train.accumulate * processes
-        trained = crops * math.prod(setup.batches.augmenter.crop) / sizes.prod(1).mean()
-        most = min(most, max(PIXEL_SHARE * trained, min(len(sizes), trained)))
-    return math.ceil(most)
+@dataclass(frozen=True)
+class _StoredView:
+    """Thousands of views would not fit in memory. One that has left the cache is made again."""
+
+    views: Views
+    number: int
+    file: Path
+
+    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            image, mask = store.load(self.file)
+        except OSError:
+            image, mask = (tensor.numpy() for tensor in self.views.make(self.number))
+        return image.transpose(1, 2, 0), mask.astype(np.int16)
 
 
-def _affordable_validation(setup: Setup, val: Split, cache: FeatureCache, seconds: float) -> Split:
-    """A random part of the split, or all of it, with its features cached by predicting it once."""
-    model, progress = setup.learner.result, setup.progress
-    order = np.random.default_rng(0).permutation(len(val))
-    needed = np.cumsum([cache.size_of(*size) for size in recipe.scaled_sizes(val, val.spec)[order]])
-    wanted = progress.val_images or max(int((needed <= CACHE_SHARES[1] * disk_cache.cap()).sum()), 1)
-    segmenter = Segmenter(Network.from_model(model, setup.learner.device), val.spec)
-    with evaluating(model):
-        progress.val_images = share_out(
-            "validation features",
-            lambda number: segmenter.mask(val.load(int(order[number]))[0]),
-            wanted,
-            seconds,
-            setup.learner.cluster,
+class Encoder:
+    """Gives the model its cache of features. `progress` keeps how far it got, which a resumed run repeats."""
+
+    def __init__(
+        self, model: SegNet, config: Config, crop: tuple[int, int], progress: Progress, cluster: Cluster
+    ) -> None:
+        assert isinstance(model.encoder, VitEncoder) and model.feature_stride is not None
+        self.model, self.config, self.crop, self.progress, self.cluster = model, config, crop, progress, cluster
+        model.feature_cache = self.cache = FeatureCache(model.encoder, model.feature_stride)
+
+    def encode(
+        self, split: Split, val: Split | None, crops: int | None, seconds: float
+    ) -> tuple[Features, Split | None, list[str]]:
+        """Also returns the images to validate on, and what to tell the user. The run trains on `crops`."""
+        cache, progress, began, resumed = self.cache, self.progress, monotonic(), bool(self.progress.views)
+        window, seconds = WINDOW * cache.stride, math.inf if resumed else seconds
+        views = Views(split, self.config.augment, (max(window, self.crop[0]), max(window, self.crop[1])))
+        features = self._encode_views(views, progress.views or self._max_views(views, crops), seconds)
+        count = progress.views = len(features.views)
+        computed = round(self.cluster.sum(cache.computed)[0])
+
+        images, pixels = views.coverage(count)
+        partly = "" if pixels > 0.995 else f", about {pixels:.0%} of the training pixels"
+        lines = [f"{count} views of {images} of the {len(split)} training images{partly}"]
+        if partly and resumed:
+            lines.append("a resumed run keeps its views; a new one with --init and more time reaches more")
+        if val is not None:
+            total, val = len(val), self._encode_validation(val, seconds)
+            if len(val) < total:
+                lines.append(f"validation on {len(val)} of its {total} images; `eval` scores them all")
+        lines.append(
+            f"found in the cache: {max(count - computed, 0)}; "
+            f"{console.duration(monotonic() - began)} spent; kept in {cache.folder}"
         )
-    return val.subset(sorted(order[: progress.val_images].tolist()))
+        return features, val, lines
+
+    def _encode_views(self, views: Views, wanted: int, seconds: float) -> Features:
+        spec, disk = replace(views.split.spec, scale=1.0), DiskCache("views")  # Views are scaled already.
+        done: dict[int, tuple[Path, Sample]] = {}
+
+        def encode(number: int) -> None:
+            image, mask = views.make(number)
+            features = self.cache.store(self.model.encoder_input(image[None])[0])
+            arrays = [np.ascontiguousarray(image), store.narrowed(mask.numpy())]
+            content = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
+            source = _StoredView(views, number, disk.file(sha256(content).hexdigest()[:32]))
+            disk.save(source.file, arrays)
+            counts = np.roll(np.bincount(mask.numpy().ravel() - IGNORE, minlength=len(spec.classes) + 1), -1)
+            name = views.split.names[views.image_of(number)]
+            done[number] = features, Sample.made(name, source, (mask.shape[0], mask.shape[1]), counts)
+
+        count = share_out("features", encode, wanted, TIME_SHARES[0] * seconds, self.cluster, all_need_all=True)
+        split = Split(spec, [done[number][1] for number in range(count)], MemoryBudget(0))
+        first_round = split.subset(range(min(count, len(views.round))))
+        return Features(split, first_round, [done[number][0] for number in range(count)], self.cache)
+
+    def _max_views(self, views: Views, crops: int | None) -> int:
+        sizes, spec = views.sizes.repeat(views.per_round, axis=0), views.split.spec
+        area = sizes.prod(1).mean()
+        view_bytes = area * (spec.channels * (1 if spec.eight_bit else 4) + 1)
+        feature_bytes = np.mean([self.cache.size_of(*size) for size in sizes])
+        limit = min(MAX_ROUNDS * len(sizes), CACHE_SHARES[0] * disk_cache.cap() / (view_bytes + feature_bytes))
+        if crops:
+            trained = crops * math.prod(self.crop) / area
+            limit = min(limit, max(PIXEL_SHARE * trained, min(len(sizes), trained)))
+        return math.ceil(limit)
+
+    def _encode_validation(self, val: Split, seconds: float) -> Split:
+        """A random part of the split, or all of it, with its features cached by predicting it once."""
+        order, progress = np.random.default_rng(0).permutation(len(val)).tolist(), self.progress
+        needed = np.cumsum([self.cache.size_of(*size) for size in recipe.scaled_sizes(val, val.spec)[order]])
+        wanted = progress.val_images or max(int((needed <= CACHE_SHARES[1] * disk_cache.cap()).sum()), 1)
+        segmenter = Segmenter(Network.from_model(self.model, self.model.normalize.mean.device), val.spec)
+
+        def encode(number: int) -> None:
+            segmenter.mask(val.load(order[number])[0])
+
+        with evaluating(self.model):
+            seconds *= TIME_SHARES[1]
+            progress.val_images = share_out("validation features", encode, wanted, seconds, self.cluster)
+        return val.subset(sorted(order[: progress.val_images]))

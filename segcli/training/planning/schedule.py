@@ -7,7 +7,7 @@ from segcli.config import TrainConfig
 from segcli.training.learning import recalibration
 from segcli.training.recording.progress import Progress
 
-MOST_VALIDATIONS = 20
+MAX_VALIDATIONS = 20
 TRAINING_PER_VALIDATION = 20  # at least this many times as much work between validations as in one
 LATEST_VALIDATION = 0.9  # share of the run after which only the last one is worth its time
 FORWARD_SHARE = 0.4  # of a training step's cost per pixel, scoring included
@@ -25,8 +25,7 @@ class Schedule:
 
     @property
     def steps(self) -> int | None:
-        epochs = None if self.config.epochs is None else math.ceil(self.config.epochs * self.steps_per_epoch)
-        return min((limit for limit in (self.config.max_steps, epochs) if limit is not None), default=None)
+        return self.config.steps(self.steps_per_epoch)
 
     def share(self, progress: Progress) -> float:
         """How much of the run is done, from 0 to 1, by steps or by the clock, whichever is further."""
@@ -92,7 +91,7 @@ class Schedule:
         if self.config.val_every is not None:
             return progress.step % self.config.val_every == 0
         gap = max(TRAINING_PER_VALIDATION * self.validation_cost, 10)
-        spaced = since >= gap and share - progress.validated_share >= 1 / MOST_VALIDATIONS
+        spaced = since >= gap and share - progress.validated_share >= 1 / MAX_VALIDATIONS
         # The estimate leaves out saving and counting, which take many of a GPU's steps. On a CPU, a run
         # of a fixed length must not look at the clock, or it could not be repeated exactly.
         timed = self.on_gpu or self.config.seconds is not None
@@ -102,7 +101,7 @@ class Schedule:
         return spaced and share < LATEST_VALIDATION
 
     def out_of_patience(self, progress: Progress) -> bool:
-        return self.config.patience is not None and progress.validations_since_best >= self.config.patience
+        return self.config.patience is not None and progress.validations_since_peak >= self.config.patience
 
     def finished(self, progress: Progress) -> bool:
         validated = progress.validated_step == progress.step

@@ -8,7 +8,7 @@ from statistics import fmean
 from segcli import console
 from segcli.evaluation import Evaluation
 from segcli.training.planning.schedule import Schedule
-from segcli.training.recording.progress import Progress
+from segcli.training.recording.progress import Progress, headline
 from segcli.training.recording.run_folder import RunFolder
 
 SLOW_START = 0.75  # of the time. A teacher, its answers and the features take up to two thirds by design.
@@ -33,6 +33,15 @@ class Monitor:
             return
         with console.progress("training", 1.0) as self._bar:
             yield
+
+    def finished_before(self, progress: Progress) -> None:
+        if self.folder is not None:
+            patience = self.schedule.out_of_patience(progress)
+            keys = "train.patience" if patience else "train.max_steps, train.epochs or --time"
+            self.folder.say(
+                f"This run has finished, after {progress.step} steps and {console.duration(progress.seconds)}. "
+                f"To extend it, give a larger total with {keys}."
+            )
 
     def stopping(self) -> None:
         """A step can take long enough for a user to press Ctrl-C again, which would skip the save."""
@@ -67,15 +76,12 @@ class Monitor:
             f"step {line['step']:>6}  {console.duration(line['seconds']):>7}  loss {line['train_loss']:.3f}"
         )
         if evaluation is not None:
-            text += (
-                f"  val loss {evaluation.loss:.3f}  accuracy {100 * evaluation.pixel_accuracy:.1f}"
-                f"  mIoU {100 * evaluation.mean_iou:.1f}"
-            )
-            text += "  best" if progress.best_step == progress.step else ""
+            text += f"  val loss {evaluation.loss:.3f}  {headline(line)}"
+            text += "  kept" if progress.best_step == progress.step else ""
         self.folder.say(text)
         if self.schedule.out_of_patience(progress):
             self.folder.say(
-                f"Stopping early: {progress.validations_since_best} validations without a better mIoU."
+                f"Stopping early: {progress.validations_since_peak} validations without a better mIoU."
             )
         if self.schedule.finished(progress):
             self._warn_of_slow_start(self.folder, progress)

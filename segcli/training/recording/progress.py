@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from segcli.evaluation.intervals import MIN_PAIRED_IMAGES, Score, better_beyond_chance, describe, mean_iou_name, percent
+
+INTERVAL = ("mean_iou_low", "mean_iou_high")
+
 
 @dataclass
 class Progress:
@@ -16,7 +20,8 @@ class Progress:
     loss_sum: float = 0.0  # since the latest validation
     loss_steps: int = 0
     validated_share: float = 0.0  # of the schedule, at the latest validation
-    best_step: int | None = None
+    best_step: int | None = None  # the one that is kept for use
+    peak: dict[str, Any] | None = None  # the highest `Score` so far
     history: list[dict[str, Any]] = field(default_factory=list)
     images: dict[str, int] = field(default_factory=dict)  # per split
     processes: int = 1
@@ -38,13 +43,34 @@ class Progress:
         return next((line for line in self.history if line["step"] == self.best_step), None)
 
     @property
-    def validations_since_best(self) -> int:
-        return sum(line["step"] > (self.best_step or 0) for line in self.history)
+    def highest(self) -> dict[str, Any]:
+        return max(self.history, key=lambda line: line.get("mean_iou") or 0, default={})
 
-    def record(self, line: dict[str, Any], share: float) -> None:
-        """Add a validation. Without a score to go by, the latest weights count as the best."""
-        best_score = (self.best or {}).get("mean_iou")
-        if best_score is None or (line.get("mean_iou") or 0) > best_score:
+    @property
+    def validations_since_peak(self) -> int:
+        highest = self.highest
+        return 0 if highest.get("mean_iou") is None else len(self.history) - 1 - self.history.index(highest)
+
+    def record(self, line: dict[str, Any], share: float, score: Score | None = None) -> None:
+        """Adds a validation. Its step is kept, unless the highest score so far is better beyond chance.
+
+        Against the kept step, a slow decline would pass as many small differences.
+        """
+        if score is None or (line["mean_iou"] or 0) > (self.highest.get("mean_iou") or 0):
+            self.best_step, self.peak = line["step"], score and score.to_json()
+        elif self.peak is None:  # A run of segcli 0.1 holds no counts to compare.
+            if score.images < MIN_PAIRED_IMAGES or self.best_step is None:
+                self.best_step = line["step"]
+        elif not better_beyond_chance(Score.from_json(self.peak), score):
             self.best_step = line["step"]
         self.history.append(line)
         self.loss_sum, self.loss_steps, self.validated_share = 0.0, 0, share
+
+
+def headline(scores: dict[str, Any]) -> str:
+    """The score in a line of the history or in a checkpoint, with what it rests on."""
+    name, low, high = mean_iou_name(scores.get("strokes", False)), *map(scores.get, INTERVAL)
+    if "images" not in scores:  # A run of segcli 0.1
+        return f"{name} {percent(scores['mean_iou'])}"
+    interval = None if low is None or high is None else (low, high)
+    return describe(name, scores["mean_iou"], interval, scores["images"])

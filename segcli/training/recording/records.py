@@ -20,6 +20,8 @@ from segcli.training.recording.progress import Progress
 from segcli.training.recording.run_folder import REPORT, RunFolder
 
 SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou")
+# What a score rests on: how many images, its 95% interval, and whether their labels are strokes.
+EVIDENCE = ("images", "mean_iou_low", "mean_iou_high", "strokes")
 PARTIAL = "share_scored"  # among the scores only where they cover part of the validation split
 
 
@@ -35,16 +37,15 @@ class Records:
     def __init__(self, folder: RunFolder, template: Checkpoint, learner: Learner, val: Split | None) -> None:
         self.folder, self.template, self.learner, self.val = folder, template, learner, val
         self.best_shown: dict[str, Any] = {}  # the report's tables and pictures
-        self.saved_step: int | None = None
 
     def save(self, progress: Progress) -> None:
         if not self.learner.is_finite():
             raise faults.diverged(progress.step)
         last = replace(
-            self._snapshot(progress), progress=asdict(progress), training=self.learner.training_state()
+            self._snapshot(progress), progress=vars(progress), training=self.learner.training_state()
         )
         checkpoint.save(last, self.folder.path / LAST)
-        self.saved_step = progress.step
+        self.folder.saved_step = progress.step
 
     def publish(self, progress: Progress, evaluation: Evaluation | None = None) -> None:
         """Bring the other files up to the last checkpoint. `evaluation` is of the current weights."""
@@ -74,13 +75,13 @@ class Records:
             with tensorboard_writer_type()(folder, purge_step=step) as writer:
                 for name, value in line.items():
                     if name != "step" and value is not None:
-                        writer.add_scalar(f"{'val' if name in SCORES else 'train'}/{name}", value, step)
+                        writer.add_scalar(f"{'val' if name in SCORES + EVIDENCE else 'train'}/{name}", value, step)
         except OSError as error:
             raise write_failure(folder, error) from error
 
     def _snapshot(self, progress: Progress) -> Checkpoint:
         line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}
-        scores = {name: line[name] for name in SCORES if name in line}
+        scores = {name: line[name] for name in (*SCORES, *EVIDENCE) if name in line}
         if scores and 0 < progress.val_images < progress.images["val"]:
             scores[PARTIAL] = progress.val_images / progress.images["val"]
         return replace(

@@ -20,9 +20,10 @@ CONFIG, METRICS, LOG, REPORT, LOCK = "config.yaml", "metrics.jsonl", "train.log"
 TARGETS, TEACHER = "targets", "teacher"
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     path: Path
+    saved_step: int | None = None  # that of the last checkpoint
 
     def write_config(self, config: Config) -> None:
         self._write(CONFIG, to_yaml(config))
@@ -40,6 +41,10 @@ class RunFolder:
     def say(self, text: str) -> None:
         console.note(text)
         self.log(text)
+
+    def say_under(self, label: str, lines: Sequence[str]) -> None:
+        for number, line in enumerate(lines):
+            self.say(f"{'' if number else label:<8}{line}")
 
     def warn(self, text: str) -> None:
         console.warn(text)

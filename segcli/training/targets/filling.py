@@ -3,168 +3,174 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from time import monotonic
 
 import numpy as np
 import torch
+from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as T
 
 from segcli import console
-from segcli.checkpoint import Checkpoint
-from segcli.data import IGNORE, MemoryBudget, Split
+from segcli.config import Config
+from segcli.data import IGNORE, Decoding, MemoryBudget, Sample, Split, decoding_for, valid_pixels
 from segcli.errors import UserError
 from segcli.features.cache import serve_from_cache
+from segcli.models.base import SegNet
 from segcli.prediction import evaluating
 from segcli.training.features import encoding
 from segcli.training.learning.learner import wants_16_bits
-from segcli.training.preparation import Setup, with_split
+from segcli.training.processes.cluster import Cluster
 from segcli.training.processes.sharing import share_out
 from segcli.training.recording.run_folder import TARGETS, TEACHER
 from segcli.training.targets import strokes
 from segcli.training.targets.store import Counts, Store, count_pixels
 from segcli.training.targets.teacher import Teacher, open_teacher
+from segcli.training.targets.unlabelled import Pool
 from segcli.wording import counted
 
 TIME_SHARE = 0.35  # of what is left
 TRUE_SHARE = 0.5  # of a labelled image's pixels, which keep their own label under a teacher
 
-Fill = Callable[[int], tuple[np.ndarray, np.ndarray]]
+Fill = Callable[[int], tuple[Tensor, Tensor]]
 """From an image's index: the likeliest labels, which are counted, and those to train on."""
 
 
-def applies(setup: Setup) -> bool:
-    spreads = setup.template.spec.partial and setup.learner.model.feature_stride is not None
-    return _has_teacher(setup) or spreads
+class Filler:
+    """For a split whose first `labelled` images have labels, and whose others are those of the pool."""
 
+    def __init__(
+        self,
+        config: Config,
+        split: Split,
+        labelled: int,
+        pool: Pool | None,
+        model: SegNet,
+        cluster: Cluster,
+        run: Path,
+        resumed: bool,
+    ) -> None:
+        self.config, self.split, self.labelled, self.model = config, split, labelled, model
+        self.cluster, self.run, self.resumed, self.store = cluster, run, resumed, Store(run / TARGETS)
+        self.keys = [*map(str, range(labelled)), *(pool.digests if pool else ())]
+        self.taught = pool is not None or config.train.teacher is not None
+        self.applies = self.taught or (split.spec.partial and model.feature_stride is not None)
+        # Nothing is kept, since training reads these images with other masks.
+        self._uncached = Split(split.spec, split.samples, MemoryBudget(0))
 
-def needs_own_teacher(setup: Setup, run: Path) -> bool:
-    return setup.pool is not None and setup.template.config.train.teacher is None and not _stored(setup, run)
+    @cached_property
+    def stored(self) -> Counts | None:
+        """Without a checkpoint, nothing says that the data is still that of the stored masks."""
+        return self.cluster.from_leader(self.store.counts) if self.resumed else None
 
+    @property
+    def needs_own_teacher(self) -> bool:
+        return self.taught and self.config.train.teacher is None and not self.stored
 
-def _has_teacher(setup: Setup) -> bool:
-    return setup.pool is not None or setup.template.config.train.teacher is not None
+    def filled(self, seconds_left: float) -> tuple[Split, list[str]]:
+        """The split with its filled masks, and what to tell the user."""
+        keys, labelled, began = self.keys, self.labelled, monotonic()
+        if (counts := self.stored) is None:
+            order = np.random.default_rng(0).permutation(len(keys)).tolist()
+            counts = (self._teach if self.taught else self._spread)(order, TIME_SHARE * seconds_left)
+            self.cluster.from_leader(lambda: self.store.finish(counts))
+        elif lost := len(counts.keys() - keys):
+            raise UserError(
+                f"{self.config.train.unlabelled} has lost {counted(lost, 'image')} since {self.run} began. "
+                f"Put them back, or start a new run from these weights with --init {self.run}."
+            )
+        parts = [
+            f"{sum(key in counts for key in part)} of the {counted(len(part), f'{kind} image')}"
+            for kind, part in (("labelled", keys[:labelled]), ("unlabelled", keys[labelled:]))
+            if part
+        ]
+        what = "the teacher's answers for" if self.taught else "strokes spread over"
+        lines = [f"{what} {' and '.join(parts)}; {console.duration(monotonic() - began)} spent"]
+        if len(counts) < len(keys):
+            lines.append("a new run with more time reaches more")
+        used = [index for index, key in enumerate(keys) if index < labelled or key in counts]
+        return self.store.filled(self.split, keys, counts).subset(used), lines
 
-
-def _stored(setup: Setup, run: Path) -> Counts | None:
-    """Without a checkpoint, nothing says that the data is still that of the stored masks."""
-    return setup.learner.cluster.from_leader(Store(run / TARGETS).counts) if setup.resumed else None
-
-
-def with_filled_masks(setup: Setup, run: Path, elapsed: float) -> tuple[Setup, list[str]]:
-    """The run on the filled masks, and what to tell the user."""
-    split, store, began = setup.batches.split, Store(run / TARGETS), monotonic()
-    labelled = len(setup.dataset.splits["train"])
-    keys = [*map(str, range(labelled)), *(setup.pool.digests if setup.pool else ())]
-    if (counts := _stored(setup, run)) is None:
-        seconds = TIME_SHARE * ((setup.template.config.train.seconds or math.inf) - elapsed)
-        counts = _compute(setup, run, keys, seconds)
-    elif lost := len(counts.keys() - keys):
-        raise UserError(
-            f"{setup.template.config.train.unlabelled} has lost {counted(lost, 'image')} since {run} began. "
-            f"Put them back, or start a new run from these weights with --init {run}."
-        )
-    used = [index for index, key in enumerate(keys) if index < labelled or key in counts]
-    reached = {"labelled": sum(key in counts for key in keys[:labelled]), "unlabelled": len(used) - labelled}
-    parts = [
-        f"{count} of the {counted(total, f'{kind} image')}"
-        for (kind, count), total in zip(reached.items(), (labelled, len(keys) - labelled), strict=True)
-        if total
-    ]
-    what = "the teacher's answers for" if _has_teacher(setup) else "strokes spread over"
-    lines = [f"{what} {' and '.join(parts)}; {console.duration(monotonic() - began)} spent"]
-    if len(counts) < len(keys):
-        lines.append("a new run with more time reaches more")
-    return with_split(setup, store.filled(split, keys, counts).subset(used)), lines
-
-
-def _compute(setup: Setup, run: Path, keys: list[str], seconds: float) -> Counts:
-    cluster, store, counts = setup.learner.cluster, Store(run / TARGETS), Counts()
-    # Nothing is kept, since training reads these images with other masks.
-    split, deadline = replace(setup.batches.split, budget=MemoryBudget(0), tiles=None), monotonic() + seconds
-
-    def go_through(fill: Fill, indices: Sequence[int], label: str, seconds: float) -> None:
-        done = Counts()
+    def _fill_each(self, fill: Fill, indices: Sequence[int], label: str, seconds: float) -> Counts:
+        done, spec = Counts(), self.split.spec
 
         def work(number: int) -> None:
-            likeliest, mask = fill(indices[number])
-            store.add(keys[indices[number]], mask)
-            done[keys[indices[number]]] = count_pixels(likeliest, len(split.spec.classes))
+            key, sample = self.keys[indices[number]], self.split.samples[indices[number]]
+            likeliest, mask = (labels.numpy() for labels in fill(indices[number]))
+            # Among strokes, a mask does not tell what nobody drew from where the image holds no data.
+            if spec.partial and sample.images:
+                valid = _valid(sample.scene.whole if sample.scene else sample, decoding_for(spec))
+                if valid is not None:
+                    gaps = ~valid[sample.window or ...]
+                    likeliest[gaps] = mask[gaps] = IGNORE
+            self.store.add(key, mask)
+            done[key] = count_pixels(likeliest, len(spec.classes))
 
-        share_out(label, work, len(indices), seconds, cluster)
-        for part in cluster.gather(done):
-            counts.update(part)
+        share_out(label, work, len(indices), seconds, self.cluster)
+        return {key: counts for part in self.cluster.gather(done) for key, counts in part.items()}
 
-    order = np.random.default_rng(0).permutation(len(keys)).tolist()
-    if _has_teacher(setup):
-        with cluster.together():
-            saved = open_teacher(setup.template.config.train.teacher or str(run / TEACHER), split.spec)
-            teacher = _ready(setup, saved)
+    def _teach(self, order: list[int], seconds: float) -> Counts:
+        deadline, device = monotonic() + seconds, self.model.normalize.mean.device
+        with self.cluster.together():
+            saved = open_teacher(self.config.train.teacher or str(self.run / TEACHER), self.split.spec)
+            if wants_16_bits(self.config.train, device):
+                saved.model.prefer_16_bits()
+            serve_from_cache(saved.model.to(device))
+            teacher = Teacher.on(device, saved, self.split.spec)
         # Time may run out, and an image without labels gains the most.
-        count = len(setup.dataset.splits["train"])
-        unlabelled, labelled = [i for i in order if i >= count], [i for i in order if i < count]
-        go_through(_taught(setup, split, teacher), unlabelled + labelled, "targets", seconds)
-        if saved.config.augment.scale and len(counts) == len(keys):
-            again = _taught(setup, split, teacher.looking_twice(saved.config.augment.hflip))
-            go_through(again, unlabelled, "a second look", deadline - monotonic())
-    else:
-        go_through(*_spread(setup, split, order, seconds), "spreading", math.inf)
-    cluster.from_leader(lambda: store.finish(counts))
-    return counts
+        order = sorted(order, key=lambda index: index < self.labelled)
+        counts = self._fill_each(self._answers(teacher), order, "targets", seconds)
+        if saved.config.augment.scale and len(counts) == len(order):
+            again = self._answers(teacher.looking_twice(saved.config.augment.hflip))
+            counts |= self._fill_each(again, order[: -self.labelled], "a second look", deadline - monotonic())
+        return counts
 
+    def _answers(self, teacher: Teacher) -> Fill:
+        def fill(index: int) -> tuple[Tensor, Tensor]:
+            image, own = self._uncached.load(index)
+            random = torch.Generator().manual_seed(zlib.crc32(f"{self.config.seed} {index}".encode()))
+            first, drawn = teacher.labels(image, random)
+            if index >= self.labelled:
+                kept = own == IGNORE
+            elif self.split.spec.partial:
+                kept = own != IGNORE
+            else:
+                kept = (own == IGNORE) | (torch.rand(own.shape, generator=random) < TRUE_SHARE)
+            return torch.where(kept, own, first), torch.where(kept, own, drawn)
 
-def _ready(setup: Setup, saved: Checkpoint) -> Teacher:
-    device = setup.learner.device
-    if wants_16_bits(setup.template.config.train, device):
-        saved.model.prefer_16_bits()
-    serve_from_cache(saved.model.to(device))
-    return Teacher.on(device, saved, setup.template.spec)
+        return fill
 
+    def _spread(self, order: list[int], seconds: float) -> Counts:
+        """Fills the images whose strokes there is time to learn from."""
+        model, split, samples = self.model, self._uncached, {}
+        if encoding.applies(model):
+            serve_from_cache(model)
 
-def _taught(setup: Setup, split: Split, teacher: Teacher) -> Fill:
-    labelled = len(setup.dataset.splits["train"])
+        def look(number: int) -> None:
+            views = [split.load_scaled(order[number])]
+            if self.config.augment.hflip:  # Or the probe would learn where in an image the strokes lie.
+                views.append((views[0][0].flip(-1), views[0][1].flip(-1)))
+            samples[number] = [
+                strokes.samples_of(*view, model, len(order) * len(views), number) for view in views
+            ]
 
-    def fill(index: int) -> tuple[np.ndarray, np.ndarray]:
-        image, own = split.load(index)
-        random = torch.Generator().manual_seed(zlib.crc32(f"{setup.template.config.seed} {index}".encode()))
-        first, drawn = teacher.labels(image, random)
-        if index >= labelled:
-            kept = own == IGNORE
-        elif split.spec.partial:
-            kept = own != IGNORE
-        else:
-            kept = (own == IGNORE) | (torch.rand(own.shape, generator=random) < TRUE_SHARE)
-        return torch.where(kept, own, first).numpy(), torch.where(kept, own, drawn).numpy()
-
-    return fill
-
-
-def _spread(setup: Setup, split: Split, order: Sequence[int], seconds: float) -> tuple[Fill, list[int]]:
-    """Also returns the images whose strokes there was time to learn from."""
-    model, cluster, samples = setup.learner.result, setup.learner.cluster, {}
-    if encoding.applies(setup.learner.model):
-        serve_from_cache(model)
-
-    def look(number: int) -> None:
-        views = [split.load_scaled(order[number])]
-        if setup.template.config.augment.hflip:  # Or the probe would learn where in an image the strokes lie.
-            views.append((views[0][0].flip(-1), views[0][1].flip(-1)))
-        samples[number] = [
-            strokes.samples_of(*view, model, len(order) * len(views), number) for view in views
-        ]
-
-    with evaluating(model):
-        # Spreading takes about as long again.
-        count = share_out("strokes", look, len(order), seconds / 2, cluster)
-    samples = {number: each for part in cluster.gather(samples) for number, each in part.items()}
-    spreader = strokes.Spreader.fit([each for number in range(count) for each in samples[number]], model)
-
-    def fill(index: int) -> tuple[np.ndarray, np.ndarray]:
         with evaluating(model):
-            spread = spreader.spread(*split.load_scaled(index))
-        mask = T.resize(spread[None], list(split.sizes[index]), InterpolationMode.NEAREST_EXACT)[0].numpy()
-        return mask, mask
+            # Spreading takes about as long again.
+            count = share_out("strokes", look, len(order), seconds / 2, self.cluster)
+        samples = {number: each for part in self.cluster.gather(samples) for number, each in part.items()}
+        spreader = strokes.Spreader.fit([each for number in range(count) for each in samples[number]], model)
 
-    return fill, list(order[:count])
+        def fill(index: int) -> tuple[Tensor, Tensor]:
+            with evaluating(model):
+                spread = spreader.spread(*split.load_scaled(index))
+            mask = T.resize(spread[None], list(split.sizes[index]), InterpolationMode.NEAREST_EXACT)[0]
+            return mask, mask
+
+        return self._fill_each(fill, order[:count], "spreading", math.inf)
+
+
+@lru_cache(1)  # A scene is decoded once for all of its windows.
+def _valid(sample: Sample, how: Decoding) -> np.ndarray | None:
+    return valid_pixels(sample.picture(how))

@@ -1,6 +1,6 @@
 """Filled masks in a run's folder, so that a resumed run trains on the same ones and needs no teacher.
 
-Each file is a mask's int16 values, compressed. The index is written last, and holds their pixel counts.
+The index is written last, and holds their pixel counts.
 """
 
 import json
@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from segcli import store
 from segcli.data import IGNORE, DataSpec, Sample, Split
 from segcli.errors import UserError
-from segcli.files import atomic_write, write_failure
+from segcli.files import atomic_write
 
 INDEX = "index.json"
+RELEASED_SUFFIX = ".z"  # In runs of segcli 0.1, each mask is its int16 values, compressed with zlib.
 Counts = dict[str, list[int]]
 """By each mask's key: its ignored pixels, then each class's."""
 
@@ -31,7 +33,10 @@ class Filled:
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         image, own = self.source.arrays(spec)
         try:
-            values = np.frombuffer(zlib.decompress(self.file.read_bytes()), "<i2")
+            if self.file.suffix == RELEASED_SUFFIX:
+                values = np.frombuffer(zlib.decompress(self.file.read_bytes()), "<i2")
+            else:
+                (values,) = store.load(self.file)
             return image, values.reshape(own.shape).astype(np.int16)
         except (OSError, ValueError, zlib.error) as error:
             raise _damaged(self.file, error) from None
@@ -42,11 +47,7 @@ class Store:
     folder: Path
 
     def add(self, key: str, mask: np.ndarray) -> None:
-        try:
-            self.folder.mkdir(exist_ok=True)
-            self._file(key).write_bytes(zlib.compress(mask.astype("<i2").tobytes(), 1))
-        except OSError as error:
-            raise write_failure(self._file(key), error) from error
+        store.save(self.folder / f"{key}.npz", [store.narrowed(mask)], compress=True)
 
     def finish(self, counts: Counts) -> None:
         with atomic_write(self.folder / INDEX) as temporary:
@@ -70,7 +71,8 @@ class Store:
         return replace(split, samples=samples)
 
     def _file(self, key: str) -> Path:
-        return self.folder / f"{key}.z"
+        file = self.folder / f"{key}.npz"
+        return file if file.exists() else file.with_suffix(RELEASED_SUFFIX)
 
 
 def count_pixels(mask: np.ndarray, classes: int) -> list[int]:
