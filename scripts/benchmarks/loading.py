@@ -8,8 +8,8 @@ from pathlib import Path
 from scripts.generated_data import write_data
 from segcli.config import compose
 from segcli.training.planning.request import Start
-from segcli.training.preparation import prepare
 from segcli.training.processes.cluster import Cluster
+from segcli.training.trainer import Trainer
 
 STEPS, IMAGES = 15, 367
 
@@ -21,15 +21,17 @@ def rows() -> Iterator[list[str]]:
             config = compose(
                 [f"model={model}", "model.pretrained=false", "device=cpu"], data_dir=Path(scratch)
             )
-            setup, cells = prepare(Start(config), Cluster()), [f"`{model}`"]
-            setup.learner.step([setup.batches[IMAGES]], 1e-3, 0)
+            trainer, cells = Trainer(Start(config), Cluster()), [f"`{model}`"]
+            batches = trainer.make_batches(trainer.split, None, trainer.config)
+            learner = trainer.make_learner(trainer.split, None)
+            learner.step([batches[IMAGES]], 1e-3, 0)
             for _ in ("decoding", "cached"):
                 loading = stepping = 0.0
                 for step in range(STEPS):
                     began = time.perf_counter()
-                    batch = setup.batches[step * setup.batches.batch_size]
+                    batch = batches[step * batches.batch_size]
                     loaded = time.perf_counter()
-                    setup.learner.step([batch], 1e-3, step)
+                    learner.step([batch], 1e-3, step)
                     loading, stepping = loading + loaded - began, stepping + time.perf_counter() - loaded
                 cells.append(f"{loading / (loading + stepping):.0%}")
             yield cells

@@ -57,7 +57,9 @@ def _run(request: Request, started: float, cluster: Cluster, stop: StopRequest) 
         trainer.begin(folder)
         with _logging_failure(folder) if cluster.leads else nullcontext(), faults.explained():
             if trainer.filler.needs_own_teacher:
-                trainer.say("teacher", ["A first model learns from the labels, and then answers for the rest."])
+                trainer.say(
+                    "teacher", ["A first model learns from the labels, and then answers for the rest."]
+                )
                 first_run = cluster.from_leader(lambda: own_teacher(config, folder.path / TEACHER))
                 if stopped_by := _run(first_run, monotonic(), cluster, stop).stopped_by:
                     return Outcome(folder.path, progress, config, stopped_by)
@@ -65,7 +67,9 @@ def _run(request: Request, started: float, cluster: Cluster, stop: StopRequest) 
             stopped_by = trainer.run(stop, started)
         if stopped_by and cluster.leads:
             with suppress(UserError, JobError):
-                folder.log(f"Stopped by {signal.Signals(stopped_by).name}, and saved at step {progress.step}.")
+                folder.log(
+                    f"Stopped by {signal.Signals(stopped_by).name}, and saved at step {progress.step}."
+                )
         return Outcome(folder.path, progress, config, stopped_by)
 
 

@@ -35,11 +35,11 @@ class _Stopped(Exception):
     pass
 
 
-def _scores(evaluation: Evaluation, strokes: bool) -> dict[str, float | None]:
+def _scores(evaluation: Evaluation) -> dict[str, float | None]:
     scores = {name: or_null(getattr(evaluation, name)) for name in SCORES}
-    scores |= {"images": evaluation.score.images, "strokes": int(strokes)}
+    scores |= {"images": evaluation.score.images, "strokes": int(evaluation.strokes)}
     scores |= zip(INTERVAL, evaluation.score.interval or (None, None), strict=True)
-    if not strokes:  # People draw strokes where they are sure, which would flatter the model.
+    if not evaluation.strokes:  # People draw strokes where they are sure, which would flatter the model.
         scores["temperature"] = evaluation.confidence.best_temperature
     return scores
 
@@ -159,10 +159,12 @@ class Loop:
         if self.val is not None:
             if evaluation is None:
                 return  # stopped halfway; the resumed run begins with this validation
-            line |= _scores(evaluation, self.val.spec.partial)
+            line |= _scores(evaluation)
         if offsets is not None:
             biases.shift(self.learner.result, offsets)
-        progress.record(line | {"seconds": round(progress.seconds, 2)}, share, evaluation and evaluation.score)
+        progress.record(
+            line | {"seconds": round(progress.seconds, 2)}, share, evaluation and evaluation.score
+        )
         self._save()
         with self.learner.cluster.together():
             if self.records is not None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -12,9 +12,8 @@ import torch
 from segcli import checkpoint, console, machine
 from segcli.checkpoint import LAST, Checkpoint
 from segcli.config import Config
-from segcli.data import Dataset, Split, open_dataset
+from segcli.data import Dataset, Split, learnt_from, open_dataset
 from segcli.errors import UserError, first_line
-from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.prediction.unfamiliar import usual_ranges
 from segcli.training.features import encoding
@@ -62,6 +61,9 @@ class Trainer:
             spec, split = dataset.spec, dataset.splits["train"]
             if self.pool is not None:
                 split = replace(split, samples=[*split.samples, *self.pool.split.samples])
+                spec = replace(
+                    spec, learnt=spec.learnt and spec.learnt | learnt_from(self.pool.split.samples)
+                )
 
         # What the data decides about the model is settled here, before the model is built.
         sizes = recipe.scaled_sizes(split, spec)
@@ -114,7 +116,9 @@ class Trainer:
             if self.cluster.leads:
                 if self.saved is not None:
                     # At once, so that changed settings hold even if the run is killed before its next save.
-                    amended = replace(self.saved, config=self.config, progress=asdict(self.progress))
+                    amended = replace(
+                        self.saved, config=self.config, spec=self.spec, progress=vars(self.progress)
+                    )
                     checkpoint.save(amended, folder.path / LAST)
                     folder.saved_step = self.progress.step
                 folder.write_config(self.config)
@@ -139,11 +143,11 @@ class Trainer:
             )
             self.say("cache", lines)
 
-        batches = self._batches(split, features, config)
-        undistorted = self._batches(split, features, recalibration.undistorted(config), first_round=True)
+        batches = self.make_batches(split, features, config)
+        undistorted = self.make_batches(split, features, recalibration.undistorted(config), first_round=True)
         schedule = self._schedule(split, val)
         weights = class_weights(config.loss, split) if self.saved is None else self.saved.class_weights
-        learner = self._learner(split, weights)
+        learner = self.make_learner(split, weights)
 
         with ExitStack() as held:
             with cluster.together():
@@ -189,7 +193,7 @@ class Trainer:
             )
         return replace(progress, processes=processes)
 
-    def _batches(
+    def make_batches(
         self, split: Split, features: encoding.Features | None, config: Config, first_round: bool = False
     ) -> Batches:
         """Whatever a step learns from joins the `Batch` that these make."""
@@ -207,11 +211,13 @@ class Trainer:
         progress.validated_share = min(progress.validated_share, schedule.share(progress))
         return schedule
 
-    def _learner(self, split: Split, weights: list[float] | None) -> Learner:
+    def make_learner(self, split: Split, weights: list[float] | None) -> Learner:
         if self.model.margins is not None:
             self.model.margins.copy_(biases.margins(split))
         torch.set_rng_state(self._random_state)  # A teacher may have drawn from it, or not, when resuming.
-        learner = Learner(self.model, Criterion(self.config.loss, weights), self.config, self.device, self.cluster)
+        learner = Learner(
+            self.model, Criterion(self.config.loss, weights), self.config, self.device, self.cluster
+        )
         with self.cluster.together():
             if self.saved is not None:
                 with _restoring(self.saved):
@@ -246,7 +252,9 @@ class Trainer:
         config, train, dataset, say = self.config, self.config.train, self.dataset, self.folder.say_under
         counts = ", ".join(f"{len(split)} {name}" for name, split in dataset.splits.items())
         data = [f"{config.data.root or 'built-in shapes'}: {counts}; {len(self.spec.classes)} classes"]
-        pool = [f"{train.unlabelled}: {len(self.pool.split)} unlabelled", *self.pool.notes] if self.pool else []
+        pool = (
+            [f"{train.unlabelled}: {len(self.pool.split)} unlabelled", *self.pool.notes] if self.pool else []
+        )
         say("data", [*data, *dataset.guesses, *pool])
 
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
@@ -260,14 +268,17 @@ class Trainer:
         length = " or ".join(filter(None, [f"{self.steps} steps" if self.steps else "", train.time]))
         batch = f"batches of {train.batch_size} at {self.crop[0]}×{self.crop[1]}"
         frozen = [f"frozen: {', '.join(train.freeze)}"] if train.freeze else []
-        say("recipe", [f"{length}, {batch}, {config.loss.name} loss, {train.optimizer} at {train.lr:g}", *frozen])
+        say(
+            "recipe",
+            [f"{length}, {batch}, {config.loss.name} loss, {train.optimizer} at {train.lr:g}", *frozen],
+        )
         say("run", [str(self.folder.path)])
 
         tiles, warnings = describe_tiles(self.split, self.val)
         say("tiles", tiles)
         for note in self.notes:
             self.folder.say(note)
-        if self.spec.partial and not self.filler.applies:
+        if self.filler.has_strokes and not self.filler.applies:
             self.folder.say(
                 "This model learns from the drawn pixels alone. model=dinov2 first spreads them over each image."
             )
@@ -276,19 +287,20 @@ class Trainer:
 
 
 def _open_data(start: Start) -> Dataset:
-    config, saved, init = start.config, start.saved, start.init
-    dataset = open_dataset(config.data, saved.spec if saved else None, init.spec if init else None)
+    config, saved, teacher = start.config, start.saved, start.config.train.teacher
+    parents = [start.init, checkpoint.load(teacher) if teacher and saved is None else None]
+    dataset = open_dataset(config.data, saved and saved.spec, [each.listed_spec for each in parents if each])
     where = config.data.root or "the built-in set"
-    if "train" not in dataset.splits or not dataset.splits["train"].class_pixels.any():
-        raise UserError(f"{where} has no labelled training images. `segcli check` shows its splits.")
-    if saved is not None and saved.progress and saved.progress.get("data_fingerprint") != dataset.fingerprint:
+    if saved is not None and dataset.changes:
         run = saved.path.parent
         raise UserError(
-            f"The data in {where} has changed since {run} began. "
+            f"The data in {where} has changed since {run} began: {dataset.changes}. "
             f"Put it back as it was, or start a new run from these weights with --init {run}."
         )
-    if config.train.teacher is not None and saved is None:
-        open_teacher(config.train.teacher, dataset.spec)
+    if "train" not in dataset.splits or not dataset.splits["train"].class_pixels.any():
+        raise UserError(f"{where} has no labelled training images. `segcli check` shows its splits.")
+    if teacher and saved is None:
+        open_teacher(teacher, dataset.spec)
     return dataset
 
 

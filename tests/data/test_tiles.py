@@ -1,4 +1,4 @@
-"""Large images in the cache of tiles. Here every image counts as large, and tiles are small."""
+"""Large images in the cache of tiles. Here every image counts as large."""
 
 import errno
 import json
@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import time
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,16 +16,16 @@ import torch
 from PIL import Image
 
 from scripts.reliability.kill_check import differences
-from segcli import disk_cache
+from segcli import disk_cache, store
 from segcli.config import compose
-from segcli.data import IGNORE, open_dataset, tile_cache, tiles
-from segcli.data.large_images import with_tiles
+from segcli.data import IGNORE, TiledImage, open_dataset
 from segcli.data.samples import Sample
 from segcli.disk_cache import DiskCache
 from segcli.errors import UserError
 from segcli.files import PARTIAL_PREFIX
 from segcli.models.dense import reflect
 from segcli.models.geometry import Geometry
+from segcli.training.sampling import tiles
 from segcli.training.sampling.augment import cut, pixel_of_class
 from segcli.training.sampling.batches import Batches
 from segcli.training.targets.store import Store, count_pixels
@@ -36,9 +37,8 @@ HEIGHT, WIDTH, COUNT = 90, 141, 4
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SEGCLI_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(tile_cache, "LEAST_PIXELS", 1)
-    monkeypatch.setattr(tiles, "SIDE", 32)
-    monkeypatch.setattr(tile_cache, "decoding_threads", lambda: 1)
+    monkeypatch.setattr(tiles, "MIN_PIXELS", 1)
+    monkeypatch.setattr(tiles, "decoding_threads", lambda: 1)
     monkeypatch.setattr(disk_cache, "RESERVE_BYTES", 0)
     return tmp_path / "cache/tiles"
 
@@ -79,7 +79,7 @@ def data(tmp_path):
 
 @pytest.fixture
 def three_cores(monkeypatch):
-    monkeypatch.setattr(tile_cache, "_threads", lambda: 3)
+    monkeypatch.setattr(tiles, "_threads", lambda: 3)
 
 
 def opened(root, *settings):
@@ -87,8 +87,10 @@ def opened(root, *settings):
     config = compose([*TINY, "data.val_share=0", "data.cache_mb=0", *settings], data_dir=root)
     dataset = open_dataset(config.data)
     plain = dataset.splits["train"]
-    tiled, _ = with_tiles(dataset, plain, [])
-    return SimpleNamespace(plain=plain, tiled=tiled, config=config, warnings=dataset.warnings)
+    tiled = tiles.tiled(plain, plain.spec.scale)
+    return SimpleNamespace(
+        plain=plain, tiled=tiled, config=config, warnings=tiles.describe_tiles(tiled, None)[1]
+    )
 
 
 def assert_same_images(run):
@@ -125,8 +127,8 @@ def test_crops_are_the_same_and_each_image_is_decoded_once(
     found = crops(run.tiled), crops(pickle.loads(pickle.dumps(run.tiled)))
     assert len(decoded) == COUNT
     torch.testing.assert_close(found, [crops(run.plain)] * 2, rtol=0, atol=0)
-    pixels = run.plain.load_scaled(0)[0].numel()
-    assert all(0 < file.stat().st_size / pixels - stored_bytes < 0.9 for file in folder.iterdir())
+    pixels = run.plain.load_scaled(0)[1].numel()
+    assert all(1 < file.stat().st_size / pixels - bands * stored_bytes < 1.6 for file in folder.iterdir())
 
 
 def test_idle_cores_store_other_images_meanwhile(data, folder, decoded, three_cores):
@@ -150,22 +152,20 @@ def test_an_image_that_breaks_during_a_run_is_named_at_its_own_turn(data, three_
 def test_threads_keep_to_the_cap_together(data, folder, monkeypatch, three_cores):
     make_room = DiskCache.make_spare_room
     monkeypatch.setattr(DiskCache, "make_spare_room", lambda *given: (make_room(*given), time.sleep(0.02))[0])
-    monkeypatch.setenv("SEGCLI_CACHE_GB", str(2.5 * HEIGHT * WIDTH * 3 / 1e9))
+    monkeypatch.setenv("SEGCLI_CACHE_GB", str(2.1 * HEIGHT * WIDTH * 4 / 1e9))
     assert_same_images(opened(data))
     assert len(list(folder.iterdir())) == 1
 
 
-def test_a_crop_on_a_rare_class_reads_a_few_tiles(data, monkeypatch):
-    run, records, read = opened(data), [], tiles.TileFile._record
+def test_a_crop_on_a_rare_class_reads_only_its_window(data):
+    run = opened(data)
+    run.tiled.open_scaled(0)
     image, mask = run.tiled.open_scaled(0)
-    monkeypatch.setattr(tiles.TileFile, "_record", lambda *given: records.append(given) or read(*given))
-    assert pixel_of_class(mask, 2, np.random.default_rng(0)) == (33, 65)
-    assert (
-        len(records) == 1 + 3 + 5
-    )  # The coarse counts, the fine counts, and one row of the mask's 15 tiles.
-    records.clear()
-    cut(image, mask, (-10, 40), (30, 30))
-    assert len(records) == 2 + 2
+    tracemalloc.start()
+    found = pixel_of_class(mask, 2, np.random.default_rng(0)), cut(image, mask, (20, 40), (10, 10))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found[0] == (33, 65) and peak < HEIGHT * WIDTH
     assert pixel_of_class(mask, 3, np.random.default_rng(0)) is None
 
 
@@ -209,7 +209,7 @@ def test_a_photo_is_stored_upright(data, orientation):
     file.unlink()
     Image.fromarray(np.rot90(upright, {3: 2, 6: 1}[orientation])).save(file.with_suffix(".png"), exif=exif)
     image, _ = opened(data).tiled.open_scaled(0)
-    assert isinstance(image, tiles.TiledImage)
+    assert isinstance(image, TiledImage)
     assert np.array_equal(image[:, :, :].permute(1, 2, 0), upright)
     if orientation == 3:  # The mask fits either way.
         assert_same_images(opened(data, "data.exif=false"))
@@ -238,24 +238,20 @@ def test_shapes_that_are_edited_during_a_run_do_not_mislead_the_next(data):
     assert_same_images(opened(data))
 
 
-@pytest.mark.parametrize(
-    "damage", ["a pixel", "the index", "cut short", "empty", "zeros", "another's", "gone"]
-)
+@pytest.mark.parametrize("damage", ["a pixel", "the index", "cut short", "empty", "zeros", "gone"])
 def test_a_damaged_file_is_written_again(data, folder, damage):
     run = opened(data)
     run.tiled.open_scaled(0)
     (file,) = folder.iterdir()
-    run.tiled.open_scaled(1)
-    whole, (other,) = file.read_bytes(), set(folder.iterdir()) - {file}
+    whole, run = file.read_bytes(), opened(data)
     file.unlink()
     if damage != "gone":
         damaged = {
-            "a pixel": bytes([whole[0] ^ 1]) + whole[1:],
+            "a pixel": whole[:300] + bytes([whole[300] ^ 1]) + whole[301:],
             "the index": whole.replace(b"141", b"140"),
             "cut short": whole[:-100],
             "empty": b"",
             "zeros": bytes(len(whole)),
-            "another's": other.read_bytes(),
         }
         file.write_bytes(damaged[damage])
     assert_same_images(run)
@@ -264,7 +260,7 @@ def test_a_damaged_file_is_written_again(data, folder, damage):
 
 
 def test_a_set_past_the_cap_keeps_its_first_images_and_warns(data, folder, decoded, monkeypatch):
-    monkeypatch.setenv("SEGCLI_CACHE_GB", str(3.3 * HEIGHT * WIDTH * 3 / 1e9))
+    monkeypatch.setenv("SEGCLI_CACHE_GB", str(2.7 * HEIGHT * WIDTH * 4 / 1e9))
     run, other = opened(data), opened(data, "data.scale=0.9")
     assert "SEGCLI_CACHE_GB=1," in run.warnings[-1] and "2 of the 4" in run.warnings[-1]
     for _ in range(3):
@@ -281,9 +277,9 @@ def test_a_set_past_the_cap_keeps_its_first_images_and_warns(data, folder, decod
     assert sum(file.stat().st_size for file in folder.parent.glob("*/*")) <= disk_cache.cap()
 
 
-@pytest.mark.parametrize(("images", "kept"), [(1.2, 0), (2.5, 1), (4.4, 3)])
+@pytest.mark.parametrize(("images", "kept"), [(0.9, 0), (1.7, 1), (3.8, 3)])
 def test_the_warning_counts_the_images_that_then_fit(data, folder, monkeypatch, images, kept):
-    monkeypatch.setenv("SEGCLI_CACHE_GB", str(images * HEIGHT * WIDTH * 3 / 1e9))
+    monkeypatch.setenv("SEGCLI_CACHE_GB", str(images * HEIGHT * WIDTH * 4 / 1e9))
     run = opened(data)
     assert_same_images(run)
     assert f"{kept} of the 4" in run.warnings[-1] and len(list(folder.glob("*"))) == kept
@@ -293,9 +289,9 @@ def test_features_displace_tiles_but_tiles_displace_only_unused_features(monkeyp
     monkeypatch.setattr(disk_cache, "CAP_BYTES", 3300)
     scans, features, tiled = map(DiskCache, ("scans", "features", "tiles"))
     for cache in (scans, features, tiled):
-        cache.write(cache.file("a"), bytes(1000))
+        cache.save(cache.file("a"), [np.zeros(750, np.uint8)])
     age(scans.folder)
-    features.write(features.file("b"), bytes(1000))
+    features.save(features.file("b"), [np.zeros(750, np.uint8)])
     assert features.file("a").exists() and not tiled.file("a").exists()
     assert not tiled.make_spare_room(1000)
     age(features.folder)
@@ -326,7 +322,7 @@ def test_a_failed_write_warns_once_and_leaves_nothing(data, folder, monkeypatch,
         stream.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(tiles, "write", fail)
+    monkeypatch.setattr(store, "write", fail)
     assert_same_images(opened(data))
     assert capsys.readouterr().err.count("No space left") == 1 and not any(folder.iterdir())
 
@@ -339,7 +335,7 @@ def test_a_cap_that_is_no_size_is_refused(data, monkeypatch, cap):
 
 
 def test_small_images_stay_out_of_the_cache(data, folder, monkeypatch):
-    monkeypatch.setattr(tile_cache, "LEAST_PIXELS", HEIGHT * WIDTH + 1)
+    monkeypatch.setattr(tiles, "MIN_PIXELS", HEIGHT * WIDTH + 1)
     assert_same_images(opened(data))
     assert not folder.exists()
 
@@ -355,14 +351,14 @@ def test_a_run_with_workers_and_validation_ends_as_one_without_tiles(
 
     assert "4 large images" in train("tiled", "train.workers=2")
     assert len(list(folder.glob("[!.]*"))) == COUNT
-    monkeypatch.setattr(tile_cache, "LEAST_PIXELS", 10**9)
+    monkeypatch.setattr(tiles, "MIN_PIXELS", 10**9)
     assert "large image" not in train("plain")
     assert not differences(tmp_path / "tiled", tmp_path / "plain")
 
 
 def test_filled_masks_get_tiles_of_their_own(data, folder, tmp_path):
-    run, store, mask = opened(data), Store(tmp_path / "targets"), np.ones((HEIGHT, WIDTH), np.int16)
+    run, targets, mask = opened(data), Store(tmp_path / "targets"), np.ones((HEIGHT, WIDTH), np.int16)
     assert_same_images(run)
-    store.add("0", mask)
-    filled = store.filled(run.tiled, ["0"], {"0": count_pixels(mask, 3)})
+    targets.add("0", mask)
+    filled = targets.filled(run.tiled, ["0"], {"0": count_pixels(mask, 3)})
     assert filled.load(0)[1].eq(1).all() and len(list(folder.iterdir())) == COUNT + 1

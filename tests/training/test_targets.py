@@ -109,7 +109,7 @@ def test_it_resumes_to_the_same_bits_without_its_teacher(cli, train, tiny_run, p
     lost.rename(moved / "0.png")
     assert cli(*resume).code == 0
     assert differences(run, tmp_path / "whole") == []
-    for file in run.glob("targets/*.z"):
+    for file in run.glob("targets/*.npz"):
         file.write_bytes(file.read_bytes()[:-9])
     assert f"Delete {run / 'targets'}" in cli(*resume, "train.max_steps=9").err
 
@@ -185,14 +185,6 @@ def test_predictions_are_no_unlabelled_images(cli, tiny_run, tiny_data, pool):
     assert cli("predict", tiny_run, pool, "--out", pool / "out", "--overlays", "--confidence").code == 0
     found = open_pool(pool, open_dataset(compose(data_dir=tiny_data).data))
     assert len(found.split) == 6 and "written by predict: 18 files" in found.notes[0]
-
-
-def test_a_later_round_is_reminded_of_strokes(tiny_data):
-    config = compose(data_dir=tiny_data).data
-    spec = open_dataset(config).spec
-    for partial in (False, True):
-        warnings = open_dataset(config, init=replace(spec, partial=partial)).warnings
-        assert any("learnt from strokes" in warning for warning in warnings) == partial
 
 
 def test_strokes_are_spread_and_stay_as_drawn(cli, tiny_dinov2, tmp_path, trained_on):

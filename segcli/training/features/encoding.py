@@ -66,7 +66,13 @@ class Encoder:
         self, model: SegNet, config: Config, crop: tuple[int, int], progress: Progress, cluster: Cluster
     ) -> None:
         assert isinstance(model.encoder, VitEncoder) and model.feature_stride is not None
-        self.model, self.config, self.crop, self.progress, self.cluster = model, config, crop, progress, cluster
+        self.model, self.config, self.crop, self.progress, self.cluster = (
+            model,
+            config,
+            crop,
+            progress,
+            cluster,
+        )
         model.feature_cache = self.cache = FeatureCache(model.encoder, model.feature_stride)
 
     def encode(
@@ -110,7 +116,9 @@ class Encoder:
             name = views.split.names[views.image_of(number)]
             done[number] = features, Sample.made(name, source, (mask.shape[0], mask.shape[1]), counts)
 
-        count = share_out("features", encode, wanted, TIME_SHARES[0] * seconds, self.cluster, all_need_all=True)
+        count = share_out(
+            "features", encode, wanted, TIME_SHARES[0] * seconds, self.cluster, all_need_all=True
+        )
         split = Split(spec, [done[number][1] for number in range(count)], MemoryBudget(0))
         first_round = split.subset(range(min(count, len(views.round))))
         return Features(split, first_round, [done[number][0] for number in range(count)], self.cache)
@@ -120,7 +128,9 @@ class Encoder:
         area = sizes.prod(1).mean()
         view_bytes = area * (spec.channels * (1 if spec.eight_bit else 4) + 1)
         feature_bytes = np.mean([self.cache.size_of(*size) for size in sizes])
-        limit = min(MAX_ROUNDS * len(sizes), CACHE_SHARES[0] * disk_cache.cap() / (view_bytes + feature_bytes))
+        limit = min(
+            MAX_ROUNDS * len(sizes), CACHE_SHARES[0] * disk_cache.cap() / (view_bytes + feature_bytes)
+        )
         if crops:
             trained = crops * math.prod(self.crop) / area
             limit = min(limit, max(PIXEL_SHARE * trained, min(len(sizes), trained)))

@@ -15,16 +15,10 @@ from torch import Tensor
 
 from segcli.config import AugmentConfig
 from segcli.data import IGNORE, MemoryBudget, Split, TiledMask
+from segcli.features.probe import evenly_spaced
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 from segcli.training.sampling.batches import class_chances
-
-
-def evenly_spaced(length: int, side: int) -> list[slice]:
-    """The fewest windows of that side that cover an axis."""
-    side = min(side, length)
-    starts = np.linspace(0, length - side, -(-length // side)).astype(int).tolist()
-    return [slice(start, start + side) for start in starts]
 
 
 class Views:

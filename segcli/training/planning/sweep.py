@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from segcli import checkpoint, console
+from segcli import checkpoint
 from segcli.config import flatten
 from segcli.files import expand_home
-from segcli.training.recording.records import PARTIAL
 
 
 def _alternatives(text: str) -> list[str]:
@@ -51,18 +50,10 @@ class Entry:
 
 def rank(paths: Sequence[Path]) -> list[Entry]:
     """The runs by the validation mIoU of their best checkpoints, highest first."""
-    entries, fingerprints = [], set()
+    entries = []
     for run in itertools.chain.from_iterable(map(_runs_in, paths)):
         saved = checkpoint.load(run)
         entries.append(Entry(str(run), saved.step, saved.scores, flatten(saved.config)))
-        fingerprints.add(saved.spec.fingerprint)
-    if len(fingerprints) > 1:
-        console.warn("These runs have different images, labels or splits, so their scores may not compare.")
-    if partial := [entry.run for entry in entries if PARTIAL in entry.scores]:
-        console.warn(
-            f"Short of time, these runs scored only part of the validation split: {', '.join(partial)}. "
-            "`segcli eval RUN` scores all of it."
-        )
     keys = _differing([entry.settings for entry in entries])
     entries = [replace(entry, settings={key: entry.settings[key] for key in keys}) for entry in entries]
     return sorted(entries, key=lambda entry: -(entry.scores.get("mean_iou") or 0))

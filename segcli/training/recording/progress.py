@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from segcli.evaluation.intervals import MIN_PAIRED_IMAGES, Score, better_beyond_chance, describe, mean_iou_name, percent
+from segcli.evaluation.intervals import (
+    MIN_PAIRED_IMAGES,
+    Score,
+    better_beyond_chance,
+    describe,
+    mean_iou_name,
+    percent,
+)
 
 INTERVAL = ("mean_iou_low", "mean_iou_high")
 

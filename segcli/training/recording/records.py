@@ -22,7 +22,6 @@ from segcli.training.recording.run_folder import REPORT, RunFolder
 SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou")
 # What a score rests on: how many images, its 95% interval, and whether their labels are strokes.
 EVIDENCE = ("images", "mean_iou_low", "mean_iou_high", "strokes")
-PARTIAL = "share_scored"  # among the scores only where they cover part of the validation split
 
 
 def tensorboard_writer_type() -> Any:
@@ -75,15 +74,15 @@ class Records:
             with tensorboard_writer_type()(folder, purge_step=step) as writer:
                 for name, value in line.items():
                     if name != "step" and value is not None:
-                        writer.add_scalar(f"{'val' if name in SCORES + EVIDENCE else 'train'}/{name}", value, step)
+                        writer.add_scalar(
+                            f"{'val' if name in SCORES + EVIDENCE else 'train'}/{name}", value, step
+                        )
         except OSError as error:
             raise write_failure(folder, error) from error
 
     def _snapshot(self, progress: Progress) -> Checkpoint:
         line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}
         scores = {name: line[name] for name in (*SCORES, *EVIDENCE) if name in line}
-        if scores and 0 < progress.val_images < progress.images["val"]:
-            scores[PARTIAL] = progress.val_images / progress.images["val"]
         return replace(
             self.template, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
         )

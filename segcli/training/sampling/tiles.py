@@ -120,7 +120,9 @@ def tiled(split: Split, scale: float) -> TiledSplit:
 
 def describe_tiles(train: Split, val: Split | None) -> tuple[list[str], list[str]]:
     """The lines and the warnings about the room that their large images take."""
-    trained, validated = (each.cached_bytes() if isinstance(each, TiledSplit) else [] for each in (train, val))
+    trained, validated = (
+        each.cached_bytes() if isinstance(each, TiledSplit) else [] for each in (train, val)
+    )
     if not trained + validated:
         return [], []
     disk, needed = DiskCache("tiles"), sum(trained + validated)

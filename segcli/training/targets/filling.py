@@ -17,6 +17,7 @@ from segcli import console
 from segcli.config import Config
 from segcli.data import IGNORE, Decoding, MemoryBudget, Sample, Split, decoding_for, valid_pixels
 from segcli.errors import UserError
+from segcli.features import spreading
 from segcli.features.cache import serve_from_cache
 from segcli.models.base import SegNet
 from segcli.prediction import evaluating
@@ -25,7 +26,6 @@ from segcli.training.learning.learner import wants_16_bits
 from segcli.training.processes.cluster import Cluster
 from segcli.training.processes.sharing import share_out
 from segcli.training.recording.run_folder import TARGETS, TEACHER
-from segcli.training.targets import strokes
 from segcli.training.targets.store import Counts, Store, count_pixels
 from segcli.training.targets.teacher import Teacher, open_teacher
 from segcli.training.targets.unlabelled import Pool
@@ -56,7 +56,8 @@ class Filler:
         self.cluster, self.run, self.resumed, self.store = cluster, run, resumed, Store(run / TARGETS)
         self.keys = [*map(str, range(labelled)), *(pool.digests if pool else ())]
         self.taught = pool is not None or config.train.teacher is not None
-        self.applies = self.taught or (split.spec.partial and model.feature_stride is not None)
+        self.has_strokes = any(sample.is_strokes for sample in split.samples)
+        self.applies = self.taught or (self.has_strokes and model.feature_stride is not None)
         # Nothing is kept, since training reads these images with other masks.
         self._uncached = Split(split.spec, split.samples, MemoryBudget(0))
 
@@ -81,14 +82,15 @@ class Filler:
                 f"{self.config.train.unlabelled} has lost {counted(lost, 'image')} since {self.run} began. "
                 f"Put them back, or start a new run from these weights with --init {self.run}."
             )
+        wanted = [k for k, s in zip(keys, self.split.samples, strict=True) if self.taught or s.is_strokes]
         parts = [
             f"{sum(key in counts for key in part)} of the {counted(len(part), f'{kind} image')}"
-            for kind, part in (("labelled", keys[:labelled]), ("unlabelled", keys[labelled:]))
+            for kind, part in (("labelled", wanted[:labelled]), ("unlabelled", wanted[labelled:]))
             if part
         ]
         what = "the teacher's answers for" if self.taught else "strokes spread over"
         lines = [f"{what} {' and '.join(parts)}; {console.duration(monotonic() - began)} spent"]
-        if len(counts) < len(keys):
+        if len(counts) < len(wanted):
             lines.append("a new run with more time reaches more")
         used = [index for index, key in enumerate(keys) if index < labelled or key in counts]
         return self.store.filled(self.split, keys, counts).subset(used), lines
@@ -100,7 +102,7 @@ class Filler:
             key, sample = self.keys[indices[number]], self.split.samples[indices[number]]
             likeliest, mask = (labels.numpy() for labels in fill(indices[number]))
             # Among strokes, a mask does not tell what nobody drew from where the image holds no data.
-            if spec.partial and sample.images:
+            if sample.is_strokes:
                 valid = _valid(sample.scene.whole if sample.scene else sample, decoding_for(spec))
                 if valid is not None:
                     gaps = ~valid[sample.window or ...]
@@ -134,7 +136,7 @@ class Filler:
             first, drawn = teacher.labels(image, random)
             if index >= self.labelled:
                 kept = own == IGNORE
-            elif self.split.spec.partial:
+            elif self.split.samples[index].is_strokes:
                 kept = own != IGNORE
             else:
                 kept = (own == IGNORE) | (torch.rand(own.shape, generator=random) < TRUE_SHARE)
@@ -153,14 +155,16 @@ class Filler:
             if self.config.augment.hflip:  # Or the probe would learn where in an image the strokes lie.
                 views.append((views[0][0].flip(-1), views[0][1].flip(-1)))
             samples[number] = [
-                strokes.samples_of(*view, model, len(order) * len(views), number) for view in views
+                spreading.samples_of(*view, model, len(order) * len(views), number) for view in views
             ]
 
         with evaluating(model):
             # Spreading takes about as long again.
             count = share_out("strokes", look, len(order), seconds / 2, self.cluster)
         samples = {number: each for part in self.cluster.gather(samples) for number, each in part.items()}
-        spreader = strokes.Spreader.fit([each for number in range(count) for each in samples[number]], model)
+        spreader = spreading.Spreader.fit(
+            [each for number in range(count) for each in samples[number]], model
+        )
 
         def fill(index: int) -> tuple[Tensor, Tensor]:
             with evaluating(model):
@@ -168,7 +172,8 @@ class Filler:
             mask = T.resize(spread[None], list(split.sizes[index]), InterpolationMode.NEAREST_EXACT)[0]
             return mask, mask
 
-        return self._fill_each(fill, order[:count], "spreading", math.inf)
+        drawn = [index for index in order[:count] if split.samples[index].is_strokes]
+        return self._fill_each(fill, drawn, "spreading", math.inf)
 
 
 @lru_cache(1)  # A scene is decoded once for all of its windows.

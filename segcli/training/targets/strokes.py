@@ -1,3 +1,0 @@
-from segcli.features.spreading import Spreader, samples_of
-
-__all__ = ["Spreader", "samples_of"]
