@@ -76,7 +76,7 @@ class DiskCache:
             store.save(file, arrays)
         except (UserError, JobError) as error:
             raise type(error)(
-                f"{error} The cache takes up to {cap() / 1e9:g} GB, and SEGCLI_CACHE_DIR names another folder."
+                f"{error} The cache takes up to {cap() / 1e9:g} GB. SEGCLI_CACHE_DIR names another folder."
             ) from error
 
     def make_spare_room(self, size: int) -> bool:

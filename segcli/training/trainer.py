@@ -279,9 +279,7 @@ class Trainer:
         for note in self.notes:
             self.folder.say(note)
         if self.filler.has_strokes and not self.filler.applies:
-            self.folder.say(
-                "This model learns from the drawn pixels alone. model=dinov2 first spreads them over each image."
-            )
+            self.folder.say("This model learns from the drawn pixels alone. model=dinov2 first spreads them.")
         for warning in (*dataset.warnings, *warnings):
             self.folder.warn(warning)
 

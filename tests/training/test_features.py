@@ -89,7 +89,7 @@ def test_a_damaged_file_is_computed_again(damage):
 
 def test_the_cache_keeps_to_its_cap_by_dropping_the_oldest(cache_folder, monkeypatch):
     cache, images = new_cache(), torch.randn(6, 3, 32, 32)
-    monkeypatch.setattr(disk_cache, "CAP_BYTES", 3.5 * cache.store(images[0]).stat().st_size)
+    monkeypatch.setattr(disk_cache, "CAP_BYTES", 3.5 * new_cache().store(images[0]).stat().st_size)
     files = []
     for age, image in enumerate(images):
         files.append(cache.store(image))

@@ -39,8 +39,8 @@ class Monitor:
             patience = self.schedule.out_of_patience(progress)
             keys = "train.patience" if patience else "train.max_steps, train.epochs or --time"
             self.folder.say(
-                f"This run has finished, after {progress.step} steps and {console.duration(progress.seconds)}. "
-                f"To extend it, give a larger total with {keys}."
+                f"This run has finished, after {progress.step} steps and "
+                f"{console.duration(progress.seconds)}. To extend it, give a larger total with {keys}."
             )
 
     def stopping(self) -> None:
