@@ -85,7 +85,7 @@ def test_labels_are_drawn_by_the_teacher_s_odds_in_the_student_s_order():
 
 def test_a_student_trains_on_the_teacher_s_answers(train, tiny_run, pool, trained_on, tmp_path):
     result = train("--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", "--json")
-    assert "answers for 19 of the 19 labelled images and 6 of the 6 unlabelled images" in result.err
+    assert "answers for 16 of the 16 labelled images and 6 of the 6 unlabelled images" in result.err
     assert (result.json()["run"], result.json()["finished"]) == (str(tmp_path / "run"), True)
     teacher = segcli.load(tiny_run)
     for file in pool.iterdir():
@@ -138,8 +138,8 @@ def test_short_of_time_it_begins_with_the_unlabelled_images(train, tiny_run, poo
     ticks = itertools.count()
     monkeypatch.setattr(sharing, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
     told = train("--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", "--time", "20m").err
-    assert "0 of the 19 labelled images and 4 of the 6 unlabelled" in told
-    assert len(trained_on[0]) == 19 + 4
+    assert "0 of the 16 labelled images and 4 of the 6 unlabelled" in told
+    assert len(trained_on[0]) == 16 + 4
 
 
 @pytest.mark.parametrize(
