@@ -92,12 +92,7 @@ def inspect(
     """As much of the data set as can be read, and all that there is to say about it."""
     notes = Notes()
     try:
-        dataset = _Reading(
-            config,
-            spec,
-            () if spec or not parents else [parents] if isinstance(parents, DataSpec) else parents,
-            notes,
-        ).dataset()
+        dataset = _Reading(config, spec, () if spec else parents, notes).dataset()
     except UserError as error:
         dataset = None
         notes.problems.append(str(error))
@@ -160,6 +155,11 @@ class _Reading:
             model = replace(model, fingerprint=fingerprint, listing=rows, learnt=learnt)
         elif model.learnt is None and fingerprint == model.fingerprint:
             model = replace(model, listing=rows, learnt=learnt_from(trained))
+        if any(each.learnt is None and not each.validation_keys for each in (model, *self.parents)):
+            notes.warnings.append(
+                "The model is from a release that kept no list of its images, and its data has changed or is "
+                "gone. Score it only on images that you know it has not learnt from."
+            )
         spec = replace(
             model, labels=classes.rules, max_pixels=config.max_pixels, partial=bool(config.partial)
         )
