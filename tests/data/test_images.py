@@ -101,7 +101,7 @@ def test_16_bit_among_8_bit(tmp_path):
     grey = photo()[..., 0]
     dataset = read(write_pairs(tmp_path, [MASK] * 2, [grey * np.uint16(257), grey]))
     np.testing.assert_array_equal(image_of(dataset)[..., 0], grey)
-    assert dataset.spec.mean == pytest.approx([grey.mean()]) and said(dataset.warnings, "16 bits")
+    assert dataset.spec.mean == pytest.approx([grey.mean()]) and said(dataset.guesses, "16 bits")
 
 
 def test_nan_becomes_the_mean(tmp_path):
@@ -110,7 +110,7 @@ def test_nan_becomes_the_mean(tmp_path):
     images[1][:] = np.inf
     dataset = read(write_pairs(tmp_path, [MASK] * 2, images, image_suffix=".tif"), val_share=0)
     np.testing.assert_allclose(image_of(dataset)[0, 0], images[0][4:].mean((0, 1)), rtol=1e-4)
-    assert np.isfinite(image_of(dataset, 1)).all() and said(dataset.warnings, "NaN")
+    assert np.isfinite(image_of(dataset, 1)).all() and said(dataset.guesses, "NaN")
 
 
 @pytest.mark.parametrize(("dtype", "value", "tag"), [(np.int16, -9999, "-9999"), (np.float32, -3.4e38, None)])
@@ -138,7 +138,8 @@ def test_exif_orientation(tmp_path, orientation):
     with Image.open(path) as stored:
         upright = np.asarray(ImageOps.exif_transpose(stored))
         save(tmp_path / "masks/0.png", stripes([0, 1], upright.shape[:2]))
-        dataset = read(tmp_path)
+        assert orientation >= 5 or "data.exif=true; if it showed them as stored" in refusal(tmp_path)
+        dataset = read(tmp_path, **({"exif": True} if orientation < 5 else {}))
         assert torch.equal(conform(stored, dataset.spec), read_image(path, dataset.spec))
     np.testing.assert_array_equal(image_of(dataset), upright)
     assert said(dataset.guesses, "EXIF", "1 image")
