@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from segcli.data.io.bands import bands_of
 from segcli.data.io.decoding import LOSSY_SUFFIXES, Decoding, decode
-from segcli.data.io.images import bands_of
 from segcli.data.layouts.keys import Entry, Match
 from segcli.data.layouts.tree import Tree
 from segcli.data.layouts.words import VISUALISATION_WORDS, folded

@@ -10,7 +10,8 @@ import numpy as np
 from segcli.data.classes.masks import RawMask, load_mask
 from segcli.data.formats import painting
 from segcli.data.io.decoding import Decoding
-from segcli.data.layouts.keys import UNRELATED, Entry, Match, distance
+from segcli.data.layouts.keys import Match
+from segcli.data.layouts.object_files import SEPARATORS
 from segcli.data.layouts.tree import Tree
 from segcli.data.layouts.words import (
     MARKER_WORDS,
@@ -26,18 +27,15 @@ from segcli.data.spec import brightness
 from segcli.errors import UserError
 from segcli.wording import some
 
-_SEPARATORS = re.compile(r"[\s_.()-]+")
 _NO_NAMES = MARKER_WORDS | SPLIT_WORDS.keys() | VISUALISATION_WORDS | {"png", "tif", "tiff", "jpg", "jpeg"}
-_MOST_CLASSES = 100
+_MAX_CLASSES = 100
 _SAMPLES = 3
 
 
-def class_masks(named_paths: Iterable[tuple[str, str]]) -> painting.Shapes:
-    """The labels of one image, from each class's name and mask file."""
-    record = tuple(named_paths)
-    return painting.Shapes(
-        tuple(path for _, path in record), _draw, record, settings=ascii([n for n, _ in record])
-    )
+def class_masks(named_paths: Iterable[tuple[str, str]], objects: bool = False) -> painting.Shapes:
+    """The labels of one image, from each file's class and path. With `objects`, each file is one."""
+    names, paths = zip(*named_paths, strict=True)
+    return painting.Shapes(paths, _draw, (names, paths, objects), settings=ascii((names, objects)))
 
 
 def _levels(mask: RawMask) -> tuple[np.ndarray, list[int]]:
@@ -50,9 +48,9 @@ def _is_blurred(mask: RawMask, levels: list[int]) -> bool:
 
 
 def _draw(
-    record: tuple[tuple[str, str], ...], size: painting.Size, how: Decoding
+    record: tuple[tuple[str, ...], tuple[str, ...], bool], size: painting.Size, how: Decoding
 ) -> Iterator[painting.Patch]:
-    for name, path in record:
+    for name, path in zip(*record[:2], strict=True):
         mask = load_mask(path, how)
         if mask.codes.shape != size:
             raise UserError(
@@ -62,6 +60,7 @@ def _draw(
         codes, levels = _levels(mask)
         cut = max(levels) / 2 if _is_blurred(mask, levels) else 0
         patch = painting.cropped(name, np.isin(mask.codes, codes[np.array(levels) > cut]))
+        patch.one_object = record[2]
         if not cut and sum(level > 0 for level in levels) > 1:
             patch.remark = (
                 "A mask of one class holds several values, which all count as that class (data.class_from)"
@@ -82,7 +81,7 @@ def are_binary(paths: list[str]) -> bool:
 
 def class_in(text: str, beside: str = "") -> str:
     """What is left of a name without the parts of `beside`, words such as "mask", and object numbers."""
-    parts, known = _SEPARATORS.split(text), _SEPARATORS.split(folded(beside))
+    parts, known = SEPARATORS.split(text), SEPARATORS.split(folded(beside))
     kept = []
     for before, part in zip(["", *parts], parts, strict=False):
         if folded(part) in known:
@@ -94,49 +93,34 @@ def class_in(text: str, beside: str = "") -> str:
     return " ".join(kept)
 
 
-def match_by_prefix(entries: list[Entry], images: list[Entry]) -> list[Match]:
-    """Masks that are named as their image and then something more, as in x-cat-0.png."""
-    by_stem = defaultdict(list)
-    for image in images:
-        by_stem[folded(image.stem)].append(image)
-    matches = []
-    for mask in entries:
-        stem = folded(mask.stem)
-        for cut in reversed([found.start() for found in _SEPARATORS.finditer(stem)]):
-            gaps = {image: distance(mask.folder, image.folder) for image in by_stem.get(stem[:cut], ())}
-            near = {i: gap for i, gap in gaps.items() if gap is not None and gap < UNRELATED}
-            near = {
-                i: gap for i, gap in near.items() if mask.folder.role == "mask" or i.folder is mask.folder
-            }
-            if near:
-                gap = min(near.values())
-                matches.append(Match(mask, [image for image in near if near[image] == gap], gap))
-                break
-    return matches
-
-
 def _from_name(match: Match) -> str:
     return class_in(match.mask.stem, match.images[0].stem)
 
 
 def _from_folder(match: Match, beside: str = "") -> str:
     for part in reversed(match.mask.folder.path.split("/")):
+        if match.is_object and part == match.images[0].stem:
+            continue
         is_numbered = part.isdigit() and part not in beside.split("/")
         if name := part if is_numbered else class_in(part, beside.replace("/", " ")):
             return name
     return ""
 
 
-def _files_by_class(names: dict[Match, str], tree: Tree) -> dict[str, list[str]]:
+def _as_classes(names: dict[Match, str], tree: Tree) -> dict[Match, str]:
+    """The masks, if each holds one class. One such as BIDS's axonmyelin only repeats the others."""
     files = defaultdict(list)
     for match, name in names.items():
         files[name].append(tree.path(match.mask.file))
-    return files
-
-
-def _could_be_classes(names: dict[Match, str], tree: Tree) -> bool:
-    files = _files_by_class(names, tree)
-    return 2 <= len(files) <= _MOST_CLASSES and "" not in files and all(map(are_binary, files.values()))
+    if not 2 <= len(files) <= _MAX_CLASSES or "" in files:
+        return {}
+    combined = set()
+    for name, paths in files.items():
+        if not are_binary(paths):
+            if sum(other in name for other in files) < 3:
+                return {}
+            combined.add(name)
+    return {match: name for match, name in names.items() if name not in combined}
 
 
 def _only_numbered(names: dict[Match, str]) -> bool:
@@ -149,9 +133,7 @@ def name_classes(
     matches: list[Match], by_prefix: list[Match], choice: str, tree: Tree, notes: Notes
 ) -> dict[Match, str]:
     """The class of each mask, or nothing if the masks' values are the classes."""
-    by_prefix = [
-        match for match in by_prefix if not rank(word for word in match.mask.marker if word != "class")
-    ]
+    by_prefix = [m for m in by_prefix if rank(word for word in m.mask.marker if word != "class") <= 0]
     prefixed = {match.mask for match in by_prefix}
     both = by_prefix + [match for match in matches if match.mask not in prefixed]
     if choice in ("folder", "name"):
@@ -174,6 +156,8 @@ def name_classes(
             f"Each mask holds one class, which its {choice} tells: {some(sorted(set(names.values())), 8)} "
             "(data.class_from). data.remap=foreground makes them one class."
         )
+        if combined := [match.mask.file for match in both if match not in names and choice == "name"]:
+            notes.guesses.append(f"Skipped, as they combine those classes: masks like {combined[0]}.")
     return names
 
 
@@ -181,9 +165,9 @@ def _guess(matches: list[Match], both: list[Match], tree: Tree, notes: Notes) ->
     names = {m: _from_name(m) if m.mask.stem != m.images[0].stem else "" for m in both}
     # A name that each object has to itself is an identifier.
     recur = 2 * len(set(names.values())) <= len(names) or len(names) <= 4
-    if recur and not any(rank(m.mask.marker) > 0 for m in both[:50]) and _could_be_classes(names, tree):
-        return "name", names
-    if len({match.mask.folder for match in matches}) < 2:
+    if recur and not any(rank(m.mask.marker) > 0 for m in both[:50]) and (kept := _as_classes(names, tree)):
+        return "name", kept
+    if len({match.mask.folder for match in matches if not match.is_object}) < 2:
         return "", {}
     examples = {(match.mask.folder, match.images[0].folder): match for match in matches}
     own = {folders: _from_folder(match, folders[1].path) for folders, match in examples.items()}
@@ -191,11 +175,11 @@ def _guess(matches: list[Match], both: list[Match], tree: Tree, notes: Notes) ->
     # masks/cat and masks/dog. Of "lung masks" and "infection masks", either may be the one that is wanted.
     nested = all(mask.role == "mask" and not role_of(mask.path.rpartition("/")[2]) for mask, _ in own)
     overlap = max(Counter(match.images[0] for match in matches).values()) > 1
-    if nested and (overlap or not _only_numbered(names)) and _could_be_classes(names, tree):
-        return "folder", names
+    if nested and (overlap or not _only_numbered(names)) and (kept := _as_classes(names, tree)):
+        return "folder", kept
     own = {folders: _from_folder(match) for folders, match in examples.items()}
     names = {match: own[match.mask.folder, match.images[0].folder] for match in matches}
-    if not overlap and not _only_numbered(names) and _could_be_classes(names, tree):
+    if not overlap and not _only_numbered(names) and _as_classes(names, tree):
         notes.guesses.append(
             f"The masks in the folders {some(sorted(set(names.values())))} are read as one set of labels. "
             "If each folder is a class, set data.class_from=folder."

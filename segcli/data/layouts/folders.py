@@ -2,29 +2,38 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from segcli.config.data import DataConfig
-from segcli.data.classes.masks import MaskFiles, NamedMask
+from segcli.data.classes.masks import LabelSource, MaskFiles, NamedMask
 from segcli.data.classes.tables import ClassTable, Row, clean_name
 from segcli.data.io.decoding import LOSSY_SUFFIXES
 from segcli.data.io.text import read_lines
-from segcli.data.layouts import class_files
+from segcli.data.layouts import class_files, object_files
 from segcli.data.layouts.bands import join_bands
 from segcli.data.layouts.beside import match_beside
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.keys import UNRELATED, Entry, Match, Matcher, by_folder, describe_folders
+from segcli.data.layouts.object_files import images_in
 from segcli.data.layouts.tree import Tree, selects
 from segcli.data.layouts.words import MASK_WORDS, VISUALISATION_WORDS, rank, words_of
+from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.errors import UserError
-from segcli.wording import counted, some
+from segcli.wording import some
+
+_TRACKING_MARKERS = re.compile(r"_[GS]T/TRA$")
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
     # COCO's panoptic pictures hold segment ids, which mean nothing without its JSON.
     files = [file for file in tree.images if "panoptic_" not in tree.files[file][0] or config.masks]
-    return pair_files(tree, config, files)
+    markers = {file for file in files if _TRACKING_MARKERS.search(tree.files[file][0]) and not config.masks}
+    finding = pair_files(tree, config, [file for file in files if file not in markers])
+    if markers:
+        finding.notes.guesses.append(f"Skipped as markers for tracking: files like {min(markers)}.")
+    return finding
 
 
 def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
@@ -33,53 +42,57 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     folders = describe_folders({tree.files[file][0] for file in files}, chosen_words)
     entries = [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in files]
     finding = Finding()
-    if tree.revision > 1:
-        entries = [entry for entry in entries if VISUALISATION_WORDS.isdisjoint(entry.words[-1:])] or entries
-        entries = entries if config.image_pattern else join_bands(entries, finding)
+    entries = [entry for entry in entries if VISUALISATION_WORDS.isdisjoint(entry.words[-1:])] or entries
+    entries = entries if config.image_pattern else join_bands(entries, finding)
     allowed = _select(entries, tree.chosen_images, config.image_pattern, "image")
     finding.accounted |= set(tree.images) - {entry.file for entry in allowed}
     reach = UNRELATED if chosen else UNRELATED - 1
 
-    if tree.chosen_masks or config.mask_pattern:
+    masks_chosen = bool(tree.chosen_masks or config.mask_pattern)
+    if masks_chosen:
         masks = _select(entries, tree.chosen_masks, config.mask_pattern, "mask")
-        taken = {mask.file for mask in masks}
-        images = [entry for entry in allowed if entry.file not in taken]
-        if not tree.chosen_images:
-            images = [entry for entry in images if entry.folder.role != "mask"] or images
-        matches = _match(masks, images, tree, reach)
     else:
         named = {entry.file for entry in allowed} if tree.chosen_images else set()
         masks = [entry for entry in entries if entry.folder.role == "mask" and entry.file not in named]
-        images = [entry for entry in allowed if entry.folder.role != "mask" or entry.file in named]
-        matches = _match(masks, images, tree, reach)
-        matches += _objects_of_one_image(masks, images, matches)
+    taken = {mask.file for mask in masks}
+    images = [entry for entry in allowed if entry.file not in taken]
+    if not tree.chosen_images:
+        images = [entry for entry in images if entry.folder.role != "mask"] or images
+    matches = _match(masks, images, reach)
+    matches = _overruled(matches, object_files.match_by_folder(masks, images, matches))
+    if not masks_chosen:
         marked, more = _match_by_name(entries, allowed, matches, tree, reach)
-        images += [image for match in more for image in match.images]
+        images = list(dict.fromkeys(images + [image for match in more for image in match.images]))
         masks, matches = masks + marked, matches + more
+    if not matches and len(masks) == len(images) == 1:
+        matches = [Match(masks[0], images, 0)]
+    matches = _without_figure(matches, finding)
 
-    classes = {}
-    if tree.revision > 1:
-        if not matches and len(masks) == len(images) == 1:
-            matches = [Match(masks[0], images, 0)]
-        matches = _without_figure(matches, finding)
-        by_prefix = []
-        if 2 * len({match.images[0] for match in matches}) < len(entries) or config.class_from == "name":
-            chosen_masks = masks if tree.chosen_masks or config.mask_pattern else entries
-            by_prefix = class_files.match_by_prefix(chosen_masks, images)
-        classes = class_files.name_classes(matches, by_prefix, config.class_from, tree, finding.notes)
+    by_prefix = []
+    if 2 * images_in(matches) < len(entries) or config.class_from == "name":
+        by_prefix = object_files.match_by_prefix(masks if masks_chosen else entries, images)
+    numbered = [replace(match, is_object=True) for match in by_prefix if object_files.is_numbered(match)]
+    if images_in(numbered) > images_in(matches):
+        matches = _overruled(matches, numbered)
+    classes = object_files.listed_classes(matches, tree) if config.class_from == "auto" else {}
+    classes = classes or class_files.name_classes(matches, by_prefix, config.class_from, tree, finding.notes)
     matches = list(classes) or matches
     _settle(matches, classes, tree, finding)
-    if tree.revision > 1:
-        _name_by_own_tables(tree, finding)
-    paired = {image.file for match in matches for image in match.images}
-    matched = {match.mask.file for match in matches}
-    kinds = {_kind(match.mask) for match in matches if match.mask.file in finding.accounted}
-    kinds_used = {kind[0] for kind in kinds}
-    lone = [mask for mask in masks if mask.file not in matched and mask.file not in paired]
-    finding.orphans = list(dict.fromkeys(mask.file for mask in lone if mask.folder.kind in kinds_used))
-    finding.accounted |= matched | {mask.file for mask in lone}
+    _name_by_own_tables(tree, finding)
+
+    used = {entry.file for match in matches for entry in (match.mask, *match.images)}
+    kinds = {match.mask.folder.kind for match in matches if match.mask.file in finding.accounted}
+    used |= {match.mask.file for match in by_prefix if classes}
+    lone = [mask for mask in masks if mask.file not in used]
+    finding.orphans = list(dict.fromkeys(mask.file for mask in lone if mask.folder.kind in kinds))
+    finding.accounted |= {match.mask.file for match in matches} | {mask.file for mask in lone}
     finding.accounted |= {e.file for e in entries if e.folder.role == "mask"} - {e.file for e in images}
     return finding
+
+
+def _overruled(matches: list[Match], better: list[Match]) -> list[Match]:
+    taken = {match.mask for match in better}
+    return [match for match in matches if match.mask not in taken] + better
 
 
 def _select(entries: list[Entry], folder: str | None, pattern: str | None, role: str) -> list[Entry]:
@@ -100,27 +113,12 @@ def _select(entries: list[Entry], folder: str | None, pattern: str | None, role:
     return entries
 
 
-def _match(masks: list[Entry], images: list[Entry], tree: Tree, reach: int) -> list[Match]:
-    matcher = Matcher(images, reach, tree.revision)
+def _match(masks: list[Entry], images: list[Entry], reach: int) -> list[Match]:
+    matcher = Matcher(images, reach)
     matches = [match for group in by_folder(masks).values() for match in matcher.match(group)]
     twins = {f for m in matches if m.distance == 0 for f in (m.mask.folder, m.images[0].folder)}
     # A stray mask must not take an image from a folder that has its own masks.
     return [m for m in matches if m.distance == 0 or not twins >= {m.mask.folder, m.images[0].folder}]
-
-
-def _objects_of_one_image(masks: list[Entry], images: list[Entry], matches: list[Match]) -> list[Match]:
-    """x/images/x.png with a file per object in x/masks/."""
-    busy = {match.mask.folder for match in matches}
-    lone = {
-        (folder.split, folder.place): group
-        for folder, group in by_folder(images).items()
-        if len(group) == 1 and group[0].stem in folder.path.split("/")
-    }
-    return [
-        Match(mask, lone[mask.folder.split, mask.folder.place], 0)
-        for mask in masks
-        if mask.folder not in busy and (mask.folder.split, mask.folder.place) in lone
-    ]
 
 
 def _match_by_name(
@@ -134,10 +132,10 @@ def _match_by_name(
     marked: list[Entry] = []
     for group in by_folder(left).values():
         counts = [sum(word in MASK_WORDS for word in entry.marker) for entry in group]
-        usual = min(counts) if min(counts) < max(counts) else 0
-        marked += [entry for entry, count in zip(group, counts, strict=True) if count > usual]
+        baseline = min(counts) if min(counts) < max(counts) else 0
+        marked += [entry for entry, count in zip(group, counts, strict=True) if count > baseline]
     free = {entry.file for entry in left} - {entry.file for entry in marked}
-    matches = _match(marked, [entry for entry in allowed if entry.file in free], tree, reach)
+    matches = _match(marked, [entry for entry in allowed if entry.file in free], reach)
     busy = {entry.folder for match in matches for entry in (match.mask, *match.images)}
     marked = [entry for entry in marked if entry.folder in busy]
     for folder, group in by_folder(left).items():
@@ -184,65 +182,61 @@ def _merit(match: Match) -> tuple[int, int, bool]:
     return rank(mask.folder.kind) + rank(mask.marker), match.distance, mask.suffix in LOSSY_SUFFIXES
 
 
-def _are_parts(masks: list[Entry], image: Entry) -> bool:
-    """Whether each holds one object. x_labelIds and x_labelTrainIds are rivals, x_mask and x_mask_1 parts."""
+def _are_objects(matches: list[Match]) -> bool:
+    """Whether each holds one object: x_mask and x_mask_1 do, but x_labelIds and x_labelTrainIds compete."""
+    masks = [match.mask for match in matches]
     if len({(mask.folder, mask.marker, mask.suffix) for mask in masks}) > 1:
         return False
     wordings = {tuple(word for word in mask.words if not word.isdigit()) for mask in masks}
-    return len(wordings) == 1 or image.stem in masks[0].folder.path.split("/")[:-1]
+    return len(wordings) == 1 or matches[0].images[0].stem in masks[0].folder.path.split("/")
+
+
+def _best_kinds(groups: Iterable[list[Match]], notes: Notes) -> list[list[Match]]:
+    """Of each image's masks, the best. A kind that loses once is never used, as DRIVE's field of view."""
+    ranked = [sorted(group, key=_merit) if len(group) > 1 else group for group in groups]
+    beaten: dict[object, tuple[str, str]] = {}
+    for best, *others in ranked:
+        for match in others:
+            if _merit(match) > _merit(best) and _kind(match.mask) != _kind(best.mask):
+                beaten.setdefault(_kind(match.mask), (best.mask.file, match.mask.file))
+    for winner, loser in beaten.values():
+        notes.guesses.append(f"Masks like {winner} are used, not those like {loser} (data.masks).")
+    kept = ([match for match in group if not beaten or _kind(match.mask) not in beaten] for group in ranked)
+    return [group[:1] + [m for m in group[1:] if _merit(m) == _merit(group[0])] for group in kept if group]
 
 
 def _settle(matches: list[Match], classes: dict[Match, str], tree: Tree, finding: Finding) -> None:
-    """Gives each image its mask, where several compete."""
-    rivals = defaultdict(list)
+    """Gives each image its labels: its best mask, or its files for each class or object."""
+    by_image = defaultdict(list)
     for match in matches:
         if len(match.images) > 1:
             finding.notes.problems.append(
                 f"{tree.path(match.mask.file)} fits {some(image.file for image in match.images)}. "
                 "Choose with data.images or data.image_pattern."
             )
-        rivals[match.images[0]].append(match)
-    if classes:
-        for image, group in rivals.items():
-            labels = class_files.class_masks((classes[match], tree.path(match.mask.file)) for match in group)
-            finding.accounted.update(match.mask.file for match in group)
-            finding.pairs.append(
-                Sample(image.file, labels, image.folder.split or group[0].mask.folder.split, image.bands)
-            )
-        return
-    beaten: dict[object, tuple[str, str]] = {}
-    for group in rivals.values():
-        if len(group) > 1:
-            group.sort(key=_merit)
-            for match in group[1:]:
-                if _merit(match) > _merit(group[0]) and _kind(match.mask) != _kind(group[0].mask):
-                    beaten.setdefault(_kind(match.mask), (group[0].mask.file, match.mask.file))
-    for winner, loser in beaten.values():
-        finding.notes.guesses.append(f"Masks like {winner} are used, not those like {loser} (data.masks).")
-    joined, example = 0, None
-    for image, group in rivals.items():
-        masks = [match.mask for match in group]
-        if beaten or len(group) > 1:
-            # A kind that lost once is not used at all: DRIVE's test images have only the field of view.
-            kept = [match for match in group if _kind(match.mask) not in beaten]
-            masks = [match.mask for match in kept if _merit(match) == _merit(kept[0])]
-        if len(masks) > 1 and not _are_parts(masks, image):
+        by_image[match.images[0]].append(match)
+    groups = list(by_image.values()) if classes else _best_kinds(by_image.values(), finding.notes)
+    objects = any(group[0].is_object or len({classes.get(m) for m in group}) < len(group) for group in groups)
+    for group in groups:
+        image, masks = group[0].images[0], [match.mask for match in group]
+        if not classes and len(group) > 1 and not _are_objects(group):
             raise UserError(
                 f"{tree.path(image.file)} has several masks: {some(mask.file for mask in masks)}. "
                 "Choose with data.masks or data.mask_pattern. If each holds one class, set "
                 "data.class_from=folder or data.class_from=name."
             )
-        if masks:
-            joined += len(masks) > 1
-            example = example or f"{image.file} with {masks[0].file}"
-            finding.accounted.add(masks[0].file)
-            source = MaskFiles(tuple(tree.path(mask.file) for mask in masks))
-            finding.pairs.append(
-                Sample(image.file, source, image.folder.split or masks[0].folder.split, image.bands)
+        paths = tuple(tree.path(mask.file) for mask in masks)
+        labels: LabelSource = MaskFiles(paths, "objects" if objects else "mask")
+        if classes:
+            labels = class_files.class_masks(
+                zip(map(classes.__getitem__, group), paths, strict=True), objects
             )
-    if example:
-        finding.notes.guesses.append(f"Files are paired by name, as {example} (data.images, data.masks).")
-    if joined:
-        finding.notes.guesses.append(
-            f"Several mask files are joined into one for {counted(joined, 'image')}."
+        finding.accounted.update(mask.file for mask in masks)
+        finding.pairs.append(
+            Sample(image.file, labels, image.folder.split or masks[0].folder.split, image.bands)
         )
+    if groups:
+        example = f"{groups[0][0].images[0].file} with {groups[0][0].mask.file}"
+        finding.notes.guesses.append(f"Files are paired by name, as {example} (data.images, data.masks).")
+    if objects:
+        finding.notes.guesses.append("Each mask file is one object, and an image's files are joined.")

@@ -225,7 +225,7 @@ def match_to_images(tree: Tree, files: list[str]) -> list["Match"]:
         [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in group]
         for group in (files, images)
     )
-    matcher = Matcher([entry for entry in pictures if entry.folder.role != "mask"], UNRELATED, tree.revision)
+    matcher = Matcher([entry for entry in pictures if entry.folder.role != "mask"], UNRELATED)
     return [match for group in by_folder(labels).values() for match in matcher.match(group)]
 
 
@@ -235,6 +235,8 @@ class Match:
     images: list[Entry]
     """More than one if the mask fits them equally well."""
     distance: int
+    is_object: bool = False
+    """Whether the mask is one of a file for each object."""
 
 
 def by_folder(entries: Iterable[Entry]) -> dict[Folder, list[Entry]]:
@@ -245,8 +247,7 @@ def by_folder(entries: Iterable[Entry]) -> dict[Folder, list[Entry]]:
 
 
 class Matcher:
-    def __init__(self, images: list[Entry], reach: int, revision: int) -> None:
-        self._rules = _RULES + _LOOSE_RULES if revision > 1 else _RULES
+    def __init__(self, images: list[Entry], reach: int) -> None:
         self._folders = by_folder(images)
         self._reach = reach
         self._indices: dict[Keys, dict[Hashable, list[Entry]]] = {}
@@ -255,7 +256,7 @@ class Matcher:
         """Matches one folder's masks by the one rule that pairs the most images."""
         best: list[Match] = []
         best_score = (0, 0)
-        for mask_keys, image_keys in self._rules:
+        for mask_keys, image_keys in _RULES + _LOOSE_RULES:
             # A loose rule must not find a partner for a mask whose image is merely missing.
             if (mask_keys, image_keys) in _LOOSE_RULES and best_score[0] > len(masks) / 2:
                 break

@@ -31,9 +31,9 @@ from segcli.wording import counted, some
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _ENDING = "(?:" + "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES)) + ")"
 _PATH = re.compile(rf"""[\s,;|"']*+(.+?{_ENDING})(?=[\s,;|"']|$)""", re.IGNORECASE)
-_LONGEST_LINE = 10_000
+_MAX_LINE = 10_000
 # A folder with more text files than this holds one for each image.
-_MOST_LISTS = 40
+_MAX_LISTS = 40
 
 
 def _cells(line: str, keep_empty: bool = False) -> list[str]:
@@ -49,7 +49,7 @@ def _cells(line: str, keep_empty: bool = False) -> list[str]:
 
 def paths_in(line: str) -> list[str]:
     """The picture paths on a line. They may hold spaces, since their suffixes show where they end."""
-    if line.lstrip().startswith("#") or len(line) > _LONGEST_LINE:
+    if line.lstrip().startswith("#") or len(line) > _MAX_LINE:
         return []
     paths = []
     for cell in _cells(line):
@@ -64,7 +64,7 @@ def _list_files(tree: Tree) -> list[str]:
     files = tree.with_suffix(*_SUFFIXES)
     crowds = Counter(tree.files[file][0] for file in files)
     return [
-        f for f in files if crowds[tree.files[f][0]] <= _MOST_LISTS or folded(tree.files[f][1]) in SPLIT_WORDS
+        f for f in files if crowds[tree.files[f][0]] <= _MAX_LISTS or folded(tree.files[f][1]) in SPLIT_WORDS
     ]
 
 
@@ -119,9 +119,7 @@ def _choose_columns(
     )
     masks = [n for n, path in enumerate(paths) if role_of(titles[n]) == "mask" or _mask_likeness(path)]
     if not 0 < len(masks) < len(paths):
-        notes.warnings.append(
-            f"Of the {len(paths)} files on each line of {file}, only the first two are read."
-        )
+        notes.guesses.append(f"Of the {len(paths)} files on each line of {file}, the first two are the pair.")
         return None
     image = min(set(range(len(paths))) - set(masks))
     masks = [n for n in masks if rank(words_of(titles[n])) <= 0] or masks
@@ -161,8 +159,8 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
     lean = sum(_mask_likeness(paths[0]) - _mask_likeness(paths[1]) for _, paths in rows)
     swapped = lean > 0 or (lean == 0 and roles == ["mask", "image"])
     image_column, mask_columns = int(swapped), {int(not swapped): ""}
-    full_line, most_paths = max(rows, key=lambda row: len(row[1]), default=("", []))
-    if tree.revision > 1 and len(most_paths) > 2:
+    full_line, longest = max(rows, key=lambda row: len(row[1]), default=("", []))
+    if len(longest) > 2:
         if columns := _choose_columns(tree, file, header, rows, full_line, finding.notes):
             image_column, mask_columns = columns
         rows = [(line, _by_column(line, full_line)) for line, _ in rows]
@@ -208,7 +206,7 @@ def apply_split_lists(tree: Tree, pairs: list[Sample], notes: Notes) -> list[Sam
     if any("imagesets/" in file.lower() for file in lists):
         lists = [file for file in lists if not re.search("imagesets/(main|layout|action)/", file.lower())]
     stated: dict[str, str] = {}
-    for path, stated_split in read_project(tree).splits if tree.revision > 1 else ():
+    for path, stated_split in read_project(tree).splits:
         ending = folded(f"/{path}")
         stated |= {f: stated_split for f in tree.with_suffix(".txt") if folded(f"/{f}").endswith(ending)}
     lists = list(stated) or lists
@@ -245,10 +243,10 @@ def apply_split_lists(tree: Tree, pairs: list[Sample], notes: Notes) -> list[Sam
 
 
 def _is_split_list(tree: Tree, file: str) -> bool:
-    stem = tree.files[file][1].removeprefix("autosplit_" if tree.revision > 1 else "")
+    stem = tree.files[file][1].removeprefix("autosplit_")
     others = set(words_of(stem)) - SPLIT_WORDS.keys()
-    usual = {"list", "set", "split", "ids", "files", "names", "images", "aug"}
-    return split_of(stem) is not None and others <= usual
+    fillers = {"list", "set", "split", "ids", "files", "names", "images", "aug"}
+    return split_of(stem) is not None and others <= fillers
 
 
 def _named(line: str, file: str, by_stem: dict[str, list[int]], pairs: list[Sample]) -> list[int]:
