@@ -94,7 +94,8 @@ def class_in(text: str, beside: str = "") -> str:
 
 
 def _from_name(match: Match) -> str:
-    return class_in(match.mask.stem, match.images[0].stem)
+    name = class_in(match.mask.stem, match.images[0].stem)
+    return re.sub(r"(?<=[^\d ])\d+$", "", name) if match.is_object else name  # cell1 and cell2 are cells.
 
 
 def _from_folder(match: Match, beside: str = "") -> str:
