@@ -21,7 +21,6 @@ from tests.data.helpers import (
 )
 from tests.data.test_formats import BIG, coco, yolo_line
 from tests.data.test_shapes import RINGS, feature
-from tests.data.test_splits import scene
 
 SOFA = coco(["p0.png"], [(7, [BIG])])
 VIA = {"shape_attributes": {"name": "polygon", "all_points_x": BIG[::2], "all_points_y": BIG[1::2]}}
@@ -126,12 +125,6 @@ def test_a_class_that_is_ignored_by_its_name(tmp_path):
     save(tmp_path / "classes.txt", "void\nroad")
     assert "data.ignore=none" in refusal(write_pairs(tmp_path, [stripes([0, 1])]))
     assert_stripes(read(tmp_path, ignore="none"), [0, 1])
-
-
-def test_a_set_of_nothing_but_near_duplicates(tmp_path):
-    frames, mask = [scene(0, n) for n in range(3)], stripes([0, 1], (96, 128))
-    assert said(read(write_pairs(tmp_path, [mask] * 3, frames)).warnings, "Add images of other scenes")
-    assert not read(write_pairs(tmp_path, [mask] * 7, frames + [scene(n) for n in range(1, 5)])).warnings
 
 
 def test_two_geojson_files_for_one_image(tmp_path):

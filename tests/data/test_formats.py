@@ -176,7 +176,7 @@ def test_coco_keeps_a_small_object_inside_a_large_one(tmp_path, sofa):
     assert dataset.layout == "coco" and dataset.spec.classes == ("background", "sofa", "cat")
     np.testing.assert_array_equal(mask_of(dataset), nested())
     assert not mask_of(dataset, 1).any()
-    assert said(dataset.warnings, "bounding box") == (not sofa)
+    assert said(dataset.guesses, "bounding box") == (not sofa)
 
 
 def test_roboflow_coco_uses_one_table_though_the_ids_differ(tmp_path):
@@ -304,9 +304,9 @@ def test_cvat_xml(tmp_path):
 
 
 def yolo_line(category, outline):
-    return f"{category} " + " ".join(
-        f"{value:.6f}" for value in (np.reshape(outline, (-1, 2)) / (W, H)).ravel()
-    )
+    """For a rectangle. YOLO names the pixels of an outline, not their corners."""
+    pixels = np.reshape(outline, (-1, 2)) - [(0, 0), (1, 0), (1, 1), (0, 1)]
+    return f"{category} " + " ".join(f"{value:.6f}" for value in (pixels / (W, H)).ravel())
 
 
 @pytest.mark.parametrize(

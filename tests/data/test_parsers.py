@@ -1,12 +1,13 @@
 """Class tables in their many spellings, and seeded properties of every parser."""
 
 import contextlib
+import copy
 import csv
 import io
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from pycocotools import mask as coco_mask
@@ -17,7 +18,8 @@ from segcli.data.classes.remap_settings import RemapSettings
 from segcli.data.classes.table_search import read_table
 from segcli.data.classes.tables import Row
 from segcli.data.classes.text_tables import parse_text_table
-from segcli.data.formats import coco, labelme, painting, yolo
+from segcli.data.formats import FORMATS, coco, geojson, painting
+from segcli.data.formats.records import Shape, reading
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import lines_of, read_lines
 from segcli.data.layouts.lists import paths_in
@@ -150,6 +152,8 @@ def test_any_table_that_csv_writes_reads_back(tmp_path_factory, entries, delimit
     st.lists(st.sampled_from([*'01 ,;:\t\n\n"#(²', "255", "name", "id", "r,g,b", "a", "color"])).map("".join),
     documents,
 )
+@example("0 a\n1 b", {"names": ["a", "b"]})
+@example("a:b", ["a"])
 def test_tables_and_settings_fail_only_with_a_message(text, document):
     for parse in (lambda: parse_text_table(lines_of(text), "x"), lambda: parse_json_table(document, "x")):
         with contextlib.suppress(UserError):
@@ -175,34 +179,138 @@ def test_paths_on_a_line(paths, separator):
 @given(arrays(bool, (6, 9)))
 def test_run_lengths_read_back(covered):
     counts = coco_mask.encode(np.asfortranarray(covered, np.uint8))["counts"].decode()
+    objects = coco.Objects([("a", {"segmentation": {"size": [6, 9], "counts": counts}})])
     np.testing.assert_array_equal(
-        painting.paint([painting.run_lengths("a", counts, (6, 9))], (6, 9)).codes, covered
+        painting.Shapes(("x",), coco.draw, objects).read((6, 9), Decoding()).codes, covered
     )
 
 
 @quick
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 29)), min_size=3, max_size=6))
+@example([(2, 2), (30, 5), (12, 25)])
 def test_polygons_match_pycocotools_on_the_whole_image(points):
     outline = np.ravel(points).astype(float).tolist()
-    painted = painting.paint(
-        [painting.polygons("a", [outline], (30, 40), Decoding(revision=1))], (30, 40)
-    ).codes
-    assert (painted != coco_mask.decode(coco_mask.frPyObjects([outline], 30, 40))[..., 0]).sum() <= 2
+    expected = coco_mask.decode(coco_mask.frPyObjects([outline], 30, 40))[..., 0]
+    patch = painting.rasterise(Shape("a", "polygon", [outline]), (30, 40), Decoding())
+    if patch.remark:  # It is too thin, and drawn as a line.
+        assert expected.sum() <= 2
+    else:
+        assert (painting.paint([patch], (30, 40)).codes != expected).sum() <= 2
 
 
-@quick
-@given(
-    documents,
-    st.sampled_from(["polygon", "circle", "rectangle", "line", "point", "mask"]),
-    st.text("01.-e \nnaf"),
+SQUARE = [[1, 1], [4, 1], [4, 4], [1, 4]]
+VALID = {
+    "coco": {
+        "images": [{"id": 1, "file_name": "a.png", "height": 10, "width": 10}],
+        "categories": [{"id": 1, "name": "a", "supercategory": "b"}],
+        "annotations": [
+            {"image_id": 1, "category_id": 1, "segmentation": [[1, 1, 4, 1, 4, 4]]},
+            {"image_id": 1, "category_id": 1, "segmentation": {"size": [10, 10], "counts": [3, 2]}},
+            {"image_id": 1, "category_id": 1, "bbox": [1, 1, 2, 2], "attributes": {"rotation": 30}},
+        ],
+        "segcli": {"classes": ["a"]},
+    },
+    "labelme": {
+        "imageHeight": 10,
+        "flags": {},
+        "shapes": [
+            {"label": "a", "shape_type": kind, "points": SQUARE[:count]}
+            for kind, count in (("polygon", 4), ("circle", 2), ("rectangle", 2), ("line", 2), ("point", 1))
+        ],
+        "segcli": {"classes": ["background", "a"], "digest": "0"},
+    },
+    "via": {
+        "a": {
+            "filename": "a.png",
+            "regions": [
+                {"shape_attributes": shape, "region_attributes": {"class": {"a": True}}}
+                for shape in (
+                    {"name": "polygon", "all_points_x": [1, 4, 4], "all_points_y": [1, 1, 4]},
+                    {"name": "ellipse", "cx": 4, "cy": 4, "rx": 2, "ry": 3, "theta": 1},
+                )
+            ],
+        }
+    },
+    "labelstudio": [
+        {
+            "data": {"image": "a.png"},
+            "annotations": [
+                {
+                    "result": [
+                        {"type": "polygonlabels", "value": {"points": [[0, 0], [50, 0], [50, 50]]}},
+                        {"type": "rectangle", "id": "r", "value": {"x": 9, "y": 9, "width": 30, "height": 9}},
+                        {"type": "labels", "id": "r", "value": {"labels": ["a"]}},
+                    ]
+                }
+            ],
+        }
+    ],
+    "geojson": {
+        "features": [
+            {
+                "geometry": {"type": "Polygon", "coordinates": [SQUARE]},
+                "properties": {"classification": {"name": "a"}},
+            }
+        ]
+    },
+}
+
+
+def painted(layout, path):
+    with reading(str(path)):
+        entries = FORMATS[layout].read(str(path), painting.Options()).entries
+    labels = [
+        geojson.laid_over(e.labels, "a.png", True) if layout == "geojson" else e.labels for e in entries
+    ]
+    return sum(np.count_nonzero(each.read((10, 10), Decoding()).codes) for each in labels)
+
+
+def places_in(value):
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    return [place for key in keys for place in [(value, key), *places_in(value[key])]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("layout", VALID)
+@settings(max_examples=120)
+@given(st.integers(0, 200), documents)
+@example(None, None)
+def test_a_damaged_file_fails_only_with_a_message(tmp_path_factory, layout, place, value):
+    document, folder = copy.deepcopy(VALID[layout]), tmp_path_factory.mktemp("file")
+    if place is None:
+        assert painted(layout, save(folder / "a.json", document)) > 5
+        return
+    places = places_in(document)
+    parent, key = places[place % len(places)]
+    parent[key] = value
+    with contextlib.suppress(UserError):
+        assert painted(layout, save(folder / "a.json", document)) <= 100
+
+
+@pytest.mark.parametrize(
+    ("layout", "text"),
+    [
+        ("yolo", "0 0.1 0.1 0.5 0.1 0.5 0.5"),
+        ("rle", "image,rle\na.png,1 4 11 4"),
+        (
+            "cvat",
+            '<annotations><image><polygon label="a" points="1,1;5,1;5,5" z_order="1"/></image></annotations>',
+        ),
+    ],
 )
-def test_shapes_fail_only_with_a_message(tmp_path_factory, shape, kind, text):
-    folder = tmp_path_factory.getbasetemp()
-    drawn = {"shapes": [{"label": "a", "shape_type": kind, "points": shape}]}
-    for draw, record in (
-        (coco.draw, (5, 7, [("a", shape, shape)])),
-        (labelme.draw, str(save(folder / "shape.json", drawn))),
-        (yolo.draw, (str(save(folder / "shape.txt", text)), {})),
-    ):
-        with contextlib.suppress(UserError):
-            assert painting.Shapes(("x",), draw, record).read((5, 7), Decoding()).codes.shape == (5, 7)
+@quick
+@given(st.integers(0, 200), st.text("01.-e \nnaf,;"))
+@example(0, "")
+def test_damaged_text_fails_only_with_a_message(tmp_path_factory, layout, text, place, inserted):
+    place %= len(text)
+    path = save(tmp_path_factory.getbasetemp() / "labels.txt", text[:place] + inserted + text[place:])
+    with contextlib.suppress(UserError) if inserted else contextlib.nullcontext():
+        assert painted(layout, path) > 5 or inserted
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_file():
+    def draw(record, size, how):
+        yield record[3]
+
+    with pytest.raises(IndexError):
+        painting.Shapes(("x",), draw, ()).read((5, 7), Decoding())

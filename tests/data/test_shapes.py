@@ -69,7 +69,7 @@ def test_cvat_boxes_alone_are_refused(tmp_path):
 
 def test_lines_are_drawn_at_a_stated_width(tmp_path):
     dataset = read(cvat_image(tmp_path, '<polyline label="crack" points="4,10;23,10"/>'))
-    assert pixels_of(dataset)["crack"] == 60 and said(dataset.warnings, "3 pixels wide", "data.line_width")
+    assert pixels_of(dataset)["crack"] == 60 and said(dataset.guesses, "3 pixels wide", "data.line_width")
     wide = read(tmp_path, line_width=5)
     assert pixels_of(wide)["crack"] == 100 == pixels_of(read(tmp_path, wide.spec))["crack"]
 
@@ -89,11 +89,13 @@ def one_coco(root, *shapes, names=("images/p0.png",)):
 
 def test_thin_objects_are_kept_and_counted(tmp_path):
     dataset = read(one_coco(tmp_path, [[4, 16, 13, 16, 23, 16, 13, 16]], [[4, 20]], [[10, 20, 11, 20]]))
-    assert pixels_of(dataset)["sofa"] == 23 and said(dataset.warnings, "too thin", "3 objects")
+    assert pixels_of(dataset)["sofa"] == 23 and said(dataset.guesses, "too thin", "3 objects")
 
 
 def test_outlines_outside_their_image(tmp_path):
-    assert said(read(one_coco(tmp_path, [[2 * n for n in BIG]])).warnings, "far outside", "1 object")
+    assert said([refusal(one_coco(tmp_path, [[2 * n for n in BIG]]))], "far outside", "1 object")
+    few = read(one_coco(tmp_path, [[2 * n for n in BIG]], *[[BIG]] * 4))
+    assert said(few.guesses, "cut at its edge", "1 object")
 
 
 def test_a_polygon_of_50000_vertices(tmp_path):
@@ -105,7 +107,7 @@ def test_a_polygon_of_50000_vertices(tmp_path):
 
 def test_images_that_nobody_labelled_yet(tmp_path):
     one_coco(tmp_path, [BIG], names=[f"images/p{n}.png" for n in range(3)])
-    assert said(read(tmp_path).warnings, "2 of 3 images", "data.empty=skip")
+    assert said([refusal(tmp_path)], "2 of 3 images", "data.empty=skip")
     assert read(tmp_path, empty="skip").everything.names == ["images/p0.png"]
 
 
@@ -152,9 +154,10 @@ def test_labelme_files_among_masks(tmp_path, masks, value, classes):
 def test_labels_that_are_passed_over_are_named(tmp_path):
     save(tmp_path / "masks/p0.png", block(side=5))
     save(write_photos(tmp_path, 1) / "images/p0.json", labelme([PART]))
-    assert said(read(tmp_path).warnings, "1 LabelMe JSON file", "data.layout=labelme")
+    assert said([refusal(tmp_path)], "1 LabelMe JSON file", "data.layout=labelme", "data.layout=folders")
     assert pixels_of(read(tmp_path, layout="labelme"))["part"] == 100
-    save(tmp_path / "p0.xml", "<annotation><object><polygon></polygon></object></annotation>")
+    corners = "".join(f"<pt><x>{x}</x><y>{y}</y></pt>" for x, y in SQUARE)
+    save(tmp_path / "p0.xml", f"<annotation><object><polygon>{corners}</polygon></object></annotation>")
     assert said([refusal(tmp_path)], "LabelMe 3 XML file, such as p0.xml", "data.layout=folders")
     assert pixels_of(read(tmp_path, layout="folders"))["foreground"] == 25
 
@@ -166,7 +169,6 @@ def test_labels_that_are_passed_over_are_named(tmp_path):
         ("p0.json", {"info": {"description": "ISAT"}, "objects": []}, "1 ISAT JSON file"),
         ("min.json", [{"image": "p0.png", "label": [{"polygonlabels": ["a"]}]}], "JSON-MIN"),
         ("export.zip", "PK", "Unpack it"),
-        ("gt/p0.mat", "", "1 MATLAB file"),
         ("gt/p0.nii.gz", "", "NIfTI"),
         ("masks/task-1-annotation-1-by-1-tag-tree-0.png", block(), "JSON export links the two"),
     ],
@@ -267,7 +269,7 @@ def test_label_studio(tmp_path, results):
     dataset = read(tmp_path)
     assert dataset.spec.classes == ("background", "cat") and dataset.everything.names == ["images/p0.png"]
     np.testing.assert_array_equal(mask_of(dataset), block())
-    assert said(dataset.warnings, "several annotations") and said(dataset.warnings, "Left out", "p1.png")
+    assert said(dataset.guesses, "several annotations") and said(dataset.warnings, "Left out", "p1.png")
 
 
 def test_a_damaged_brush_is_named(tmp_path):
@@ -300,7 +302,8 @@ def test_via(tmp_path, form):
         write_photos(tmp_path, 1) / "via.json",
         {"_via_img_metadata": document} if form == "project" else document,
     )
-    assert said(read(tmp_path).warnings, "one class", "note, pet", "data.class_from")
+    assert said([refusal(tmp_path)], "data.class_from=pet", "data.class_from=none")
+    assert pixels_of(read(tmp_path, class_from="none")) == {"background": 643, "object": 125}
     assert pixels_of(read(tmp_path, class_from="pet")) == {"background": 643, "cat": 100, "dog": 25}
     assert "note, pet" in refusal(tmp_path, class_from="pets")
 
@@ -376,11 +379,11 @@ def test_run_lengths_in_csv(tmp_path, text):
     save(tmp_path / "sample_submission.csv", text.format("1 1"))
     dataset = read(tmp_path)
     assert pixels_of(dataset) == {"background": 1436, "class 3": 100} and not said(
-        dataset.warnings, "run_order"
+        dataset.guesses, "only if they follow"
     )
     np.testing.assert_array_equal(mask_of(dataset), mask)
     save(tmp_path / "train.csv", text.format(as_runs(mask.ravel())))
-    assert said(read(tmp_path).warnings, "data.run_order=rows")
+    assert "data.run_order=rows" in refusal(tmp_path)
     np.testing.assert_array_equal(mask_of(read(tmp_path, run_order="rows")), mask)
     for runs, words in (("5 2 9", "train.csv, line 2"), ("760 20", "outside the image")):
         save(tmp_path / "train.csv", text.format(runs))
@@ -389,7 +392,7 @@ def test_run_lengths_in_csv(tmp_path, text):
 
 def test_a_column_of_runs_under_an_unusual_heading_names_the_classes(tmp_path):
     save(write_photos(tmp_path, 1) / "train.csv", "image,pet,rle\np0.png,cat,1 5\np0.png,dog,25 3")
-    assert said(read(tmp_path).warnings, "one class", "pet", "data.class_from")
+    assert "data.class_from=pet" in refusal(tmp_path)
     assert pixels_of(read(tmp_path, class_from="pet")) == {"background": 760, "cat": 5, "dog": 3}
 
 
@@ -399,8 +402,8 @@ def test_label_studio_names_the_regions_that_it_passes_over(tmp_path):
     tasks = [{"data": {"image": "p0.png"}, "annotations": [{"result": results}]}]
     dataset = read(save(write_photos(tmp_path, 1) / "a.json", tasks).parent)
     assert pixels_of(dataset) == {"background": 643, "cat": 100, "object": 25}
-    assert said(dataset.warnings, "`cuboidlabels` are left out") and said(dataset.warnings, "without a label")
-    assert not said(dataset.warnings, "choices")
+    assert said(dataset.guesses, "`cuboidlabels` are left out") and said(dataset.guesses, "without a label")
+    assert not said(dataset.guesses, "choices")
 
 
 def test_world_files_in_capitals_and_damaged(tmp_path):

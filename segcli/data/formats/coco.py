@@ -3,89 +3,125 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from segcli.config.data import DataConfig
-from segcli.data.classes.tables import ClassTable, Row, clean_name
-from segcli.data.formats import painting
+from segcli.data.classes.tables import Row
+from segcli.data.formats import records
+from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes, decode_runs
+from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError, geometry, parse
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_json
-from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.layouts.words import split_of
-from segcli.data.samples import Sample
-from segcli.errors import UserError
 from segcli.wording import counted, some
 
-Owners = dict[str, dict[str | None, painting.Shapes]]
-"""For each image and split, its labels."""
-SIGN = re.compile(r'^\W*\{.*"(file_name|category_id)"\s*:', re.DOTALL)
-_KEYS = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
+SIGN = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
+_COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])*+")
 
 
-def draw(
-    record: tuple[Any, Any, list[tuple[str, Any, Any, bool]], seals.Seal | None],
-    size: painting.Size,
-    how: Decoding,
-) -> Iterator[painting.Patch | seals.Seal]:
-    """`record` is the height and width, each object's class, outline, box and `iscrowd`, and the seal."""
-    if record[3] is not None:
-        yield record[3]
-    painting.check_stated_size(record[0], record[1], size)
-    for name, shape, box, crowd in record[2]:
-        if isinstance(shape, dict):
-            painting.check_stated_size(shape["size"][0], shape["size"][1], size)
-            yield replace(painting.run_lengths(name, shape["counts"], size), one_object=not crowd)
-        elif shape:
-            yield painting.polygons(name, shape if isinstance(shape[0], list) else [shape], size, how)
-        elif box:
-            left, top, width, height = map(float, box)
-            yield painting.box(name, painting.box_corners(left, top, left + width, top + height), size, how)
+@dataclass
+class _Category:
+    id: Any
+    name: Any
+    supercategory: Any = None
+
+
+@dataclass
+class _Image:
+    id: Any
+    file_name: str
+    height: Any = None
+    width: Any = None
+    segcli: dict[str, Any] | None = None
+
+
+@dataclass
+class _File:
+    images: list[_Image]
+    categories: list[_Category]
+    segcli: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _Runs:
+    size: tuple[int, int]
+    counts: Any
+
+
+@dataclass
+class _Box:
+    bbox: tuple[float, float, float, float]
+    rotation: float | None = None
+    """In degrees about its centre. CVAT writes it among the attributes."""
+
+
+@dataclass
+class _Outline:
+    segmentation: list[Any] | dict[str, Any]
+    iscrowd: Any = None
+
+
+@dataclass(eq=False)
+class Objects:
+    """Those of one image. Two files that agree give equal ones."""
+
+    annotations: list[tuple[str, dict[str, Any]]]
+    """Each one's class, and its fields."""
+    size: tuple[Any, Any] = (None, None)
+    seal: seals.Seal | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Objects) and self._outlines() == other._outlines()
+
+    def _outlines(self) -> list[str]:
+        return sorted(
+            repr((name, item.get("segmentation") or item.get("bbox"))) for name, item in self.annotations
+        )
+
+
+def draw(objects: Objects, size: Size, how: Decoding) -> Iterator[Drawn]:
+    if objects.seal is not None:
+        yield objects.seal
+    records.check_stated_size(*objects.size, size)
+    for name, item in objects.annotations:
+        if item.get("segmentation"):
+            outline = geometry(_Outline, item)
+            if isinstance(shape := outline.segmentation, dict):
+                yield replace(records.cropped(name, _covered(shape, size)), one_object=not outline.iscrowd)
+            else:
+                yield Shape(name, "polygon", _polygons(shape))
+        elif item.get("bbox"):
+            attributes = item.get("attributes")
+            box = geometry(_Box, {**attributes, **item} if isinstance(attributes, dict) else item)
+            left, top, width, height = box.bbox
+            corners = records.box_corners(left, top, left + width, top + height)
+            yield Shape(name, "box", [records.turned(corners, box.rotation) if box.rotation else corners])
+
+
+def _covered(segmentation: dict[str, Any], size: Size) -> np.ndarray:
+    runs = parse(_Runs, segmentation)
+    records.check_stated_size(*runs.size, size)
+    if not isinstance(runs.counts, str):
+        return records.from_runs(runs.counts, size[0] * size[1]).reshape(size[::-1]).T
+    if not _COMPRESSED_RUNS.fullmatch(runs.counts):
+        raise MalformedError("the compressed run lengths are damaged")
+    return decode_runs({"size": list(size), "counts": runs.counts.encode()})
 
 
 def digest(objects: Iterable[tuple[str, Any]]) -> str:
     """Of each object's class and segmentation."""
     return seals.shapes_digest(
-        (f"{name} {shape['counts']}", [])
+        (f"{name} {shape.get('counts')}", [])
         if isinstance(shape, dict)
-        else (name, np.hstack([[], *(shape or [])]))
+        else (name, np.hstack([[], *(records.points_of(p).ravel() for p in _polygons(shape))]))
         for name, shape in objects
     )
 
 
-def find(tree: Tree, config: DataConfig) -> Finding:
-    finding = Finding()
-    files = tree.files_like(_KEYS, ".json")
-    # The official download labels the same photos for several tasks.
-    if any(tree.files[file][1].startswith("instances_") for file in files):
-        files = [f for f in files if not re.match("captions_|person_keyp|stuff_|panoptic_", tree.files[f][1])]
-    categories: dict[str, float] = {}
-    owners: Owners = defaultdict(dict)
-    used = []
-    # A file of everything, left beside the files of its splits, adds only what they lack.
-    for file in sorted(files, key=lambda file: _split(file) is None):
-        try:
-            with painting.malformed(tree.path(file)):
-                before = len(finding.pairs)
-                _read(tree, file, finding, categories, owners)
-                used += [file] * (len(finding.pairs) > before)
-        except UserError as error:
-            finding.notes.problems.append(str(error))
-    if used:
-        finding.table = ClassTable(
-            tuple(Row(name) for name in sorted(categories, key=categories.__getitem__)), used[0]
-        )
-        finding.notes.guesses.append(f"The labels are the objects in {some(used)} (data.masks).")
-    return finding
-
-
-def _split(file: str) -> str | None:
-    folder, stem, _ = parts_of(file)
-    return split_of(stem) or split_of(folder)
+def _polygons(shape: Any) -> list[Any]:
+    return shape if isinstance(shape, list) and shape and isinstance(shape[0], list) else [shape or []]
 
 
 def _id(value: Any) -> str:
@@ -93,63 +129,58 @@ def _id(value: Any) -> str:
     return str(value).strip().removesuffix(".0")
 
 
-def _read(tree: Tree, file: str, finding: Finding, categories: dict[str, float], owners: Owners) -> None:
-    document = read_json(tree.path(file))
-    if not isinstance(document, dict) or not document.get("annotations") or "images" not in document:
-        return
-    if not any(item.get("segmentation") for item in document["annotations"]):
-        if any("bbox" in item for item in document["annotations"]):
-            raise UserError(
-                f"{tree.path(file)}: holds boxes but no outlines. Export it for segmentation, "
+def read(path: str, options: Options) -> Document:
+    raw = read_json(path)
+    if not isinstance(raw, dict) or not isinstance(raw.get("annotations"), list) or "images" not in raw:
+        return Document()
+    annotations = [item if isinstance(item, dict) else {} for item in raw["annotations"]]
+    if not any(item.get("segmentation") for item in annotations):
+        if any("bbox" in item for item in annotations):
+            raise records.NoOutlinesError(
+                f"{path}: holds boxes but no outlines. Export it for segmentation, "
                 "or choose other files with data.masks."
             )
-        return
-    names = {_id(category["id"]): clean_name(category["name"]) for category in document["categories"]}
-    objects = defaultdict(list)
-    for item in document["annotations"]:
-        if (category := _id(item["category_id"])) not in names:
-            raise UserError(
-                f"{tree.path(file)}: an object has category_id {category}, which `categories` lacks."
+        return Document()
+    file, document = parse(_File, raw), Document()
+    names = {_id(category.id): records.class_name(category.name) for category in file.categories}
+    if len(names) < len({(_id(category.id), str(category.name)) for category in file.categories}):
+        raise UnusableError("several categories have the same id. Give each its own.")
+    by_image = defaultdict(list)
+    for item in annotations:
+        if (category := _id(item.get("category_id"))) not in names or "image_id" not in item:
+            lacking = (
+                f"category_id {category}, which `categories` lacks" if "image_id" in item else "no image_id"
             )
-        shape = item.get("segmentation"), item.get("bbox"), bool(item.get("iscrowd"))
-        objects[_id(item["image_id"])].append((names[category], *shape))
+            raise UnusableError(f"an object has {lacking}. Mend the file or export it again.")
+        by_image[_id(item["image_id"])].append((names[category], item))
     # Roboflow adds the project itself as a category, the parent of the real ones.
-    parents = {c.get("supercategory") for c in document["categories"] if c.get("supercategory") != c["name"]}
-    parents -= {name for group in objects.values() for name, *_ in group}
-    for number, label in names.items():
-        if label not in parents:
-            categories.setdefault(label, int(number) if number.isdigit() else float("inf"))
-    ids = [_id(image["id"]) for image in document["images"]]
-    if len(set(ids)) < len(ids):
-        raise UserError(f"{tree.path(file)}: several images have the same id. Give each its own.")
-    if strays := objects.keys() - set(ids):
-        lost = counted(len(strays), "image id")
-        finding.notes.warnings.append(
-            f"{file} has objects for {lost} that it does not list: {some(sorted(strays))}."
-        )
-    for number, image in zip(ids, document["images"], strict=True):
-        try:
-            name = tree.locate(image["file_name"], file)
-        except UserError as error:
-            finding.notes.problems.append(str(error))
-            continue
-        if name is None:
-            finding.orphans.append(image["file_name"])
-            continue
-        split = _split(file) or split_of(parts_of(name)[0])
-        if _split(file) is None and any(_split(tree.relative(o.files[0])) for o in owners[name].values()):
-            continue
-        seal = None
-        if seals.KEY in image:
-            stored = {"classes": [], **document.get(seals.KEY, {}), **image[seals.KEY]}
-            seal = seals.Seal.read(stored, digest(entry[:2] for entry in objects[number]))
-        record = image.get("height"), image.get("width"), objects[number], seal
-        labels = painting.Shapes((tree.path(file),), draw, record, image["file_name"], number)
-        first = owners[name].setdefault(split, labels)
-        if first is labels:
-            finding.pairs.append(Sample(name, labels, split))
-        elif sorted(map(repr, first.record[2])) != sorted(map(repr, objects[number])):
-            raise UserError(
-                f"{tree.path(file)}: labels {name}, and {tree.relative(first.files[0])} labels it otherwise. "
-                "Choose a file with data.masks."
+    parents = {str(c.supercategory) for c in file.categories if c.supercategory != c.name}
+    parents -= {name for group in by_image.values() for name, _ in group}
+    document.classes = [
+        Row(name, int(key) if key.isdecimal() else None) for key, name in names.items() if name not in parents
+    ]
+    images: dict[str, _Image] = {}
+    first_of_name: dict[str, tuple[str, Objects]] = {}
+    for image in file.images:
+        if (other := images.setdefault(key := _id(image.id), image)) is not image:
+            raise UnusableError(
+                f"{other.file_name} and {image.file_name} have the same id, {key}. Give each its own."
             )
+        objects = Objects(by_image.pop(key, []), (image.height, image.width))
+        if image.segcli is not None:
+            drawn = digest((name, item.get("segmentation")) for name, item in objects.annotations)
+            objects.seal = records.seal_of({"classes": [], **file.segcli, **image.segcli}, drawn)
+        first_key, first = first_of_name.setdefault(image.file_name, (key, objects))
+        if first is not objects and first != objects:
+            raise UnusableError(
+                f"lists {image.file_name} twice, under the ids {first_key} and {key}, with other objects. "
+                "If they are two images, give each its own file_name. Otherwise, keep one id."
+            )
+        document.entries.append(Entry(Shapes((path,), draw, objects, image.file_name), [image.file_name]))
+    document.untouched = all(o.seal and o.seal.untouched for _, o in first_of_name.values())
+    if by_image:
+        document.guesses.append(
+            f"Skipped: the objects of {counted(len(by_image), 'image id')} that {path} does not list "
+            f"({some(sorted(by_image))})."
+        )
+    return document

@@ -4,58 +4,60 @@ import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from segcli.config.data import DataConfig
-from segcli.data.classes.tables import clean_name, parse_integer
-from segcli.data.formats import painting
-from segcli.data.formats.attributes import class_attribute, squeezed
+from segcli.data.classes.tables import parse_integer
+from segcli.data.formats import attributes, records, remarks
+from segcli.data.formats.attributes import squeezed
+from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes
+from segcli.data.formats.records import MalformedError, Size
 from segcli.data.io.decoding import Decoding
-from segcli.data.io.text import head, lines_of, read_lines
-from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import split_of
-from segcli.data.notes import Notes
+from segcli.data.io.text import lines_of, read_lines
 from segcli.errors import UserError
 
 _RUNS = ("encodedpixels", "rle", "rlemask", "encoding", "segmentation", "annotation")
 _IMAGES = ("imageid", "image", "img", "filename", "file", "imagename", "id", "imageidclassid", "imagelabel")
-_CLASSES = ("classid", "categoryid", "celltype", "organ")
+CLASS_TITLES = ("classid", "categoryid", "celltype", "organ")
 _NAME_AND_CLASS = re.compile(r"(.+\.(?:jpe?g|png|tiff?|bmp))_(.+)", re.IGNORECASE)
-_PAIRS_OF_NUMBERS = re.compile(r"(?:\d++ ++\d++ *+)*+")
-_MOST_TITLES = 5
-Runs = tuple[str, str, str, str]
-"""An object's class and runs, and its image's height and width if they are stated."""
+_PAIRS_OF_NUMBERS = re.compile(r"(?:[0-9]{1,18}+ ++[0-9]{1,18}+(?: ++|$))*+")
+_MAX_TITLE_LINES = 5
 
 
-def draw(record: tuple[str, list[Runs]], size: painting.Size, how: Decoding) -> Iterator[painting.Patch]:
+class _Object(NamedTuple):
+    runs: str
+    cells: dict[str, str]
+    """The other columns, of which one may name its class."""
+    height: str
+    width: str
+
+
+def draw(record: tuple[str, list[_Object]], size: Size, how: Decoding) -> Iterator[Drawn]:
     order, objects = record
-    other = "rows" if order == "columns" else "columns"
-    for name, text, height, width in objects:
-        painting.check_stated_size(height, width, size)
-        starts, lengths = np.array(text.split(), np.int64).reshape(-1, 2).T
-        area = size[0] * size[1]
-        if ((starts < 1) | (lengths < 0) | (lengths > area) | (starts - 1 > area - lengths)).any():
-            raise ValueError("a run lies outside the image, whose pixels count from 1")
+    other, area = "rows" if order == "columns" else "columns", size[0] * size[1]
+    for item in objects:
+        records.check_stated_size(item.height, item.width, size)
+        starts, lengths = np.array(item.runs.split(), np.int64).reshape(-1, 2).T
+        if ((starts < 1) | (lengths > area) | (starts - 1 > area - lengths)).any():
+            raise MalformedError("a run lies outside the image, whose pixels count from 1")
         steps = np.zeros(area + 1, np.int32)
         np.add.at(steps, starts - 1, 1)
         np.add.at(steps, starts - 1 + lengths, -1)
         flat = steps.cumsum(dtype=np.int32)[:-1] > 0
         lines = {"columns": flat.reshape(size[::-1]), "rows": flat.reshape(size)}
-        patch = painting.cropped(name, lines[order].T if order == "columns" else lines[order])
+        patch = records.cropped("", lines[order].T if order == "columns" else lines[order])
+        patch.attributes = item.cells
         # In the right order, each run lies beside the one before it.
         touching = {key: np.count_nonzero(grid[1:] & grid[:-1]) for key, grid in lines.items()}
         if touching[other] > 2 * touching[order] + 8:
-            patch.remark = (
-                f"Runs form whole objects only if they follow the {other}, which data.run_order={other} sets"
-            )
+            patch.remark = remarks.RUN_ORDER[other]
         yield patch
 
 
 def _header(lines: list[str]) -> tuple[int, str, int, int] | None:
     """The header's line, the delimiter, and the columns of the image and of the runs."""
-    for number, line in enumerate(lines[: _MOST_TITLES + 1]):
+    for number, line in enumerate(lines[: _MAX_TITLE_LINES + 1]):
         for delimiter in ",;\t|":
             words = [squeezed(cell) for cell in line.split(delimiter)]
             images, runs = ([words.index(h) for h in kind if h in words] for kind in (_IMAGES, _RUNS))
@@ -68,10 +70,10 @@ def is_table_of_runs(start: str) -> bool:
     return _header(lines_of(start)) is not None
 
 
-def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[Runs]]:
-    lines = read_lines(path)
+def read(path: str, options: Options) -> Document:
+    lines, document = read_lines(path), Document(is_complete=True)
     if (header := _header(lines)) is None:
-        return {}
+        return document
     first, delimiter, *columns = header
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
@@ -79,39 +81,33 @@ def _objects(path: str, class_from: str, notes: Notes) -> dict[str, list[Runs]]:
     titles = {re.sub("^(img|image)", "", squeezed(title)): title for title in others}
     # Beside an x, they are the sides of the object's box.
     sides = [others.pop(titles[s]) if s in titles and "x" not in titles else -1 for s in ("height", "width")]
-    attribute = class_attribute([others], class_from, path, notes, _CLASSES)
-    objects: dict[str, list[Runs]] = defaultdict(list)
+    required = [
+        n for title, n in others.items() if squeezed(title) in (*attributes.CLASS_TITLES, *CLASS_TITLES)
+    ]
+    objects: dict[str, list[_Object]] = {}
     for cells in reader:
         line = delimiter.join(cells)
         if not any(map(str.strip, cells)) or line.startswith("#") or _header([line[:1000]]):
             continue
         cell = defaultdict(str, enumerate(map(str.strip, cells)))
-        image, runs, name = cell[columns[0]], cell[columns[1]], cell[others[attribute]] if attribute else ""
+        image, runs = cell[columns[0]], cell[columns[1]]
+        named = {title: cell[column] for title, column in others.items()}
         if joined := _NAME_AND_CLASS.fullmatch(image):
-            image, name = joined.groups()
+            image, named["class"] = joined.groups()
         runs = "" if runs.lower() in ("-1", "nan", "na") else runs
-        if not image or not _PAIRS_OF_NUMBERS.fullmatch(runs) or (runs and attribute and not name):
+        lacks_class = runs and required and not any(cell[column] for column in required)
+        if not image or not _PAIRS_OF_NUMBERS.fullmatch(runs) or lacks_class:
             raise UserError(
                 f"{path}, line {first + reader.line_num}: expected an image, its class if there is such a "
                 "column, and a start and a length for each run. Mend or remove that line."
             )
-        name = name if (number := parse_integer(name)) is None else f"class {number}"
-        objects[image] += (
-            [(clean_name(name or "object"), runs, cell[sides[0]], cell[sides[1]])] if runs else []
-        )
-    return objects
-
-
-def find(tree: Tree, config: DataConfig) -> Finding:
-    finding, settings = Finding(), f"{config.run_order}:{config.class_from}"
-    for file in tree.annotation_files(".csv", ".tsv"):
-        path = tree.path(file)
-        if "submission" in tree.files[file][1].lower() or not is_table_of_runs(head(path)):
-            continue
-        for written, objects in _objects(path, config.class_from, finding.notes).items():
-            labels = painting.Shapes((path,), draw, (config.run_order, objects), written, settings)
-            finding.add(tree.locate(written, file), written, labels, split_of(file))
-        finding.notes.guesses.append(
-            f"The runs in {file} count from 1, and follow the {config.run_order} (data.run_order)."
-        )
-    return finding
+        listed = objects.setdefault(image, [])
+        if runs:
+            document.attributes.append(named)
+            names = {k: v if (n := parse_integer(v)) is None else f"class {n}" for k, v in named.items()}
+            listed.append(_Object(runs, names, cell[sides[0]], cell[sides[1]]))
+    for image, listed in objects.items():
+        labels = Shapes((path,), draw, (options.run_order, listed), image, options.run_order)
+        document.entries.append(Entry(labels, [image]))
+    document.guesses.append(f"Runs count from 1, and follow the {options.run_order} (data.run_order).")
+    return document

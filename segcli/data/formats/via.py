@@ -1,72 +1,90 @@
 """The VGG Image Annotator's JSON: its export of annotations, or a saved project."""
 
-import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from segcli.config.data import DataConfig
-from segcli.data.formats import painting
-from segcli.data.formats.attributes import class_attribute, class_of
+from segcli.data.formats import records
+from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes
+from segcli.data.formats.records import MalformedError, Shape, Size, geometry, parse
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_json
-from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import split_of
 
 SIGN = re.compile(r'"(_via_settings|_via_img_metadata|shape_attributes|file_attributes)"\s*:')
 
 
-def draw(
-    regions: list[tuple[str, dict[str, Any]]], size: painting.Size, how: Decoding
-) -> Iterator[painting.Patch]:
-    for name, shape in regions:
-        kind = shape["name"]
-        if kind in ("polygon", "polyline"):
-            points = np.stack([shape["all_points_x"], shape["all_points_y"]], 1)
-            if kind == "polygon":
-                yield painting.polygons(name, [points], size, how)
-            else:
-                yield painting.line(name, points, size, how)
-        elif kind == "point":
-            yield painting.dots(name, kind, [shape["cx"], shape["cy"]], size, how)
-        elif kind == "rect":
-            x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
-            yield painting.box(name, painting.box_corners(x, y, x + width, y + height), size, how)
-        elif kind in ("circle", "ellipse"):
-            keys = ("cx", "cy", "r", "r") if kind == "circle" else ("cx", "cy", "rx", "ry")
-            outline = painting.ellipse(*(float(shape[key]) for key in keys))
-            degrees = math.degrees(float(shape.get("theta", 0)))
-            yield painting.polygons(name, [painting.turned(outline, degrees)], size, how)
-        else:
-            yield painting.left_out(kind)
+@dataclass
+class _Region:
+    shape_attributes: dict[str, Any]
+    region_attributes: dict[str, Any] | None = None
 
 
-def _values(items: Any) -> list[Any]:
+@dataclass
+class _Image:
+    filename: str
+    regions: list[_Region] | dict[str, _Region]
     """Version 1 keeps in a dictionary what version 2 keeps in a list."""
-    return list(items.values() if isinstance(items, dict) else items)
 
 
-def find(tree: Tree, config: DataConfig) -> Finding:
-    finding = Finding()
-    for file in tree.files_like(SIGN, ".json"):
-        document = read_json(tree.path(file))
-        with painting.malformed(tree.path(file)):
-            images = _values(document.get("_via_img_metadata", document))
-            attributes = [
-                r.get("region_attributes") or {} for image in images for r in _values(image["regions"])
-            ]
-            keys = {key.lower() for record in attributes for key in record}
-            also = [*keys] if len(keys) == 1 else ["name", "type"]
-            attribute = class_attribute(attributes, config.class_from, file, finding.notes, also)
-            for entry in images:
-                written = entry["filename"]
-                regions = [
-                    (class_of(r.get("region_attributes") or {}, attribute), r["shape_attributes"])
-                    for r in _values(entry["regions"])
-                ]
-                labels = painting.Shapes((tree.path(file),), draw, regions, written, str(attribute))
-                finding.add(tree.locate(written, file), written, labels, split_of(file))
-    return finding
+@dataclass
+class _Path:
+    all_points_x: list[float]
+    all_points_y: list[float]
+
+
+@dataclass
+class _Rectangle:
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+@dataclass
+class _Round:
+    cx: float
+    cy: float
+    r: float = 0
+    rx: float = 0
+    ry: float = 0
+    theta: float = 0
+
+
+def draw(regions: list[_Region], size: Size, how: Decoding) -> Iterator[Drawn]:
+    for region in regions:
+        shape = _shape(region.shape_attributes)
+        shape.attributes = region.region_attributes or {}
+        yield shape
+
+
+def _shape(fields: dict[str, Any]) -> Shape:
+    kind = fields.get("name")
+    if kind in ("polygon", "polyline"):
+        path = geometry(_Path, fields)
+        if len(path.all_points_x) != len(path.all_points_y):
+            raise MalformedError("expected an x and a y for each point")
+        points = np.stack([path.all_points_x, path.all_points_y], 1)
+        return Shape("", "polygon" if kind == "polygon" else "line", [points])
+    if kind == "rect":
+        box = geometry(_Rectangle, fields)
+        return Shape("", "box", [records.box_corners(box.x, box.y, box.x + box.width, box.y + box.height)])
+    if kind not in ("point", "circle", "ellipse"):
+        raise MalformedError(f"unknown shape {kind}")
+    oval = geometry(_Round, fields)
+    if kind == "point":
+        return Shape("", "points", [[oval.cx, oval.cy]])
+    outline = records.ellipse(oval.cx, oval.cy, oval.rx or oval.r, oval.ry or oval.r)
+    return Shape("", "polygon", [records.turned(outline, np.degrees(oval.theta))])
+
+
+def read(path: str, options: Options) -> Document:
+    raw, document = parse(dict[str, Any], read_json(path)), Document()
+    images = raw.get("_via_img_metadata", raw)
+    for image in parse(list[_Image], list(images.values()) if isinstance(images, dict) else images):
+        regions = list(image.regions.values()) if isinstance(image.regions, dict) else image.regions
+        document.attributes += [region.region_attributes or {} for region in regions]
+        document.entries.append(Entry(Shapes((path,), draw, regions, image.filename), [image.filename]))
+    return document

@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from segcli.config.data import DataConfig
-from segcli.data.formats import labelme
+from segcli.data.formats import FORMATS
 from segcli.data.io.seals import has_seal
-from segcli.data.layouts import folders
+from segcli.data.layouts import annotations, folders
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.tree import Tree, parts_of
 from segcli.data.samples import Sample
@@ -15,9 +15,10 @@ from segcli.wording import counted
 
 def sealed_files(tree: Tree, config: DataConfig) -> set[str]:
     """The LabelMe files that began as predictions."""
-    if tree.revision < 3 or config.layout != "auto":
+    if config.layout != "auto":
         return set()
-    return {tree.path(file) for file in tree.files_like(labelme.SIGN, ".json") if has_seal(tree.path(file))}
+    paths = (tree.path(file) for file, kind in tree.formats.items() if kind.name == "labelme")
+    return set(filter(has_seal, paths))
 
 
 def add_other_kind(tree: Tree, finding: Finding, sealed: set[str], config: DataConfig) -> None:
@@ -32,14 +33,14 @@ def add_other_kind(tree: Tree, finding: Finding, sealed: set[str], config: DataC
         else:
             # A file that lies among the masks must not take its namesake there for its image.
             masks = {tree.relative(path) for pair in finding.pairs for path in pair.labels.files}
-            found = labelme.find(tree.without(masks) if sealed else tree, config)
+            found = annotations.find(FORMATS["labelme"], tree.without(masks) if sealed else tree, config)
     places = {parts_of(pair.name)[0] for pair in finding.pairs}
     stems = {parts_of(pair.name)[1] for pair in finding.pairs}
 
     def is_wanted(pair: Sample) -> bool:
         folder, stem, _ = parts_of(pair.name)
         # A namesake elsewhere is most often the original that a mask was converted from.
-        is_new = tree.revision > 2 and finding.layout == "folders" and stem not in stems
+        is_new = finding.layout == "folders" and stem not in stems
         return pair.labels.files[0] in sealed or (
             may_mix and pair.name not in taken and (folder in places or is_new)
         )

@@ -1,11 +1,8 @@
-"""What a format reports."""
+"""What a layout reports."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from segcli.data.classes.masks import LabelSource
 from segcli.data.classes.tables import ClassTable
-from segcli.data.layouts.tree import parts_of
-from segcli.data.layouts.words import split_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 
@@ -20,14 +17,33 @@ class Finding:
     table: ClassTable | None = None
     """The format's own class table."""
     notes: Notes = field(default_factory=Notes)
+    choice: Notes = field(default_factory=Notes)
+    """On the attribute that names the classes. It matters only if these labels are used."""
     layout: str = ""
     band_names: tuple[str, ...] = ()
     rivals: list[Sample] = field(default_factory=list)
     """Predicted files for images that have other labels. Only the scan can tell which to use."""
+    is_complete: bool = False
+    """Whether an image without shapes shows background by the format's convention."""
+    untouched: bool = False
+    """Whether the labels are all predictions that nobody has corrected."""
+    blocks: dict[str, tuple[str | None, str]] = field(default_factory=dict)
+    """The split and the group that a list gives each block of a lone scene."""
 
-    def add(self, image: str | None, written: str, labels: LabelSource, stated_split: str | None) -> None:
-        """Pairs labels with the image that their file calls `written`, or notes that it is missing."""
-        if image is None:
-            self.orphans.append(written)
-        else:
-            self.pairs.append(Sample(image, labels, stated_split or split_of(parts_of(image)[0])))
+    def as_listed(self, samples: list[Sample]) -> list[Sample]:
+        """Once a lone scene is cut, keeps the blocks that the list has, in its splits."""
+        if not self.blocks:
+            return samples
+        return [
+            replace(sample, split=self.blocks[sample.name][0], group=self.blocks[sample.name][1])
+            if sample.window
+            else sample
+            for sample in samples
+            if sample.window is None or sample.name in self.blocks
+        ]
+
+
+def part_name(name: str, part: str) -> str:
+    """That of an image's page or block."""
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}#{part}.{suffix}"

@@ -2,23 +2,38 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from segcli.config.checks import one_of
 from segcli.config.data import DataConfig
 from segcli.data.classes.masks import MaskFiles
 from segcli.data.formats import FORMATS
-from segcli.data.io.decoding import count_pages
-from segcli.data.layouts import corrections, lists, unread
-from segcli.data.layouts.finding import Finding
+from segcli.data.formats.records import NoOutlinesError
+from segcli.data.io.decoding import shared_pages
+from segcli.data.layouts import annotations, cityscapes, corrections, folders, lists, sample_list, unread, voc
+from segcli.data.layouts.accounting import account_for_files
+from segcli.data.layouts.finding import Finding, part_name
+from segcli.data.layouts.project import Project
 from segcli.data.layouts.tree import Tree, excludes, has_name, parts_of, selects
-from segcli.data.layouts.ultralytics import Project, read_project
 from segcli.data.layouts.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import counted, some
 
+_MASK_SETTINGS = ("palette", "threshold", "class_from")
+# In the order in which they are tried, each with those keys that only some layouts have.
+_MASK_LAYOUTS = {
+    "cityscapes": (cityscapes.find, _MASK_SETTINGS[:1]),
+    "voc": (voc.find, _MASK_SETTINGS),
+    "lists": (lists.find, _MASK_SETTINGS[:2]),
+    "folders": (folders.find, _MASK_SETTINGS),
+}
+_SETTINGS = {name: keys for name, (_, keys) in _MASK_LAYOUTS.items()} | {
+    name: kind.settings for name, kind in FORMATS.items()
+}
 _BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
 _PROBED_FOR_STACKS = 50
 _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
@@ -26,6 +41,8 @@ _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGN
 
 def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     """With `strict`, a setting that cannot apply is an error. A checkpoint's may be meant for other data."""
+    if tree.rows:
+        return _listed(tree, config)
     for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
         if pattern and not any(selects(pattern, file) for file in tree.files):
             raise UserError(
@@ -34,7 +51,7 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     for key in ("image_pattern", "mask_pattern") if strict else ():
         if (written := getattr(config, key)) and not any(has_name(written, file) for file in tree.files):
             raise UserError(f"data.{key}={written} selects no file in {tree.root}. {unread.contents(tree)}")
-    project = read_project(tree) if tree.revision > 1 and config.classes == "auto" else Project()
+    project = tree.project if config.classes == "auto" else Project()
     if project.masks_dir and not tree.chosen_masks:
         fitting = (
             pattern
@@ -43,35 +60,37 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
         )
         tree.chosen_masks = next(fitting, None)
     sealed = corrections.sealed_files(tree, config)
-    best = _best_finding(tree, config, bool(sealed))
+    best, *others = _findings(tree, config, bool(sealed))
+    best.notes.extend(best.choice)
     if strict:
         _check_settings(tree, best, config, bool(sealed))
-    if FORMATS[best.layout].title:
+    if best.layout in FORMATS and best.layout not in ("cellpose", "matlab"):
         rule = "A polygon covers the pixels whose centres it encloses. "
         best.notes.guesses.append(
             f"Pixels outside every shape are {'unknown' if config.partial else 'background'} (data.partial). "
-            f"{'' if best.layout in ('labelme', 'rle') else rule}"
+            f"{'' if best.layout in ('labelme', 'rle', 'yolo') else rule}"
             "Where shapes overlap and the file states no order, the smaller wins."
         )
     if tree.skipped:
         best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
-    if tree.revision > 1:
-        corrections.add_other_kind(tree, best, sealed, config)
-        _mention_unread(tree, best, config)
-        _refuse_double_labels(best)
-        _drop_unwanted(tree, best, config)
-        for pair in best.pairs if project.splits else ():
-            pair.split = project.split_of(pair.name) or pair.split
+    if tree.saved_lists:
+        best.notes.guesses.append(f"Not read, unless it is given as --data: {some(tree.saved_lists)}.")
+    corrections.add_other_kind(tree, best, sealed, config)
+    _drop_unwanted(tree, best, config)
+    for other in others:
+        _refuse_rival(tree, best, other)
+    for pair in best.pairs if (tree.project if best.layout == "yolo" else project).splits else ():
+        pair.split = tree.project.split_of(pair.name) or pair.split
     unpaired = _unpaired(tree, best, config)
     best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
     _split_by_file_names(best.pairs, best.notes)
+    account_for_files(tree, best, config)
     splits = {pair.name: pair.split for pair in best.pairs}
     best.pairs += [replace(pair, split=splits[pair.name]) for pair in best.rivals if pair.name in splits]
     best.pairs.sort(key=lambda pair: pair.name)
     for pair in best.pairs:
         pair.images = tuple(map(tree.path, pair.images or (pair.name,)))
-    if tree.revision > 1:
-        best.pairs = _as_pages(tree, best.pairs, config, best.notes)
+    best.pairs = _as_pages(tree, best.pairs, config, best.notes)
     if best.orphans:
         orphans = list(dict.fromkeys(best.orphans))
         best.notes.warnings.append(
@@ -80,37 +99,121 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     return best
 
 
-def _best_finding(tree: Tree, config: DataConfig, corrected: bool) -> Finding:
-    """That of the first format that explains most of the pictures, or else the one with the most pairs."""
-    one_of("data.layout", config.layout, ("auto", *FORMATS))
-    best, failures = Finding(), Notes()
-    # Corrected files are added to the older labels, however far they outnumber those.
-    for layout, entry in sorted(FORMATS.items(), key=lambda item: corrected and item[0] == "labelme"):
-        if config.layout not in ("auto", layout) or entry.revision > tree.revision:
-            continue
-        if corrected and layout == "labelme" and best.pairs:
+def _listed(tree: Tree, config: DataConfig) -> Finding:
+    is_saved = tree.rows[0].folder == str(tree.root)
+    finding = sample_list.find(tree, config, _of_masks(tree, config)[0] if is_saved else Finding())
+    finding.notes.extend(finding.choice)
+    if not finding.pairs:
+        raise UserError(
+            f"{config.root}: no row has labels. Write each image's file of labels under `labels`."
+        )
+    _drop_unwanted(tree, finding, config)
+    lone = [row for row in tree.rows if not row.labels and not row.is_background]
+    if config.unpaired == "background":
+        finding.pairs += [
+            Sample(tree.relative(r.images[0]), MaskFiles(()), r.split, r.images, r.group) for r in lone
+        ]
+    elif lone:
+        finding.notes.guesses.append(
+            f"Skipped, having no labels: {counted(len(lone), 'row')}, as {lone[0].where} (data.unpaired)."
+        )
+    finding.pairs = _as_pages(tree, sorted(finding.pairs, key=lambda pair: pair.name), config, finding.notes)
+    return finding
+
+
+def _attempt(
+    layout: str, find: Callable[[Tree, DataConfig], Finding], tree: Tree, config: DataConfig
+) -> Finding:
+    try:
+        finding = find(tree, config) if config.layout in ("auto", layout) else Finding()
+    except UserError as error:
+        finding = Finding()
+        (finding.choice if isinstance(error, NoOutlinesError) else finding.notes).problems.append(str(error))
+    finding.layout = layout
+    return finding
+
+
+def _explains_most(tree: Tree, finding: Finding) -> bool:
+    is_named = finding.layout in ("voc", "cityscapes") and bool(finding.pairs)
+    return is_named or 2 * len(finding.pairs) > len(tree.images) - len(finding.accounted)
+
+
+def _of_masks(tree: Tree, config: DataConfig) -> list[Finding]:
+    """Those of the layouts of mask files, as far as one that explains most pictures. The best is first."""
+    findings = []
+    for layout, (find, _) in _MASK_LAYOUTS.items():
+        findings.append(_attempt(layout, find, tree, config))
+        if findings[-1].pairs and _explains_most(tree, findings[-1]):
             break
-        try:
-            finding = entry.find(tree, config)
-        except UserError as error:
-            finding = Finding(notes=Notes(problems=[str(error)]))
-        finding.layout = layout
-        failures.problems += finding.notes.problems
-        if len(finding.pairs) > len(best.pairs):
-            best = finding
-            explains_most = 2 * len(best.pairs) > len(tree.images) - len(best.accounted)
-            if explains_most or layout in ("voc", "cityscapes"):
-                break
-    if not best.pairs:
-        failures.raise_problems(most=20)
+    return sorted(findings, key=lambda finding: -len(finding.pairs))
+
+
+def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
+    """The one to use, and then any others that label images too."""
+    one_of("data.layout", config.layout, ("auto", *_SETTINGS))
+    masks, *looser = _of_masks(tree, config)
+    shapes = [_attempt(name, partial(annotations.find, kind), tree, config) for name, kind in FORMATS.items()]
+    usable = [finding for finding in (masks, *shapes) if finding.pairs]
+    if masks.pairs and not _explains_most(tree, masks) and len(usable) > 1:
+        # A few pictures that merely pair up are no labels.
+        files = (tree.relative(path) for pair in masks.pairs for path in pair.labels.files)
+        usable = usable if masks.layout != "folders" or any(map(tree.is_named_as_mask, files)) else usable[1:]
+    # Corrected files are added to the older labels, however far they outnumber those.
+    usable.sort(
+        key=lambda finding: (
+            finding.untouched or (corrected and finding.layout == "labelme"),
+            not (finding is masks and _explains_most(tree, masks)),
+            -len(finding.pairs),
+        )
+    )
+    failures = Notes()
+    for finding in (masks, *looser, *shapes):
+        if not usable:
+            failures.problems += finding.notes.problems + finding.choice.problems
+        elif finding is not usable[0] and finding.layout != "folders":
+            # The fault of a particular format stands, even where a looser reading finds pairs.
+            failures.problems += finding.notes.problems
+    if failures.problems and usable and usable[0].layout != "folders":
+        failures.problems[-1] += f" To read only the other labels, set data.layout={usable[0].layout}."
+    elif failures.problems and usable and _explains_most(tree, masks):
+        failures.problems[-1] += " To read only the masks, set data.layout=folders."
+    failures.raise_problems(20)
+    if not usable:
         raise UserError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
-    return best
+    return usable
+
+
+def _refuse_rival(tree: Tree, best: Finding, other: Finding) -> None:
+    used = {path for pair in best.pairs + best.rivals for path in pair.labels.files}
+    pairs = (
+        pair
+        for pair in other.pairs
+        if pair.name not in tree.excluded and selects(tree.chosen_images, pair.name)
+    )
+    files = dict.fromkeys(
+        tree.relative(path) for pair in pairs for path in pair.labels.files if path not in used
+    )
+    tree.used.update(files)
+    which = counted(
+        len(files), (FORMATS[other.layout].title if other.layout in FORMATS else "mask") + " file"
+    )
+    if files and other.untouched:
+        best.notes.guesses.append(f"Skipped, as uncorrected predictions: {which}, such as {min(files)}.")
+    elif files:
+        example = tree.relative(min(used))
+        best.notes.doubt(
+            f"The images have two sets of labels: {example} and the like, and {which}, such as {min(files)}.",
+            {
+                "to use the first": f"data.layout={best.layout}",
+                "for the second": f"data.layout={other.layout}",
+            },
+        )
 
 
 def _check_settings(tree: Tree, finding: Finding, config: DataConfig, corrected: bool) -> None:
-    particular = {key for entry in FORMATS.values() for key in entry.settings}
-    particular -= set(FORMATS["labelme"].settings if corrected else ())
-    for key in sorted(particular - set(FORMATS[finding.layout].settings)):
+    particular = {key for keys in _SETTINGS.values() for key in keys}
+    particular -= set(_SETTINGS["labelme"] if corrected else ())
+    for key in sorted(particular - set(_SETTINGS[finding.layout])):
         if str(getattr(config, key)) != str(getattr(DataConfig, key)):
             raise UserError(
                 f"data.{key}={getattr(config, key)} does not apply to the {finding.layout} layout. "
@@ -119,33 +222,6 @@ def _check_settings(tree: Tree, finding: Finding, config: DataConfig, corrected:
     for written, pattern in tree.exclusions.items():
         if not any(excludes(pattern, file) for file in tree.excluded):
             raise UserError(f"data.exclude={written} fits no file in {tree.root}. Correct or drop it.")
-
-
-def _mention_unread(tree: Tree, finding: Finding, config: DataConfig) -> None:
-    if config.layout != "auto" or config.masks or config.mask_pattern:
-        return
-    used = {tree.relative(path) for pair in finding.pairs + finding.rivals for path in pair.labels.files}
-    for kind, files in unread.kinds_of(tree, (file for file in tree.files if file not in used)).items():
-        if kind is unread.LABELME_3 and not FORMATS[finding.layout].title:
-            raise UserError(
-                f"{tree.root} holds {unread.describe(kind, files)}. The masks beside them lack the "
-                f"polygons and the class names. {kind.cure} To read only the masks, set "
-                f"data.layout={finding.layout}."
-            )
-        if kind.layout != finding.layout:
-            finding.notes.warnings.append(f"Not read: {unread.describe(kind, files)}. {kind.cure}")
-
-
-def _refuse_double_labels(finding: Finding) -> None:
-    first: dict[tuple[str, str | None], Sample] = {}
-    for pair in finding.pairs:
-        other = first.setdefault((pair.name, pair.split), pair)
-        if getattr(other.labels, "record", None) != getattr(pair.labels, "record", None):
-            raise UserError(
-                f"{pair.name} is labelled twice, in {other.labels.files[0]} and in {pair.labels.files[0]}. "
-                "Remove one, or leave its file out with data.exclude."
-            )
-    finding.pairs = list(first.values())
 
 
 def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
@@ -170,15 +246,14 @@ def _as_pages(tree: Tree, pairs: list[Sample], config: DataConfig, notes: Notes)
     paged: list[Sample] = []
     stacks: list[str] = []
     for number, pair in enumerate(pairs):
-        count = _shared_pages(tree, pair) if stacks or number < _PROBED_FOR_STACKS else 1
+        count = (
+            _shared_pages(tree, pair) if pair.page is None and (stacks or number < _PROBED_FOR_STACKS) else 1
+        )
         if count in (1, config.channels):
             paged.append(pair)
         else:
             stacks.append(pair.name)
-            stem, _, suffix = pair.name.rpartition(".")
-            paged += [
-                replace(pair, name=f"{stem}#{page + 1:04}.{suffix}", page=page) for page in range(count)
-            ]
+            paged += [replace(pair, name=part_name(pair.name, f"{n + 1:04}"), page=n) for n in range(count)]
     if stacks:
         notes.guesses.append(f"Each page is an image: {counted(len(stacks), 'stack')}, such as {stacks[0]}.")
     return paged
@@ -187,8 +262,7 @@ def _as_pages(tree: Tree, pairs: list[Sample], config: DataConfig, notes: Notes)
 def _shared_pages(tree: Tree, pair: Sample) -> int:
     paths = (*pair.labels.files, tree.path(pair.name))
     are_tiffs = len(paths) == 2 and all(path.lower().endswith((".tif", ".tiff")) for path in paths)
-    count = count_pages(paths[0]) if are_tiffs and isinstance(pair.labels, MaskFiles) else 1
-    return count if count > 1 and count == count_pages(paths[1]) else 1
+    return shared_pages(paths[1], paths[0]) if are_tiffs and isinstance(pair.labels, MaskFiles) else 1
 
 
 def _in_one_format(pairs: list[Sample], notes: Notes) -> list[Sample]:

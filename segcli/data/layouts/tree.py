@@ -12,8 +12,11 @@ from urllib.parse import unquote
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.remap_settings import items_of
+from segcli.data.formats import SUFFIXES, Format, cellpose, format_of
 from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.text import head
+from segcli.data.layouts.list_file import MARK, ListRow, read_rows
+from segcli.data.layouts.project import Project, read_project
 from segcli.data.layouts.words import (
     MASK_WORDS,
     VISUALISATION_WORDS,
@@ -38,19 +41,40 @@ def parts_of(file: str) -> tuple[str, str, str]:
     return (folder, stem, "." + suffix.lower()) if dot else (folder, name, "")
 
 
-def _shared(first: list[str], second: list[str]) -> int:
+def shared_parts(first: list[str], second: list[str]) -> int:
     return len(posixpath.commonprefix([first, second]))
+
+
+def _folder_of(rows: list[ListRow], base: Path) -> Path:
+    """The folder that a saved list names, or else the list's own if it holds the files, or else theirs."""
+    try:
+        common = Path(os.path.commonpath([Path(f).parent for row in rows for f in row.images + row.labels]))
+    except ValueError:  # They are on several drives.
+        common = Path(rows[0].images[0]).parent
+    if (
+        rows[0].folder
+        and Path(rows[0].folder).is_dir()
+        and Path(rows[0].images[0]).is_relative_to(rows[0].folder)
+    ):
+        return Path(rows[0].folder)
+    return base if common.is_relative_to(base) else common
 
 
 class Tree:
     """Files are named relative to the root, with forward slashes."""
 
-    def __init__(self, config: DataConfig, revision: int = REVISION) -> None:
-        self.revision = revision
-        """That of the reading rules: an earlier one only for the data that a checkpoint was trained on."""
+    revision = REVISION
+
+    def __init__(self, config: DataConfig) -> None:
         self.root = expand_home(config.root or ".")
+        self.rows: list[ListRow] = []
+        """Those of the list, if the data is one. The root is then the folder of its files."""
+        if self.root.suffix.lower() in (".csv", ".tsv") and self.root.is_file():
+            self.rows = read_rows(self.root)
+            self.root = _folder_of(self.rows, self.root.parent.resolve())
         if not self.root.is_dir():
-            cause = "is a file. Give the folder that holds it" if self.root.exists() else "does not exist"
+            cause = "is a file. Give the folder that holds it, or a CSV list"
+            cause = cause if self.root.exists() else "does not exist"
             raise UserError(f"The data folder {self.root} {cause}. See --data.")
         self._prefix = f"{self.root.absolute()}{os.sep}"
         self._real_root = self.root.resolve()
@@ -58,11 +82,21 @@ class Tree:
         self.files: dict[str, tuple[str, str, str]] = {}
         self.skipped: list[str] = []
         """Folders of visualisations."""
+        self.used: set[str] = set()
+        """Lists, tables and annotation files that have been read, or passed over for a reason."""
+        self.without_outlines: set[str] = set()
+        """Annotation files of boxes or key points alone."""
         self._linked: set[str] = set()
         self._hidden: set[str] = set()
         self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
-        self._mask_pattern = config.mask_pattern if self.revision > 1 else None
-        self._walk("", frozenset({self._real_root}), linked=False)
+        self._mask_pattern = config.mask_pattern
+        if self.rows and self.rows[0].folder != str(self.root):
+            self._add_folders_above(self.rows)
+        else:
+            self._walk("", frozenset({self._real_root}), linked=False)
+        self.saved_lists = [file for file in self.with_suffix(".csv") if MARK in head(self.path(file))]
+        for file in self.saved_lists:
+            del self.files[file]
         for chosen in (self.chosen_images, self.chosen_masks):
             if chosen and chosen.startswith("../"):
                 self._add_outside(chosen)
@@ -74,12 +108,12 @@ class Tree:
         }
         # Excluded images are paired and dropped afterwards, or their labels would seek a namesake.
         for file in self.excluded:
-            if self.files[file][2] not in IMAGE_SUFFIXES or self._is_named_as_mask(file):
+            if self.files[file][2] not in IMAGE_SUFFIXES or self.is_named_as_mask(file):
                 del self.files[file]
         self.images = [file for file, parts in self.files.items() if parts[2] in IMAGE_SUFFIXES]
-        self.images += self._arrays() if self.revision > 1 else []
+        self.images += self._arrays()
 
-    def _is_named_as_mask(self, file: str) -> bool:
+    def is_named_as_mask(self, file: str) -> bool:
         folder, stem, _ = self.files[file]
         if self.chosen_masks:
             return selects(self.chosen_masks, file)
@@ -87,8 +121,9 @@ class Tree:
 
     def _arrays(self) -> list[str]:
         """Masks saved by NumPy, unless they also come as pictures."""
-        arrays = [file for file in self.with_suffix(".npy") if self._is_named_as_mask(file)]
-        pictured = {self.files[f][1] for f in self.images if self._is_named_as_mask(f)} if arrays else set()
+        arrays = [file for file in self.with_suffix(".npy") if self.is_named_as_mask(file)]
+        arrays = [file for file in arrays if not cellpose.SIGN.search(head(self.path(file), 64))]
+        pictured = {self.files[f][1] for f in self.images if self.is_named_as_mask(f)} if arrays else set()
         return [file for file in arrays if self.files[file][1] not in pictured]
 
     def without(self, files: set[str]) -> "Tree":
@@ -97,13 +132,14 @@ class Tree:
         rest.images = [file for file in self.images if file not in files]
         rest._hidden = files
         vars(rest).pop("_by_stem", None)
+        rest.formats = {file: kind for file, kind in self.formats.items() if file not in files}
         return rest
 
     def path(self, file: str) -> str:
-        return self._prefix + file
+        return file if self.rows and Path(file).is_absolute() else self._prefix + file
 
     def relative(self, path: str) -> str:
-        return path.removeprefix(self._prefix)
+        return path.removeprefix(self._prefix).replace(os.sep, "/")
 
     def with_suffix(self, *suffixes: str) -> list[str]:
         return [file for file, parts in self.files.items() if parts[2] in suffixes]
@@ -113,9 +149,27 @@ class Tree:
         files = self.with_suffix(*suffixes)
         return [f for f in files if selects(self.chosen_masks, f) and has_name(self._mask_pattern, f)]
 
-    def files_like(self, sign: re.Pattern[str], *suffixes: str) -> list[str]:
-        """The annotation files that show this sign near their start."""
-        return [f for f in self.annotation_files(*suffixes) if sign.search(head(self.path(f), 1 << 16))]
+    @cached_property
+    def formats(self) -> dict[str, Format]:
+        """That of each annotation file. YOLO's many are told apart by their names, which is quicker."""
+        kinds = ((file, format_of(self.path(file))) for file in self.annotation_files(*SUFFIXES - {".txt"}))
+        return {file: kind for file, kind in kinds if kind}
+
+    @cached_property
+    def project(self) -> Project:
+        places = {parts[0] for parts in self.files.values()}.union(self.with_suffix(".txt"))
+        return read_project(
+            {file: self.path(file) for file in self.with_suffix(".yaml", ".yml")}, places, self.used
+        )
+
+    def _add_folders_above(self, rows: list[ListRow]) -> None:
+        """Where a list's class table may lie. All else under the root may be unrelated, and vast."""
+        listed = {Path(path).parent for row in rows for path in row.images + row.labels}
+        for folder in sorted({above for place in listed for above in (place, *place.parents)}):
+            if folder.is_relative_to(self.root):
+                self._walk(
+                    (folder.relative_to(self.root).as_posix() + "/").removeprefix("./"), None, linked=False
+                )
 
     def _relative(self, setting: str | None) -> str | None:
         if setting is None:
@@ -132,7 +186,8 @@ class Tree:
         elif Path(self.path(chosen)).is_file():
             self.files[chosen] = parts_of(chosen)
 
-    def _walk(self, folder: str, ancestors: frozenset[Path], linked: bool) -> None:
+    def _walk(self, folder: str, ancestors: frozenset[Path] | None, linked: bool) -> None:
+        """Without `ancestors`, the folders within are left alone."""
         try:
             with os.scandir(self.path(folder)) as listing:
                 entries = sorted(listing, key=lambda entry: entry.name)
@@ -149,7 +204,7 @@ class Tree:
                 real = Path(entry.path).resolve()
                 if self._is_visualisation(name):
                     self.skipped.append(name)
-                elif real not in ancestors and real not in self._real_root.parents:
+                elif ancestors is not None and real not in ancestors and real not in self._real_root.parents:
                     self._walk(name + "/", ancestors | {real}, linked or is_link)
             elif dangling or entry.is_file():
                 self.files[name] = parts_of(name)
@@ -183,7 +238,7 @@ class Tree:
         if found is None and "\0" not in written:
             found = self._existing(direct) if self._allow_outside else None
             found = found or self._by_name(written, source, mask) or self._existing(direct)
-        if found is None and self.revision > 1:
+        if found is None:
             bare = _UPLOAD_HASH.sub(r"\1", unquote(written))
             found = self._by_name(unquote(written), source, mask) or self._by_name(bare, source, mask)
         if found is None or self._allow_outside or (found in self.files and found not in self._linked):
@@ -210,7 +265,7 @@ class Tree:
         scores = {}
         for file in candidates:
             place, _, ending = self.files[file]
-            matched = _shared(wanted, folded(place).split("/")[::-1])
+            matched = shared_parts(wanted, folded(place).split("/")[::-1])
             role_fits = is_mask_folder(place) == mask
             if not mask and not selects(self.chosen_images, file):
                 continue
@@ -221,7 +276,7 @@ class Tree:
                     continue
                 if not same_split and split_of(folder) not in (None, split_of(place)):
                     continue
-            nearness = _shared(source.split("/"), place.split("/"))
+            nearness = shared_parts(source.split("/"), place.split("/"))
             scores[file] = (matched, role_fits, ending == suffix, split_of(place) == split, nearness)
         highest = max(scores.values(), default=None)
         best = [file for file, score in scores.items() if score == highest]

@@ -1,53 +1,84 @@
-"""What the data.yaml of an Ultralytics project states, apart from its classes."""
+"""The conventions of a YOLO project: which text files are labels, their class names, and backgrounds."""
 
-import posixpath
-import re
-from dataclasses import dataclass, field
-
-from segcli.data.io.text import head, read_yaml
-from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import SPLIT_WORDS
-
-
-@dataclass
-class Project:
-    splits: list[tuple[str, str]] = field(default_factory=list)
-    """The end of the path of each folder or list, the longest first, and its split."""
-    masks_dir: str | None = None
-    pose_file: str | None = None
-
-    def split_of(self, image: str) -> str | None:
-        return next((split for folder, split in self.splits if f"/{folder}/" in f"/{image}"), None)
+from segcli.config.data import DataConfig
+from segcli.data.classes.masks import MaskFiles
+from segcli.data.classes.table_search import chosen_table, find_table
+from segcli.data.classes.tables import ClassTable, Row, is_background
+from segcli.data.formats import yolo
+from segcli.data.formats.records import NoOutlinesError
+from segcli.data.io.text import head, lines_of
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.project import Project
+from segcli.data.layouts.tree import Tree, parts_of
+from segcli.data.notes import Notes
+from segcli.data.samples import Sample
+from segcli.errors import UserError
+from segcli.wording import counted
 
 
 def read_project(tree: Tree) -> Project:
-    """Its paths are only compared with the files found, since they often belong to another machine."""
-    project, splits = Project(), dict[str, str]()
-    for file in tree.with_suffix(".yaml", ".yml"):
-        if not re.search(r"^\s*\"?names\"?\s*:", head(tree.path(file), 1 << 16), re.MULTILINE):
-            continue
-        document = read_yaml(tree.path(file))
-        if not isinstance(document, dict):
-            continue
-        for key in ("train", "val", "valid", "test"):
-            value = document.get(key)
-            for path in value if isinstance(value, list) else [value]:
-                if isinstance(path, str):
-                    tail = re.sub(r"^(\.*/)+", "", posixpath.normpath(path.replace("\\", "/")))
-                    splits.setdefault(
-                        _found_tail(tail, tree) if tree.revision > 1 else tail, SPLIT_WORDS[key]
-                    )
-        if isinstance(document.get("masks_dir"), str):
-            project.masks_dir = document["masks_dir"]
-        if "kpt_shape" in document:
-            project.pose_file = file
-    project.splits = sorted(splits.items(), key=lambda item: -len(item[0]))
-    return project
+    return tree.project
 
 
-def _found_tail(path: str, tree: Tree) -> str:
-    """The longest end of a path such as C:/sets/x/first/images that the data folder has."""
-    places = {f"/{parts[0]}/" for parts in tree.files.values()} | {f"/{f}/" for f in tree.with_suffix(".txt")}
-    parts = path.split("/")
-    tails = ("/".join(parts[start:]) for start in range(len(parts)))
-    return next((t for t in tails if t != "images" and any(f"/{t}/" in place for place in places)), path)
+def label_files(tree: Tree) -> list[str]:
+    """The text files that are named after an image, if they hold outlines, and any like them beside them."""
+    texts = tree.annotation_files(".txt")
+    named = dict.fromkeys(file for file in texts if tree.same_stem(tree.files[file][1]))
+    lines = ((f, line) for f in named for line in lines_of(head(tree.path(f))) if yolo.SIGN.fullmatch(line))
+    file, fields = "", list[str]()
+    for file, line in lines:  # noqa: B007
+        if len(fields := yolo.fields_of(line)) > 5:
+            break
+    if not file:
+        return []
+    # After its box, a pose has x, y and a visibility of 0, 1 or 2 for each key point.
+    flags = {field.rstrip("0").rstrip(".") if "." in field else field for field in fields[7::3]}
+    if tree.project.pose_file or (len(fields) % 3 == 2 and "2" in flags and flags <= {"0", "1", "2"}):
+        tree.without_outlines.update(named)
+        raise NoOutlinesError(
+            f"{tree.path(tree.project.pose_file or file)}: these are YOLO pose labels, which hold key points "
+            "but no outlines. Export the labels for segmentation."
+        )
+    if len(fields) == 5:
+        raise NoOutlinesError(
+            f"{tree.path(file)}: these YOLO labels hold boxes but no outlines. Export them for segmentation."
+        )
+    folders = {tree.files[file][0] for file in named}
+    lone = (file for file in texts if file not in named and tree.files[file][0] in folders)
+    return [*named, *(file for file in lone if yolo.SIGN.match(head(tree.path(file), 200).rstrip("-e")))]
+
+
+def add_backgrounds(tree: Tree, finding: Finding) -> None:
+    """In this format, an image without objects needs no label file."""
+    splits = {tree.files[pair.name][0]: pair.split for pair in finding.pairs}
+    paired = {pair.name for pair in finding.pairs}
+    unwanted = {parts_of(file)[1] for file in tree.excluded if file.endswith(".txt")}
+    beside = [file for file in tree.images if tree.files[file][0] in splits]
+    lone = [file for file in beside if file not in paired and tree.files[file][1] not in unwanted]
+    finding.pairs += [Sample(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
+    if lone:
+        finding.notes.guesses.append(
+            f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} "
+            "without a label file (data.empty)."
+        )
+
+
+def class_names(tree: Tree, config: DataConfig) -> tuple[dict[int, str], ClassTable | None]:
+    """Class numbers are named by the data's own table or, failing that, by the user's."""
+    try:
+        is_off = str(config.classes).lower() == "none"
+        table = None if is_off else find_table(tree.root, tree.files, Notes(), by_content=False)
+    except UserError:
+        if config.classes == "auto":
+            raise
+        table = None
+    if table is None and (table := chosen_table(config, tree.root)):
+        table = ClassTable(
+            table.rows[is_background(table.rows[0].name) and not table.has_values :], table.source
+        )
+    if table is None:
+        return {}, None
+    names = {
+        value: row.name for value, row in zip(table.values(), table.rows, strict=True) if value is not None
+    }
+    return names, ClassTable(tuple(Row(names[value]) for value in sorted(names)), table.source)

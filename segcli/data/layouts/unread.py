@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from segcli.data.formats import FORMATS
 from segcli.data.io.text import head
 from segcli.data.layouts.tree import Tree
 from segcli.wording import counted
@@ -17,7 +16,6 @@ class Kind(NamedTuple):
     is_one: Callable[[str], object] | None
     """Tells from the start of a file. None goes by the suffix alone."""
     cure: str
-    layout: str = ""
 
 
 def _sign(pattern: str) -> Callable[[str], object]:
@@ -31,41 +29,34 @@ def _json(title: str, pattern: str, cure: str) -> Kind:
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".7z", ".rar")
 _VOLUMES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
 _AS_PNG = "Save each image's labels as a PNG mask."
-LABELME_3 = Kind(
-    "LabelMe 3 XML",
-    (".xml",),
-    _sign("<annotation>.*<(polygon|segm)>"),
-    "Export the labels as CVAT for images, COCO or masks.",
+WAY_OUT = (
+    "Any layout can be given to --data as a CSV file with the columns image,labels,split,group. "
+    "`segcli check --save-list FILE.csv` writes one to edit."
+)
+_EXPORT = "Export the labels as CVAT for images, COCO or masks."
+_UNKNOWN = Kind("annotation", (), None, _EXPORT)
+SUPERVISELY = _json(
+    "Supervisely JSON", '"(classTitle|geometryType)"', "Export the project as masks or as COCO."
 )
 _KINDS = (
-    _json("Supervisely JSON", '"(classTitle|geometryType)"', "Export the project as masks or as COCO."),
+    SUPERVISELY,
     _json("ISAT JSON", r'"description"\s*:\s*"ISAT"', "Convert them to COCO or VOC in ISAT."),
     _json("Label Studio JSON-MIN", r'^\W*\[(?!.*"result").*"(polygon|brush)labels"', "Export as full JSON."),
     Kind("VIA CSV", (".csv",), _sign("region_shape_attributes"), "Export the annotations as JSON."),
-    LABELME_3,
-    *(
-        Kind(f.title, f.suffixes, f.is_one, f"data.layout={f.name} reads them.", f.name)
-        for f in FORMATS.values()
-        if f.title
-    ),
-)
-# These are named only if nothing else is found, since they are as often something other than labels.
-_OTHER_KINDS = (
+    Kind("LabelMe 3 XML", (".xml",), _sign("<annotation>.*<(polygon|segm)>"), _EXPORT),
     Kind("Pascal VOC box", (".xml",), _sign("<bndbox>"), "Boxes have no outlines: use polygons or a brush."),
     Kind("archive", _ARCHIVES, None, "Unpack it, and give --data that folder."),
-    Kind("MATLAB", (".mat",), None, _AS_PNG),
     Kind("NIfTI or other volume", _VOLUMES, None, "Save the slices as PNG or as TIFF stacks."),
     Kind("DICOM", (".dcm",), None, "Save the images as 16-bit PNG or TIFF."),
     Kind("HDF5 or NumPy archive", (".h5", ".hdf5", ".npz"), None, _AS_PNG),
     Kind("GIS layer", (".shp", ".gpkg", ".kml"), None, "Save the layer as GeoJSON."),
-    Kind("ImageJ ROI", (".roi",), None, _AS_PNG),
 )
 _BY_TASK = re.compile(r"(^|/)task-\d+-annotation-\d+-by-[^/]*$")
 
 
-def kinds_of(tree: Tree, files: Iterable[str], kinds: Iterable[Kind] = _KINDS) -> dict[Kind, list[str]]:
+def kinds_of(tree: Tree, files: Iterable[str], or_unknown: bool = False) -> dict[Kind, list[str]]:
     by_suffix, found = defaultdict(list), defaultdict(list)
-    for kind in kinds:
+    for kind in _KINDS:
         for suffix in kind.suffixes:
             by_suffix[suffix].append(kind)
     for file in files:
@@ -73,6 +64,8 @@ def kinds_of(tree: Tree, files: Iterable[str], kinds: Iterable[Kind] = _KINDS) -
         start = head(tree.path(file)) if any(kind.is_one for kind in by_suffix[suffix]) else ""
         if match := next((k for k in by_suffix[suffix] if k.is_one is None or k.is_one(start)), None):
             found[match].append(file)
+        elif or_unknown:
+            found[_UNKNOWN].append(file)
     return found
 
 
@@ -84,14 +77,14 @@ def contents(tree: Tree) -> str:
     """What a folder holds in which no labels were found."""
     if not tree.files:
         return "The folder holds no files."
-    kinds = kinds_of(tree, tree.files, (*_KINDS, *_OTHER_KINDS))
+    readable = {file: kind for file, kind in tree.formats.items() if kind.name != "coco"}
+    kinds = kinds_of(tree, (file for file in tree.files if file not in readable))
+    for file, its in readable.items():
+        kinds[Kind(its.title, (), None, "No image that they label was found.")].append(file)
     if by_task := [file for file in tree.files if _BY_TASK.search(file)]:
         cure = "They are named by task, not by image. Label Studio's JSON export links the two: use that."
         kinds[Kind("Label Studio brush", (), None, cure)] = by_task
-    lines = [
-        f"{describe(kind, files)}. " + ("No image that they label was found." if kind.layout else kind.cure)
-        for kind, files in kinds.items()
-    ]
+    lines = [f"{describe(kind, files)}. {kind.cure}" for kind, files in kinds.items()]
     named = {file for files in kinds.values() for file in files}
     others = {file: (parts[0], parts[2]) for file, parts in tree.files.items() if file not in named}
     examples = {place: file for file, place in reversed(others.items())}
@@ -104,4 +97,4 @@ def contents(tree: Tree) -> str:
             "\nName the folders with data.images and data.masks, "
             "or the files with data.image_pattern and data.mask_pattern."
         )
-    return "The folder holds:" + "".join(f"\n  {line}" for line in lines)
+    return "The folder holds:" + "".join(f"\n  {line}" for line in lines) + f"\n{WAY_OUT}"

@@ -1,0 +1,66 @@
+"""The XML of Aperio ImageScope: layers of regions, for one image."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from segcli.data.formats import records
+from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
+from segcli.data.formats.records import MalformedError, Shape, Size, geometry
+from segcli.data.io.decoding import Decoding
+
+SIGN = re.compile(r"<Annotations\b[^>]*(MicronsPerPixel|>\s*<Annotation\s[^>]*\bId=)")
+_POLYGON, _RECTANGLE, _ELLIPSE, _ARROW, _RULER = range(5)
+
+
+@dataclass
+class _Region:
+    Type: int = _POLYGON
+    NegativeROA: bool = False
+    Text: str = ""
+
+
+def _shapes(path: str) -> Iterator[Shape]:
+    for layer in records.read_xml(path).iterfind("Annotation"):
+        shapes, holes = [], []
+        for element in layer.iterfind("Regions/Region"):
+            region = geometry(_Region, element.attrib)
+            points = records.points_of(
+                [(v.get("X"), v.get("Y")) for v in element.iterfind("Vertices/Vertex")]
+            )
+            if region.Type > _RULER:
+                raise MalformedError(f"unknown region Type {region.Type}")
+            if region.Type in (_ARROW, _RULER) or not len(points):
+                continue
+            low, high = points.min(0), points.max(0)
+            if region.Type == _ELLIPSE:  # It is given by the corners of its box.
+                points = records.ellipse(*(low + high) / 2, *(high - low) / 2)
+            elif region.Type == _RECTANGLE and len(points) == 2:
+                points = records.box_corners(*low, *high)
+            if region.NegativeROA:
+                holes.append(points)
+            else:
+                named = {"class": layer.get("Name"), "layer": f"layer {layer.get('Id')}", "text": region.Text}
+                shapes.append(
+                    Shape("", "polygon", [points], attributes={k: v for k, v in named.items() if v})
+                )
+        boxes = np.reshape([(hole.min(0), hole.max(0)) for hole in holes], (-1, 2, 2))
+        for shape in shapes:
+            # A region that is drawn inside a hole is an island.
+            low, high = shape.outlines[0].min(0), shape.outlines[0].max(0)
+            touches = ((boxes[:, 0] < high) & (boxes[:, 1] > low)).all(1)
+            surrounds = ((boxes[:, 0] < low) & (boxes[:, 1] > high)).all(1)
+            shape.holes = [holes[index] for index in np.flatnonzero(touches & ~surrounds)]
+            yield shape
+
+
+def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
+    return _shapes(path)
+
+
+def read(path: str, options: Options) -> Document:
+    document = of_one_image(path, draw)
+    document.attributes = [shape.attributes or {} for shape in _shapes(path)]
+    return document

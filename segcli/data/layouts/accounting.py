@@ -1,0 +1,126 @@
+"""Accounts for the files that no layout has used. It knows no format, and goes by what they hold."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from segcli.config.data import DataConfig
+from segcli.data.io.decoding import IMAGE_SUFFIXES
+from segcli.data.io.text import head
+from segcli.data.layouts import unread
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.split_tables import Names, apply_split_table
+from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import SPLIT_WORDS, split_of
+from segcli.data.samples import Sample
+from segcli.wording import counted, some
+
+_PROSE = re.compile(
+    r"(?i).*(read_?me|licen[cs]e|copying|citation|changelog|\.(md|rst|html?|pdf|py|ipynb|log)$)"
+)
+# The search for classes reads these, and the search for a place on the map.
+_READ_LATER = re.compile(
+    r"(?i).*(class|label_?(map|name|colou?r)|labels\.|names|colou?r|palette|\.(..w|wld|aux\.xml)$)"
+)
+_OWN_OUTPUT = re.compile(r'"segcli"|"guesses"|segcli list')
+_RUN_FILES = ("metrics.jsonl", "folds.json")
+_GEOMETRY = re.compile(
+    r"(?i)polygon|points|segmentation|vert(ex|ices)|contour|outline|coordinates|\brle\b|wkt"
+)
+_COORDINATES = re.compile(r"(?:\d++(?:\.\d++)?+[^\d]{1,60}+){6}")
+_ONLY_NUMBERS = re.compile(r"(?m)^\S{0,40}(?:[ \t,]+[\d.]+){6,}\s*$")
+_WORD = re.compile(r"[\w.\-/\\]+")
+_READ_BYTES = 1 << 20
+_READ_PER_KIND = 30
+
+
+def account_for_files(tree: Tree, finding: Finding, config: DataConfig) -> None:
+    samples, notes = finding.pairs, finding.notes
+    used = tree.used | {
+        tree.relative(path) for pair in samples + finding.rivals for path in pair.labels.files
+    }
+    runs = tuple(
+        file.removesuffix(name) for file in tree.files for name in _RUN_FILES if file.endswith(f"/{name}")
+    )
+    left = [
+        file
+        for file, (_, _, suffix) in tree.files.items()
+        if suffix not in IMAGE_SUFFIXES and file not in used and file not in finding.accounted
+        if not file.startswith(runs) and not _PROSE.match(file.rpartition("/")[2])
+    ]
+    if not left:
+        return
+    # Those who say where the labels are need not be asked about others.
+    is_chosen = config.layout != "auto" or config.masks or config.mask_pattern
+    names, with_labels = Names(samples), []
+    for file, text in _texts(tree, left):
+        words = set(_WORD.findall(text))
+        splits = {SPLIT_WORDS.get(word.lower()) for word in words} - {None}
+        if splits and apply_split_table(tree, file, samples, names, notes):
+            used.add(file)
+        elif (
+            not is_chosen
+            and file not in tree.without_outlines
+            and _gives_labels(tree, file, text, words, names)
+        ):
+            with_labels.append(file)
+        elif _gives_splits(tree.files[file][1], len(splits), words, samples, names):
+            notes.problems.append(
+                f"{tree.path(file)} seems to give the images splits, in a way that segcli cannot read. "
+                f"To do without it, set data.exclude={file}. {unread.WAY_OUT}"
+            )
+    _refuse_labels(tree, finding, with_labels)
+    if others := [
+        file for file in left if file not in used and not _READ_LATER.match(file.rpartition("/")[2])
+    ]:
+        notes.guesses.append(
+            f"No labels or splits are taken from {counted(len(others), 'file')}: {some(others, 3)}."
+        )
+
+
+def _texts(tree: Tree, files: list[str]) -> Iterator[tuple[str, str]]:
+    """The start of each text file that segcli did not write. Of many alike, the first few stand for all."""
+    seen = Counter[tuple[str, str]]()
+    for file in files:
+        seen[kind := tree.files[file][::2]] += 1
+        if seen[kind] <= _READ_PER_KIND and "\0" not in head(tree.path(file), 512):
+            text = head(tree.path(file), _READ_BYTES)
+            if not _OWN_OUTPUT.search(text):
+                yield file, text
+
+
+def _gives_labels(tree: Tree, file: str, text: str, words: set[str], names: Names) -> bool:
+    """Whether it holds outlines, and names an image or is named after one."""
+    stem = tree.files[file][1]
+    is_named = any(tree.same_stem(stem[: cut.start()]) for cut in re.finditer(r"[ _.-]|$", stem))
+    outlines = (_COORDINATES.search(text, word.end(), word.end() + 400) for word in _GEOMETRY.finditer(text))
+    if is_named and tree.files[file][2] == ".txt" and _ONLY_NUMBERS.match(text[:100_000]):
+        return True
+    # In a table, the title of a column says nothing of the numbers that follow it.
+    if tree.files[file][2] in (".csv", ".tsv"):
+        outlines = iter([_GEOMETRY.search(text) and re.search(r"(?:\d[\d.]*+[ (),\[\]]*? [(\[]*){6}", text)])
+    return any(outlines) and (is_named or any(names[word] for word in words if not word.isdigit()))
+
+
+def _gives_splits(stem: str, splits: int, words: set[str], samples: list[Sample], names: Names) -> bool:
+    if len({sample.split for sample in samples}) > 1 or not (splits > 1 or split_of(stem)):
+        return False
+    # Among measurements, whole numbers are not those of images.
+    has_fractions = any(re.fullmatch(r"-?\d*\.\d+", word) for word in words)
+    named = set().union(*(names[word] for word in words if not (has_fractions and word.isdigit())))
+    if splits > 1:
+        return len(named) > len(samples) / 2 or (len(named) > 1 and "split" in stem.lower())
+    return 0 < len(named) < len(samples) and not has_fractions
+
+
+def _refuse_labels(tree: Tree, finding: Finding, files: list[str]) -> None:
+    for kind, alike in unread.kinds_of(tree, files, or_unknown=True).items():
+        # These sets come with the polygons that their masks were drawn from.
+        if not (
+            finding.layout == "cityscapes" or (kind is unread.SUPERVISELY and finding.layout == "folders")
+        ):
+            finding.notes.doubt(
+                f"{tree.root} holds {unread.describe(kind, alike)}, whose outlines are not read. "
+                + kind.cure,
+                {"to use only the other labels": f"data.layout={finding.layout}"},
+            )

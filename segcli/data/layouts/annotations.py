@@ -1,0 +1,247 @@
+"""Pairs what the readers of annotation files give with images."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from segcli.config.data import DataConfig
+from segcli.data.classes.tables import ClassTable, Row
+from segcli.data.formats import Format, geojson, labelme
+from segcli.data.formats.attributes import class_attribute
+from segcli.data.formats.painting import Document, Options, Shapes, joined
+from segcli.data.formats.records import NoOutlinesError, reading
+from segcli.data.io.georeference import georeference
+from segcli.data.layouts import ultralytics
+from segcli.data.layouts.class_files import class_in
+from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.keys import match_to_images
+from segcli.data.layouts.tree import Tree, parts_of, selects
+from segcli.data.layouts.words import split_of
+from segcli.data.samples import Sample
+from segcli.errors import UserError
+from segcli.wording import counted, some
+
+
+def find(kind: Format, tree: Tree, config: DataConfig) -> Finding:
+    finding = Finding()
+    if not (files := _files(kind, tree)):
+        return finding
+    documents = read_documents(kind, files, tree, config, finding)
+    if kind.names_images:
+        _pair_listed(documents, tree, finding)
+    else:
+        _pair_by_name(kind, documents, tree, config, finding)
+    if kind.name == "yolo":
+        ultralytics.add_backgrounds(tree, finding)
+    finding.untouched = bool(documents) and all(document.untouched for document in documents.values())
+    return finding
+
+
+def _files(kind: Format, tree: Tree) -> list[str]:
+    if kind.name == "yolo":
+        return ultralytics.label_files(tree)
+    files = [file for file, its in tree.formats.items() if its is kind]
+    stems = {file: tree.files[file][1] for file in files}
+    if kind.name == "labelme" and files:  # One that was emptied or cut short shows no sign.
+        return files + [
+            f for f in tree.annotation_files(".json") if f not in tree.formats and _beside(tree, f)
+        ]
+    # COCO's own download labels the same photos for several tasks, and Kaggle adds a sample to submit.
+    has_tasks = any(stem.startswith("instances_") for stem in stems.values())
+    others = "(?i).*submission" + "|captions_|person_keyp|stuff_|panoptic_" * has_tasks
+    tree.used.update(file for file in files if kind.names_images and re.match(others, stems[file]))
+    return [file for file in files if not (kind.names_images and re.match(others, stems[file]))]
+
+
+def read_documents(
+    kind: Format, files: Sequence[str], tree: Tree, config: DataConfig, finding: Finding
+) -> dict[str, Document]:
+    """Also settles what holds for all of the files: the class table, and the attribute that names classes."""
+    options, documents = Options(config.run_order, max_frames=len(tree.images)), {}
+    if kind.name == "yolo":
+        names, finding.table = ultralytics.class_names(tree, config)
+        options = replace(options, names=names)
+    boxes = []
+    for file in files:
+        try:
+            with reading(tree.path(file)):
+                document = kind.read(tree.path(file), options)
+        except UserError as error:
+            finding.notes.problems.append(str(error))
+            if isinstance(error, NoOutlinesError):
+                boxes.append(error)
+                tree.without_outlines.add(file)
+            continue
+        finding.notes.guesses += [guess for guess in document.guesses if guess not in finding.notes.guesses]
+        documents |= {file: document} if document.entries else {}
+    if boxes and len(boxes) == len(finding.notes.problems) and not documents:
+        raise boxes[0]
+    finding.is_complete = any(document.is_complete for document in documents.values())
+    rows: dict[str, Row] = {}
+    for file in sorted(documents, key=lambda file: _split(file) is None):
+        rows |= {row.name: row for row in documents[file].classes if row.name not in rows}
+    if rows:
+        ordered = sorted(rows.values(), key=lambda row: (row.value is None, row.value or 0))
+        finding.table = ClassTable(tuple(replace(row, value=None) for row in ordered), min(documents))
+    if "class_from" in kind.settings and documents:
+        shapes = (attributes for document in documents.values() for attributes in document.attributes)
+        attribute = class_attribute(
+            shapes, config.class_from, min(documents), finding.choice, kind.class_titles
+        )
+        for entry in (entry for document in documents.values() for entry in document.entries):
+            entry.labels = replace(entry.labels, attribute=attribute)
+    return documents
+
+
+def _split(file: str) -> str | None:
+    folder, stem, _ = parts_of(file)
+    return split_of(stem) or split_of(folder)
+
+
+def _pair_listed(documents: dict[str, Document], tree: Tree, finding: Finding) -> None:
+    first: dict[tuple[str, str | None], Shapes] = {}
+    in_a_split, used = set(), {}
+    # A file of everything, left beside the files of its splits, adds only what they lack.
+    for file in sorted(documents, key=lambda file: _split(file) is None):
+        own_split = _split(file)
+        for entry in documents[file].entries:
+            try:
+                image = next(filter(None, (tree.locate(name, file) for name in entry.references)), None)
+            except UserError as error:
+                finding.notes.problems.append(str(error))
+                continue
+            if image is None:
+                finding.orphans.append(entry.references[0])
+                continue
+            tree.used.add(file)
+            if own_split is None and image in in_a_split:
+                continue
+            in_a_split.update([image] if own_split else [])
+            split = split_of(entry.subset) or own_split or split_of(parts_of(image)[0])
+            other = first.setdefault((image, split), entry.labels)
+            if other is entry.labels:
+                finding.pairs.append(Sample(image, entry.labels, split))
+                used[file] = True
+            elif other.record != entry.labels.record:
+                raise _labelled_twice(image, tree.relative(other.files[0]), file)
+    finding.notes.guesses.append(f"The labels are the objects in {some(used)} (data.masks).")
+
+
+def _labelled_twice(image: str, first: str, second: str) -> UserError:
+    if first == second:
+        return UserError(f"{image} is labelled twice in {first}. Remove one of its entries.")
+    return UserError(
+        f"{image} is labelled twice: {first} labels it otherwise than {second}. "
+        "Choose a file with data.masks, or leave one out with data.exclude."
+    )
+
+
+def _pair_by_name(
+    kind: Format, documents: dict[str, Document], tree: Tree, config: DataConfig, finding: Finding
+) -> None:
+    sources: dict[str, list[str]] = defaultdict(list)
+    for file, image in _images_of(kind, list(documents), tree, finding).items():
+        sources[image].append(file)
+    paired = {file for files in sources.values() for file in files}
+    finding.orphans += [
+        file for file in documents if file not in paired and (paired or kind.name == "labelme")
+    ]
+    own = True
+    if kind.name == "geojson" and documents and not sources:
+        # Layers of a map, which lie over every image that has a place on it.
+        images = [file for file in tree.images if selects(tree.chosen_images, file)]
+        own = len(images) == 1
+        sources = {image: list(documents) for image in images if own or georeference(tree.path(image))}
+        finding.notes.guesses.append(
+            f"The shapes in {some(documents)} are laid over {counted(len(sources), 'image')} (data.masks)."
+        )
+    classes = _file_classes(kind, documents, sources, bool(paired), config, finding)
+    for image, files in sources.items():
+        if paired and len(files) > 1 and not classes and not all(file.endswith(".roi") for file in files):
+            raise _labelled_twice(image, *files[:2])
+        parts = [documents[file].entries[0].labels for file in files]
+        if kind.name == "geojson":
+            parts = [geojson.laid_over(part, tree.path(image), own) for part in parts]
+        split = split_of(parts_of(image)[0]) or split_of(parts_of(files[0])[0])
+        finding.pairs.append(Sample(image, joined(parts, [classes[f] for f in files if classes]), split))
+
+
+def _file_classes(
+    kind: Format,
+    documents: dict[str, Document],
+    sources: dict[str, list[str]],
+    by_name: bool,
+    config: DataConfig,
+    finding: Finding,
+) -> dict[str, str]:
+    """A GIS keeps each class in a layer of its own: roads.geojson, or labels/roads/x.geojson."""
+    if "class_from" not in kind.settings or config.class_from != "auto":
+        return {}
+    names = {}
+    for image, files in sources.items():
+        for file in files:
+            folder, stem, _ = parts_of(file)
+            place = folder.rpartition("/")[2] if by_name else stem
+            names[file] = class_in(place, f"{image.replace('/', ' ') * by_name} geojson json roi rois")
+    has_attribute = any(documents[file].entries[0].labels.attribute for file in names)
+    if has_attribute or "" in names.values() or len(set(names.values())) < 2:
+        return {}
+    finding.choice.problems.clear()
+    finding.choice.guesses[:] = [
+        f"Each file holds one class: {some(sorted(set(names.values())), 8)} (data.class_from). "
+        "data.remap=foreground makes them one class."
+    ]
+    return names
+
+
+def _beside(tree: Tree, file: str) -> list[str]:
+    folder, stem, _ = tree.files[file]
+    return [image for image in tree.same_stem(stem) if tree.files[image][0] == folder]
+
+
+def _images_of(kind: Format, files: list[str], tree: Tree, finding: Finding) -> dict[str, str]:
+    images: dict[str, str | None] = {}
+    if kind.name == "labelme":
+        for file in files:
+            try:
+                images[file] = _labelme_image(tree, file)
+            except UserError as error:
+                finding.notes.problems.append(str(error))
+        return {file: image for file, image in images.items() if image}
+    # RoiSet.zip and 0012-0034.roi are named after no image, but their folder is, or holds only that one.
+    in_folder = defaultdict(list)
+    for image in tree.images if kind.name == "imagej" else ():
+        in_folder[tree.files[image][0]].append(image)
+    for file in files if in_folder else ():
+        folder = tree.files[file][0]
+        near = in_folder[folder] or tree.same_stem(folder.rpartition("/")[2])
+        is_unnamed = re.fullmatch(r"RoiSet|\d{4}(-\d+)+", tree.files[file][1]) or not in_folder[folder]
+        images |= {file: near[0]} if len(near) == 1 and is_unnamed else {}
+    named = [file for file in files if file not in images]
+    # Loose matching would give a README.txt to an image.
+    named = [file for file in named if kind.name != "yolo" or tree.same_stem(tree.files[file][1])]
+    for match in match_to_images(tree, named) if named else ():
+        image, *others = match.images
+        images[match.mask.file] = image.file
+        if others:
+            finding.notes.problems.append(
+                f"{tree.path(match.mask.file)} fits {image.file} and {others[0].file}. "
+                "Choose with data.images."
+            )
+    return {file: image for file, image in images.items() if image}
+
+
+def _labelme_image(tree: Tree, file: str) -> str | None:
+    """The image beside the file, since imagePath goes stale. Failing that, the one it names, or its copy."""
+    if len(beside := _beside(tree, file)) == 1:
+        return beside[0]
+    with reading(tree.path(file)):
+        stated = labelme.load(tree.path(file))
+    copy = file if stated.imageData else None
+    try:
+        return tree.locate(stated.imagePath or "", file) or tree.locate(tree.files[file][1], file) or copy
+    except UserError:
+        if copy is None:
+            raise
+        return copy

@@ -1,0 +1,119 @@
+"""The rows of a CSV file that is given as --data, as editors and spreadsheets save it."""
+
+import csv
+import io
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from segcli.data.classes.tables import parse_integer
+from segcli.data.io.text import read_text
+from segcli.data.layouts.words import SPLIT_WORDS
+from segcli.errors import UserError
+
+COLUMNS = ("image", "labels", "split", "group", "class", "entry", "page", "block", "folder")
+SEPARATOR = "|"
+BACKGROUND = "background"
+"""In place of a file, for an image that shows no object."""
+MARK = "segcli list "
+_SYNONYMS = {"images": "image", "label": "labels", "mask": "labels", "masks": "labels"}
+_FORMULA = "[=+\\-@\t\r']"
+
+
+@dataclass
+class ListRow:
+    where: str
+    images: tuple[str, ...]
+    labels: tuple[str, ...]
+    is_background: bool
+    split: str | None
+    group: str
+    classes: tuple[str, ...]
+    entry: str
+    page: int | None
+    block: str
+    folder: str
+    """The data's own, which holds its class table."""
+
+
+def as_text(cell: str) -> str:
+    """Keeps a spreadsheet from running the cell as a formula."""
+    return "'" + cell if re.match(_FORMULA, cell) else cell
+
+
+def _titles(cells: list[str]) -> list[str]:
+    return [_SYNONYMS.get(title := cell.strip('\ufeff\u200b\xa0\t "').lower(), title) for cell in cells]
+
+
+def read_rows(path: Path) -> list[ListRow]:
+    lines = io.StringIO(read_text(str(path)).rstrip("\x1a"), newline=None).readlines()
+    headers = (
+        (number, delimiter, _titles(line.rstrip("\n").split(delimiter)))
+        for number, line in enumerate(lines[:20])
+        for delimiter in ",;\t|"
+    )
+    if not (header := next((h for h in headers if {"image", "labels"} <= set(h[2])), None)):
+        raise UserError(f"{path}: not a list of images. Its first line must be image,labels,split,group.")
+    first, delimiter, titles = header
+    if twice := [title for title in COLUMNS if titles.count(title) > 1]:
+        raise UserError(f"{path}: two columns are called {twice[0]}. Rename one.")
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True)
+    base, rows = path.parent.resolve(), []
+    for cells in reader:
+        where = f"{path}, line {first + 1 + reader.line_num}"
+        values = [re.sub(f"^'(?={_FORMULA})", "", cell.strip().strip("\u200b\ufeff")) for cell in cells]
+        named = dict.fromkeys(COLUMNS, "") | dict(zip(titles, values, strict=False))
+        is_comment = "".join(values[:1]).startswith("#") and not os.path.lexists(base / values[0][:255])
+        if not any(values) or is_comment or _titles(cells) == titles:
+            continue
+        if any(values[len(titles) :]):
+            raise UserError(
+                f"{where}: has more cells than the header. Quote a cell that holds a {delimiter!r}."
+            )
+        rows.append(_row(named, base, where))
+    if not rows:
+        raise UserError(f"{path}: lists no image. Add a row for each.")
+    return rows
+
+
+def _row(cells: dict[str, str], base: Path, where: str) -> ListRow:
+    def files(cell: str) -> tuple[str, ...]:
+        paths = []
+        for name in [cell] if os.path.exists(base / cell) else cell.split(SEPARATOR):  # noqa: PTH110
+            spellings = (os.path.normpath(base / text) for text in (name, name.strip().replace("\\", "/")))
+            if not (path := next(filter(os.path.isfile, spellings), None)):
+                raise UserError(
+                    f"{where}: there is no file `{name}`. Write a path from the list's folder, or a full one."
+                )
+            paths.append(path)
+        return tuple(paths)
+
+    is_background, split, page = cells["labels"].lower() == BACKGROUND, cells["split"].lower(), cells["page"]
+    images, labels = (
+        files(cells["image"]),
+        files(cells["labels"]) if cells["labels"] and not is_background else (),
+    )
+    classes = tuple(name.strip() for name in cells["class"].split(SEPARATOR) if name.strip() and labels)
+    classes *= len(labels) if len(classes) == 1 else 1
+    if classes and len(classes) != len(labels):
+        raise UserError(f"{where}: has {len(classes)} classes for {len(labels)} files. Give each file one.")
+    if split and split not in SPLIT_WORDS:
+        raise UserError(f"{where}: `{cells['split']}` is no split. Write train, val or test, or nothing.")
+    if (number := parse_integer(page or 1)) is None or number < 1:
+        raise UserError(f"{where}: `{page}` is no page. Count them from 1.")
+    folder = cells["folder"] and os.path.normpath(base / cells["folder"].replace("\\", "/"))
+    return ListRow(
+        where,
+        images,
+        labels,
+        is_background,
+        SPLIT_WORDS.get(split),
+        cells["group"],
+        classes,
+        cells["entry"],
+        number - 1 if page else None,
+        cells["block"],
+        folder,
+    )

@@ -1,0 +1,175 @@
+"""The list of samples as a CSV file: `check --save-list` writes it, and --data takes it."""
+
+import csv
+import hashlib
+import io
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from segcli.config.data import DataConfig
+from segcli.data.classes.masks import LabelSource, MaskFiles
+from segcli.data.formats import FORMATS, format_of, geojson
+from segcli.data.formats.painting import Document, Shapes, joined
+from segcli.data.io.decoding import IMAGE_SUFFIXES
+from segcli.data.layouts import annotations
+from segcli.data.layouts.class_files import class_masks
+from segcli.data.layouts.finding import Finding, part_name
+from segcli.data.layouts.list_file import BACKGROUND, COLUMNS, MARK, SEPARATOR, ListRow, as_text, read_rows
+from segcli.data.layouts.tree import Tree, parts_of, shared_parts
+from segcli.data.layouts.words import folded
+from segcli.data.samples import Sample
+from segcli.errors import UserError
+from segcli.files import atomic_write, expand_home
+
+
+def save_list(samples: Sequence[Sample], root: str | Path, path: str | Path) -> None:
+    """Writes a row for each sample. `root` is the folder, or the list, that they were found in."""
+    path, root = expand_home(path), expand_home(root)
+    if path.suffix.lower() != ".csv":
+        raise UserError(f"{path}: the list is a CSV file. Give --save-list a name that ends in .csv.")
+    if path.exists() and not _is_unedited(path):
+        raise UserError(
+            f"{path} exists, and is not a list as segcli saved it. Give --save-list another name."
+        )
+
+    def cell(*files: str | Path) -> str:
+        return as_text(SEPARATOR.join(_relative(file, path.parent.resolve()) for file in files))
+
+    folder = cell(root) if root.is_dir() else next((cell(r.folder) for r in read_rows(root) if r.folder), "")
+    no_labels = BACKGROUND if any(sample.labels.files for sample in samples) else ""
+    rows = []
+    for sample in samples:
+        images, labels = sample.images or (str(root / sample.name),), sample.labels
+        sidecars = geojson.sidecars(images[0]) if len(labels.files) > 1 else []
+        window = sample.window
+        rows.append(
+            {
+                "image": cell(*images),
+                "labels": cell(*(file for file in labels.files if file not in sidecars)) or no_labels,
+                "split": sample.split or "",
+                "group": as_text(sample.group),
+                "class": as_text(SEPARATOR.join(getattr(labels, "file_classes", ()))),
+                "entry": as_text(getattr(labels, "image", "")),
+                "page": "" if sample.page is None else sample.page + 1,
+                "block": "" if window is None else f"y{window[0].start}x{window[1].start}",
+                "folder": folder,
+            }
+        )
+    columns = [name for name in COLUMNS if name in COLUMNS[:4] or any(row[name] for row in rows)]
+    body = io.StringIO()
+    csv.writer(body).writerows([*(row[name] for name in columns), ""] for row in rows)
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(_marked(",".join(columns), body.getvalue()))
+
+
+def _relative(file: str | Path, base: Path) -> str:
+    with suppress(ValueError):  # It is on another drive.
+        return Path(os.path.relpath(file, base)).as_posix()
+    return Path(file).absolute().as_posix()
+
+
+def _marked(header: str, body: str) -> bytes:
+    """The title of a last, empty column holds a hash, by which an edit shows."""
+    digest = hashlib.sha256(ascii((header, body)).encode()).hexdigest()[:12]
+    return f"{header},{MARK}{digest}\r\n{body}".encode("utf-8-sig", "replace")
+
+
+def _is_unedited(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    header, _, body = content.decode("utf-8-sig", "replace").partition("\r\n")
+    return content == _marked(header.rpartition(",")[0], body)
+
+
+def find(tree: Tree, config: DataConfig, detected: Finding) -> Finding:
+    """`detected` is what the data's folder gives by itself. It knows the tables of public sets."""
+    finding, rows = Finding(layout="list"), tree.rows
+    known = {pair.labels.files: pair.labels for pair in detected.pairs}
+    if any(row.labels in known for row in rows if row.labels):
+        finding.table = detected.table
+    if len(rows[0].images) > 1:
+        same_bands = len(detected.band_names) == len(rows[0].images)
+        finding.band_names = detected.band_names if same_bands else ()
+    documents = _documents(tree, config, finding)
+    users = Counter(path for _, labels in {(row.images, row.labels) for row in rows} for path in labels)
+    first: dict[str, ListRow] = {}
+    for row in rows:
+        name = tree.relative(row.images[0])
+        name = name if row.page is None else part_name(name, f"{row.page + 1:04}")
+        key = part_name(name, row.block) if row.block else name
+        if first.setdefault(key, row) is not row:
+            raise UserError(
+                f"{row.where}: {key} is listed again. Give it one row, with {SEPARATOR} between its files."
+            )
+        if row.block:
+            finding.blocks[key] = row.split, row.group
+        if (row.block and first.setdefault(name, row) is not row) or not (row.labels or row.is_background):
+            continue
+        labels: LabelSource
+        if row.labels and row.labels[0] in documents:
+            parts = [_shapes(row, path, documents, users[path] == 1) for path in row.labels]
+            labels = joined(parts, row.classes)
+        elif row.classes:
+            labels = class_masks(zip(row.classes, row.labels, strict=True))
+        else:
+            found = known.get(row.labels)
+            labels = MaskFiles(row.labels) if found is None or isinstance(found, Shapes) else found
+        split, group = (None, "") if row.block else (row.split, row.group)
+        finding.pairs.append(Sample(name, labels, split, row.images, group, page=row.page))
+    return finding
+
+
+_Index = dict[str, list[Shapes]]
+"""A file's entries by the stem of their image. One that names no image lies under ""."""
+
+
+def _documents(tree: Tree, config: DataConfig, finding: Finding) -> dict[str, _Index]:
+    by_format, indices = defaultdict(list), {}
+    rows = {path: row for row in tree.rows for path in row.labels}
+    for path, row in rows.items():
+        _, stem, suffix = parts_of(path)
+        if suffix in IMAGE_SUFFIXES or stem == "label_names":
+            continue
+        if kind := FORMATS["yolo"] if suffix == ".txt" else format_of(path):
+            by_format[kind.name].append(tree.relative(path))
+        elif suffix != ".npy":
+            raise UserError(f"{row.where}: {path} is neither a mask nor of a format that segcli reads.")
+    for name, files in by_format.items():
+        documents = annotations.read_documents(FORMATS[name], files, tree, config, finding)
+        finding.notes.raise_problems(20)
+        for file in files:
+            index = indices[tree.path(file)] = defaultdict(list)
+            for entry in documents.get(file, Document()).entries:
+                index[_stem(entry.labels.image)].append(entry.labels)
+    return indices
+
+
+def _backwards(path: str) -> list[str]:
+    return folded(path).replace("\\", "/").split("/")[::-1]
+
+
+def _stem(name: str) -> str:
+    _, stem, suffix = parts_of(_backwards(name)[0])
+    return stem if suffix in IMAGE_SUFFIXES else stem + suffix
+
+
+def _shapes(row: ListRow, path: str, documents: dict[str, _Index], own: bool) -> Shapes:
+    if path not in documents:
+        raise UserError(f"{row.where}: a mask and an annotation file cannot label one image. Keep one.")
+    wanted = _backwards(row.entry or row.images[0])
+    entries = documents[path].get("") or documents[path].get(_stem(wanted[0]), [])
+    # The entry whose name has the longest end in common with the image's path.
+    fits = [shared_parts(wanted, _backwards(entry.image)) for entry in entries]
+    best = [entry for entry, fit in zip(entries, fits, strict=True) if fit == max(fits)]
+    best = [entry for entry in best if entry.image == row.entry] or best
+    if len({entry.image for entry in best}) != 1:
+        raise UserError(
+            f"{row.where}: {path} has {'several entries' if best else 'no entry'} for {wanted[0]}. "
+            "Write what it calls the image in a column `entry`."
+        )
+    return geojson.laid_over(best[0], row.images[0], own) if best[0].draw is geojson.draw else best[0]
