@@ -28,23 +28,32 @@ def check(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="The labelled folder. Without it, the built-in generated set."),
+        typer.Option(metavar="DIR", help="The labelled folder, or a list. Without it, the built-in set."),
     ] = None,
     preview: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a picture of images with their masks.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     list_files: Annotated[bool, typer.Option("--list", help="List which image is in which split.")] = False,
+    save_list: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.csv", help="Write each image's labels, split and group, to edit and give as --data."
+        ),
+    ] = None,
 ) -> None:
     """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
     from segcli.cli.preview import check_preview_path, write_preview
     from segcli.config import compose
-    from segcli.data import Notes, inspect, summary
+    from segcli.data import Notes, inspect, summary, write_list
 
     try:
         if preview is not None:
             check_preview_path(preview := expand_home(preview))
-        dataset, notes = inspect(compose(overrides or [], data_dir=data).data)
+        dataset, notes = inspect(config := compose(overrides or [], data_dir=data).data)
+        if save_list is not None:
+            write_list(config, dataset, save_list := expand_home(save_list))
+            console.note(f"Wrote {save_list}. Edit it where it is wrong, and give it as --data.")
     except UserError as error:
         dataset, notes = None, Notes(problems=[str(error)])
     if as_json:

@@ -5,7 +5,7 @@ from segcli.data.classes.background import background_of, class_names
 from segcli.data.classes.colors import default_color
 from segcli.data.classes.masks import MaskFiles, read_mask
 from segcli.data.classes.tables import is_background
-from segcli.data.dataset import Dataset, inspect, open_dataset, with_list
+from segcli.data.dataset import Dataset, inspect, open_dataset, with_list, write_list
 from segcli.data.io import seals, statistics
 from segcli.data.io.bands import bands_of, transparent_pixels, valid_pixels
 from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decoding, Picture, decode
@@ -126,4 +126,5 @@ __all__ = [
     "valid_pixels",
     "with_list",
     "world_file",
+    "write_list",
 ]

@@ -1,11 +1,11 @@
 """Opens a data set: finds its samples, scans them, settles the classes and draws the splits."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import or_
+from pathlib import Path
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from segcli.data.classes.masks import UNCOVERED
 from segcli.data.classes.strokes import warn_of_full_masks
 from segcli.data.classes.table_search import chosen_table, find_table
 from segcli.data.classes.tables import ClassTable, Row
-from segcli.data.formats.painting import BOXES_REMARK
+from segcli.data.formats.remarks import judge_remarks
 from segcli.data.io import statistics
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.images import check_range, decoding_for
 from segcli.data.layouts.finding import Finding
+from segcli.data.layouts.sample_list import save_list
 from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
 from segcli.data.learnt import group_of, learnt_by, learnt_from
@@ -108,6 +109,20 @@ def with_list(spec: DataSpec, config: DataConfig) -> DataSpec:
     )
 
 
+def write_list(config: DataConfig, dataset: Dataset | None, path: Path) -> None:
+    """Of data that cannot be read, the pairs that were found, or else its images, to be filled in."""
+    if config.root is None:
+        raise UserError("The built-in set has no files to list. Give --data with --save-list.")
+    if dataset is not None:
+        return save_list(dataset.found, config.root, path)
+    tree = Tree(config)
+    try:
+        samples = find_pairs(tree, config).pairs
+    except UserError:
+        samples = [Sample(name, images=(tree.path(name),)) for name in tree.images]
+    return save_list(samples, config.root, path)
+
+
 class _Reading:
     def __init__(
         self, config: DataConfig, model: DataSpec | None, parents: Sequence[DataSpec], notes: Notes
@@ -140,7 +155,7 @@ class _Reading:
             evidence.refuse_mispairs(samples, notes)
         channels = self._channels(samples, finding, own_data)
         classes = self._classes(samples, self._tables(tree, finding, own_data))
-        samples, indices = self._divided(samples, classes, content, own_data)
+        samples, indices = self._divided(samples, finding, classes, content, own_data)
         if tree is None:
             notes.guesses.clear()
         fingerprint, rows = (
@@ -195,8 +210,12 @@ class _Reading:
         finding = find_pairs(tree, config, strict=self.model is None)
         notes.extend(finding.notes)
         samples = scanned(tree.path(""), finding.pairs, self.how, notes)
-        _report_remarks(samples, config, notes)
-        return tree, finding, _without_empty(predictions.one_label_each(samples, notes), config, notes)
+        judge_remarks(samples, self.how.partial, notes)
+        return (
+            tree,
+            finding,
+            _without_empty(predictions.one_label_each(samples, notes), finding, config, notes),
+        )
 
     def _channels(self, samples: list[Sample], finding: Finding, own_data: bool) -> int:
         images, model = [sample.image for sample in samples], self.model
@@ -249,7 +268,7 @@ class _Reading:
         return classes
 
     def _divided(
-        self, samples: list[Sample], classes: Classes, content: str, own_data: bool
+        self, samples: list[Sample], finding: Finding, classes: Classes, content: str, own_data: bool
     ) -> tuple[list[Sample], Indices]:
         config, model, notes = self.config, self.model, self.notes
         earlier = [model] if model else list(self.parents) * (config.fold is None)
@@ -259,7 +278,7 @@ class _Reading:
         ]
         whole = _counted(samples, classes, self.groups)
         if config.val_share != 0 and (model is None or own_data):
-            samples = cut_lone_scene(whole, self.how, notes)
+            samples = finding.as_listed(cut_lone_scene(whole, self.how, notes))
         samples = whole if len(samples) == len(whole) else _counted(samples, classes, self.groups)
         if model is None:
             learnt = [np.flatnonzero(learnt_by(parent, samples, self.groups)) for parent in self.parents]
@@ -313,23 +332,7 @@ class _Reading:
         )
 
 
-def _report_remarks(samples: list[Sample], config: DataConfig, notes: Notes) -> None:
-    names, objects = defaultdict(list), Counter[str]()
-    for sample in samples:
-        objects.update(sample.mask.remarks)
-        for remark in sample.mask.remarks:
-            names[remark].append(sample.name)
-    if not config.partial and 0 < objects[BOXES_REMARK] == sum(sample.mask.objects for sample in samples):
-        raise UserError(
-            f"{samples[0].label_file}: these labels hold boxes but no outlines. "
-            "Label the objects with polygons or a brush."
-        )
-    for remark, files in names.items():
-        which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])
-        notes.warnings.append(f"{remark}: {which}{counted(len(files), 'image')} ({some(files, 3)}).")
-
-
-def _without_empty(samples: list[Sample], config: DataConfig, notes: Notes) -> list[Sample]:
+def _without_empty(samples: list[Sample], finding: Finding, config: DataConfig, notes: Notes) -> list[Sample]:
     """Tools also export the images that nobody has labelled yet."""
     nothing: tuple[list[Label], ...] = ([],) if config.partial else ([UNCOVERED], [0])
     empty = {sample.name: sample for sample in samples if sample.mask.labels in nothing}
@@ -342,7 +345,7 @@ def _without_empty(samples: list[Sample], config: DataConfig, notes: Notes) -> l
         return [sample for sample in samples if sample.name not in empty]
     # An image without a label file is empty by its format's convention, or by the user's setting.
     listed = sum(s.mask.named and bool(s.labels.files) and not s.mask.model_classes for s in empty.values())
-    if 2 * listed > len(samples) and config.empty == "auto":
+    if 2 * listed > len(samples) and config.empty == "auto" and not finding.is_complete:
         notes.doubt(
             f"No object is drawn in {which}.",
             {
