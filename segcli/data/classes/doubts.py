@@ -1,81 +1,152 @@
-"""Warnings about labels that can be read, but may not mean what they seem to."""
+"""Labels that can be read, but may not mean what they seem to. Each doubt names a setting for each answer."""
 
 from collections import Counter
 from itertools import pairwise
 
+from segcli.config.data import DataConfig
 from segcli.data.classes.mask_census import Census
-from segcli.data.classes.masks import UNCOVERED
-from segcli.data.classes.tables import is_background, plain
+from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
+from segcli.data.classes.remap_settings import RemapSettings
+from segcli.data.classes.strokes import drawn_values
+from segcli.data.classes.tables import is_background
 from segcli.data.notes import Notes
-from segcli.data.spec import IGNORE, Label, LabelRules
+from segcli.data.spec import IGNORE, DataSpec, LabelRules, brightness
+from segcli.wording import counted, some
 
-_MOST_SLIVERS = 0.15
-_LEAST_UNDRAWN = 0.95
+_MAX_SLIVERS = 0.15
+_MIN_UNDRAWN = 0.95
+_MIN_SURROUNDING = 0.75
+_AS_THEY_STAND = "data.class_from=values"
 
 
-def warn_of_doubts(census: Census, names: list[str], rules: LabelRules, notes: Notes) -> None:
-    pixels: Counter[int | None] = Counter()
-    totals = census.totals(rules.palette)
-    for label, count in totals.items():
-        pixels[rules.class_of(label)] += count
-    whole = max(sum(sum(mask.counts) for mask in census.masks), 1)
-    uncovered, background = 1 - totals.total() / whole, rules.table.get(UNCOVERED, IGNORE)
-    classes = pixels.keys() - {IGNORE, None}
-    if 0 < uncovered < _MOST_SLIVERS and background not in (IGNORE, *classes) and len(classes) > 1:
-        notes.warnings.append(
-            f"The shapes leave only {uncovered:.1%} of the pixels to {names[background]}. "
-            f"If those are slivers between neighbours, set data.ignore={names[background]}."
-        )
-    if 0 in census.no_data and rules.class_of(0) not in (IGNORE, None) and rules.threshold is None:
-        notes.warnings.append(
+def check_labels(
+    census: Census,
+    names: list[str],
+    rules: LabelRules,
+    config: DataConfig,
+    init: DataSpec | None,
+    notes: Notes,
+) -> None:
+    # Predictions and painted labels say what they are.
+    census = census.where(lambda mask: not mask.model_classes and mask.complete is None)
+    remap, files = RemapSettings.of(config), census.of_kind(drawn=False)
+    if config.partial is None and not rules.numbered and census.masks:
+        _undrawn(census, names, rules, init is not None and init.partial, notes)
+    if 0 in files.no_data and rules.class_of(0) not in (IGNORE, None) and rules.threshold is None:
+        notes.guesses.append(
             "The masks call 0 no data, but it is read as a class, since it is usually the background. "
             "If it is unlabelled, set data.ignore=0."
         )
-    if not rules.named and rules.threshold is None:
-        _warn_of_close_greys(
-            census, [label for label in totals if rules.class_of(label) != IGNORE], rules, notes
-        )
+    if rules.numbered or config.partial or not files.masks:
+        return
+    if len(names) == 2 and not remap.moves_values and not remap.rest:
+        _inverted(files, rules, notes)
+    if not rules.named and rules.threshold is None and config.class_from != "values":
+        _close_greys(files, rules, notes)
+        _lone_values(files, rules, notes)
 
 
-def warn_of_strokes(census: Census, rules: LabelRules, table_lacks_some: bool, notes: Notes) -> None:
-    """Where the labels look like strokes, though they are read as covering every pixel."""
-    census = census.where(lambda mask: not mask.model_classes)  # Predictions are complete in any case.
+def _undrawn(census: Census, names: list[str], rules: LabelRules, after_strokes: bool, notes: Notes) -> None:
+    """Whether what nobody drew is background."""
     totals = census.totals(rules.palette)
-    whole = max(sum(sum(mask.counts) for mask in census.masks), 1)
-    undrawn = 1 - (totals.total() - totals[0]) / whole
+    blank = rules.class_of(0) if totals[0] else rules.table.get(UNCOVERED)
+    if blank is None or blank == IGNORE:
+        return
+    undrawn = 1 - (totals.total() - totals[0]) / census.pixels
+    drawn = {rules.class_of(label) for label in totals if label != 0} - {IGNORE}
     strokes = sum((Counter(mask.strokes) for mask in census.masks), Counter[str]())
-    shapes = [str(label) for label in census.of_kind(drawn=True).totals("index")]
-    zero, drawn = rules.class_of(0), {rules.class_of(label) for label in totals if label != 0} - {IGNORE}
-    # Small objects leave as much blank, so a table that calls 0 the background, and fits, is believed.
-    zero_is_stated = rules.named and "background" in map(plain, rules.aliases) and not table_lacks_some
+    # Small objects leave as much blank, so a table that calls 0 the background is believed.
+    unexplained = totals[0] and rules.threshold is None and not (rules.named and is_background(names[blank]))
+    answer = "data.partial=true"
     if len(strokes) > 1 and 2 * strokes.total() > sum(mask.objects for mask in census.masks):
-        sign = "Most shapes are lines or points, and the pixels around them are read as background"
-    elif undrawn > _LEAST_UNDRAWN and any(map(is_background, shapes)) and len(shapes) > 1:
-        sign = (
-            f"Some background is drawn, but the {undrawn:.0%} that no shape covers is read as background too"
-        )
-    elif (
-        totals[0] > _LEAST_UNDRAWN * whole
-        and zero not in (IGNORE, None)
-        and rules.threshold is None
-        and len(drawn) + table_lacks_some > 1
-        and not zero_is_stated
-    ):
-        sign = f"The value 0 covers {totals[0] / whole:.0%} of the pixels, and is read as a class"
+        sign = "Most shapes are lines or points"
+    elif len(drawn) > 1 and undrawn > _MIN_UNDRAWN and (unexplained or (blank in drawn and not totals[0])):
+        sign = "The labels look like strokes"
+    elif after_strokes and undrawn > 0.5:
+        sign = "The model of --init learnt from strokes"
+    elif len(drawn) > 1 and 0 < undrawn < _MAX_SLIVERS and not totals[0] and blank not in drawn:
+        sign, answer = "The shapes may leave only slivers between neighbours", f"data.ignore={names[blank]}"
     else:
         return
-    notes.warnings.append(
-        f"{sign}. If the labels are strokes and the rest is unknown, set data.partial=true."
+    notes.doubt(
+        f"{sign}: nothing is drawn on {undrawn:.1%} of the pixels, as in {census.files[0]}.",
+        {"if those are unlabelled": answer, "if they are background": "data.partial=false"},
     )
 
 
-def _warn_of_close_greys(census: Census, labels: list[Label], rules: LabelRules, notes: Notes) -> None:
+def _inverted(files: Census, rules: LabelRules, notes: Notes) -> None:
+    """Objects lie in their background. A foreground that surrounds them was probably drawn as white paper."""
+    totals = files.totals(rules.palette)
+    if rules.threshold is None and not (0 in totals and totals.keys() <= {0, 255, 65535}):
+        return
+    white, black, mixed = [], [], 0
+    for file, mask in zip(files.files, files.masks, strict=True):
+        bright = [brightness(label) >= (rules.threshold or 1) for label in mask.read_by(rules.palette)]
+        share = sum(n for n, is_bright in zip(mask.counts, bright, strict=True) if is_bright) / max(
+            sum(mask.counts), 1
+        )
+        has_holes = len(bright) == 2 and mask.pieces[bright[1]] < 1
+        if 0.9 < share < 1 or (share > _MIN_SURROUNDING and has_holes):
+            white.append(file)
+        elif 0 < share < 1 - _MIN_SURROUNDING:
+            black.append(file)
+        else:
+            mixed += 0 < share < 1
+    top = 255 if rules.threshold else max(map(brightness, totals))
+    if len(white) > 3 * (len(black) + mixed) and not rules.named:
+        notes.doubt(
+            f"White surrounds black in masks such as {white[0]}.",
+            {
+                "if the objects are black": f"data.remap=0:1,{top}:0",
+                "if they are white": f"data.remap={top}:1",
+            },
+        )
+    elif len(white) > 1 and len(black) > 1 and not mixed:
+        fewer = min(white, black, key=len)
+        notes.doubt(
+            f"{counted(len(fewer), 'mask')} ({some(fewer, 3)}) look inverted: white surrounds black in "
+            f"{len(white):,}, black surrounds white in {len(black):,}, and none lies between. Invert those that are wrong.",
+            {"to leave them out": "data.exclude", "if all are right": f"data.remap={top}:1"},
+        )
+
+
+def _close_greys(files: Census, rules: LabelRules, notes: Notes) -> None:
     """Programs round differently, so one grey is saved as 127 by one and as 128 by the next."""
-    greys = sorted(label for label in labels if isinstance(label, int))
+    totals = files.totals(rules.palette)
+    greys = sorted(label for label in totals if isinstance(label, int) and rules.class_of(label) != IGNORE)
     for low, high in pairwise(greys) if greys and 16 * len(greys) < greys[-1] else ():
-        if low >= 32 and high - low <= 2 and rules.class_of(low) != rules.class_of(high):
-            notes.warnings.append(
-                f"The greys {low} ({census.file_with(low, rules.palette)}) and {high} "
-                f"({census.file_with(high, rules.palette)}) are read as two classes. If they are one, set "
-                f"data.remap={low}:{high}."
+        is_close = high - low <= 2 or 248 <= low < high <= 255
+        if low >= 32 and is_close and rules.class_of(low) != rules.class_of(high):
+            notes.doubt(
+                f"The greys {low} ({files.file_with(low, rules.palette)}) and {high} "
+                f"({files.file_with(high, rules.palette)}) are nearly the same.",
+                {"if they are one class": f"data.remap={low}:{high}", "if two": _AS_THEY_STAND},
             )
+
+
+def _lone_values(files: Census, rules: LabelRules, notes: Notes) -> None:
+    totals = files.totals(rules.palette)
+    classes = Counter(rules.class_of(label) for label in totals)
+    for label in sorted(files.lone(rules.palette), key=str)[:3]:
+        is_own_class = rules.class_of(label) != IGNORE and classes[rules.class_of(label)] == 1
+        if is_own_class and len(classes) > 2 and totals[label] < STRAY_SHARE * totals.total():
+            notes.doubt(
+                f"Only {files.file_with(label, rules.palette)} holds the label {label}, on "
+                f"{counted(totals[label], 'pixel')}.",
+                {"if it is a slip": f"data.ignore={label}", "if it is a class": _AS_THEY_STAND},
+            )
+
+
+def check_strokes(
+    files: Census, classes: int, rules: LabelRules, remap: RemapSettings, model: DataSpec | None, notes: Notes
+) -> None:
+    """Read as strokes, a full mask loses its class 0, and may give each other class its neighbour's name."""
+    if remap.translate(0) is not None or rules.numbered or model is None or not model.partial:
+        return  # The user has said what 0 is. A model of strokes only passes its setting on.
+    files = files.where(lambda mask: not mask.model_classes and mask.without_data > 0)
+    full = files.where(lambda mask: sum(mask.counts) > mask.without_data).files
+    if full or (files.masks and drawn_values(files.totals("index")) == set(range(1, classes))):
+        notes.doubt(
+            f"The model learnt from strokes, but {(full or files.files)[0]} looks like a full mask.",
+            {"if 0 is a class": "data.partial=false", "if it is what nobody drew": "data.ignore=0"},
+        )

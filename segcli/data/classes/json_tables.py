@@ -27,6 +27,8 @@ def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTab
         if holder is None:
             break
         document, held, colors = fields[holder], False, _first(fields, _PALETTES)
+    if isinstance(document, list) and document and isinstance(document[0], dict):
+        held = held and "pixel_value" not in document[0]  # No other list has that key.
     if held or not isinstance(document, list | dict):
         raise NotATableError(f"{source}: holds no list of classes. Put one under `names` or `classes`.")
     try:
@@ -84,7 +86,8 @@ def _row(key: Any, item: Any) -> Row:
     if isinstance(item, dict):
         fields = {str(name).lower(): value for name, value in item.items()}
         color = parse_color(_first(fields, _COLORS) or fields)
-        name, value = _first(fields, _NAMES), _scalar_integer(_first(fields, _VALUES))
+        name_keys = (*_NAMES, *(key for key in fields if key.endswith("_name") and key != "file_name"))
+        name, value = _first(fields, name_keys), _scalar_integer(_first(fields, _VALUES))
         if name is None and key is None and value is not None:
             return Row(str(value), value, color)
         if name is None and key is None and len(item) == 1:

@@ -1,27 +1,19 @@
 """Gives every label in the masks a name, from the class table or for want of one."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from segcli.config.data import DataConfig
 from segcli.data.classes import table_fitting
 from segcli.data.classes.mask_census import Census
-from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
-from segcli.data.classes.remap_settings import IGNORED, RemapSettings, as_label, is_name
+from segcli.data.classes.masks import RIM, STRAY_SHARE
+from segcli.data.classes.names import background_of
+from segcli.data.classes.object_numbers import are_numbered
+from segcli.data.classes.remap_settings import IGNORED, RemapSettings, as_label, is_name, value_range
 from segcli.data.classes.strokes import table_of_strokes
-from segcli.data.classes.tables import (
-    UNNAMED_BACKGROUND,
-    ClassTable,
-    Row,
-    class_key,
-    is_background,
-    is_ignored,
-    plain,
-)
+from segcli.data.classes.tables import UNNAMED_BACKGROUND, ClassTable, Row, is_background, is_ignored
 from segcli.data.notes import Notes
-from segcli.data.spec import Label, brightness, color_label, label_color
+from segcli.data.spec import DataSpec, Label, LabelRules, brightness, color_label, label_color
 from segcli.errors import UserError
 from segcli.wording import counted, some
 
@@ -31,63 +23,21 @@ class LabelNames:
     """What each label is called, before the user's merging. The order is that of the classes."""
 
     rows: dict[Label, Row]
-    named: bool
-    palette: str = "index"
-    threshold: int | None = None
+    rules: LabelRules
+    """How the files are read, as far as that is known."""
     unknown: Counter[Label] = field(default_factory=Counter)
     source: str = ""
+    objects: str | None = None
+    """The class of every other value, where the values number objects."""
 
+    def first(self) -> Row:
+        return self.rows.get(0) or next(iter(self.rows.values()), Row(IGNORED))
 
-def _natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), plain(name)), name
-
-
-def name_shapes(
-    census: Census, table: ClassTable | None, partial: bool, earlier: Sequence[str], notes: Notes
-) -> LabelNames:
-    """`earlier` are the classes of a model to fine-tune. They give the order where no table does."""
-    totals = census.totals("index")
-    drawn = sorted(map(str, totals), key=_natural_order)
-    if table and table.tentative and not {plain(row.name) for row in table.rows} >= set(map(plain, drawn)):
-        table = None
-    predicted, source = census.model_classes, "the labels, sorted by name"
-    if table:
-        listed, source = list(table.rows), table.source
-    else:
-        names = [*predicted, *(name for name in drawn if plain(name) not in map(plain, predicted))]
-        listed = [Row(name) for name in names]
-    background = next((row for row in listed if is_background(row.name)), Row("background"))
-    rows: dict[Label, Row] = {UNCOVERED: background, **{row.name: row for row in listed}}
-    by_plain_name = {plain(row.name): row for row in (background, *listed)}
-    # Strokes have a background only if it is drawn, and a street scene's predictions have none.
-    has_background = (
-        census.has_uncovered or any(map(is_background, (*drawn, *predicted))) or not (partial or predicted)
-    )
-    if not has_background:
-        rows = {label: row for label, row in rows.items() if row != background}
-    order = (
-        earlier
-        if earlier and not table
-        else predicted or ([row.name for row in listed] if table and partial else [])
-    )
-    places = {class_key(name): place for place, name in enumerate(order)}
-    if any(class_key(name) in places for name in drawn if not is_background(name)) or predicted:
-        rows = dict(sorted(rows.items(), key=lambda item: places.get(class_key(item[1].name), len(places))))
-        source = source if table else "the labels, in the model's order"
-    unknown: Counter[Label] = Counter()
-    for name in drawn:
-        if name not in rows and (plain(name) in by_plain_name or is_ignored(name)):
-            rows[name] = by_plain_name.get(plain(name), Row(name))
-        elif name not in rows:
-            unknown[name] = totals[name]
-    if len(by_plain_name) < len({background.name, *(row.name for row in listed)}):
-        alike = [row.name for row in listed if by_plain_name[plain(row.name)].name != row.name]
-        notes.warnings.append(
-            f"Some class names differ only in spelling ({some(alike)}). data.remap merges classes."
-        )
-    which = "those" if partial or not has_background else "the background and those"
-    notes.guesses.append(f"The classes are {which} of {source} (data.classes).")
-    return LabelNames(rows, True, unknown=unknown, source=source)
+    def background(self, model: DataSpec | None = None) -> str | None:
+        if model is not None:
+            return None if (index := background_of(model)) is None else model.classes[index]
+        unnamed = self.first().name if self.rules.numbered or not self.rules.named else None
+        return next((row.name for row in self.rows.values() if is_background(row.name)), unnamed)
 
 
 def name_values(
@@ -102,6 +52,14 @@ def name_values(
         table = None  # It came with the predictions of a model whose classes have no names.
     if table is None and (bands := max(mask.bands for mask in census.masks)):
         table = ClassTable(tuple(Row(f"band {band + 1}", band) for band in range(bands)), "the masks' bands")
+    listed = [row for row in table.rows if not is_ignored(row.name)] if table else []
+    merges = bool(remap.rest) or any(value_range(source) for source, _ in remap.rules)
+    in_question = (len(listed) <= 2 or (table and table.tentative)) and (merges or not remap.moves_values)
+    numbered = bool(in_question) and are_numbered(census, config, None if merges or table else notes)
+    if numbered and table and len(listed) > 2:  # A table that was found by chance names them, or yields.
+        numbered = table_fitting.best_fit(table, {modes[0]: census.totals(modes[0])}, remap)[2] >= STRAY_SHARE
+    if numbered and not remap.moves_values:
+        return _name_objects(census, listed if len(listed) <= 2 else [], config, remap, notes)
     if table and config.partial:
         table = table_of_strokes(table, census, remap, notes)
     same = _indices_among_greys(census, remap, notes) if config.palette == "auto" else {}
@@ -125,15 +83,16 @@ def name_values(
     naming = _by_table(table, totals, config, remap, notes) if table else None
     if naming is None:
         naming = _by_sorting(census, table, totals, remap, notes)
-    naming.threshold = threshold
+    numbered = numbered and threshold is None and 0 in naming.rows
+    naming.rules = replace(naming.rules, threshold=threshold, numbered=numbered)
     if not (remap.rules or census.has_palettes or config.partial) and (table is None or len(table.rows) <= 2):
-        _refuse_erased_foreground(census, naming, totals[naming.palette], notes)
+        _refuse_erased_foreground(census, naming, totals[naming.rules.palette], notes)
     if census.has_palettes:
-        how = "index" if naming.palette == "index" else "colour"
+        how = "index" if naming.rules.palette == "index" else "colour"
         notes.guesses.append(f"Palette masks are read by {how} (data.palette).")
     # So far the labels are those after the user's rules. Lead the files' own labels to them.
     targets = (
-        {label: remap.translate(label) for label in (*naming.rows, *raw[naming.palette])}
+        {label: remap.translate(label) for label in (*naming.rows, *raw[naming.rules.palette])}
         if remap.rules
         else {}
     )
@@ -148,6 +107,27 @@ def name_values(
             rows[source] = next((row for row in naming.rows.values() if row.name == target), Row(str(target)))
     naming.rows = rows
     return naming
+
+
+def _name_objects(
+    census: Census, listed: list[Row], config: DataConfig, remap: RemapSettings, notes: Notes
+) -> LabelNames:
+    """Object numbers make two classes, which a table of one or two names may name."""
+    names = [
+        row.name for row in sorted(listed, key=lambda row: (not is_background(row.name), row.value or 0))
+    ]
+    background = names[0] if len(names) == 2 else "background"
+    objects = names[-1] if names and not is_background(names[-1]) else "foreground"
+    labels = set(census.totals("index"))
+    void = table_fitting.void_labels(labels, indexed=False) if remap.auto_ignore else set()
+    rows: dict[Label, Row] = {0: Row(background), 1: Row(objects), **_void_rows(void, notes)}
+    rows |= {label: Row(IGNORED) for label in labels if remap.translate(label) == IGNORED}
+    rim = f" The {RIM} pixels around each are background, and the rest is unknown." * bool(config.partial)
+    notes.guesses.append(
+        f"The masks' values number objects, so the classes are {background} and {objects}.{rim} "
+        "If each value is a class, set data.class_from=values."
+    )
+    return LabelNames(rows, LabelRules(named=bool(listed), numbered=True), objects=objects)
 
 
 def _refuse_jpeg_colors(census: Census, palette: str, remap: RemapSettings) -> None:
@@ -186,9 +166,9 @@ def _threshold(
     lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
     levels = len(census.totals(palette)) if lossy and not table and not remap.rules else 0
     if 2 < levels <= 8:
-        notes.warnings.append(
-            f"{lossy[0]}: a JPEG mask, so some of its {levels} values may come from compression. "
-            "If 0 is the background and all else one class, set data.threshold=1."
+        notes.doubt(
+            f"{lossy[0]}: a JPEG mask, so some of its {levels} values may come from compression.",
+            {"if all but 0 is one class": "data.threshold=1", "if each is a class": "data.threshold=none"},
         )
     elif levels > 8:
         raise UserError(
@@ -256,7 +236,7 @@ def _refuse_erased_foreground(
     if others and pixels < min(totals[255] / 100, STRAY_SHARE * totals.total()):
         notes.problems.append(
             f"The masks hold 0 and 255, apart from {counted(pixels, 'pixel')} of {some(others)}, as in "
-            f"{census.file_with(others[0], naming.palette)}. If 255 is the foreground, set "
+            f"{census.file_with(others[0], naming.rules.palette)}. If 255 is the foreground, set "
             "data.threshold=128; if it is unlabelled, set data.ignore=255."
         )
 
@@ -272,7 +252,7 @@ def _by_table(
     counts = totals[palette]
     foreign = not table_fitting.describes(fit, counts) and not all(isinstance(label, int) for label in counts)
     if share >= STRAY_SHARE and config.classes == "auto" and (foreign or table.tentative):
-        (notes.guesses if table.tentative else notes.warnings).append(
+        notes.guesses.append(
             f"{table.source} is not used for class names: its classes do not fit the masks. "
             "Give the right table with data.classes."
         )
@@ -283,14 +263,13 @@ def _by_table(
         other, last = "If it is unlabelled, set data.ignore=0.", len(table.rows)
         if not table.has_values and not table.has_colors:
             other = f"If the names start at 0 and {last} is unlabelled, set data.ignore={last}."
-        notes.warnings.append(
+        notes.guesses.append(
             f"{table.source} names no class for 0, which is read as the background. {other} "
             "If the masks are strokes, set data.partial=true."
         )
     rows = {**fit.rows, **_void_rows(void, notes)}
-    return LabelNames(
-        rows, True, palette, unknown=Counter({label: counts[label] for label in unknown}), source=table.source
-    )
+    lacking = Counter({label: counts[label] for label in unknown})
+    return LabelNames(rows, LabelRules(palette=palette, named=True), lacking, table.source)
 
 
 def _by_sorting(
@@ -315,7 +294,7 @@ def _by_sorting(
     in_color = not all(isinstance(label, int) for label in counts)
     blended = census.blended_colors(palette) & counts.keys() if in_color and remap.rest is None else set()
     if blended:
-        notes.warnings.append(
+        notes.guesses.append(
             f"Ignored as blends along edges: {counted(len(blended), 'colour')} that never fill an area, "
             f"as in {census.file_with(min(blended, key=str), palette)}. data.classes can list the real ones."
         )
@@ -342,9 +321,8 @@ def _by_sorting(
             f"Ignored as stray: {counted(unknown.total(), 'pixel')} labelled {some(strays, 8)}, as in "
             f"{census.file_with(strays[0], palette)}. If they are classes, list all with data.classes."
         )
-    return LabelNames(
-        rows | _void_rows(void, notes) | dict.fromkeys(blended | specks, Row(IGNORED)), False, palette
-    )
+    rows |= _void_rows(void, notes) | dict.fromkeys(blended | specks, Row(IGNORED))
+    return LabelNames(rows, LabelRules(palette=palette))
 
 
 def _specks(census: Census, palette: str, counts: Counter[Label], indexed: bool) -> set[Label]:
@@ -368,25 +346,3 @@ def _void_rows(void: set[Label], notes: Notes) -> dict[Label, Row]:
             f"Pixels labelled {some(sorted(void, key=table_fitting.label_order))} are ignored (data.ignore)."
         )
     return dict.fromkeys(void, Row(IGNORED))
-
-
-def report_unknown(census: Census, naming: LabelNames, notes: Notes, cure: str | None = None) -> None:
-    share = sum(naming.unknown.values()) / sum(sum(mask.counts) for mask in census.masks)
-    labels = [label for label, _ in sorted(naming.unknown.items(), key=lambda item: (-item[1], str(item[0])))]
-    percent = f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
-    found = (
-        f"{census.file_with(labels[0], naming.palette)} holds the label {labels[0]}, which "
-        f"{naming.source} lacks. Such labels ({some(labels, 8)}) cover {percent} of the pixels"
-    )
-    if share < STRAY_SHARE:
-        notes.warnings.append(f"{found}, and are ignored.")
-    else:
-        cure = (
-            cure
-            or "List every label in the table, from the background on (data.classes, or "
-            "data.classes=none for no table)"
-        )
-        notes.problems.append(
-            f"{found}. {cure}, merge them (data.remap) or ignore them (data.ignore={labels[0]})."
-        )
-    naming.rows.update(dict.fromkeys(labels, Row(IGNORED)))

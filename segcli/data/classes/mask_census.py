@@ -13,6 +13,9 @@ from segcli.data.spec import Label, brightness, label_color
 
 _SPECK = 4
 """Fewer pixels than this in a file cannot fill an area."""
+_MAX_DAB = 64
+_MIN_FILES = 10
+"""Among fewer files, a class may well occur only once."""
 
 
 @dataclass
@@ -29,12 +32,16 @@ class Census:
         return Census([self.files[index] for index in kept], [self.masks[index] for index in kept])
 
     @property
-    def model_classes(self) -> list[str]:
-        """Those of the models that predicted any of the files. A later round's model has the longer list."""
-        lists = sorted(
-            {tuple(mask.model_classes) for mask in self.masks}, key=lambda names: (-len(names), names)
-        )
-        return list(dict.fromkeys(name for names in lists for name in names))
+    def pixels(self) -> int:
+        """Those that have a label."""
+        return max(sum(sum(mask.counts) for mask in self.masks), 1)
+
+    @property
+    def stated_classes(self) -> list[str]:
+        """Those that predicted and painted files list. A later round has the longer list."""
+        lists = {tuple(mask.model_classes or mask.own_classes) for mask in self.masks}
+        ordered = sorted(lists, key=lambda names: (-len(names), names))
+        return list(dict.fromkeys(name for names in ordered for name in names))
 
     @property
     def has_uncovered(self) -> bool:
@@ -45,25 +52,38 @@ class Census:
         """The values that occur in masks which call them no data."""
         return {m.no_data for m in self.masks if m.no_data is not None and m.no_data in m.labels}
 
-    def specks(self, palette: str) -> set[Label]:
-        """Rare labels that are only scattered pixels."""
-        totals, solids = self.totals(palette), self._solids(palette)
-        files = Counter(label for mask in self.masks for label in set(mask.read_by(palette)))
-        rare = STRAY_SHARE * totals.total()
-        return {
-            label
-            for label, count in totals.items()
-            if count < rare and count < _SPECK * files[label] * (1 if solids[label] else 4)
-        }
-
-    def totals(self, palette: str) -> Counter[Label]:
+    def totals(self, palette: str, of: str = "counts") -> Counter[Label]:
         """Pixels per label. Images that serve as pure background have no say."""
         totals: Counter[Label] = Counter()
         for mask in self.masks:
-            for label, count in zip(mask.read_by(palette), mask.counts, strict=True):
+            for label, count in zip(mask.read_by(palette), getattr(mask, of), strict=True):
                 totals[label] += count
         totals.pop(UNCOVERED, None)
         return totals
+
+    def _files_with(self, palette: str) -> Counter[Label]:
+        return Counter(label for mask in self.masks for label in set(mask.read_by(palette)))
+
+    def lone(self, palette: str) -> set[Label]:
+        """Labels that only one of many files holds."""
+        files = self._files_with(palette)
+        return {label for label in files if files[label] == 1 and len(self.masks) >= _MIN_FILES} - {UNCOVERED}
+
+    def recurring(self, palette: str) -> set[Label]:
+        """Labels that fill areas in several files, as a class does however small it is."""
+        totals, solids, files = self.totals(palette), self.totals(palette, "solid"), self._files_with(palette)
+        return {v for v, n in totals.items() if files[v] > 2 and n >= _SPECK * files[v] and 3 * solids[v] > n}
+
+    def specks(self, palette: str) -> set[Label]:
+        """Rare labels that are only scattered pixels, or one dab of a brush."""
+        totals, solids, files = self.totals(palette), self.totals(palette, "solid"), self._files_with(palette)
+        rare, lone = STRAY_SHARE * totals.total(), self.lone(palette)
+        return {
+            label
+            for label, count in totals.items()
+            if count
+            < min(rare, _MAX_DAB if label in lone else _SPECK * files[label] * (1 if solids[label] else 4))
+        }
 
     def file_with(self, label: Label, palette: str) -> str:
         counts = [
@@ -100,16 +120,9 @@ class Census:
             return ["color", "index"]
         return ["index", "color"]
 
-    def _solids(self, palette: str) -> Counter[Label]:
-        solids: Counter[Label] = Counter()
-        for mask in self.masks:
-            for label, count in zip(mask.read_by(palette), mask.solid, strict=True):
-                solids[label] += count
-        return solids
-
     def blended_colors(self, palette: str) -> set[Label]:
         """The many rare colours that smoothing leaves between the real ones."""
-        totals, solids = self.totals(palette), self._solids(palette)
+        totals, solids = self.totals(palette), self.totals(palette, "solid")
         rare = sum(totals.values()) / 100
         blends = {label for label, count in totals.items() if count < rare and 4 * solids[label] < count}
         return blends if len(blends) > 8 and sum(totals[label] for label in blends) < 20 * rare else set()
@@ -119,27 +132,26 @@ class Census:
         totals = self.totals(palette)
         lossy = any(mask.lossy for mask in self.masks)
         labels = list(totals)
-        if len(labels) > 2 and 0 in labels and all(_is_white(label) for label in labels if label != 0):
-            return 128
+        whites = {label for label in labels if min(label_color(label) or (0,)) >= 248}
+        # Converters leave 254 beside 255. Other whites that fill areas may be codes.
+        if len(whites) > 1 and totals.keys() - whites == {0}:
+            solids = self.totals(palette, "solid")
+            codes = [v for v in whites - {254, 255} if isinstance(v, int) and 3 * solids[v] > totals[v]]
+            return None if codes and not lossy else 128
         levels = np.array([brightness(label) for label in labels])
         if len(labels) < (2 if lossy else 4) or levels.min() < 0:
             return None
         if not (64 <= levels.max() <= 255 or levels.max() == 65535):
             return None
-        counts, solids = (
-            np.array([of[label] for label in labels], float) for of in (totals, self._solids(palette))
+        counts, filled = (
+            np.array([of[label] for label in labels], float) for of in (totals, self.totals(palette, "solid"))
         )
         # JPEG overshoots a foreground that is darker than white, so the commonest bright level is its own.
-        peak = int(levels[np.argmax(solids * (levels >= 0.6 * levels.max()))])
+        peak = int(levels[np.argmax(filled * (levels >= 0.6 * levels.max()))])
         top = peak if lossy and 0.6 * levels.max() <= peak <= 0.9 * levels.max() else int(levels.max())
         if not _one_hue(labels, counts * (levels > top / 2), lossy):
             return None
-        return (top + 1) // 2 if _is_soft(levels / top, counts, solids, lossy) else None
-
-
-def _is_white(label: Label) -> bool:
-    """Converters leave 254 beside 255."""
-    return min(label_color(label) or (0,)) >= 248
+        return (top + 1) // 2 if _is_soft(levels / top, counts, filled, lossy) else None
 
 
 def _is_soft(levels: np.ndarray, counts: np.ndarray, solids: np.ndarray, lossy: bool) -> bool:

@@ -140,7 +140,7 @@ class MaskFiles:
     def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
         if not self.files:
             return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
-        if len(self.files) > 1:
+        if len(self.files) > 1 or self.signature == "objects":
             return _from_object_files(self.files, how)
         mask = _load_labels(self.files[0], how)
         if self.signature == "numbered" or _TRACKING_CHALLENGE.fullmatch(Path(self.files[0]).stem):

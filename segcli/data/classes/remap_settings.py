@@ -6,7 +6,7 @@ from typing import Any
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.tables import parse_color, parse_integer
-from segcli.data.spec import Color, Label, color_label, label_color
+from segcli.data.spec import IGNORE, Color, DataSpec, Label, color_label, label_color
 from segcli.errors import UserError
 
 IGNORED = "ignore"
@@ -84,6 +84,19 @@ class RemapSettings:
         """With these values ignored too, unless conventions are off or a rule names them."""
         added = [(str(value), IGNORED) for value in sorted(values) if self.translate(value) is None]
         return replace(self, rules=(*self.rules, *added)) if self.auto_ignore else self
+
+    def beyond(self, model: DataSpec, partial: bool) -> "RemapSettings":
+        """Without what the model's rules have built in."""
+        built_in = self.remap_text == model.labels.remap
+        rules = [rule for rule in self.rules if rule[1] == IGNORED or not built_in]
+        if partial != model.partial:  # Its data.ignore counts as its own masks did.
+            rules = [rule for rule in rules if model.labels.class_of(as_label(rule[0])) != IGNORE]
+        return replace(self, rules=tuple(rules), rest=None if built_in else self.rest)
+
+    @property
+    def moves_values(self) -> bool:
+        """Whether a rule gives a value or a colour a class."""
+        return any(b != IGNORED and a not in self.renames(any_text=False) for a, b in self.rules)
 
     def translate(self, label: Label) -> Label | None:
         """Where a rule sends a mask's value or colour, or None if no rule names it."""

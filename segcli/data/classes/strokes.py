@@ -10,12 +10,12 @@ from segcli.data.classes.table_fitting import void_labels
 from segcli.data.classes.tables import ClassTable, is_background, is_ignored
 from segcli.data.notes import Notes
 from segcli.data.spec import IGNORE, DataSpec, Label, LabelRules
-from segcli.wording import counted, some
+from segcli.wording import some
 
 _BLACK = (0, 0, 0)
 
 
-def _values(labels: Collection[Label]) -> set[int]:
+def drawn_values(labels: Collection[Label]) -> set[int]:
     void = void_labels(set(labels), indexed=False)
     return {label for label in labels if isinstance(label, int) and label not in void}
 
@@ -25,7 +25,7 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
     labels, rows = census.totals("index"), table.rows
     if 0 in labels:  # Black strokes on a transparent layer.
         return table
-    values = _values(labels)
+    values = drawn_values(labels)
     by_color = table.has_colors and (census.has_palettes or not values.issuperset(labels.keys() - {255}))
     if by_color:
         rows = tuple(row for row in rows if row.color != _BLACK)
@@ -33,15 +33,20 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
         could_be_zero = max(values) < len(rows)
         first = 0 if could_be_zero and (is_ignored(rows[0].name) or is_background(rows[0].name)) else 1
         if first == 0 and is_background(rows[0].name):
-            notes.warnings.append(
-                f"{table.source} starts with {rows[0].name}, which is taken for 0, so no stroke marks it. "
-                "If it is drawn as 1, write each class's value before its name, as in `1,background`."
+            names = [row.name for row in rows]
+            numbered = ", ".join(f"{value}: {name}" for value, name in enumerate(names, 1))
+            notes.doubt(
+                f"{table.source} starts with {names[0]}, but strokes count from 1.",
+                {
+                    f"if 1 is {names[0]}": f"'data.classes={{{numbered}}}'",
+                    f"if 1 is {names[1]}": f"'data.classes=[{','.join(names[1:])}]'",
+                },
             )
         notes.guesses.append(f"The names in {table.source} count from {first} (data.partial).")
         rows = tuple(replace(row, value=value) for value, row in enumerate(rows, first))
         for row in rows:
             if row.value and remap.translate(row.value) == IGNORED and not is_ignored(row.name):
-                notes.warnings.append(
+                notes.guesses.append(
                     f"Strokes count from 1, so data.ignore drops {row.name}, which is {row.value}. "
                     "data.ignore=auto keeps it."
                 )
@@ -49,12 +54,12 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
 
 
 def renumbered(
-    census: Census, spec: DataSpec, partial: bool, remap: RemapSettings, notes: Notes
+    census: Census, spec: DataSpec, partial: bool, has_table: bool, remap: RemapSettings, notes: Notes
 ) -> LabelRules:
     """The rules for full masks where the model saw strokes, or the reverse."""
     rules, count = spec.labels, len(spec.classes)
     labels = census.totals("index")
-    values, first = {value for value in _values(labels) if remap.translate(value) is None}, int(partial)
+    values, first = {value for value in drawn_values(labels) if remap.translate(value) is None}, int(partial)
     are_no_indices = not values or (max(values) >= count + first and 0 not in values)
     others: dict[Label, int] = {
         label: index for label, index in rules.table.items() if not isinstance(label, int)
@@ -68,33 +73,19 @@ def renumbered(
             rules, table={label: index for label, index in rules.table.items() if label != UNCOVERED}
         )
     elif partial and all(rules.class_of(value) not in (None, IGNORE) for value in values):
-        notes.warnings.append(
-            f"No stroke has the value {count}, so the strokes are taken to have the values of the model's "
-            "own masks. If they count its classes from 1, put a class table beside them."
-        )
+        own = ",".join(f"{value}:{spec.classes[rules.class_of(value) or 0]}" for value in sorted(values))
+        in_order = ",".join(f"{value}:{spec.classes[min(value, count) - 1]}" for value in sorted(values))
+        if own != in_order and max(values) < count and 0 not in values and not has_table:
+            notes.doubt(
+                f"No stroke has the value {count}, so {census.files[0]} may count the classes from 0 or from 1.",
+                {
+                    "if as the model's masks do": f"'data.remap={own}'",
+                    "if from 1": f"'data.remap={in_order}'",
+                },
+            )
         return rules
     else:
         numbers = {index + first: index for index in range(count)}
     listed = some((f"{value} is {spec.titles[index]}" for value, index in numbers.items()), 3)
     notes.guesses.append(f"The masks number the classes in the model's order: {listed} (data.remap).")
     return replace(rules, table={**others, **numbers}, ranges=(), threshold=None, palette="index")
-
-
-def warn_of_full_masks(census: Census, classes: int, notes: Notes) -> None:
-    """Read as strokes, a full mask loses its class 0, and may give each other class its neighbour's name."""
-    files = census.of_kind(drawn=False)
-    full = [
-        file
-        for file, mask in zip(files.files, files.masks, strict=True)
-        if sum(mask.counts) > mask.without_data
-    ]
-    values = _values(files.totals("index"))
-    cure = "0 is read as what nobody drew. If it is a class, set data.partial=false."
-    if full:
-        notes.warnings.append(
-            f"These look like full masks, not strokes: {counted(len(full), 'file')} ({some(full, 3)}). {cure}"
-        )
-    elif values and values == set(range(1, classes)):
-        notes.warnings.append(
-            f"The masks hold 0 to {classes - 1}, as full masks of {classes} classes do. {cure}"
-        )

@@ -9,7 +9,7 @@ from pathlib import Path
 from segcli.config.data import DataConfig
 from segcli.data.classes import public_tables
 from segcli.data.classes.json_tables import HOLDERS, parse_json_table
-from segcli.data.classes.tables import ClassTable, NotATableError, Row, parse_integer, plain
+from segcli.data.classes.tables import ClassTable, NotATableError, Row, class_key, parse_integer
 from segcli.data.classes.text_tables import parse_text_table
 from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.seals import CLASSES_HEADER
@@ -35,8 +35,8 @@ _LIKELY_NAMES = re.compile(
 )
 _HINT = re.compile("class|label|legend|categor|colou?r|palette", re.IGNORECASE)
 _HELD_CLASSES = re.compile(rf'"({HOLDERS})"\s*:\s*[\[{{]')
-_MOST_WORDS_IN_A_NAME = 6
-_MOST_IN_A_FOLDER = 40
+_MAX_WORDS_IN_A_NAME = 6
+_MAX_IN_A_FOLDER = 40
 _HOLDER_NAMES = re.compile(r"dataset|meta|config")
 
 
@@ -79,6 +79,7 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
     sure: list[ClassTable] = []
     likely: list[ClassTable] = []
     predicted: list[ClassTable] = []
+    damaged: list[UserError] = []
     for file, (_, stem, suffix) in files.items():
         if suffix not in _SUFFIXES or stem in stems:
             continue
@@ -96,7 +97,7 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
                 hint = " data.classes=none reads the masks without it." * isinstance(error, NotATableError)
                 raise UserError(f"{error}{hint}") from None
             if not held and not isinstance(error, NotATableError) and not _lists_images(head(path), stems):
-                notes.warnings.append(f"Not used as a class table: {error}")
+                damaged.append(error)
             continue
         if suffix in _YAML and head(path).startswith(CLASSES_HEADER.strip()):
             predicted.append(replace(table, tentative=True))
@@ -108,12 +109,17 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
         return _merge(tables)
     public = public_tables.by_folders({folder for folder, _, _ in files.values()})
     others = {file: parts for file, parts in files.items() if all(file != t.source for t in predicted)}
-    found = public or (_by_content(root, others, stems, notes) if by_content else None)
+    found = public or (_by_content(root, others, stems, damaged) if by_content else None)
+    if damaged and not found:
+        notes.doubt(
+            f"A file that looks like a class table cannot be read. {damaged[0]}",
+            {"if it is none": "data.classes=none"},
+        )
     # What came with predictions lists a model's classes, which need not be the values of any mask.
     return found or max(predicted, key=lambda table: len(table.rows), default=None)
 
 
-def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> ClassTable | None:
+def _by_content(root: Path, files: Files, stems: set[str], damaged: list[UserError]) -> ClassTable | None:
     """A table under any other name. It may describe something else, so it yields to the labels."""
     candidates = [
         file for file, (_, stem, suffix) in files.items() if suffix in _SUFFIXES and stem not in stems
@@ -122,7 +128,7 @@ def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> Clas
     tables = []
     for file in candidates:
         path, hinted = str(root / file), _HINT.search(files[file][1]) is not None
-        if crowds[files[file][0]] > _MOST_IN_A_FOLDER:
+        if crowds[files[file][0]] > _MAX_IN_A_FOLDER:
             continue
         start = head(path)
         if _lists_images(start, stems) or re.search(r'"(annotations|images|shapes|geometry)"\s*:', start):
@@ -131,7 +137,7 @@ def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> Clas
             table = read_table(path, file, held=not hinted)
         except UserError as error:
             if _HELD_CLASSES.search(start) or (hinted and not isinstance(error, NotATableError)):
-                notes.warnings.append(f"Not used as a class table: {error}")
+                damaged.append(error)
             continue
         # Any text reads as a list of names, so it needs colours, or a telling name or heading.
         is_marked = hinted or table.has_colors or (table.has_values and _HINT.search(start))
@@ -144,7 +150,7 @@ def _by_content(root: Path, files: Files, stems: set[str], notes: Notes) -> Clas
 
 def _is_name(text: str) -> bool:
     """As opposed to a number or a sentence."""
-    return parse_integer(text) is None and len(text.split()) <= _MOST_WORDS_IN_A_NAME
+    return parse_integer(text) is None and len(text.split()) <= _MAX_WORDS_IN_A_NAME
 
 
 def _lists_images(text: str, stems: set[str]) -> bool:
@@ -165,7 +171,7 @@ def _merge(tables: list[ClassTable]) -> ClassTable:
         keys = [[row.color for row in table.rows] if by_color else table.values() for table in (ours, other)]
         names = {key: row.name for key, row in zip(keys[0], rows, strict=True)}
         for key, row in zip(keys[1], other.rows, strict=True):
-            if key in names and plain(names[key]) != plain(row.name):
+            if key in names and class_key(names[key]) != class_key(row.name):
                 raise UserError(
                     f"{best.source} calls the label {key} {names[key]}, but {other.source} calls it "
                     f"{row.name}. Choose the right table with data.classes."

@@ -38,7 +38,7 @@ _SPACED = [
 ]
 _TITLE = re.compile(r"\b(classes|labels|legend|categories|names|list|table)\b|:$", re.IGNORECASE)
 _LONGEST_LINE = 1000
-_MOST_TITLES = 5
+_MAX_TITLES = 5
 
 
 def parse_text_table(text_lines: list[str], source: str) -> ClassTable:
@@ -80,7 +80,7 @@ def _columns(cells: list[str]) -> dict[str, int]:
 
 
 def _with_header(lines: list[Line], source: str) -> list[Row] | None:
-    for position, (_, line) in enumerate(lines[: _MOST_TITLES + 1]):
+    for position, (_, line) in enumerate(lines[: _MAX_TITLES + 1]):
         for delimiter in ",;\t| ":
             cells = _cells(line, delimiter)
             columns = _columns(cells)
@@ -180,7 +180,7 @@ def _without_header(lines: list[Line], source: str) -> list[Row]:
     forms = [row and (row.value is None, row.color is None) for row in rows]
     form, count = next(iter(Counter(filter(None, forms)).most_common(1)), (None, 0))
     first = forms.index(form) if form else 0
-    if form is None or first > _MOST_TITLES or 2 * count <= len(lines) - first:
+    if form is None or first > _MAX_TITLES or 2 * count <= len(lines) - first:
         return []
     kept = [row for row in rows[first:] if row]
     # In "background, type 1, type 2" the numbers belong to the names.
@@ -208,7 +208,7 @@ def _names_only(lines: list[Line], source: str) -> list[Row]:
                 "If it is a class, remove the empty line below; if it is a title, put # before it."
             )
         lines = lines[gaps[0] :]
-    for index, (_, line) in enumerate(lines[:_MOST_TITLES]):
+    for index, (_, line) in enumerate(lines[:_MAX_TITLES]):
         heading = re.sub(r"[\W_]", "", line.casefold()) in _HEADINGS["name"].split()[:6]
         if (
             heading

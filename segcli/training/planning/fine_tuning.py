@@ -3,18 +3,9 @@
 import torch
 
 from segcli.checkpoint import Checkpoint
-from segcli.data import DataSpec, background_of
+from segcli.data import DataSpec, match_classes
 from segcli.errors import UserError
 from segcli.models.base import SegNet
-
-
-def _shared_classes(spec: DataSpec, source: DataSpec) -> dict[int, int]:
-    """For each class that the source knows, its index there. Backgrounds match under any name."""
-    shared = {
-        index: source.classes.index(name) for index, name in enumerate(spec.classes) if name in source.classes
-    }
-    ours, theirs = background_of(spec), background_of(source)
-    return shared if ours is None or theirs is None else {ours: theirs} | shared
 
 
 @torch.no_grad()
@@ -26,7 +17,9 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
             f"Set data.channels={source.spec.channels}, or train without --init."
         )
     ours, by_class = model.state_dict(), model.class_tensors()
-    shared = _shared_classes(spec, source.spec)
+    shared = {
+        index: known for index, known in enumerate(match_classes(spec, source.spec)) if known is not None
+    }
     for key in sorted(ours.keys() | source.weights.keys()):
         own, theirs = ours.get(key), source.weights.get(key)
         per_class = int(key in by_class)

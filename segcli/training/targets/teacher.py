@@ -8,7 +8,7 @@ from torch import Tensor
 
 from segcli import checkpoint
 from segcli.checkpoint import Checkpoint
-from segcli.data import DataSpec
+from segcli.data import DataSpec, match_classes
 from segcli.errors import UserError
 from segcli.prediction import Network, Segmenter
 from segcli.wording import some
@@ -20,11 +20,13 @@ SECOND_LOOK_ZOOM = 4 / 3
 
 def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
     teacher = checkpoint.load(path)
-    theirs, ours = teacher.spec.classes, spec.classes
-    if set(theirs) != set(ours):
+    order = match_classes(spec, teacher.spec)
+    if len(order) != len(teacher.spec.classes) or set(order) != set(range(len(order))):
         differences = {
-            "lacks": [name for name in ours if name not in theirs],
-            "also has": [name for name in theirs if name not in ours],
+            "lacks": [
+                name for index, name in enumerate(spec.classes) if order[index] in (None, *order[:index])
+            ],
+            "also has": [name for index, name in enumerate(teacher.spec.classes) if index not in order],
         }
         raise UserError(
             f"The teacher {path} has other classes than this data: it "
@@ -52,7 +54,7 @@ class Teacher:
     @classmethod
     def on(cls, device: torch.device, teacher: Checkpoint, spec: DataSpec) -> "Teacher":
         segmenter = Segmenter(Network.from_model(teacher.model.to(device), device), teacher.spec)
-        return cls(segmenter, [teacher.spec.classes.index(name) for name in spec.classes])
+        return cls(segmenter, [index or 0 for index in match_classes(spec, teacher.spec)])
 
     def looking_twice(self, mirrored: bool) -> "Teacher":
         """Averaged with its answer for an enlarged copy. The mean is better than the teacher itself."""

@@ -1,0 +1,359 @@
+"""Settles the classes, and the rules that lead from the files' labels to them.
+
+Each label gets a name: from a model, a class table, its shape or its own value. The user's settings then
+rename and ignore, and the names that remain are numbered, or looked up among the model's classes.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from segcli.config.data import DataConfig
+from segcli.data.classes import doubts
+from segcli.data.classes.colors import default_color
+from segcli.data.classes.label_names import LabelNames, name_values
+from segcli.data.classes.mask_census import Census
+from segcli.data.classes.mask_facts import MaskFacts
+from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
+from segcli.data.classes.model_names import name_by_model
+from segcli.data.classes.names import class_names, find_class
+from segcli.data.classes.object_numbers import MIN_TOUCHING
+from segcli.data.classes.remap_settings import (
+    IGNORED,
+    RemapSettings,
+    as_label,
+    chosen_colors,
+    is_name,
+    value_range,
+)
+from segcli.data.classes.tables import ClassTable, Row, class_key, is_background, is_ignored
+from segcli.data.limits import MAX_CLASSES
+from segcli.data.notes import Notes
+from segcli.data.spec import IGNORE, Color, DataSpec, Label, LabelRules, label_color
+from segcli.errors import UserError, nearest
+from segcli.wording import counted, some
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: tuple[str, ...]
+    colors: tuple[Color, ...]
+    rules: LabelRules
+    instances: bool = False
+    """Whether a model learns to tell the objects of a class apart."""
+
+    def pixel_counts(self, mask: MaskFacts) -> np.ndarray:
+        """The pixels of each class, and last the ignored ones."""
+        counts = [0] * len(self.names) + [mask.without_data]
+        for label, pixels in zip(mask.read_by(self.rules.palette), mask.counts, strict=True):
+            counts[IGNORE if (index := self.rules.class_of(label)) is None else index] += pixels
+        if self.rules.numbered and mask.rim:
+            counts[IGNORE] -= mask.rim
+            counts[self.rules.table[0]] += mask.rim
+        return np.array(counts, np.int64)
+
+    def object_count(self, mask: MaskFacts) -> int | None:
+        """None where the labels hold only classes."""
+        if mask.shapes:
+            return self._shapes(mask)[0]
+        if mask.named or not self.rules.numbered:
+            return 0 if mask.labels == [UNCOVERED] else None
+        pieces = [
+            n
+            for label, n in zip(mask.read_by(self.rules.palette), mask.pieces, strict=True)
+            if self._is_object(label)
+        ]
+        return max(pieces[0], 1) if len(pieces) == 1 else len(pieces)
+
+    def _shapes(self, mask: MaskFacts) -> tuple[int, int]:
+        """The separate objects, and those of them that touch."""
+        found = zip(mask.read_by(self.rules.palette), mask.shapes, strict=False)
+        kept = [counts for label, counts in found if self._is_object(label)]
+        return sum(count for count, _ in kept), sum(touching for _, touching in kept)
+
+    def _is_object(self, label: Label) -> bool:
+        index = self.rules.class_of(label)
+        return label != 0 and index is not None and index != IGNORE and not is_background(self.names[index])
+
+
+def solve_classes(
+    census: Census,
+    tables: Sequence[ClassTable],
+    config: DataConfig,
+    notes: Notes,
+    model: DataSpec | None = None,
+    init: DataSpec | None = None,
+    own_data: bool = False,
+) -> Classes:
+    """With `model`, the classes are its own, and each of `tables` is held against them.
+
+    `own_data` says that it was trained on these files. `init`, a model to fine-tune, gives shapes their order.
+    """
+    stated, files, table = RemapSettings.of(config), census.of_kind(drawn=False), next(iter(tables), None)
+    remap = stated.ignoring(census.no_data - {0})
+    if remap != stated:
+        no_data = some(sorted(census.no_data - {0}))
+        notes.guesses.append(f"Ignored, as the masks call it no data: {no_data} (data.ignore).")
+    if model is not None:
+        remap = remap.beyond(model, bool(config.partial))
+        naming = name_by_model(census, tables, config, remap, model, own_data, notes)
+    else:
+        if files.masks:
+            naming = name_values(files, table, config, remap, notes)
+        else:
+            naming = _list_shapes(
+                census, table, bool(config.partial), class_names(init) if init else (), notes
+            )
+        _name_shapes(census, naming, bool(config.partial), remap)
+    if naming.unknown and (model or remap.rest is None):
+        _report_unknown(census, naming, model is not None, notes)
+    if any(mask.named or mask.bands for mask in census.masks) and not config.partial:
+        _name_uncovered(census, naming, model, notes)
+    names, rules = _number(naming, remap, not files.masks, model, notes)
+    if config.partial and not own_data:
+        doubts.check_strokes(files, len(names), rules, remap, model, notes)
+    if model is not None:
+        return Classes(model.classes, model.colors, rules, model.instances)
+    _check_count(census, names, config, notes)
+    if not notes.problems:
+        doubts.check_labels(census, names, rules, config, init, notes)
+    colors = None if notes.problems else chosen_colors(config, len(names))
+    classes = Classes(tuple(names), colors or _colors(len(names), naming, rules), rules)
+    return replace(classes, instances=_has_instances(census, classes, config, notes))
+
+
+def _list_shapes(
+    census: Census, table: ClassTable | None, partial: bool, earlier: Sequence[str], notes: Notes
+) -> LabelNames:
+    """The classes where all labels are shapes. `earlier` gives their order where no table does."""
+    totals = census.totals("index")
+    drawn = sorted(map(str, totals), key=lambda name: (_natural_order(name), -totals[name], name))
+    if (
+        table
+        and table.tentative
+        and not {class_key(row.name) for row in table.rows} >= set(map(class_key, drawn))
+    ):
+        table = None
+    stated = census.stated_classes
+    listed = list(table.rows) if table else [Row(name) for name in (*stated, *drawn)]
+    source = table.source if table else "the labels, sorted by name"
+    spellings: dict[str, Row] = {}
+    for row in listed:  # Only the user's own list may tell `a` from `A`.
+        spellings.setdefault(row.name if source == "data.classes" else class_key(row.name), row)
+    if respelt := {row.name for row in listed} - {row.name for row in spellings.values()}:
+        notes.guesses.append(f"Read as other spellings of a class: {some(sorted(respelt))} (data.classes).")
+    rows = [row for row in spellings.values() if not is_background(row.name)]
+    # Strokes have a background only if it is drawn, and a street scene's predictions have none.
+    implied = census.has_uncovered or not (partial or stated)
+    if implied or any(map(is_background, (*drawn, *stated))):
+        rows.insert(0, next((row for row in listed if is_background(row.name)), Row("background")))
+    order = earlier if earlier and not table else stated or [row.name for row in listed if table and partial]
+    places = {class_key(name): place for place, name in enumerate(order)}
+    if stated or any(class_key(name) in places for name in drawn if not is_background(name)):
+        rows.sort(key=lambda row: places.get(class_key(row.name), len(places)))
+        source = source if table else "the labels, in the order that they or the model give"
+    which = "the background and those" if implied and not partial else "those"
+    notes.guesses.append(f"The classes are {which} of {source} (data.classes).")
+    return LabelNames({row.name: row for row in rows}, LabelRules(named=True), source=source)
+
+
+def _natural_order(name: str) -> str:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), class_key(name))
+
+
+def _name_shapes(census: Census, naming: LabelNames, partial: bool, remap: RemapSettings) -> None:
+    """Shapes join the classes by name."""
+    shapes, stated = census.of_kind(drawn=True), census.stated_classes
+    drawn, rows = shapes.totals("index"), list(naming.rows.values())
+    names = [row.name for row in rows]
+    zero = None if naming.rules.named or partial else naming.rows.get(0)
+    # Then a name that the masks lack is a new class, and not another name for one of their values.
+    same_names = bool(stated) and all(
+        row == zero or is_ignored(row.name) or find_class(row.name, ["bg", *stated]) is not None
+        for row in rows
+    )
+    one_kind = len({class_key(str(label)) for label in drawn} - {"background"}) == 1
+    for name in sorted(map(str, drawn), key=lambda name: find_class(name, [*stated, name]) or 0):
+        if (index := find_class(name, names)) is not None:
+            naming.rows[name] = rows[index]
+        elif zero and is_background(name):
+            naming.rows[name] = zero
+        elif (
+            is_ignored(name)
+            or name in remap.renames(any_text=True)
+            or (same_names and not naming.rules.named)
+        ):
+            naming.rows[name] = Row(name)
+        elif naming.rules.named:
+            naming.unknown[name] = drawn[name]
+        elif one_kind and "foreground" in names:
+            naming.rows[name] = rows[names.index("foreground")]
+        else:
+            raise UserError(
+                f"{shapes.file_with(name, 'index')} calls a class {name}, but no table says which value of "
+                "the masks that is. Name the masks' values in order, as in "
+                f"'data.classes=[{','.join(stated) or 'background,cat,dog'}]'."
+            )
+
+
+def _name_uncovered(census: Census, naming: LabelNames, model: DataSpec | None, notes: Notes) -> None:
+    """What no shape or band covers is the background."""
+    if model and (UNCOVERED in model.labels.table or not census.has_uncovered):
+        return
+    background = naming.background(model)
+    if background is None and any(mask.bands for mask in census.masks) and census.has_uncovered and not model:
+        naming.rows = {UNCOVERED: Row("background"), **naming.rows}
+        return
+    if background is None:
+        background = model.classes[0] if model else naming.first().name
+        drawn = {
+            naming.rows[label].name
+            for label in census.of_kind(drawn=True).totals("index")
+            if label in naming.rows
+        }
+        # A class that is outlined where it occurs is not what lies between the outlines.
+        if background in drawn or (model and model.partial):
+            background = IGNORED
+        if any(mask.objects and UNCOVERED in mask.labels for mask in census.masks):
+            what = "ignored" if background == IGNORED else background
+            notes.guesses.append(f"No class is called background, so what no shape covers is {what}.")
+    naming.rows[UNCOVERED] = Row(background)
+
+
+def _report_unknown(census: Census, naming: LabelNames, by_model: bool, notes: Notes) -> None:
+    share = naming.unknown.total() / census.pixels
+    labels = sorted(naming.unknown, key=lambda label: (-naming.unknown[label], str(label)))
+    percent = f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+    found = (
+        f"{census.file_with(labels[0], naming.rules.palette)} holds the label {labels[0]}, which "
+        f"{naming.source} lacks. Such labels ({some(labels, 8)}) cover {percent} of the pixels"
+    )
+    if share < STRAY_SHARE and (by_model or census.recurring(naming.rules.palette).isdisjoint(labels)):
+        notes.warnings.append(f"{found}, and are ignored.")
+    else:
+        cure = "List every label in the table, from the background on (data.classes, or data.classes=none for no table)"
+        cure = "Use masks with the model's labels" if by_model else cure
+        notes.problems.append(
+            f"{found}. {cure}, merge them (data.remap) or ignore them (data.ignore={labels[0]})."
+        )
+    naming.rows.update(dict.fromkeys(labels, Row(IGNORED)))
+
+
+def _number(
+    naming: LabelNames, remap: RemapSettings, drawn: bool, model: DataSpec | None, notes: Notes
+) -> tuple[list[str], LabelRules]:
+    """Applies the settings that go by class name, and numbers the classes that remain."""
+    rows, renames = naming.rows, {}
+    known = list(dict.fromkeys([*(model.classes if model else ()), *(row.name for row in rows.values())]))
+    for source, target in remap.renames(any_text=drawn).items():
+        if (index := find_class(source, known)) is not None:
+            by_value = None if drawn else rows.get(as_label(target))
+            renames[known[index]] = by_value.name if by_value else target
+        elif model is None:
+            hint = f" Did you mean {nearest(source, known)}?" if known else ""
+            raise UserError(f"data.ignore or data.remap names {source}, which is no class.{hint}")
+    if model is not None:
+        indices = {name: find_class(renames.get(name, name), model.classes) for name in known}
+        table = {
+            label: IGNORE if (index := indices[row.name]) is None else index for label, row in rows.items()
+        }
+        base = naming.rules
+        changed = {
+            label: index
+            for label, index in table.items()
+            if label == UNCOVERED or index != base.class_of(label)
+        }
+        return list(model.classes), replace(base, table=base.table | changed)
+
+    rest = _rest_name(naming, remap.rest, drawn)
+    spared = {naming.background() or naming.first().name, IGNORED, *renames.values()}
+    if remap.rules and not drawn:
+        spared |= {row.name for label, row in rows.items() if remap.translate(label) is not None}
+    finals = {name: renames.get(name, name if rest is None or name in spared else rest) for name in known}
+    if remap.auto_ignore and (void := [n for n in known if is_ignored(n) and n not in (IGNORED, *renames)]):
+        notes.guesses.append(f"Ignored because of its name: {some(void)} (data.ignore).")
+        finals |= dict.fromkeys(void, IGNORED)
+    ordered = [name for name, final in finals.items() if name == final] + list(finals.values())
+    names = [
+        name for name in dict.fromkeys(ordered + [rest] * bool(naming.unknown)) if name and name != IGNORED
+    ]
+    numbers = {name: index for index, name in enumerate(names)}
+    aliases = {name: numbers.get(final, IGNORE) for name, final in finals.items()}
+    table = {label: aliases[row.name] for label, row in rows.items()}
+    ranges = tuple(
+        (
+            *span,
+            numbers.get(target, IGNORE) if is_name(as_label(target)) else table.get(as_label(target), IGNORE),
+        )
+        for source, target in remap.rules
+        if (span := value_range(source))
+    )
+    rest_class = None if rest is None else numbers.get(rest, IGNORE)
+    if naming.objects is not None:
+        rest_class = aliases[naming.objects]
+        table = {label: index for label, index in table.items() if index != rest_class or is_name(label)}
+    return names, replace(
+        naming.rules, table=table, ranges=ranges, rest=rest_class, aliases=aliases, remap=remap.remap_text
+    )
+
+
+def _rest_name(naming: LabelNames, target: str | None, drawn: bool) -> str | None:
+    """The class that `*` leads to: a table of two classes names the foreground itself."""
+    names = list(dict.fromkeys(row.name for row in naming.rows.values() if row.name != IGNORED))
+    if target in ("foreground", "1") and (len(names) == 2 or not naming.rules.named):
+        return names[1] if naming.rules.named else "foreground"
+    if target is not None and not drawn and as_label(target) in naming.rows:
+        return naming.rows[as_label(target)].name
+    return target
+
+
+def _check_count(census: Census, names: list[str], config: DataConfig, notes: Notes) -> None:
+    file, found = census.files[0], f"{counted(len(names), 'class')} ({some(names) or 'all is ignored'})"
+    if len(names) > MAX_CLASSES:
+        raise UserError(
+            f"The masks, such as {file}, hold {len(names):,} different labels. If these number objects, set "
+            f"data.remap=foreground. The limit is {MAX_CLASSES:,} classes."
+        )
+    if len(names) < 2 and config.partial:
+        notes.problems.append(
+            f"The strokes, such as {file}, mark {found}, but training needs two. Draw on the background too, "
+            "or, if all the rest is background, set data.partial=false."
+        )
+    elif len(names) < 2:
+        notes.problems.append(
+            f"The masks, such as {file}, hold {found}, but training needs two. If one is ignored by mistake, "
+            "set data.ignore=none; if these are not the masks, set data.masks."
+        )
+
+
+def _has_instances(census: Census, classes: Classes, config: DataConfig, notes: Notes) -> bool:
+    setting = str(config.instances).lower()
+    numbered = classes.rules.numbered or any(mask.numbered for mask in census.masks)
+    # Lines that cross are no objects that touch.
+    shapes = [classes._shapes(mask) for mask in census.masks if setting == "true" or not mask.strokes]
+    objects, touching = sum(count for count, _ in shapes), sum(count for _, count in shapes)
+    if setting == "true" and not (numbered or objects):
+        notes.problems.append(
+            f"data.instances=true, but labels such as {census.files[0]} hold only classes. Give masks with a "
+            "number for each object, a shape or a file for each, or drop the setting."
+        )
+    if setting != "auto":
+        return setting == "true"
+    if not numbered and touching >= max(MIN_TOUCHING * objects, 1):
+        notes.guesses.append(
+            f"{touching / objects:.0%} of the objects touch another of their class, so the model learns to "
+            "tell them apart (data.instances)."
+        )
+        return True
+    return numbered
+
+
+def _colors(count: int, naming: LabelNames, rules: LabelRules) -> tuple[Color, ...]:
+    given: dict[int | None, Color] = {}
+    for label, row in naming.rows.items():
+        color = row.color or (label_color(label) if isinstance(label, str) and not rules.numbered else None)
+        if color and color not in given.values():
+            given.setdefault(rules.class_of(label), color)
+    return tuple(given.get(index, default_color(index)) for index in range(count))
