@@ -1,9 +1,9 @@
 """The one door to reading data. `layouts` finds which files belong together, `formats` reads their shapes,
 `classes` decides what labels mean, and `io` turns files into pixels."""
 
-from segcli.data.classes.background import background_of, class_names
 from segcli.data.classes.colors import default_color
 from segcli.data.classes.masks import MaskFiles, read_mask
+from segcli.data.classes.names import background_of, class_names, match_classes
 from segcli.data.classes.tables import is_background
 from segcli.data.dataset import Dataset, inspect, open_dataset, with_list, write_list
 from segcli.data.io import seals, statistics
@@ -104,6 +104,7 @@ __all__ = [
     "is_mask_folder",
     "known_unit",
     "learnt_from",
+    "match_classes",
     "model_input",
     "near_duplicates",
     "open_dataset",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import reduce
 from operator import or_
 from pathlib import Path
 
@@ -11,11 +11,9 @@ import numpy as np
 
 from segcli.config.data import DataConfig
 from segcli.data import evidence, listing, predictions, shapes
-from segcli.data.classes.checkpoint_rules import rules_for
-from segcli.data.classes.class_list import Classes, settle_classes
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import UNCOVERED
-from segcli.data.classes.strokes import warn_of_full_masks
+from segcli.data.classes.solver import Classes, solve_classes
 from segcli.data.classes.table_search import chosen_table, find_table
 from segcli.data.classes.tables import ClassTable, Row
 from segcli.data.formats.remarks import judge_remarks
@@ -33,7 +31,7 @@ from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.scan import scanned
 from segcli.data.scenes import cut_lone_scene
-from segcli.data.spec import IGNORE, DataSpec, Label
+from segcli.data.spec import DataSpec, Label
 from segcli.data.split import Indices, Splitter, has_own_validation, split_settings
 from segcli.errors import UserError
 from segcli.machine import usable_memory
@@ -154,7 +152,7 @@ class _Reading:
                 evidence.refuse_photos(samples)
             evidence.refuse_mispairs(samples, notes)
         channels = self._channels(samples, finding, own_data)
-        classes = self._classes(samples, self._tables(tree, finding, own_data))
+        classes = self._classes(samples, self._tables(tree, finding, own_data), own_data)
         samples, indices = self._divided(samples, finding, classes, content, own_data)
         if tree is None:
             notes.guesses.clear()
@@ -250,22 +248,10 @@ class _Reading:
                 tables.insert(0, chosen_table(config, tree.root))
         return [table for table in tables if table]
 
-    def _classes(self, samples: list[Sample], tables: list[ClassTable]) -> Classes:
-        config, model, notes, init = self.config, self.model, self.notes, next(iter(self.parents), None)
+    def _classes(self, samples: list[Sample], tables: list[ClassTable], own_data: bool) -> Classes:
         census = Census([sample.label_file for sample in samples], [sample.mask for sample in samples])
-        if model is None:
-            classes = settle_classes(census, next(iter(tables), None), config, notes, init)
-        else:
-            to_check: Sequence[ClassTable | None] = tables
-            for table in to_check or [None]:
-                classes = Classes(
-                    model.classes,
-                    model.colors,
-                    rules_for(census, table, replace(config, partial=bool(config.partial)), model, notes),
-                )
-        if config.partial:
-            warn_of_full_masks(census, len(classes.names), notes)
-        return classes
+        init = next(iter(self.parents), None)
+        return solve_classes(census, tables, self.config, self.notes, self.model, init, own_data)
 
     def _divided(
         self, samples: list[Sample], finding: Finding, classes: Classes, content: str, own_data: bool
@@ -313,6 +299,7 @@ class _Reading:
         mean, std = statistics.normalisation([sample.image for sample in trained], channels, eight_bit)
         return DataSpec(
             classes=classes.names,
+            instances=classes.instances,
             colors=classes.colors,
             channels=channels,
             mean=mean,
@@ -364,16 +351,13 @@ def _own_table(tree: Tree, finding: Finding, notes: Notes) -> ClassTable | None:
 
 def _counted(samples: list[Sample], classes: Classes, groups: str | None) -> list[Sample]:
     """With their groups, and the pixels of each class."""
-    class_of, counted_samples = cache(classes.rules.class_of), []
+    counted_samples = []
     found = [group_of(sample.name, groups) for sample in samples]
     # Roboflow's names tell nothing where every upload was called the same.
     for sample, group in zip(
         samples, found if groups or len(set(found)) > 1 else [""] * len(found), strict=True
     ):
-        counts = np.zeros(len(classes.names) + 1, np.int64)
-        counts[IGNORE] = sample.mask.without_data
-        for label, pixels in zip(sample.mask.read_by(classes.rules.palette), sample.mask.counts, strict=True):
-            counts[IGNORE if (index := class_of(label)) is None else index] += pixels
+        counts = classes.pixel_counts(sample.mask)
         counted_samples.append(replace(sample, counts=counts, group=(not groups and sample.group) or group))
     return counted_samples
 

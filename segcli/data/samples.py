@@ -111,8 +111,7 @@ class Sample:
             )
         if (valid := valid_pixels(picture)) is not None:
             mask.keep(valid)
-        if how.partial:
-            mask.keep(mask.drawn())
+        mask.leave_undrawn(how.partial)
         return mask
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ Facts = tuple[ImageFacts, MaskFacts, Look]
 
 def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Facts:
     image = image_facts(picture, channels)
-    return image, mask_facts(mask), look_of(bands_of(picture), image.thumbnail, mask.codes)
+    return image, mask_facts(mask, picture.pixels), look_of(bands_of(picture), image.thumbnail, mask.codes)
 
 
 def _scan_pair(pair: Sample, how: Decoding) -> Facts | list[str]:
@@ -72,6 +72,6 @@ def scanned(root: str, samples: list[Sample], how: Decoding, notes: Notes) -> li
             notes.problems += result
         else:
             image, mask, look = result
-            is_strokes = how.partial and not mask.model_classes
+            is_strokes = mask.partial or (how.partial and not (mask.model_classes or mask.complete))
             readable.append(replace(sample, image=image, mask=mask, look=look, is_strokes=is_strokes))
     return readable
