@@ -105,7 +105,8 @@ def _inverted(files: Census, rules: LabelRules, notes: Notes) -> None:
         fewer = min(white, black, key=len)
         notes.doubt(
             f"{counted(len(fewer), 'mask')} ({some(fewer, 3)}) look inverted: white surrounds black in "
-            f"{len(white):,}, black surrounds white in {len(black):,}, and none lies between. Invert those that are wrong.",
+            f"{len(white):,}, black surrounds white in {len(black):,}, and none lies between. "
+            "Invert those that are wrong.",
             {"to leave them out": "data.exclude", "if all are right": f"data.remap={top}:1"},
         )
 
@@ -115,8 +116,11 @@ def _close_greys(files: Census, rules: LabelRules, notes: Notes) -> None:
     totals = files.totals(rules.palette)
     greys = sorted(label for label in totals if isinstance(label, int) and rules.class_of(label) != IGNORE)
     for low, high in pairwise(greys) if greys and 16 * len(greys) < greys[-1] else ():
-        is_close = high - low <= 2 or 248 <= low < high <= 255
-        if low >= 32 and is_close and rules.class_of(low) != rules.class_of(high):
+        if (
+            32 <= low < high <= 255
+            and (high - low <= 2 or low >= 248)
+            and rules.class_of(low) != rules.class_of(high)
+        ):
             notes.doubt(
                 f"The greys {low} ({files.file_with(low, rules.palette)}) and {high} "
                 f"({files.file_with(high, rules.palette)}) are nearly the same.",

@@ -35,6 +35,8 @@ from segcli.data.spec import IGNORE, Color, DataSpec, Label, LabelRules, label_c
 from segcli.errors import UserError, nearest
 from segcli.wording import counted, some
 
+_MAX_GAPS = 0.05
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -89,7 +91,7 @@ def solve_classes(
 ) -> Classes:
     """With `model`, the classes are its own, and each of `tables` is held against them.
 
-    `own_data` says that it was trained on these files. `init`, a model to fine-tune, gives shapes their order.
+    `own_data` says that it was trained on these files. `init`, a model to fine-tune, orders shapes.
     """
     stated, files, table = RemapSettings.of(config), census.of_kind(drawn=False), next(iter(tables), None)
     remap = stated.ignoring(census.no_data - {0})
@@ -111,6 +113,8 @@ def solve_classes(
         _report_unknown(census, naming, model is not None, notes)
     if any(mask.named or mask.bands for mask in census.masks) and not config.partial:
         _name_uncovered(census, naming, model, notes)
+    if model is None and config.partial is None and not (files.masks or remap.rules or remap.rest):
+        _ignore_slivers(census, naming, table, notes)
     names, rules = _number(naming, remap, not files.masks, model, notes)
     if config.partial and not own_data:
         doubts.check_strokes(files, len(names), rules, remap, model, notes)
@@ -222,6 +226,19 @@ def _name_uncovered(census: Census, naming: LabelNames, model: DataSpec | None, 
     naming.rows[UNCOVERED] = Row(background)
 
 
+def _ignore_slivers(census: Census, naming: LabelNames, table: ClassTable | None, notes: Notes) -> None:
+    """Outlines of everything in sight leave gaps between neighbours, which are no class."""
+    drawn = census.totals("index")
+    gaps, names = 1 - drawn.total() / census.pixels, [*map(str, drawn), *census.stated_classes]
+    names += [row.name for row in table.rows] if table else []
+    if 0 < gaps < _MAX_GAPS and len(drawn) > 2 and not any(map(is_background, names)):
+        del naming.rows["background"]
+        naming.rows[UNCOVERED] = Row(IGNORED)
+        notes.guesses.append(
+            f"The {gaps:.1%} that no shape covers is ignored. If it is background, set data.partial=false."
+        )
+
+
 def _report_unknown(census: Census, naming: LabelNames, by_model: bool, notes: Notes) -> None:
     share = naming.unknown.total() / census.pixels
     labels = sorted(naming.unknown, key=lambda label: (-naming.unknown[label], str(label)))
@@ -233,7 +250,7 @@ def _report_unknown(census: Census, naming: LabelNames, by_model: bool, notes: N
     if share < STRAY_SHARE and (by_model or census.recurring(naming.rules.palette).isdisjoint(labels)):
         notes.warnings.append(f"{found}, and are ignored.")
     else:
-        cure = "List every label in the table, from the background on (data.classes, or data.classes=none for no table)"
+        cure = "List every label, from the background on (data.classes, or data.classes=none for no table)"
         cure = "Use masks with the model's labels" if by_model else cure
         notes.problems.append(
             f"{found}. {cure}, merge them (data.remap) or ignore them (data.ignore={labels[0]})."

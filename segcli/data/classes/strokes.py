@@ -77,7 +77,7 @@ def renumbered(
         in_order = ",".join(f"{value}:{spec.classes[min(value, count) - 1]}" for value in sorted(values))
         if own != in_order and max(values) < count and 0 not in values and not has_table:
             notes.doubt(
-                f"No stroke has the value {count}, so {census.files[0]} may count the classes from 0 or from 1.",
+                f"No stroke has the value {count}, so {census.files[0]} may count from 0 or from 1.",
                 {
                     "if as the model's masks do": f"'data.remap={own}'",
                     "if from 1": f"'data.remap={in_order}'",
