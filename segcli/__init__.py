@@ -2,7 +2,8 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from os import PathLike
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,18 @@ if TYPE_CHECKING:
     from segcli.api import Model
 
 __version__ = "0.1.0"
-__all__ = ["JobError", "UserError", "check", "load", "models", "nn", "ops", "train"]
+__all__ = [
+    "JobError",
+    "UserError",
+    "check",
+    "cross_validate",
+    "load",
+    "models",
+    "nn",
+    "ops",
+    "sweep",
+    "train",
+]
 
 # OpenMP's threads spin for milliseconds before they sleep. On a busy machine, that takes the core from the
 # very thread that they wait for. OpenMP reads this when torch is imported.
@@ -35,11 +47,34 @@ def train(
     time: str | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
+    config: str | PathLike[str] | None = None,
 ) -> "Model":
     """Train as `segcli train` does, and return the best model. `settings` holds what KEY=VALUE would."""
     from segcli import api
 
-    return api.train(data, out, time, settings or {}, resume)
+    return api.train(api.request(data, out, time, settings, resume, config))
+
+
+def sweep(
+    data: str | PathLike[str] | None, choices: Mapping[str, Sequence[Any]], **options: Any
+) -> list[dict[str, Any]]:
+    """Train every combination of `choices`, with the options of `train`, and return the runs, best first."""
+    from segcli import api
+    from segcli.training.planning.sweep import combinations_of, rank
+    from segcli.training.series import Series
+
+    request = api.request(data, **options)
+    api.train_series(series := Series.sweep(request, combinations_of(request.overrides, choices)))
+    return [asdict(entry) for entry in rank(series.finished)]
+
+
+def cross_validate(data: str | PathLike[str] | None, folds: int = 5, **options: Any) -> dict[str, Any]:
+    """The fields of `segcli train --folds N --json`. It takes the options of `train`."""
+    from segcli import api
+    from segcli.training.series import Series
+
+    api.train_series(series := Series.folds(api.request(data, **options), folds))
+    return series.pool_folds()
 
 
 def check(data: str | PathLike[str], settings: Mapping[str, Any] | None = None) -> dict[str, Any]:

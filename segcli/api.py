@@ -3,12 +3,16 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from segcli import checkpoint, machine
 from segcli.config.values import as_overrides
 from segcli.files import expand_home
 from segcli.prediction import Predictor
+
+if TYPE_CHECKING:
+    from segcli.training.planning.request import Request
+    from segcli.training.series import Series
 
 Place = str | PathLike[str]
 
@@ -80,20 +84,36 @@ class Model(Predictor):
         return exported.path
 
 
-def train(
-    data: Place | None, out: Place | None, time: str | None, settings: Mapping[str, Any], resume: bool
-) -> Model:
+def train(request: "Request") -> Model:
     from segcli.training import job
-    from segcli.training.planning.request import Request
 
-    machine.limit_threads()
-    overrides = as_overrides(settings) + ([] if time is None else [f"train.time={time}"])
-    outcome = job.train(Request(overrides, None, _path(data), _path(out), resume))
+    outcome = job.train(request)
     if outcome.stopped_by:
         raise KeyboardInterrupt(
             f"Saved at step {outcome.progress.step}. Go on with out='{outcome.path}', resume=True."
         )
     return Model.load(outcome.path, device=outcome.config.device)
+
+
+def train_series(series: "Series") -> None:
+    if series.train():
+        raise KeyboardInterrupt(f"Saved. Go on with out='{series.folder}', resume=True.")
+    series.require_complete()
+
+
+def request(
+    data: Place | None,
+    out: Place | None = None,
+    time: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    config: Place | None = None,
+) -> "Request":
+    from segcli.training.planning.request import Request
+
+    machine.limit_threads()
+    overrides = as_overrides(settings or {}) + ([] if time is None else [f"train.time={time}"])
+    return Request(overrides, _path(config), _path(data), _path(out), resume)
 
 
 def _path(place: Place | None) -> Path | None:

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-DEFAULT_MODEL, DEFAULT_MODEL_WITH_DATA = "mini", "resnet18"
+DEFAULT_MODEL, DEFAULT_MODEL_WITH_DATA = "mini", "dinov2"
+OFFLINE_MODELS = ("dinov2", "resnet18", "mobile", "mini")  # best first; the last needs no weights
+CONF = Path(str(resources.files("segcli.conf")))
 # The settings that name a place, and the model that the first one given makes the default.
 DEFAULT_MODEL_BY_PLACE = {
     "train.teacher": "mobile",
-    "train.unlabelled": "dinov2",
+    "train.unlabelled": DEFAULT_MODEL_WITH_DATA,
     "data.root": DEFAULT_MODEL_WITH_DATA,
 }
 
@@ -37,22 +40,21 @@ class Card:
     defaults: dict[str, Any]  # for the `model.*` settings that are left at None
     offers: list[str] = field(default_factory=list)  # any_depth, any_pooling, patch, valid_padding
     recipe: Recipe = Recipe()
-    advice: str | None = None  # one line, for a run that got this model without asking for it
 
 
-def choices(group: str) -> list[str]:
-    """The names in one Hydra group."""
-    files = (resources.files("segcli.conf") / group).iterdir()
-    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+def choices(group: str, folder: Path | None = None) -> list[str]:
+    """The names in one Hydra group: ours, and those in the user's `folder`."""
+    return sorted({file.stem for each in (CONF, folder or CONF) for file in (each / group).glob("*.yaml")})
+
+
+@cache
+def model_files() -> dict[str, dict[str, Any]]:
+    """Read once, for Hydra too. Opening a checkpoint needs them, and should not wait for Hydra to load."""
+    return {name: yaml.safe_load((CONF / "model" / f"{name}.yaml").read_bytes()) for name in choices("model")}
 
 
 @cache
 def cards() -> dict[str, Card]:
-    """Every model by its name. Read without Hydra, since opening a checkpoint needs them too."""
-    found = {}
-    for name in choices("model"):
-        card = yaml.safe_load((resources.files("segcli.conf") / "model" / f"{name}.yaml").read_bytes())[
-            "card"
-        ]
-        found[name] = Card(**card | {"recipe": Recipe(**card.get("recipe", {}))})
-    return found
+    """Every model by its name."""
+    found = {name: file["card"] for name, file in model_files().items()}
+    return {name: Card(**card | {"recipe": Recipe(**card.get("recipe", {}))}) for name, card in found.items()}

@@ -11,12 +11,10 @@ import yaml
 from segcli.config.cards import DEFAULT_MODEL_BY_PLACE, choices
 from segcli.config.checks import one_of
 from segcli.config.schema import Config
-from segcli.config.values import as_typed, construct, keys_of, parse_yaml, unknown_key
+from segcli.config.values import GROUPS, construct, keys_of, read_settings, unknown_key
 from segcli.errors import UserError
 from segcli.files import expand_home, on_missing_drive
 
-GROUPS = ("model", "loss", "data", "experiment")
-MAX_FILE_BYTES = 1 << 22
 Layer = dict[str, Any]
 
 
@@ -50,14 +48,19 @@ def flatten(config: Config) -> dict[str, Any]:
 
 def given_layers(overrides: Sequence[str], file: Path | None, data_dir: Path | None) -> list[Layer]:
     """What the user asked for, weakest first."""
-    layers: list[Layer] = []
-    if file is not None:
-        entries = _read(file)
-        try:
-            layers += _split_off_groups(entries)
-        except UserError as error:
-            raise UserError(f"{error} (This is in {file}.)") from None
-    layers += _split_off_groups([_parse_override(override) for override in overrides])
+    folder = None if file is None else expand_home(file).absolute().parent
+    filed, filed_choices = ({}, {}) if file is None else read_settings(file)
+    typed, chosen = _parse_overrides(overrides, folder)
+    try:
+        if file is not None and "defaults" in filed:
+            # A choice on the command line takes the place of the one in the list.
+            listed = {key for entry in filed["defaults"] or () if isinstance(entry, dict) for key in entry}
+            replaced = {group: chosen.pop(group) for group in listed & chosen.keys()}
+            filed = _compose_groups(replaced, folder, file.name)
+        layers = [_compose_groups(filed_choices, folder), {k: v for k, v in filed.items() if v is not None}]
+    except UserError as error:
+        raise UserError(f"{error} (This is in {file}.)") from None
+    layers += [_compose_groups(chosen, folder), typed]
     if data_dir is not None:
         layers.append({"data": {"root": str(data_dir)}})
     return layers
@@ -100,76 +103,37 @@ def _resolve(layers: list[Layer], file: Path | None) -> Config:
         raise UserError(f"{error} (Settings came from {file} and the command line.)") from None
 
 
-def _parse_override(override: str) -> Layer:
-    key, equals, text = override.partition("=")
-    key = key.lstrip("+")
-    if not equals or not key:
-        hint = f" For a data folder, use --data {override}." if Path(override).is_dir() else ""
-        raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, such as train.epochs=10.{hint}")
-    if key not in GROUPS and key not in set(keys_of(Config)):
-        raise unknown_key(key, Config)
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    value = text[1:-1] if quoted else None if text == "null" else text
-    section, _, name = key.partition(".")
-    return {section: {name: value} if name else value}
-
-
-def _split_off_groups(entries: Sequence[Layer]) -> list[Layer]:
-    """Expand choices such as `model: basic`. Single settings form one layer after them, so that those win."""
-    chosen: dict[str, str] = {}
+def _parse_overrides(overrides: Sequence[str], folder: Path | None) -> tuple[Layer, dict[str, str]]:
+    """The single settings, and the choices of groups. Hydra's grammar would refuse a regex."""
     settings: Layer = {}
-    for entry in entries:
-        for key, value in entry.items():
-            if isinstance(value, dict) and isinstance(settings.setdefault(key, {}), dict):
-                settings[key].update(value)
-            elif key in GROUPS:
-                chosen[key] = as_typed(value)
-            else:
-                settings[key] = value
-    return [_compose_groups(chosen), settings] if chosen else [settings]
+    chosen, keys = {}, set(keys_of(Config))
+    for override in overrides:
+        key, equals, text = override.lstrip("+").partition("=")
+        if not equals or not key:
+            hint = f" For a data folder, use --data {override}." if Path(override).is_dir() else ""
+            raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, such as train.epochs=10.{hint}")
+        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        value = text[1:-1] if quoted else None if text == "null" else text
+        if key in keys:
+            section, _, name = key.rpartition(".")
+            (settings.setdefault(section, {}) if section else settings)[name] = value
+        elif key.isidentifier() and choices(key, folder):
+            chosen[key] = value or text
+        else:
+            raise unknown_key(key, Config)
+    return settings, chosen
 
 
-def _compose_groups(chosen: Mapping[str, str]) -> Layer:
-    import hydra
-    from omegaconf import OmegaConf
+def _compose_groups(chosen: dict[str, str], folder: Path | None, file: str | None = None) -> Layer:
+    """Hydra takes a moment to load, so it is only asked where there is something to compose."""
+    if not chosen and file is None:
+        return {}
+    from segcli.config.groups import compose_groups
 
     for group, choice in chosen.items():
-        if group == "data" and choice not in choices(group) and expand_home(choice).is_dir():
+        if group == "data" and choice not in choices(group, folder) and expand_home(choice).is_dir():
             raise UserError(f"data={choice} names a preset, not a folder. Use --data {choice}.")
-        one_of(group, choice, choices(group))
-    with hydra.initialize_config_module("segcli.conf", version_base="1.3"):
-        composed = hydra.compose("config", [f"{group}={choice}" for group, choice in chosen.items()])
-    layer: Any = OmegaConf.to_container(composed, resolve=False)
-    # A card is no setting. Its defaults only fill what every layer leaves open.
-    layer.get("model", {}).pop("card", None)
-    return layer
-
-
-def _read(file: Path) -> list[Layer]:
-    try:
-        with expand_home(file).open("rb") as stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise UserError(
-                f"The config {file} is over {MAX_FILE_BYTES >> 20} MB. Give --config a YAML file."
-            )
-        values = parse_yaml(content)
-    except OSError as error:
-        raise UserError(
-            f"Cannot read the config {file}: {error.strerror}. Give --config a YAML file."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"The config {file}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError):
-        raise UserError(f"The config {file} is not YAML text. Save it as UTF-8.") from None
-    if not isinstance(values, dict):
-        raise UserError(f"The config {file} holds no settings. See a run's config.yaml for the form.")
-    entries: list[Layer] = []
-    for key, value in values.items():
-        section, dot, name = str(key).partition(".")
-        if dot and isinstance(values.get(section), dict) and name in values[section]:
-            raise UserError(f"The config {file} sets {key} twice. Keep one of the two.")
-        if dot or value is not None:
-            entries.append({section: {name: value} if dot else value})
-    return entries
+        one_of(group, choice, choices(group, folder))
+    if file is None:
+        chosen = {group if group in GROUPS else f"+{group}": choice for group, choice in chosen.items()}
+    return compose_groups(file or "segcli_groups", chosen, folder)

@@ -8,21 +8,24 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
 
 from segcli.errors import UserError, nearest
+from segcli.files import expand_home
 
 T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 MAX_REPEATED_CHARACTERS = 100_000
-MOST_SPELLED_OUT = 100
+SWEEP_CALLS = ("range(", "choice(")
+MAX_FILE_BYTES = 1 << 22
+GROUPS = ("model", "loss", "data", "experiment")
 
 
 class _MultiplyingAliases(yaml.MarkedYAMLError):
@@ -68,9 +71,41 @@ def parse_yaml(source: str | bytes) -> Any:
         raise
 
 
+def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """A YAML file's settings by section, and apart from them its choices, such as `model: basic`."""
+    try:
+        with expand_home(file).open("rb") as stream:
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise UserError(
+                f"The config {file} is over {MAX_FILE_BYTES >> 20} MB. Give --config a YAML file."
+            )
+        values = parse_yaml(content)
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the config {file}: {error.strerror}. Give --config a YAML file."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"The config {file}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"The config {file} is not YAML text. Save it as UTF-8.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"The config {file} holds no settings. See a run's config.yaml for the form.")
+    choices = {key: as_typed(values.pop(key)) for key in GROUPS if isinstance(values.get(key), str | list)}
+    settings = {key: value for key, value in values.items() if "." not in str(key)}
+    for key in values.keys() - settings.keys():
+        section, _, name = key.partition(".")
+        given = settings[section] = settings.get(section) or {}
+        if not isinstance(given, dict) or name in given:
+            raise UserError(f"The config {file} sets {key} twice. Keep one of the two.")
+        given[name] = values[key]
+    return settings, choices
+
+
 def as_typed(value: Any) -> str:
     """A setting's value as the command line takes it."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return f"[{','.join(map(_as_entry, value))}]"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_as_entry(key)}: {_as_entry(item)}" for key, item in value.items()) + "}"
@@ -80,10 +115,16 @@ def as_typed(value: Any) -> str:
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
-    """Settings from Python, as the command line takes them."""
+    """Settings from Python, as the command line takes them. They may be nested, as in a Hydra program."""
     if not isinstance(settings, Mapping):
         raise UserError(f"The settings are {settings!r}. Give a dict, such as {{'train.crop': 224}}.")
-    return [f"{key}={as_typed(value)}" for key, value in settings.items()]
+    overrides = []
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and "." not in key:
+            overrides += as_overrides({f"{key}.{name}": item for name, item in value.items()})
+        else:
+            overrides.append(f"{key}={as_typed(value)}")
+    return overrides
 
 
 def _as_entry(value: Any) -> str:
@@ -125,28 +166,10 @@ def construct(schema: type[T], values: Mapping[str, Any], prefix: str = "", root
             raise UserError(f"{key} is not possible: {error.problem}.") from None
         except (ValueError, OverflowError, RecursionError, yaml.YAMLError):
             shown = as_typed(value)
-            sweep = _how_to_sweep(key, shown)
+            several = shown.startswith(SWEEP_CALLS) or ("," in shown and shown[0] not in "[{")
+            sweep = " To try several values, give them on the command line with -m." * several
             raise UserError(f"{key}={shown} is not possible: use {_describe(kind)}.{sweep}") from None
     return schema(**arguments)
-
-
-def _how_to_sweep(key: str, text: str) -> str:
-    """Advice for a value that stands for several: `a,b`, or Hydra's `range(3)` and `choice(a,b)`."""
-    if text.startswith(("range(", "choice(")):
-        return f" To try several values, list them on the command line: -m {key}={_spelled_out(text)}"
-    if "," in text and text[0] not in "[{":
-        return " To try several values, give them on the command line with -m."
-    return ""
-
-
-def _spelled_out(call: str) -> str:
-    """The values of a short range of whole numbers, or else a pattern to follow."""
-    with suppress(ValueError, TypeError, OverflowError):
-        if bounds := re.fullmatch(r"range\((.*)\)", call):
-            numbers = range(*map(int, bounds[1].split(",")))
-            if 0 < len(numbers) <= MOST_SPELLED_OUT:
-                return ",".join(map(str, numbers))
-    return "A,B,C"
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from segcli import checkpoint, console, machine
 from segcli.checkpoint import LAST, Checkpoint
 from segcli.config import Config
-from segcli.data import Dataset, Split, learnt_from, open_dataset
+from segcli.data import Split, learnt_from
 from segcli.errors import UserError, first_line
 from segcli.models.loss import Criterion
 from segcli.prediction.unfamiliar import usual_ranges
@@ -25,7 +25,7 @@ from segcli.training.planning import recipe, requirements
 from segcli.training.planning.class_weights import class_weights
 from segcli.training.planning.fine_tuning import take_weights
 from segcli.training.planning.footprint import Room
-from segcli.training.planning.request import Start
+from segcli.training.planning.request import Start, open_data
 from segcli.training.planning.schedule import FORWARD_SHARE, Schedule
 from segcli.training.processes import faults
 from segcli.training.processes.cluster import Cluster
@@ -39,7 +39,6 @@ from segcli.training.sampling.loader import stream
 from segcli.training.sampling.resident import ResidentBatches, ResidentSet
 from segcli.training.sampling.tiles import describe_tiles, tiled
 from segcli.training.targets.filling import Filler
-from segcli.training.targets.teacher import open_teacher
 from segcli.training.targets.unlabelled import open_pool
 
 MAX_WORKERS, MAX_PLANNING_WORKERS = 8, 3
@@ -50,12 +49,12 @@ class Trainer:
 
     def __init__(self, start: Start, cluster: Cluster) -> None:
         self.cluster, self.saved, self.notes = cluster, start.saved, list(start.notes)
-        self.resumed = start.saved is not None
+        self.resumed, self.warnings = start.saved is not None, start.warnings
 
         with cluster.together(), _silenced(not cluster.leads):
             self.device = device = cluster.pick_device(start.config.device)
             requirements.check_tools(start.config, device, cluster)
-            self.dataset = dataset = _open_data(start)
+            self.dataset = dataset = open_data(start)
             unlabelled = start.config.train.unlabelled
             self.pool = open_pool(Path(unlabelled), dataset) if unlabelled else None
             spec, split = dataset.spec, dataset.splits["train"]
@@ -280,26 +279,8 @@ class Trainer:
             self.folder.say(note)
         if self.filler.has_strokes and not self.filler.applies:
             self.folder.say("This model learns from the drawn pixels alone. model=dinov2 first spreads them.")
-        for warning in (*dataset.warnings, *warnings):
+        for warning in (*self.warnings, *dataset.warnings, *warnings):
             self.folder.warn(warning)
-
-
-def _open_data(start: Start) -> Dataset:
-    config, saved, teacher = start.config, start.saved, start.config.train.teacher
-    parents = [start.init, checkpoint.load(teacher) if teacher and saved is None else None]
-    dataset = open_dataset(config.data, saved and saved.spec, [each.listed_spec for each in parents if each])
-    where = config.data.root or "the built-in set"
-    if saved is not None and dataset.changes:
-        run = saved.path.parent
-        raise UserError(
-            f"The data in {where} has changed since {run} began: {dataset.changes}. "
-            f"Put it back as it was, or start a new run from these weights with --init {run}."
-        )
-    if "train" not in dataset.splits or not dataset.splits["train"].class_pixels.any():
-        raise UserError(f"{where} has no labelled training images. `segcli check` shows its splits.")
-    if teacher and saved is None:
-        open_teacher(teacher, dataset.spec)
-    return dataset
 
 
 @contextmanager

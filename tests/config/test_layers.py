@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segcli.config import Config, amend, compose, flatten, to_yaml
-from segcli.config.layers import GROUPS, choices
-from segcli.config.values import as_typed
+from segcli.config.cards import choices
+from segcli.config.values import GROUPS, as_typed
 from segcli.errors import UserError
 
 
@@ -18,7 +18,7 @@ def test_every_group_composes_and_reads_back(choice, tmp_path):
 def test_the_default_model_depends_on_having_data(tmp_path):
     assert compose() == Config()
     assert compose().model.name == "mini"
-    assert compose(data_dir=tmp_path).model.name == "resnet18"
+    assert compose(data_dir=tmp_path).model.name == "dinov2"
 
 
 def test_the_papers_recipe():

@@ -40,20 +40,19 @@ def test_a_few_aliases_read_as_the_values_written_out(tmp_path):
     assert compose(file=tmp_path / "mine.yaml") == compose(["model.widths=[32,32]", "train.crop=[32,32]"])
 
 
-@pytest.mark.parametrize(("call", "seeds"), [("range(3)", [0, 1, 2]), ("range(1, 6, 2)", [1, 3, 5])])
-def test_a_range_is_spelled_out_as_a_sweep(call, seeds):
-    with pytest.raises(UserError, match="-m seed=") as caught:
-        compose([f"seed={call}"])
-    runs = combinations([str(caught.value).rpartition("-m ")[2]])
-    assert [compose(settings).seed for settings in runs.values()] == seeds
-
-
 @pytest.mark.parametrize(
-    "call", ["range(1000000000000)", "range(0,1,0.25)", "range(0,1,0)", "range()", "range(1", "choice(1,2)"]
+    ("call", "seeds"), [("range(3)", [0, 1, 2]), ("range(1, 6, 2)", [1, 3, 5]), ("choice(4,2)", [4, 2])]
 )
-def test_other_sweeps_of_hydra_get_the_form_to_follow(call):
-    with pytest.raises(UserError, match=r"-m seed=A,B,C$"):
+def test_hydras_sweeps_are_expanded(call, seeds):
+    with pytest.raises(UserError, match="with -m"):
         compose([f"seed={call}"])
+    assert [compose(settings).seed for settings in combinations([f"seed={call}"]).values()] == seeds
+
+
+@pytest.mark.parametrize("call", ["range(1000000000000)", "range(0)", "range(0,1,0)", "range()", "range(1"])
+def test_an_endless_empty_or_broken_sweep_is_refused(call):
+    with pytest.raises(UserError, match="sweep"):
+        combinations([f"seed={call}"])
 
 
 def test_a_windows_path_needs_single_quotes(tmp_path):

@@ -13,7 +13,7 @@ from segcli import checkpoint, cli
 
 STEP = "segcli.training.learning.learner.Learner.step"
 VALIDATED_IMAGE = "segcli.evaluation.counting.confusion_matrix"
-DATA_SCAN = "segcli.training.trainer.open_dataset"
+DATA_SCAN = "segcli.training.planning.request.open_dataset"
 RENAME = "pathlib.Path.replace"
 
 # No save by the clock, however slow the machine.

@@ -1,3 +1,4 @@
+import json
 import pkgutil
 from itertools import chain, repeat
 from pathlib import Path
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from segcli.config import TrainConfig, compose
+from segcli.evaluation.intervals import Score
 from segcli.training import job
 from segcli.training.planning import recipe
 from segcli.training.planning.request import Request
@@ -52,14 +54,32 @@ def test_a_time_budget_holds_setup_and_validations_too(step_seconds, validation_
     assert progress.step * step_seconds > 520
 
 
-def test_patience_counts_validations_since_the_best():
+def test_patience_counts_validations_since_the_highest_score():
     schedule, progress = Schedule(TrainConfig(max_steps=100, patience=2), 10, 1), Progress("")
     finished = []
     for progress.step, score in enumerate([0.3, 0.2, 0.4, 0.4, 0.1], 1):
         progress.record({"step": progress.step, "mean_iou": score}, 0)
         finished.append(schedule.finished(progress))
     assert finished == [False, False, False, False, True]
-    assert progress.best_step == 3
+
+
+def kept_step(*steps):
+    """Each step gives its images' IoUs, in percent."""
+    progress = Progress("")
+    for step, hits in enumerate(steps, 1):
+        score = Score("mIoU", np.array(hits)[:, None], np.full((len(hits), 1), 100))
+        progress.record({"step": step, "mean_iou": score.value}, 0, score)
+        progress = Progress(**json.loads(json.dumps(vars(progress))))
+    return progress.best_step
+
+
+def test_an_earlier_step_is_kept_only_where_it_is_better_beyond_chance():
+    peak, noise = np.array([90, 80, 70, 60, 50, 40, 85, 75]), np.array([3, -3] * 4)
+    assert kept_step([100] * 3, [60] * 3) == 2
+    assert kept_step(peak, peak - 1 + noise) == 2
+    assert kept_step(peak, peak - 6 + noise) == 1
+    # Each is within chance of the one before, but the third is not of the first.
+    assert kept_step(peak, peak - 2 + noise, peak - 4, peak - 6 + noise) == 2
 
 
 def completed(size, count, *overrides):
@@ -151,7 +171,7 @@ def test_a_gpus_slow_first_step_does_not_end_a_timed_run(timed_run):
     assert seconds <= 60 and progress.step >= 20
 
 
-@pytest.mark.parametrize(("on_gpu", "validations"), [(False, 5), (True, 2)])
+@pytest.mark.parametrize(("on_gpu", "validations"), [(False, 3), (True, 2)])
 def test_on_a_gpu_slow_validations_are_spaced_by_the_clock(timed_run, on_gpu, validations):
     _, progress = timed_run("train.max_steps=50", save_seconds=2, on_gpu=on_gpu)
     assert len(progress.history) == validations

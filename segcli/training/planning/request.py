@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from segcli import checkpoint
+from segcli import checkpoint, hub
 from segcli.checkpoint import BEST, LAST, Checkpoint
 from segcli.config import Config, amend, compose, flatten
+from segcli.config.cards import OFFLINE_MODELS
 from segcli.config.layers import given_layers, given_value
+from segcli.config.model import ModelConfig
 from segcli.config.values import as_typed
+from segcli.data import Dataset, open_dataset
 from segcli.errors import UserError
 from segcli.training.recording.run_folder import CONFIG, holds_run
+from segcli.training.targets.teacher import open_teacher
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
 OWN_TEACHER_SHARE = 0.25
@@ -39,6 +43,7 @@ class Start:
     saved: Checkpoint | None = None  # the state to resume
     init: Checkpoint | None = None  # the weights to fine-tune
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,33 @@ class Request:
     out: Path | None = None
     resume: bool = False
 
+    @property
+    def takes_default_model(self) -> bool:
+        layers = given_layers(self.overrides, self.file, None)
+        return not any(given_value(layers, key) for key in ("model.name", "model.encoder", "train.init"))
+
     def new_run(self) -> Start:
+        """Offline, the default model gives way to the best one whose weights are at hand."""
+        start = self.settings()
+        wanted = start.config.model
+        if not self.takes_default_model or hub.available(wanted):
+            return start
+        name = next(name for name in OFFLINE_MODELS if hub.at_hand(ModelConfig(name)))
+        warning = (
+            f"The weights of {wanted.name}, the default, cannot be downloaded, so this run trains {name}, "
+            f"the best model at hand. model={wanted.name} stops instead, and says how to get them."
+        )
+        return replace(
+            replace(self, overrides=[f"model.name={name}", *self.overrides]).settings(), warnings=[warning]
+        )
+
+    def settings(self) -> Start:
+        """Those of a new run, without asking the network."""
         layers = given_layers(self.overrides, self.file, self.data_dir)
         source = given_value(layers, "train.init")
         if not isinstance(source, str):
-            config = compose(self._settings(), file=self.file, data_dir=self.data_dir)
-            advice = None if given_value(layers, "model.name") else config.model.card.advice
-            return Start(config, notes=[*filter(None, [advice]), *self._note_leftovers(config)])
+            config = compose(self._overrides(), file=self.file, data_dir=self.data_dir)
+            return Start(config, notes=self._note_leftovers(config))
         init = checkpoint.load(source)
         base, notes = Config(model=init.config.model), []
         if given_value(layers, "data.root") is None and init.config.data.root is not None:
@@ -79,21 +104,21 @@ class Request:
         notes = [f"{run} has no checkpoint yet, so it starts at step 0.", *_describe_changes(before, config)]
         return Start(config, init=_init_of(config), notes=notes)
 
-    def _settings(self) -> list[str]:
+    def _overrides(self) -> list[str]:
         """The overrides, such that a length replaces any weaker source's length, of whichever kind."""
-        single = [setting for setting in self.overrides if setting.lstrip("+").startswith("train.")]
-        for overrides, file in ((single, None), (self.overrides, None), ((), self.file)):
-            layers = given_layers(overrides, file, None)
-            given = {key for key in LENGTH_KEYS if given_value(layers, f"train.{key}") is not None}
+        layers = given_layers(self.overrides, self.file, None)
+        for layer in reversed(layers):
+            given = {key for key in LENGTH_KEYS if given_value([layer], f"train.{key}") is not None}
             if given:
                 return [*(f"train.{key}=null" for key in LENGTH_KEYS if key not in given), *self.overrides]
         return list(self.overrides)
 
     def _note_leftovers(self, config: Config) -> list[str]:
         """A run's own config holds what the recipe chose for it, which may not suit other settings."""
-        filed, typed = given_layers((), self.file, None), given_layers(self.overrides, None, None)
+        filed = given_layers((), self.file, None)
         if any(given_value(filed, f"train.{key}") is None for key in _WORKED_OUT if key != "crop"):
             return []  # no run wrote this file
+        typed = given_layers(self.overrides, self.file, None)[len(filed) :]
         now, changed = flatten(config), _changes(compose(file=self.file), config)
         causes = {f"train.{key}": each for key, each in _WORKED_OUT.items()} | {
             "model.patch": _WORKED_OUT["crop"]
@@ -113,7 +138,7 @@ class Request:
         ]
 
     def _laid_over(self, config: Config) -> Config:
-        return amend(config, self._settings(), file=self.file, data_dir=self.data_dir)
+        return amend(config, self._overrides(), file=self.file, data_dir=self.data_dir)
 
     def _continued(self, saved: Config) -> Config:
         """What is left open was worked out at the first start, and stays as it was."""
@@ -133,6 +158,24 @@ class _Settled(Request):
 
     def new_run(self) -> Start:
         return Start(self.config, init=_init_of(self.config))
+
+
+def open_data(start: Start) -> Dataset:
+    config, saved, teacher = start.config, start.saved, start.config.train.teacher
+    parents = [start.init, checkpoint.load(teacher) if teacher and saved is None else None]
+    dataset = open_dataset(config.data, saved and saved.spec, [each.listed_spec for each in parents if each])
+    where = config.data.root or "the built-in set"
+    if saved is not None and dataset.changes:
+        run = saved.path.parent
+        raise UserError(
+            f"The data in {where} has changed since {run} began: {dataset.changes}. "
+            f"Put it back as it was, or start a new run from these weights with --init {run}."
+        )
+    if "train" not in dataset.splits or not dataset.splits["train"].class_pixels.any():
+        raise UserError(f"{where} has no labelled training images. `segcli check` shows its splits.")
+    if teacher and saved is None:
+        open_teacher(teacher, dataset.spec)
+    return dataset
 
 
 def _init_of(config: Config) -> Checkpoint | None:

@@ -1,8 +1,9 @@
 """Expands `KEY=a,b` into every combination, and ranks the runs that come of it."""
 
 import itertools
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,11 +11,24 @@ from typing import Any
 
 from segcli import checkpoint
 from segcli.config import flatten
+from segcli.config.values import SWEEP_CALLS, as_typed
+from segcli.errors import UserError, first_line
 from segcli.files import expand_home
+
+MAX_RUNS = 10_000
 
 
 def _alternatives(text: str) -> list[str]:
-    """Split at the commas that are outside brackets and quotes."""
+    """Those of Hydra's `range` or `choice`, or else the parts between commas outside brackets and quotes."""
+    if text.startswith(SWEEP_CALLS):
+        from hydra.core.override_parser.overrides_parser import OverridesParser
+        from hydra.errors import HydraException
+
+        try:
+            values = OverridesParser.create().parse_override(f"key={text}").sweep_string_iterator()
+            return list(itertools.islice(values, MAX_RUNS + 1))
+        except (HydraException, ValueError) as error:
+            raise UserError(f"{text} is no sweep: {first_line(error)}. Write a,b or range(3).") from None
     if len(text) > 1 and text[0] in "'\"":
         return re.findall(r"""'.*?'(?=,|$)|".*?"(?=,|$)|[^,]+""", text)
     parts, depth = [""], 0
@@ -29,10 +43,22 @@ def _alternatives(text: str) -> list[str]:
 
 def combinations(overrides: Sequence[str]) -> dict[str, list[str]]:
     """Each combination's settings, by a folder name that shows the values that vary."""
-    choices = []
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        choices.append([key + equals + value for value in _alternatives(text)])
+    parts = (override.partition("=") for override in overrides)
+    return _named([[key + equals + value for value in _alternatives(text)] for key, equals, text in parts])
+
+
+def combinations_of(fixed: Sequence[str], choices: Mapping[str, Sequence[Any]]) -> dict[str, list[str]]:
+    """As `combinations`, for lists of values from Python."""
+    for key, values in choices.items():
+        if isinstance(values, str) or not isinstance(values, Sequence):
+            raise UserError(f"The choices for {key} are {values!r}. Give a list of values.")
+    varied = [[f"{key}={as_typed(value)}" for value in values] for key, values in choices.items()]
+    return _named([*([setting] for setting in fixed), *varied])
+
+
+def _named(choices: list[list[str]]) -> dict[str, list[str]]:
+    if not 0 < math.prod(map(len, choices)) <= MAX_RUNS:
+        raise UserError(f"A sweep takes from 1 to {MAX_RUNS:,} runs. Check its lists of values.")
     runs = {}
     for number, chosen in enumerate(itertools.product(*choices), 1):
         varied = [setting for setting, options in zip(chosen, choices, strict=True) if len(options) > 1]
