@@ -218,7 +218,7 @@ def _show_folds(folder: Path, result: dict[str, Any]) -> None:
     print_table(("Class", "IoU"), ((row["name"], percent(row["iou"])) for row in result["classes"]))
     score = describe(name, result["mean_iou"], result["mean_iou_interval"], result["images"])
     console.result(
-        f"\nCross-validated {score}. The folds' standard deviation is {percent(result['mean_iou_deviation'])}."
+        f"\nCross-validated {score}. The folds' deviation is {percent(result['mean_iou_deviation'])}."
     )
     console.result(f"Wrote {folder / FOLDS_FILE}")
     console.result("For one model of all these images, train without --folds and with data.val_share=0.")

@@ -15,7 +15,7 @@ import torch
 from scripts.reliability.kill_check import differences
 from segcli import checkpoint, gpu_memory, machine, models
 from segcli.config import compose
-from segcli.data import IGNORE, shapes, tile_cache
+from segcli.data import IGNORE, shapes
 from segcli.data.samples import Scene
 from segcli.errors import UserError
 from segcli.models.geometry import Geometry
@@ -23,6 +23,7 @@ from segcli.models.loss import Criterion
 from segcli.training.learning.learner import Learner
 from segcli.training.planning import footprint
 from segcli.training.processes.cluster import Cluster
+from segcli.training.sampling import tiles
 from segcli.training.sampling.batches import Batches
 from segcli.training.sampling.resident import ResidentBatches, ResidentSet
 from tests.conftest import TINY
@@ -177,7 +178,7 @@ def test_a_set_that_does_not_fit_takes_the_ordinary_loader(cli, tiny_data, tmp_p
 
 
 def test_large_images_on_the_card_take_no_tiles(cli, tiny_data, tmp_path, card, monkeypatch):
-    monkeypatch.setattr(tile_cache, "LEAST_PIXELS", 1)
+    monkeypatch.setattr(tiles, "MIN_PIXELS", 1)
     for name, free, kinds in (("host", None, ("train", "val")), ("card", 10**9, ("val",))):
         card(free)
         run = cli(
