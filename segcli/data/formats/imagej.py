@@ -16,7 +16,7 @@ from segcli.data.limits import MAX_ANNOTATION_BYTES
 
 SIGN = re.compile(r"Iout|PK\x03\x04.{0,300}?\.roi", re.DOTALL)
 # ImageJ names a ROI by its place, as in 0012-0034, and numbers the namesakes.
-_NUMBERING = re.compile(r"[-_ \d]*$")
+_NUMBERING = "-_ 0123456789"
 
 
 def _load(path: str) -> list[Any]:
@@ -36,7 +36,7 @@ def _load(path: str) -> list[Any]:
 
 
 def _attributes(roi: Any) -> dict[str, Any]:
-    return {"name": _NUMBERING.sub("", roi.name), "group": f"group {roi.group}"} | (
+    return {"name": roi.name.rstrip(_NUMBERING), "group": f"group {roi.group}"} | (
         {"class": roi.properties["class"]} if "class" in roi.properties else {}
     )
 

@@ -21,7 +21,6 @@ from segcli.data.limits import MAX_OUTLINE
 
 Drawn = Shape | Patch | Seal | RawMask
 """A seal comes with labels that began as a prediction, and a whole mask from a file of class values."""
-BOXES_REMARK = remarks.BOXES
 _LINE_WIDTH = 3
 # As LabelMe's own converters draw them.
 _TRACED_LINE_WIDTH = 10

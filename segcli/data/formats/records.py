@@ -1,11 +1,11 @@
 """The records that readers give, and the validation of what they read."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 from xml.etree import ElementTree
 
 import numpy as np
@@ -101,7 +101,7 @@ def parse(kind: type[T], data: Any) -> T:
     from pydantic import ValidationError
 
     try:
-        return _validator(kind).validate_python(data)
+        return _validator(cast(Hashable, kind)).validate_python(data)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "an entry"
@@ -222,7 +222,7 @@ def label_map(array: Any, size: Size) -> np.ndarray:
     """Checks that an array holds a whole number for each pixel."""
     if not isinstance(array, np.ndarray) or array.ndim != 2 or array.dtype.kind not in "buif":
         raise UnusableError("its labels are not one plane of numbers. Save each plane's labels as a mask.")
-    check_stated_size(*array.shape, size)
+    check_stated_size(array.shape[0], array.shape[1], size)
     if not array.size or not ((array >= 0) & (array < 2**31) & (array == array.round())).all():
         raise MalformedError("its labels are not whole numbers from 0")
     return array.astype(np.int32)

@@ -28,7 +28,8 @@ _GEOMETRY = re.compile(
     r"(?i)polygon|points|segmentation|vert(ex|ices)|contour|outline|coordinates|\brle\b|wkt"
 )
 _COORDINATES = re.compile(r"(?:\d++(?:\.\d++)?+[^\d]{1,60}+){6}")
-_ONLY_NUMBERS = re.compile(r"(?m)^\S{0,40}(?:[ \t,]+[\d.]+){6,}\s*$")
+_ONLY_NUMBERS = re.compile(r"(?m)^\S{0,40}(?:[ \t,]++[\d.]++){6,}+\s*$")
+_NUMBERS_IN_A_CELL = re.compile(r"(?<![\d.])(?:\d[\d.]*+[,)\]]*+ [(\[]*+){5}")
 _WORD = re.compile(r"[\w.\-/\\]+")
 _READ_BYTES = 1 << 20
 _READ_PER_KIND = 30
@@ -93,13 +94,15 @@ def _gives_labels(tree: Tree, file: str, text: str, words: set[str], names: Name
     """Whether it holds outlines, and names an image or is named after one."""
     stem = tree.files[file][1]
     is_named = any(tree.same_stem(stem[: cut.start()]) for cut in re.finditer(r"[ _.-]|$", stem))
-    outlines = (_COORDINATES.search(text, word.end(), word.end() + 400) for word in _GEOMETRY.finditer(text))
-    if is_named and tree.files[file][2] == ".txt" and _ONLY_NUMBERS.match(text[:100_000]):
+    if (suffix := tree.files[file][2]) == ".txt" and is_named and _ONLY_NUMBERS.match(text):
         return True
-    # In a table, the title of a column says nothing of the numbers that follow it.
-    if tree.files[file][2] in (".csv", ".tsv"):
-        outlines = iter([_GEOMETRY.search(text) and re.search(r"(?:\d[\d.]*+[ (),\[\]]*? [(\[]*){6}", text)])
-    return any(outlines) and (is_named or any(names[word] for word in words if not word.isdigit()))
+    if suffix in (".csv", ".tsv"):  # The title of a column lies far from its numbers.
+        has_outlines = bool(_GEOMETRY.search(text) and _NUMBERS_IN_A_CELL.search(text))
+    else:
+        has_outlines = any(
+            _COORDINATES.search(text, m.end(), m.end() + 400) for m in _GEOMETRY.finditer(text)
+        )
+    return has_outlines and (is_named or any(names[word] for word in words if not word.isdigit()))
 
 
 def _gives_splits(stem: str, splits: int, words: set[str], samples: list[Sample], names: Names) -> bool:

@@ -58,7 +58,8 @@ def read_documents(
     kind: Format, files: Sequence[str], tree: Tree, config: DataConfig, finding: Finding
 ) -> dict[str, Document]:
     """Also settles what holds for all of the files: the class table, and the attribute that names classes."""
-    options, documents = Options(config.run_order, max_frames=len(tree.images)), {}
+    options = Options(config.run_order, max_frames=len(tree.images))
+    documents: dict[str, Document] = {}
     if kind.name == "yolo":
         names, finding.table = ultralytics.class_names(tree, config)
         options = replace(options, names=names)
@@ -222,11 +223,11 @@ def _images_of(kind: Format, files: list[str], tree: Tree, finding: Finding) -> 
     # Loose matching would give a README.txt to an image.
     named = [file for file in named if kind.name != "yolo" or tree.same_stem(tree.files[file][1])]
     for match in match_to_images(tree, named) if named else ():
-        image, *others = match.images
-        images[match.mask.file] = image.file
+        first, *others = match.images
+        images[match.mask.file] = first.file
         if others:
             finding.notes.problems.append(
-                f"{tree.path(match.mask.file)} fits {image.file} and {others[0].file}. "
+                f"{tree.path(match.mask.file)} fits {first.file} and {others[0].file}. "
                 "Choose with data.images."
             )
     return {file: image for file, image in images.items() if image}

@@ -97,6 +97,7 @@ def find(tree: Tree, config: DataConfig, detected: Finding) -> Finding:
         finding.band_names = detected.band_names if same_bands else ()
     documents = _documents(tree, config, finding)
     users = Counter(path for _, labels in {(row.images, row.labels) for row in rows} for path in labels)
+    are_objects = any(len(set(row.classes)) < len(row.classes) for row in rows)
     first: dict[str, ListRow] = {}
     for row in rows:
         name = tree.relative(row.images[0])
@@ -114,11 +115,12 @@ def find(tree: Tree, config: DataConfig, detected: Finding) -> Finding:
         if row.labels and row.labels[0] in documents:
             parts = [_shapes(row, path, documents, users[path] == 1) for path in row.labels]
             labels = joined(parts, row.classes)
+        elif (found := known.get(row.labels)) and getattr(found, "file_classes", ()) == row.classes:
+            labels = found
         elif row.classes:
-            labels = class_masks(zip(row.classes, row.labels, strict=True))
+            labels = class_masks(zip(row.classes, row.labels, strict=True), objects=are_objects)
         else:
-            found = known.get(row.labels)
-            labels = MaskFiles(row.labels) if found is None or isinstance(found, Shapes) else found
+            labels = MaskFiles(row.labels)
         split, group = (None, "") if row.block else (row.split, row.group)
         finding.pairs.append(Sample(name, labels, split, row.images, group, page=row.page))
     return finding
@@ -129,7 +131,7 @@ _Index = dict[str, list[Shapes]]
 
 
 def _documents(tree: Tree, config: DataConfig, finding: Finding) -> dict[str, _Index]:
-    by_format, indices = defaultdict(list), {}
+    by_format, indices = defaultdict(list), dict[str, _Index]()
     rows = {path: row for row in tree.rows for path in row.labels}
     for path, row in rows.items():
         _, stem, suffix = parts_of(path)
@@ -165,7 +167,8 @@ def _shapes(row: ListRow, path: str, documents: dict[str, _Index], own: bool) ->
     entries = documents[path].get("") or documents[path].get(_stem(wanted[0]), [])
     # The entry whose name has the longest end in common with the image's path.
     fits = [shared_parts(wanted, _backwards(entry.image)) for entry in entries]
-    best = [entry for entry, fit in zip(entries, fits, strict=True) if fit == max(fits)]
+    longest = max(fits, default=0)
+    best = [entry for entry, fit in zip(entries, fits, strict=True) if fit == longest]
     best = [entry for entry in best if entry.image == row.entry] or best
     if len({entry.image for entry in best}) != 1:
         raise UserError(

@@ -49,8 +49,8 @@ def _columns(path: str) -> list[Column]:
         return list(columns.values())
     document = read_json(path) if path.lower().endswith(".json") else read_yaml(path)
     lists = document.items() if isinstance(document, dict) else ()
-    splits = [(SPLIT_WORDS.get(str(key).lower()), names) for key, names in lists if isinstance(names, list)]
-    return [[(str(name), split) for split, names in splits if split for name in names]]
+    named = [(SPLIT_WORDS.get(str(key).lower()), names) for key, names in lists if isinstance(names, list)]
+    return [[(str(name), split) for split, names in named if split for name in names]]
 
 
 def apply_split_table(tree: Tree, file: str, samples: list[Sample], names: Names, notes: Notes) -> bool:

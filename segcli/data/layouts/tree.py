@@ -25,7 +25,6 @@ from segcli.data.layouts.words import (
     split_of,
     words_of,
 )
-from segcli.data.spec import REVISION
 from segcli.errors import UserError
 from segcli.files import expand_home
 
@@ -62,8 +61,6 @@ def _folder_of(rows: list[ListRow], base: Path) -> Path:
 
 class Tree:
     """Files are named relative to the root, with forward slashes."""
-
-    revision = REVISION
 
     def __init__(self, config: DataConfig) -> None:
         self.root = expand_home(config.root or ".")
