@@ -86,6 +86,7 @@ def _share(pixels: int, whole: int) -> str:
 
 
 def _show(dataset: Dataset) -> None:
+    from segcli.data import object_count
     from segcli.wording import some
 
     spec, splits = dataset.spec, dataset.splits
@@ -96,6 +97,9 @@ def _show(dataset: Dataset) -> None:
         f"Size      {_sizes(dataset)}" + f", scaled by {spec.scale:g} for the model" * (spec.scale != 1)
     )
     console.result(f"Channels  {spec.channels}, {depth}")
+    if any(objects := list(map(object_count, splits.values()))):
+        counts = ", ".join(f"{count or 0:,} {name}" for name, count in zip(splits, objects, strict=True))
+        console.result(f"Objects   {counts}")
     console.result(f"Classes   {len(spec.classes):,}\n")
 
     table = Table(box=None, pad_edge=False)
@@ -107,6 +111,8 @@ def _show(dataset: Dataset) -> None:
     labels: dict[int, list[object]] = {}
     for label, index in spec.labels.table.items():
         labels.setdefault(index, []).append(label if label != "" else "(uncovered)")
+    if spec.labels.numbered and spec.labels.rest is not None:
+        labels.setdefault(spec.labels.rest, []).append("(numbers)")
     if (cut := spec.labels.threshold) is not None:
         labels = {
             spec.labels.table.get(0, -1): [f"below {cut}"],

@@ -47,7 +47,7 @@ from segcli.data.painted import MAX_OBJECTS, Painted, read_header
 from segcli.data.samples import Sample, Source
 from segcli.data.scan import scan_samples
 from segcli.data.spec import IGNORE, REVISION, DataSpec, LabelRules, color_label
-from segcli.data.summary import summary
+from segcli.data.summary import object_count, summary
 from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
 from segcli.data.unlabelled import unlabelled_samples
 
@@ -107,6 +107,7 @@ __all__ = [
     "match_classes",
     "model_input",
     "near_duplicates",
+    "object_count",
     "open_dataset",
     "parse_pixel_size",
     "pixel_size_of",

@@ -358,7 +358,14 @@ def _counted(samples: list[Sample], classes: Classes, groups: str | None) -> lis
         samples, found if groups or len(set(found)) > 1 else [""] * len(found), strict=True
     ):
         counts = classes.pixel_counts(sample.mask)
-        counted_samples.append(replace(sample, counts=counts, group=(not groups and sample.group) or group))
+        counted_samples.append(
+            replace(
+                sample,
+                counts=counts,
+                object_count=classes.object_count(sample.mask),
+                group=(not groups and sample.group) or group,
+            )
+        )
     return counted_samples
 
 

@@ -10,6 +10,7 @@ import numpy as np
 _SIDE, _GRID = 16, 64
 # Distances are 1 minus the correlation of two thumbnails' edges.
 NEAR, COPY = 0.05, 0.01
+_COPY_LEVELS = 3  # Saving again moves no cell of a thumbnail by more. A thing that has moved does.
 _BLOCK = 1024
 _ORDERS = 12
 _POSE_MARGIN = 0.02
@@ -98,12 +99,13 @@ def _is_photo(codes: np.ndarray) -> bool:
 
 def _levels(thumbnails: Sequence[str]) -> np.ndarray:
     text = "".join(each or "00" * _SIDE**2 for each in thumbnails)
-    return (np.frombuffer(bytes.fromhex(text), np.uint8).reshape(-1, _SIDE, _SIDE) // 2).astype(np.int8)
+    return np.frombuffer(bytes.fromhex(text), np.uint8).reshape(-1, _SIDE, _SIDE)
 
 
 def _edges(levels: np.ndarray) -> np.ndarray:
     """They tell apart pictures that share only their layout, such as sky above road."""
-    return np.hstack([np.diff(levels, axis=axis).reshape(-1, _SIDE * (_SIDE - 1)) for axis in (1, 2)])
+    halved = (levels // 2).astype(np.int8)
+    return np.hstack([np.diff(halved, axis=axis).reshape(-1, _SIDE * (_SIDE - 1)) for axis in (1, 2)])
 
 
 def _correlations(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -121,7 +123,7 @@ def correlations(rows: Sequence[str], columns: Sequence[str]) -> np.ndarray:
 
 
 def _upright(thumbnails: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's index and edges, turned so that its light lies towards one corner. A tie gives several."""
+    """Each image's index and levels, turned so that its light lies towards one corner. A tie gives several."""
     levels = _levels(thumbnails)
     steps = 2.0 * np.arange(_SIDE) - _SIDE + 1
     ramp = 2 * steps[:, None] + steps
@@ -129,14 +131,15 @@ def _upright(thumbnails: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     leaning = poses.reshape(len(levels), 8, -1).astype(np.float32) @ ramp.ravel().astype(np.float32)
     margin = _POSE_MARGIN * np.linalg.norm(ramp) * _SIDE * levels.std((1, 2))
     images, chosen = np.nonzero(leaning > (leaning.max(1) - margin)[:, None])
-    return images, _edges(poses[images, chosen])
+    return images, poses[images, chosen]
 
 
 def _blocks(thumbnails: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Images to compare, with their edges. A large set goes by name and by random hashes, to stay linear."""
+    """Images to compare, and their levels. Large sets go by name and by random hashes, to stay linear."""
     if not any(thumbnails):
         return
-    images, edges = _upright(thumbnails)
+    images, levels = _upright(thumbnails)
+    edges = _edges(levels)
     orders, size = [np.arange(len(edges))], 2 * _BLOCK
     if len(edges) > size:
         planes = np.random.RandomState(0).randint(-1, 2, (edges.shape[1], _ORDERS * 16)).astype(np.float32)
@@ -145,13 +148,13 @@ def _blocks(thumbnails: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]
         size = _BLOCK // 2
     for order in orders:
         for start in range(0, len(order), size):
-            yield images[block := order[start : start + size + 8]], edges[block]
+            yield images[block := order[start : start + size + 8]], levels[block]
 
 
 def near_duplicates(thumbnails: Sequence[str]) -> Iterator[list[int]]:
     """Each image with those that are near it. The sets overlap."""
-    for images, edges in _blocks(thumbnails):
-        alike = _correlations(edges, edges) > 1 - NEAR
+    for images, levels in _blocks(thumbnails):
+        alike = _correlations(edges := _edges(levels), edges) > 1 - NEAR
         waiting = alike & (images[:, None] != images)
         for row in np.flatnonzero(waiting.any(1)):
             if waiting[row].any():
@@ -160,17 +163,26 @@ def near_duplicates(thumbnails: Sequence[str]) -> Iterator[list[int]]:
                 yield np.unique(images[members]).tolist()
 
 
+def _largest_changes(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """In any cell of each pair of thumbnails, apart from brightness and contrast."""
+    x, y = (each - each.mean((1, 2), keepdims=True) for each in (ours, theirs))
+    gain = (x * y).sum((1, 2), keepdims=True) / (x * x).sum((1, 2), keepdims=True)
+    return np.abs(y - gain * x).max((1, 2))
+
+
 def distances(thumbnails: Sequence[str], originals: Sequence[str]) -> np.ndarray:
     """From each thumbnail to the nearest original, or 1. Under COPY, it is that picture saved again."""
     nearest, both = np.ones(len(thumbnails), np.float32), [*thumbnails, *originals]
     spread = [each for each in both[:: len(both) // 64 + 1] if each]
     if not (len(thumbnails) and len(originals)) or len(spread) < 2:
         return nearest
-    for images, edges in _blocks(both):
+    for images, levels in _blocks(both):
         asked = images < len(thumbnails)
-        np.minimum.at(
-            nearest, images[asked], 1 - _correlations(edges[asked], edges[~asked]).max(1, initial=0)
-        )
+        if asked.any() and not asked.all():
+            ours, theirs = levels[asked], levels[~asked]
+            gaps = 1 - _correlations(_edges(ours), _edges(theirs))
+            moved = _largest_changes(ours, theirs[gaps.argmin(1)]) > _COPY_LEVELS
+            np.minimum.at(nearest, images[asked], gaps.min(1).clip(moved * 2 * COPY))
     # Parts in one fixture all look alike, so a twin must also be far nearer than the images are as a rule.
     typical = 1 - np.median(correlations(spread, spread)[np.triu_indices(len(spread), 1)])
     return np.where(nearest < typical / 10, nearest, 1)

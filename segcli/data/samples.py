@@ -57,6 +57,9 @@ class Sample:
     counts: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
     """The pixels of each class, and last the ignored ones, once the classes are settled."""
 
+    object_count: int | None = None
+    """None where the labels hold only classes."""
+
     @classmethod
     def made(cls, name: str, source: Source, size: tuple[int, int], counts: np.ndarray) -> Sample:
         """One that no file holds."""

@@ -25,7 +25,9 @@ def folder(tmp_path):
 def test_json(cli, folder):
     found = cli("check", "--data", folder, "--json", "data.val_share=0").json()
     assert (found["layout"], found["channels"], found["classes"][0]) == ("folders", 3, "road")
-    assert found["splits"] == {"train": {"images": 4, "pixels": [752, 1536, 0], "ignored": 784}}
+    assert found["splits"] == {
+        "train": {"images": 4, "pixels": [752, 1536, 0], "ignored": 784, "objects": None}
+    }
     assert len(found["warnings"]) == 1 and "sky" in found["warnings"][0]
 
 

@@ -149,6 +149,14 @@ def test_parts_in_one_fixture_are_no_copies(tmp_path):
     assert sizes(dataset) == {"train": 6, "val": 2} and len(dataset.unlearnt(dataset.splits["val"])) == 2
 
 
+def test_frames_of_several_fixed_cameras_are_no_copies(tmp_path):
+    frames = {}
+    for number in range(12):
+        frame = frames[f"{'train' if number < 8 else 'val'}_{number}_png"] = scene(number % 4).copy()
+        frame[7 * number : 7 * number + 3, 60:63] = 255 * (frame[7 * number, 60].mean() < 128)
+    assert sizes(read(given(tmp_path, **frames))) == {"train": 8, "val": 4}
+
+
 def test_other_frames_of_a_scene_stay_in_their_given_splits(tmp_path):
     root = given(
         tmp_path, train_a_png=scene(0), train_b_png=scene(1), val_c_png=scene(0, 2), val_d_png=scene(2)
