@@ -6,24 +6,25 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
-from segcli import __version__, models
+from segcli import __version__, machine
 from segcli.data import DataSpec
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError, first_line
 from segcli.files import expand_home
-from segcli.models.base import SegNet
-from segcli.models.geometry import Geometry
+
+if TYPE_CHECKING:
+    from segcli.models.base import SegNet
 
 FORMAT = 1
 INPUT = "image"
 OUTPUTS = LOGITS, MASK = "logits", "mask"
+UNSTATED_WIDTH = 64  # The widest of the models whose exports did not state theirs.
 
 
-def describe(name: str, spec: DataSpec, model: SegNet) -> dict[str, str]:
+def describe(name: str, spec: DataSpec, model: "SegNet") -> dict[str, str]:
     """An exported file's metadata. The short keys are for programs that know nothing of segcli."""
     values = {
         "classes": spec.classes,
@@ -33,6 +34,7 @@ def describe(name: str, spec: DataSpec, model: SegNet) -> dict[str, str]:
         "segcli.spec": replace(spec, guesses=()).to_json(),
         "segcli.geometry": asdict(model.geometry),
         "segcli.width": model.cost.width,
+        "segcli.windowed": model.feature_stride is not None,
     }
     plain = {"segcli.version": __version__, "segcli.model": name}
     return plain | {key: json.dumps(value) for key, value in values.items()}
@@ -41,57 +43,54 @@ def describe(name: str, spec: DataSpec, model: SegNet) -> dict[str, str]:
 def runtime() -> Any:
     """The onnxruntime module, which reports its use to its makers unless told otherwise before it loads."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise JobError(
+            f"ONNX files need onnxruntime, which cannot be loaded ({first_line(error)}). "
+            "Run `pip install onnxruntime`."
+        ) from None
     return onnxruntime
 
 
 def open_session(source: Path | bytes) -> Any:
-    """An onnxruntime session on the CPU, with as many threads as torch has."""
+    """An onnxruntime session on the CPU, with as many threads as torch would have."""
     onnxruntime = runtime()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    threads = os.environ.get(machine.THREADS_VARIABLE, "")
+    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0  # One for each core.
     options.log_severity_level = 4  # Errors arrive as exceptions too.
-    # Threads that spin after a run would slow the torch code in between.
+    # Threads that spin after a run would slow the work in between.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-class OnnxModel(nn.Module):
-    """Maps N×C×H×W pixel values to N×K×H×W logits, as `FullSize(model)` does.
-
-    A file that gives only a mask has no logits. Its class then gets 1, and the others 0.
-    """
+class OnnxModel:
+    """Takes N×C×H×W pixel values in anything that NumPy reads, and gives NumPy arrays."""
 
     def __init__(self, path: Path, session: Any, metadata: Mapping[str, str]) -> None:
-        super().__init__()
         self.path, self.name, self._session = path, metadata["segcli.model"], session
         spec = DataSpec.from_json(json.loads(metadata["segcli.spec"]))
-        geometry = Geometry(**json.loads(metadata["segcli.geometry"]))
+        geometry = json.loads(metadata["segcli.geometry"])
         # The graph does its own shrinking, so callers work in the pixels of the image as stored.
         self.spec, self.built_in_scale = replace(spec, scale=1.0), spec.scale
-        self.geometry = replace(
-            geometry,
-            total_stride=round(geometry.total_stride / spec.scale),
-            reach=geometry.reach if spec.scale == 1 else math.ceil((geometry.reach + 2) / spec.scale),
-        )
-        # Files from before this entry only name their model, so its default widths stand in.
-        self.width = int(
-            metadata.get("segcli.width") or models.build(self.name, 2, pretrained=False).cost.width
-        )
+        self.total_stride = round(geometry["total_stride"] / spec.scale)
+        self.reach = geometry["reach"] if spec.scale == 1 else math.ceil((geometry["reach"] + 2) / spec.scale)
+        self.width = int(metadata.get("segcli.width", UNSTATED_WIDTH))
+        self.windowed = metadata.get("segcli.windowed") == "true"
+        self.thresholds: dict[str, float] = dict(json.loads(metadata.get("thresholds", "{}")))
         height, width = session.get_inputs()[0].shape[2:]
         self.size = (height, width) if isinstance(height, int) else None
         self.output = session.get_outputs()[0].name
 
-    def forward(self, image: Tensor) -> Tensor:
+    def logits(self, image: Any) -> np.ndarray:
+        """N×K×H×W. A file that gives only a mask has none: its class then gets 1, and the others 0."""
         found = self.run(image)
         if self.output != MASK:
             return found
-        return torch.zeros(len(image), len(self.spec.classes), *image.shape[2:]).scatter_(
-            1, found[:, None].long(), 1
-        )
+        return (found[:, None] == np.arange(len(self.spec.classes))[:, None, None]).astype(np.float32)
 
-    def run(self, image: Tensor) -> Tensor:
+    def run(self, image: Any) -> np.ndarray:
         """The file's output as it is."""
         if self.size is not None and (len(image), *image.shape[2:]) != (1, *self.size):
             given = "one" if len(image) == 1 else len(image)
@@ -100,7 +99,7 @@ class OnnxModel(nn.Module):
                 f"{given} of height {image.shape[2]} and width {image.shape[3]}. "
                 "Export the model without --size, so that it takes any size."
             )
-        return torch.from_numpy(self._session.run([self.output], {INPUT: image.float().numpy(force=True)})[0])
+        return self._session.run([self.output], {INPUT: np.ascontiguousarray(np.asarray(image), np.float32)})[0]
 
 
 def load(path: str | os.PathLike[str]) -> OnnxModel:
@@ -108,6 +107,7 @@ def load(path: str | os.PathLike[str]) -> OnnxModel:
     cure = "Write it with `segcli export MODEL`."
     if not file.is_file():
         raise UserError(f"{file} does not exist. {cure}")
+    runtime()
     try:
         session = open_session(file)
     except Exception as error:  # onnxruntime's exceptions share no base class

@@ -1,6 +1,5 @@
 """`segcli export checkpoint`: write a model for use elsewhere."""
 
-import json
 import math
 import re
 from enum import StrEnum
@@ -70,7 +69,7 @@ def export_checkpoint(
         loaded, out, format and format.value, fixed_size, output=output.value, int8=int8, data=data
     )
     if as_json:
-        print(json.dumps(exported.to_json(), indent=2))
+        console.json_result(exported.to_json())
     else:
         _print(exported, loaded.spec, fixed_size)
     for warning in exported.warnings:

@@ -1,6 +1,5 @@
 """`segcli predict`, and the prediction options that `segcli eval` shares."""
 
-import json
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 _HOW, _EXTRAS = "How to predict", "Extra files, each in its own sub-folder"
 OBJECTS_PANEL = "What counts as an object"
-MOST_LISTED = 10
+MAX_LISTED = 10
 
 Tile = Annotated[
     int | None,
@@ -59,6 +58,7 @@ class Annotations(StrEnum):
     labelme = "labelme"
     coco = "coco"
     geojson = "geojson"
+    imagej = "imagej"
 
 
 def parse_scales(text: str) -> tuple[float, ...]:
@@ -79,18 +79,18 @@ def predict(
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the masks.")],
     overlays: Annotated[
-        bool, _extra("--overlays", "Each image with its classes tinted and outlined.")
+        bool, _extra("--overlays", "Each image with its classes tinted, and any objects numbered.")
     ] = False,
     confidence: Annotated[bool, _extra("--confidence", "The top probability, as a grey image.")] = False,
     probabilities: Annotated[bool, _extra("--probabilities", "A K×H×W float32 .npy array.")] = False,
     areas: Annotated[bool, _extra("--areas", "A CSV of each class's pixels in each image.")] = False,
     geotiff: Annotated[bool, _extra("--geotiff", "A GeoTIFF's mask, with its geo-reference.")] = False,
     objects: Annotated[
-        bool, _extra("--objects", "CSVs of each object's size, and each image's count.")
+        bool, _extra("--objects", "Each object's size and intensity as CSV, and its number as a TIFF.")
     ] = False,
     annotations: Annotated[
         list[Annotations] | None,
-        typer.Option(metavar="FORM", help="Outlines: labelme, coco or geojson.", rich_help_panel=_EXTRAS),
+        typer.Option(metavar="FORM", help="Outlines: labelme, coco, geojson or imagej.", rich_help_panel=_EXTRAS),
     ] = None,
     pixel_size: PixelSize = None,
     min_area: MinArea = None,
@@ -113,7 +113,8 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Write a mask for each image, and on request its objects and their outlines."""
-    console.starting()
+    if model.suffix.lower() != ".onnx":
+        console.starting()
     from segcli.objects import ObjectRules
     from segcli.prediction import Options, open_model
     from segcli.prediction.destination import Destination
@@ -131,11 +132,6 @@ def predict(
     }
     destination = Destination(expand_home(out), frozenset(kind for kind in wanted if wanted[kind]))
     rules = ObjectRules.parse(pixel_size, min_area, split_touching)
-    if rules != ObjectRules() and not destination.needs_objects:
-        raise UserError(
-            "--pixel-size, --min-area and --split-touching apply to objects, and leave the mask as it is. "
-            "Add --objects or --annotations."
-        )
     segmenter = open_model(expand_home(model), device, Options(tile, flip, parse_scales(scales)))
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
@@ -147,15 +143,12 @@ def predict(
             _sum_up_objects(outcome, out)
         for form in dict.fromkeys(annotations or []):
             console.result(f"Wrote their outlines to {out / form.value}")
-    failed = outcome.bad_inputs + outcome.out_of_memory
+    failed = outcome.failures
     problems = [f"{failed} of the {outcome.inputs} inputs failed; each is named above."] * bool(failed)
     if as_json:
         unfamiliar = [each._asdict() for each in outcome.unfamiliar]
-        print(
-            json.dumps(
-                {"out": str(out), "masks": outcome.masks, "unfamiliar": unfamiliar, "problems": problems}
-            )
-        )
+        fields = {"out": str(out), "masks": outcome.masks, "unfamiliar": unfamiliar, "problems": problems}
+        console.json_result(fields)
     if failed:
         console.error(problems[0])
         raise typer.Exit(1 if outcome.out_of_memory else 2)
@@ -165,8 +158,8 @@ def _warn_of_unfamiliar(outcome: "Outcome") -> None:
     if not (found := outcome.unfamiliar):
         return
     lines = [f"  {image}{f', frame {frame}' * bool(frame)}: {reason}" for image, frame, reason in found]
-    if len(lines) > MOST_LISTED:
-        lines[MOST_LISTED:] = [f"  and {len(lines) - MOST_LISTED:,} more, which --json lists"]
+    if len(lines) > MAX_LISTED:
+        lines[MAX_LISTED:] = [f"  and {len(lines) - MAX_LISTED:,} more, which --json lists"]
     console.warn(
         f"Unlike the training images, so check their masks: {len(found):,} of {outcome.masks:,}. "
         "If such images are to be expected, label a few and train on them too.\n" + "\n".join(lines)

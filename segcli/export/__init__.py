@@ -108,7 +108,7 @@ def export(
         else:
             with _checking(checkpoint, path, "int8", "Export it without --int8."):
                 seconds, report = _quantise(temporary, splits, size, chosen)
-                share = equal_pixels(model, checkpoint.spec, onnx_file.load(temporary), chosen.images)
+                share = equal_pixels(model, checkpoint.spec, onnx_file.load(temporary).logits, chosen.images)
             comparison = replace(comparison, equal_pixels=share)
     warnings = report.warnings(seconds) if report else list(_doubts(checkpoint, format, comparison))
     return Exported(path, format, output, module.Runner.name, chosen, comparison, seconds, report, warnings)

@@ -21,11 +21,12 @@ from segcli.export.whole_image import WholeImage
 from segcli.models.base import SegNet
 from segcli.models.block import TIE_TOLERANCE
 from segcli.prediction import Network, Segmenter
+from segcli.prediction.arrays import Array, argmax, like
 
 # As a share of a map's largest value. Rounding stays a hundred times below it.
 LIMIT = 1e-3
 
-Run = Callable[[Tensor], Tensor]
+Run = Callable[[Tensor], Array]
 
 
 class Runner(Protocol):
@@ -62,14 +63,14 @@ def equal_pixels(model: SegNet, spec: DataSpec, run: Run, images: Sequence[Tenso
     """The share of pixels to which `run` gives the class that `predict` gives."""
     predict = Segmenter(Network.from_model(model, torch.device("cpu")), spec).mask
     stored = torch.uint8 if spec.eight_bit else torch.float32
-    equal = [run(image)[0].max(0).indices == predict(image[0].to(stored)) for image in images]
+    equal = [argmax(like(run(image)[0], image)) == predict(image[0].to(stored)) for image in images]
     return sum(int(same.sum()) for same in equal) / sum(same.numel() for same in equal)
 
 
 def require_same_classes(masks: Run, logits: Run, samples: Samples) -> None:
     """Raises Mismatch unless each index in the masks names a largest logit."""
     for batch in samples.batches:
-        found, expected = masks(batch), logits(batch)
+        found, expected = like(masks(batch), batch), like(logits(batch), batch)
         if found.shape != expected[:, 0].shape:
             raise Mismatch(f"its mask has shape {tuple(found.shape)}, not {tuple(expected[:, 0].shape)}")
         if (

@@ -66,7 +66,7 @@ class Runner:
         self._probed = onnx_file.open_session(probed.SerializeToString())
 
     def run(self, image: Tensor) -> Tensor:
-        return self._model(image)
+        return torch.from_numpy(self._model.run(image))
 
     def probe(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         logits, *argmaxes = map(

@@ -1,5 +1,6 @@
 """From masks to objects: finding, measuring, outlining and matching them."""
 
+from segcli.objects.finding import Objects, find_objects
 from segcli.objects.rules import Finder, ObjectRules
 
-__all__ = ["Finder", "ObjectRules"]
+__all__ = ["Finder", "ObjectRules", "Objects", "find_objects"]

@@ -1,4 +1,4 @@
-"""Measures all of a class's objects at once, since a loop over 100,000 of them would take minutes."""
+"""Measures all of an image's objects at once, since a loop over 100,000 of them would take minutes."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
-from segcli.data import DataSpec, PixelSize, background_of
-from segcli.objects.rules import Finder
+from segcli.data import DataSpec, PixelSize
+from segcli.objects.finding import Objects
 
 FIELDS = (
     *("class", "object", "area", "unit", "x", "y", "left", "top", "right", "bottom"),
@@ -47,49 +46,63 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class ClassObjects:
-    index: int
+class Measured:
+    """An image's objects, in the order of their numbers."""
+
+    classes: np.ndarray
     runs: Runs
     columns: dict[str, np.ndarray]
+    """`FIELDS`, then the intensities."""
 
     def __len__(self) -> int:
-        return len(self.runs.starts) - 1
+        return len(self.classes)
 
     def records(self) -> Iterator[dict[str, Any]]:
-        for row in zip(*(self.columns[field].tolist() for field in FIELDS), strict=True):
-            yield dict(zip(FIELDS, row, strict=True))
+        for row in zip(*(column.tolist() for column in self.columns.values()), strict=True):
+            yield dict(zip(self.columns, row, strict=True))
 
 
-def survey(
-    mask: np.ndarray, confidence: np.ndarray | None, spec: DataSpec, finder: Finder
-) -> list[ClassObjects]:
-    """Those of each class that has any. Values past the classes are no data; `confidence` is 0 to 255."""
-    found, first, background = [], 1, background_of(spec)
-    at_edge = _beside_the_unknown(mask >= len(spec.classes))
-    for index in np.unique(mask).tolist():
-        if index == background or index >= len(spec.classes):
-            continue
-        numbers = finder.numbers(mask == index)
-        runs = Runs.of(numbers)
-        if count := len(runs.starts) - 1:
-            columns = _shapes(runs, finder.pixel)
-            inside = numbers > 0
-            columns |= {
-                "class": np.full(count, spec.classes[index], object),
-                "object": np.arange(first, first + count),
-                "unit": np.full(count, finder.pixel.unit, object),
-                "confidence": np.full(count, None)
-                if confidence is None
-                else np.bincount(numbers[inside], confidence[inside])[1:] / columns["pixels"] / 255,
-                "touches_edge": np.isin(np.arange(1, count + 1), numbers[at_edge]),
-                "perimeter": _perimeters(numbers, count, finder.pixel),
-            }
-            found.append(ClassObjects(index, runs, columns))
-            first += count
-    return found
+def measure(
+    objects: Objects,
+    spec: DataSpec,
+    pixel: PixelSize,
+    confidence: np.ndarray | None = None,
+    bands: np.ndarray | None = None,
+) -> Measured:
+    """`confidence` is H×W from 0 to 255, and `bands` the image's H×W×C values."""
+    numbers, count, runs = objects.numbers, len(objects.classes), Runs.of(objects.numbers)
+    columns, inside = _shapes(runs, pixel), numbers > 0
+    # Pixels come run by run in the image's order, so each run is reduced first, and then each object.
+    lengths, order = runs.right - runs.left, np.argsort(runs.row * numbers.shape[1] + runs.left)
+    firsts = lengths[order].cumsum() - lengths[order]
+
+    def reduce(combine: np.ufunc, values: np.ndarray) -> np.ndarray:
+        by_run = np.empty(len(order), np.float64 if values.dtype.kind == "f" else np.int64)
+        by_run[order] = combine.reduceat(values, firsts, dtype=by_run.dtype)
+        return runs.per_object(combine, by_run)
+
+    pixels = columns["pixels"]
+    columns |= {
+        "class": np.array(spec.classes, object)[objects.classes],
+        "object": np.arange(1, count + 1),
+        "unit": np.full(count, pixel.unit, object),
+        "confidence": np.full(count, None),
+        "touches_edge": np.isin(np.arange(1, count + 1), numbers[_at_edge(objects.mask >= len(spec.classes))]),
+        "perimeter": _perimeters(numbers, count, pixel),
+    }
+    if confidence is not None:
+        columns["confidence"] = reduce(np.add, confidence[inside]) / pixels / 255
+    columns = {field: columns[field] for field in FIELDS}
+    for number, band in enumerate(() if bands is None else bands.transpose(2, 0, 1), 1):
+        total, top = reduce(np.add, values := band[inside]), reduce(np.maximum, values)
+        columns |= {f"mean_{number}": total / pixels, f"sum_{number}": total, f"max_{number}": top}
+    return Measured(objects.classes, runs, columns)
 
 
-def _beside_the_unknown(no_data: np.ndarray) -> np.ndarray:
+def _at_edge(no_data: np.ndarray) -> np.ndarray:
+    """The pixels at the image's edge, or beside no data."""
+    from scipy import ndimage
+
     beside = ndimage.maximum_filter(no_data, 3) if no_data.any() else np.zeros_like(no_data)
     beside[[0, -1]] = beside[:, [0, -1]] = True
     return beside & ~no_data

@@ -1,4 +1,4 @@
-"""Outlines along the pixels' edges. They are never smoothed, so they give the mask back exactly."""
+"""Outlines along the pixels' edges. Unless they are simplified, they give the mask back exactly."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ import shapely
 from shapely.ops import orient
 
 from segcli.objects.measuring import Runs
+
+# In pixels: how far a simplified outline may stray, and the area of the smallest hole that it keeps.
+TOLERANCE, MIN_HOLE = 1.0, 16
 
 
 def outline(runs: Runs, index: int) -> Any:
@@ -26,6 +29,13 @@ def through_pixels(ring: Any) -> list[list[int]]:
     distinct = pixels[(pixels != np.roll(pixels, 1, 0)).any(1)]
     # A single pixel or a line keeps its four corners, since a polygon needs three.
     return (distinct if len(distinct) > 2 else pixels[::2]).tolist()
+
+
+def simplified(ring: Any) -> list[list[float]]:
+    """As `through_pixels`, with few enough points to drag by hand."""
+    # Cutting corners shrinks a round object by about the half pixel that such a tool adds.
+    corners = shapely.get_coordinates(shapely.simplify(shapely.Polygon(ring), TOLERANCE))[:-1] - 0.5
+    return min(through_pixels(ring), corners.tolist(), key=len)
 
 
 def column_runs(runs: Runs, index: int, height: int, width: int) -> list[int]:

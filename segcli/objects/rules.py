@@ -17,15 +17,17 @@ class Finder:
     pixel: PixelSize
     fewest_pixels: float = 0
     split_touching: bool = False
+    drop_specks: bool = False
+    """Whether objects go that are far smaller than is typical of their class."""
 
     def numbers(self, covered: np.ndarray) -> np.ndarray:
         """H×W: each object's pixels hold its number, from 1 without gaps, and all others 0."""
         from scipy import ndimage
 
-        from segcli.objects.splitting import split_touching
-
         numbers = ndimage.label(covered, np.ones((3, 3)))[0]
         if self.split_touching:
+            from segcli.objects.splitting import split_touching
+
             split_touching(numbers, self.pixel)
         if self.fewest_pixels <= 1:
             return numbers
@@ -46,6 +48,10 @@ class ObjectRules:
     min_area_unit: str | None = None
     """None is the unit of each image."""
     split_touching: bool = False
+
+    @property
+    def change_the_mask(self) -> bool:
+        return bool(self.min_area or self.split_touching)
 
     @classmethod
     def parse(

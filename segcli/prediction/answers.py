@@ -1,17 +1,23 @@
-"""An image's mask, confidence and probabilities, in which no data stays no data."""
+"""What the network says of an image, gathered from its blocks. No data stays no data."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from segcli.data import DataSpec
+from segcli.prediction.arrays import softmax
 from segcli.prediction.inputs import Input
 from segcli.prediction.regions import Region
-from segcli.prediction.segmenter import Segmenter
+from segcli.prediction.segmenter import Block, Segmenter
+
+
+class Answer(NamedTuple):
+    mask: np.ndarray
+    confidence: np.ndarray | None
+    """The probability of the mask's class, from 0 to 255."""
+    extra_maps: np.ndarray | None
+    """M×H×W: what the network gives beyond the classes."""
 
 
 def no_data_value(spec: DataSpec) -> int:
@@ -23,25 +29,31 @@ def answer(
     segmenter: Segmenter,
     image: Input,
     with_confidence: bool = False,
-    take_probabilities: Callable[[Region, Tensor], object] | None = None,
-) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
-    """The mask, and the highest probability from 0 to 255. Probabilities are handed on region by region."""
-    mask = segmenter.empty_mask(image.pixels)
-    with_confidence = with_confidence and not segmenter.network.mask_file
-    confidence = torch.empty(mask.shape, dtype=torch.uint8) if with_confidence else None
-    no_data = None if image.no_data is None else torch.from_numpy(np.ascontiguousarray(image.no_data))
-    for block in segmenter.blocks(image.pixels):
-        mask[block.region] = block.labels()
+    take_probabilities: Callable[[Region, np.ndarray], object] | None = None,
+) -> Answer:
+    """Probabilities are handed on region by region, since all of them may not fit in memory."""
+    size, classes, no_data = image.array.shape[1:], len(segmenter.spec.classes), no_data_value(segmenter.spec)
+    is_wide = classes > 256 or (no_data > 255 and image.no_data is not None)
+    mask, extra_maps = np.empty(size, np.uint16 if is_wide else np.uint8), None
+    confidence = np.empty(size, np.uint8) if with_confidence and not segmenter.network.mask_file else None
+    for region, maps in segmenter.maps(image.array):
+        mask[region] = labels = Block(region, maps[:classes]).labels()
+        if len(maps) > classes:
+            if extra_maps is None:
+                extra_maps = np.empty((len(maps) - classes, *size), np.float32)
+            extra_maps[:, *region] = maps[classes:]
         if confidence is None and take_probabilities is None:
             continue
-        probabilities = block.logits.softmax(0).cpu()
-        if no_data is not None:
-            probabilities.masked_fill_(no_data[block.region], torch.nan)
+        probabilities = softmax(segmenter.calibrated(maps[:classes]))
+        if image.no_data is not None:
+            probabilities[:, image.no_data[region]] = np.nan
         if confidence is not None:
-            confidence[block.region] = probabilities.amax(0).mul_(255).round_().nan_to_num_(0)
+            # A tuned threshold may choose a class that is not the likeliest.
+            tuned = segmenter.network.offsets
+            chosen = np.take_along_axis(probabilities, labels[None], 0)[0] if tuned else probabilities.max(0)
+            confidence[region] = np.fmax(np.rint(chosen * 255), 0)
         if take_probabilities is not None:
-            take_probabilities(block.region, probabilities)
-    if no_data is not None:
-        value = no_data_value(segmenter.spec)
-        mask = (mask if value == 255 else mask.int()).masked_fill_(no_data, value)
-    return mask.numpy(), None if confidence is None else confidence.numpy()
+            take_probabilities(region, probabilities)
+    if image.no_data is not None:
+        mask[image.no_data] = no_data
+    return Answer(mask, confidence, extra_maps)

@@ -1,4 +1,4 @@
-"""Carries an image's place on the map over to its mask."""
+"""TIFF results, which carry the image's place on the map and its calibration."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from segcli.data import NODATA_TAG, SOFTWARE, georeference
+from segcli.data import NODATA_TAG, PIXELS, SOFTWARE, PixelSize, georeference
 from segcli.errors import UserError
 
 TRANSFORMATION_TAG = 34264
@@ -66,6 +66,23 @@ def write_geotiff(
         metadata=None,
         software=SOFTWARE,
         description=seal,
+        extratags=tags,
+    )
+
+
+def write_numbers(path: Path, numbers: NDArray[Any], pixel: PixelSize, tags: list[Tag]) -> None:
+    """Object numbers, calibrated as ImageJ does it. tifffile's own ImageJ mode takes no 32-bit integers."""
+    count, unit = int(numbers.max()), "pixel" if pixel.unit == PIXELS else pixel.unit
+    tifffile.imwrite(
+        path,
+        numbers.astype(np.uint16 if count < 2**16 else np.uint32),
+        compression="zlib",
+        compressionargs={"level": 1},
+        metadata=None,
+        software=SOFTWARE,
+        description=f"ImageJ=1.11a\nunit={unit}\nmin=0\nmax={max(count, 1)}\n",
+        resolution=(1 / pixel.width, 1 / pixel.height),
+        resolutionunit="NONE",
         extratags=tags,
     )
 

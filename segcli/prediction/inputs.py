@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
 from segcli.data import (
     IMAGE_SUFFIXES,
@@ -30,19 +29,30 @@ from segcli.data import (
 from segcli.errors import UserError
 from segcli.files import expand_home
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 FOLDER_SEPARATOR = "__"
 
 
 @dataclass(frozen=True)
 class Input:
-    pixels: Tensor
+    array: np.ndarray
     """C×H×W, in the model's units."""
+    bands: np.ndarray
+    """H×W×C: all of the file's, in its own values."""
     no_data: np.ndarray | None = None
     """H×W, true where the file holds no data or is transparent."""
     transparent: np.ndarray | None = None
     turned: bool = False
     frame: int | None = None
     """From 1, in a stack or a video."""
+
+    @property
+    def pixels(self) -> "Tensor":
+        import torch
+
+        return torch.from_numpy(self.array)
 
 
 def read_input(source: Any, spec: DataSpec) -> Input:
@@ -57,7 +67,6 @@ def read_frames(path: Path, spec: DataSpec) -> Iterator[tuple[Input, float]]:
     number = 0
     for picture, count in frames(path, _decoding(spec)):
         image, number = _input(picture, spec, path), number + 1
-        del picture  # A large one would stay in memory beside its copy.
         yield (image, 1) if count is None else (replace(image, frame=number), 1 / (count or math.inf))
     if not number:
         raise UserError(f"{path} holds no frames. Replace or remove it.")

@@ -2,23 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from segcli import console, memory
 from segcli.errors import UserError
-from segcli.files import remove_partials
 from segcli.objects import ObjectRules
-from segcli.prediction.collected import STARTS, Collector, ImageResult
-from segcli.prediction.destination import Destination, taking_turns
-from segcli.prediction.inputs import find_images, output_names, read_frames
+from segcli.prediction.collected import Collector, ImageResult
+from segcli.prediction.destination import Destination, is_predicted_mask
+from segcli.prediction.inputs import Input, find_images, output_names, read_frames
+from segcli.prediction.manifest import taking_turns
 from segcli.prediction.outputs import Writer, require_writable
 from segcli.prediction.segmenter import Segmenter
 from segcli.prediction.unfamiliar import unlike_training
 from segcli.wording import counted
 
+# A larger image is alone in memory: no other is read or written beside it.
+MAX_OVERLAPPED_PIXELS = 4_000_000
 SMALL_TILE = 256
 
 
@@ -34,8 +38,8 @@ class Unfamiliar(NamedTuple):
 class Outcome:
     inputs: int = 0
     masks: int = 0
-    bad_inputs: int = 0
-    out_of_memory: int = 0
+    failures: int = 0
+    out_of_memory: bool = False
     files: set[Path] = field(default_factory=set)
     objects: Counter[str] = field(default_factory=Counter)
     pixel_sizes: Counter[str] = field(default_factory=Counter)
@@ -49,77 +53,111 @@ def predict_files(
     """Report each input that fails, and go on."""
     for extra in sorted(destination.extras & {"confidence", "probabilities"}):
         segmenter.network.require_probabilities(f"--{extra}")
-    sources, problems = find_images(inputs, destination.holds)
+    sources, problems = find_images(inputs, is_predicted_mask)
     if not sources:
         raise UserError("\n".join(problems))
     names = output_names(sources)
     require_writable(destination.folder)
-    outcome = Outcome(len(sources) + len(problems), bad_inputs=len(problems))
+    outcome = Outcome(len(sources) + len(problems), failures=len(problems))
     with taking_turns(destination.folder):
         destination.refuse_to_overwrite(sources, names)
-        destination.remove_partials(names)
-        remove_partials(destination.folder / name for name in STARTS)
-        for problem in problems:
-            console.error(problem)
-        _note_names(sources, [destination.path("mask", name) for name in names])
-        if tables := [name for name in destination.collected if (destination.folder / name).exists()]:
-            console.note(f"Replacing {', '.join(tables)}, which will hold the images of this call alone.")
-        try:
-            _predict_each(
-                Writer(segmenter, destination, rules), dict(zip(sources, names, strict=True)), outcome
-            )
-        finally:
-            # A run that is cut short leaves old and new results side by side too.
-            _warn_of_earlier_results(destination, outcome.files)
+        with Collector(destination, segmenter.spec) as collector:
+            for source, name in zip(sources, names, strict=True):
+                collector.refuse_edits(source, name)
+            destination.remove_partials()
+            for problem in problems:
+                console.error(problem)
+            _note_names(sources, [destination.path("mask", name) for name in names])
+            try:
+                _Pipeline(Writer(segmenter, destination, rules), collector, outcome).run(sources, names)
+            finally:
+                # The tables of a run that is cut short agree with its masks too.
+                outcome.files.update(collector.finish())
+                _warn_of_earlier_results(destination, outcome.files)
     return outcome
 
 
-def _predict_each(writer: Writer, names: dict[Path, str], outcome: Outcome) -> None:
-    destination, segmenter = writer.destination, writer.segmenter
-    collector = Collector(destination.folder, destination.collected, segmenter.spec)
-    with collector, console.progress("Predicting", len(names)) as bar:
-        for number, (source, name) in enumerate(names.items()):
-            for result, share in _results(writer, source, name, outcome):
-                collector.add(result)
-                outcome.masks += 1
-                outcome.files.update(result.files)
-                outcome.pixel_sizes[str(result.pixel_size)] += 1
-                outcome.units.add(result.pixel_size.unit)
-                for found in result.annotated.classes:
-                    outcome.objects[segmenter.spec.classes[found.index]] += len(found)
-                if result.frame:
-                    bar.update(number + share * result.frame, f"frame {result.frame}")
-            bar.update(number + 1)
-        destination.refuse_edited_tables()
-        collected = collector.finish()
-    outcome.files.update(collected)
+class _Frame(NamedTuple):
+    image: Input
+    source: Path
+    name: str
+    progress: float
 
 
-def _results(
-    writer: Writer, source: Path, name: str, outcome: Outcome
-) -> Iterator[tuple[ImageResult, float]]:
-    """Those of each frame. A fault is reported, and ends this input alone."""
-    frame_names = []
-    try:
-        for image, share in read_frames(source, writer.segmenter.spec):
-            if image.frame:
-                frame_names.append(f"{name}#{image.frame:04}")
-                writer.destination.refuse_to_overwrite([source], frame_names[-1:])
-            result = writer.write(image, source, frame_names[-1] if image.frame else name)
-            if reason := unlike_training(image.pixels, writer.segmenter.spec):
-                outcome.unfamiliar.append(Unfamiliar(str(source), image.frame, reason))
-            yield result, share
-    except UserError as error:
-        outcome.bad_inputs += 1
-        # The reader names the setting of training, which predict takes as a flag.
-        message = str(error).replace("data.max_pixels", "--max-pixels")
-        console.error(message if source.name in message else f"{source}: {message}")
-    except Exception as error:
-        if not memory.ran_out(error):
-            raise
-        outcome.out_of_memory += 1
-        console.error(f"{source}: memory ran out. {_how_to_save_memory(writer.segmenter.options.tile)}")
-    writer.destination.remove_partials(frame_names)
+@dataclass
+class _Pipeline:
+    """While the network runs on one image, a thread reads the next, and another writes the last."""
+
+    writer: Writer
+    collector: Collector
+    outcome: Outcome
+    failed: set[Path] = field(default_factory=set)
+
+    def run(self, sources: Sequence[Path], names: Sequence[str]) -> None:
+        frames, writing = self._read(sources, names), Future[None]()
+        writing.set_result(None)
+        with ThreadPoolExecutor(2) as threads, console.progress("Predicting", len(sources)) as bar:
+            reading = threads.submit(next, frames, None)
+            while frame := reading.result():
+                if overlaps := frame.image.array[0].size <= MAX_OVERLAPPED_PIXELS:
+                    reading = threads.submit(next, frames, None)
+                else:
+                    writing.result()
+                with self._reporting(frame.source):
+                    if frame.source not in self.failed:
+                        finish = self.writer.predict(frame.image, frame.source, frame.name)
+                        writing = threads.submit(self._write, frame, finish, earlier := writing)
+                        earlier.result()
+                bar.update(frame.progress, f"frame {frame.image.frame}" if frame.image.frame else "")
+                if not overlaps:
+                    writing.result()
+                    reading = threads.submit(next, frames, None)
+            writing.result()
+
+    def _read(self, sources: Sequence[Path], names: Sequence[str]) -> Iterator[_Frame]:
+        destination = self.writer.destination
+        for number, (source, name) in enumerate(zip(sources, names, strict=True)):
+            with self._reporting(source):
+                for image, share in read_frames(source, self.writer.segmenter.spec):
+                    if source in self.failed:
+                        break
+                    own_name = f"{name}#{image.frame:04}" if image.frame else name
+                    if image.frame:
+                        destination.refuse_to_overwrite([source], [own_name])
+                        self.collector.refuse_edits(source, own_name, image.frame)
+                    yield _Frame(image, source, own_name, number + share * (image.frame or 1))
+
+    def _write(self, frame: _Frame, finish: Callable[[], ImageResult], earlier: Future[None]) -> None:
+        wait([earlier])
+        outcome, spec = self.outcome, self.writer.segmenter.spec
+        with self._reporting(frame.source):
+            self.collector.add(result := finish())
+            outcome.masks += 1
+            outcome.files.update(result.files)
+            outcome.pixel_sizes[str(result.pixel_size)] += 1
+            outcome.units.add(result.pixel_size.unit)
+            outcome.objects.update(result.annotated.measured.columns["class"] if result.annotated else ())
+            if reason := unlike_training(frame.image.array, spec):
+                outcome.unfamiliar.append(Unfamiliar(str(frame.source), frame.image.frame, reason))
+
+    @contextmanager
+    def _reporting(self, source: Path) -> Iterator[None]:
+        """A fault is reported, and ends this input alone."""
+        try:
+            yield
+            return
+        except UserError as error:
+            # The reader names the setting of training, which predict takes as a flag.
+            message = str(error).replace("data.max_pixels", "--max-pixels")
+        except Exception as error:
+            if not memory.ran_out(error):
+                raise
+            self.outcome.out_of_memory = True
+            message = f"memory ran out. {_how_to_save_memory(self.writer.segmenter.options.tile)}"
+        if source not in self.failed:
+            self.failed.add(source)
+            self.outcome.failures += 1
+            console.error(message if source.name in message else f"{source}: {message}")
 
 
 def _how_to_save_memory(tile: int | None) -> str:
@@ -144,7 +182,7 @@ def _warn_of_earlier_results(destination: Destination, written: set[Path]) -> No
     if earlier := destination.results_besides(written):
         kinds = (
             f"  {paths[0]}" + (f" and {counted(len(paths) - 1, 'other')}" if paths[1:] else "")
-            for paths in earlier.values()
+            for paths in earlier
         )
         console.warn(
             f"{destination.folder} still holds results of an earlier run, whose model or options may differ. "

@@ -1,25 +1,30 @@
 """Prediction from Python."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from segcli import checkpoint, devices, onnx_file
+from segcli import onnx_file
+from segcli.data import DataSpec
 from segcli.errors import UserError
 from segcli.files import expand_home
-from segcli.objects import ObjectRules
+from segcli.objects import ObjectRules, find_objects
 from segcli.prediction.answers import answer
 from segcli.prediction.inputs import Input, read_input
 from segcli.prediction.network import Network
+from segcli.prediction.regions import Region
 from segcli.prediction.segmenter import Options, Segmenter
 from segcli.prediction.unfamiliar import unlike_training
+
+if TYPE_CHECKING:
+    from segcli.checkpoint import Checkpoint
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
 
@@ -48,23 +53,26 @@ class Predictor:
     def predict(self, image: ImageLike, *, no_data: int | None = None) -> NDArray[np.integer]:
         """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored.
 
-        With `no_data`, pixels that are transparent or hold no data get that value in place of a class.
+        Pixels without data get a value that is no class: `no_data`, or else 255, or 65535 in 16 bits.
         """
         read = self._read(image)
-        mask = self._segmenter.mask(read.pixels).numpy()
+        mask = answer(self._segmenter, read).mask
         if no_data is None:
             return mask
         missing = False if read.no_data is None else read.no_data
         return np.where(missing, np.array([no_data], np.min_scalar_type(no_data)), mask)
 
     def probabilities(self, image: ImageLike) -> NDArray[np.float32]:
-        """K×H×W class probabilities. Unlike a mask, these take much memory for a large image."""
+        """K×H×W class probabilities, NaN without data. Those of a large image take much memory."""
         self._segmenter.network.require_probabilities("probabilities()")
-        pixels = self._read(image).pixels
-        probabilities = torch.empty(len(self.classes), *pixels.shape[1:])
-        for (rows, columns), logits in self._segmenter.blocks(pixels):
-            probabilities[:, rows, columns] = logits.softmax(0)
-        return probabilities.numpy()
+        read = self._read(image)
+        probabilities = np.empty((len(self.classes), *read.array.shape[1:]), np.float32)
+
+        def keep(region: Region, values: np.ndarray) -> None:
+            probabilities[:, *region] = values
+
+        answer(self._segmenter, read, take_probabilities=keep)
+        return probabilities
 
     def objects(
         self,
@@ -75,18 +83,18 @@ class Predictor:
         split_touching: bool = False,
     ) -> list[dict[str, Any]]:
         """A record for each object, with the columns of `segcli predict --objects`."""
-        from segcli.objects.measuring import survey
+        from segcli.objects.measuring import measure
 
         rules, read = ObjectRules.parse(pixel_size, min_area, split_touching), self._read(image)
         file = expand_home(image) if isinstance(image, str | PathLike) else None
-        finder = rules.finder(file)
-        mask, confidence = answer(self._segmenter, read, with_confidence=True)
-        found = survey(mask, confidence, self._segmenter.spec, finder)
-        return [{"image": file and str(file), **record} for each in found for record in each.records()]
+        finder, spec = rules.finder(file), self._segmenter.spec
+        mask, confidence, _ = answer(self._segmenter, read, with_confidence=True)
+        measured = measure(find_objects(mask, spec, finder), spec, finder.pixel, confidence, read.bands)
+        return [{"image": file and str(file), **record} for record in measured.records()]
 
     def unlike_training(self, image: ImageLike) -> str | None:
         """How the image differs from the training images, such as "darker, smoother", or None."""
-        return unlike_training(self._read(image).pixels, self._segmenter.spec)
+        return unlike_training(self._read(image).array, self._segmenter.spec)
 
     def _read(self, image: ImageLike) -> Input:
         source = expand_home(image) if isinstance(image, str | PathLike) else image
@@ -101,12 +109,17 @@ def open_model(path: Path, device: str, options: Options) -> Segmenter:
     """A run folder, a checkpoint or an ONNX export, ready to predict."""
     if is_onnx(path):
         return from_onnx(onnx_file.load(path), device, options)
+    from segcli import checkpoint
+
     return from_checkpoint(checkpoint.load(path), device, options)
 
 
-def from_checkpoint(loaded: checkpoint.Checkpoint, device: str, options: Options) -> Segmenter:
+def from_checkpoint(loaded: "Checkpoint", device: str, options: Options) -> Segmenter:
+    from segcli import devices
+
     chosen = devices.pick(device)
-    return Segmenter(Network.from_model(loaded.model.to(chosen), chosen), loaded.spec, options)
+    network = Network.from_model(loaded.model.to(chosen), chosen)
+    return Segmenter(replace(network, offsets=_offsets(loaded.thresholds, loaded.spec)), loaded.spec, options)
 
 
 def from_onnx(model: onnx_file.OnnxModel, device: str, options: Options) -> Segmenter:
@@ -118,7 +131,20 @@ def from_onnx(model: onnx_file.OnnxModel, device: str, options: Options) -> Segm
                 f"{model.path} takes one image size, so it cannot tile or scale. Export it without --size."
             )
         options = Options(0, options.flip)
-    geometry = model.geometry
-    network = Network(model, geometry.total_stride, geometry.reach, torch.device("cpu"), model.width)
-    network = replace(network, mask_file=model.path if model.output == onnx_file.MASK else None)
+    network = Network(
+        model.logits,
+        model.total_stride,
+        model.reach,
+        "cpu",
+        model.width,
+        windowed=model.windowed,
+        offsets=_offsets(model.thresholds, model.spec),
+        takes_numpy=True,
+        mask_file=model.path if model.output == onnx_file.MASK else None,
+    )
     return Segmenter(network, model.spec, options)
+
+
+def _offsets(thresholds: Mapping[str, float], spec: DataSpec) -> tuple[float, ...]:
+    """`tune` builds a threshold into its class's bias by subtracting the threshold's logit."""
+    return tuple(math.log(1 / thresholds.get(name, 0.5) - 1) for name in spec.classes) if thresholds else ()

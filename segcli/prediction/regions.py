@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-import torch
-from torch import Tensor
+import numpy as np
+
+from segcli.prediction.arrays import Array, constant
 
 Size = tuple[int, int]
 Region = tuple[slice, slice]
@@ -52,22 +53,20 @@ class Resize:
             slice(int(columns[0][0]), int(columns[1][-1]) + 1),
         )
 
-    def apply(self, values: Tensor, held: Region, region: Region) -> Tensor:
+    def apply(self, values: Array, held: Region, region: Region) -> Array:
         """`region` of the target, from …×h×w `values` that cover `held` of the source."""
         if self.source == self.target:
             return values[..., relative(region[0], held[0]), relative(region[1], held[1])]
-        for axis, shape in enumerate([(-1, 1), (1, -1)]):
+        for axis, later_axes in enumerate([(slice(None),), ()]):
             before, after, weight = self._neighbours(axis, region[axis])
-            first, second = (
-                values.index_select(axis - 2, (index - held[axis].start).to(values.device))
-                for index in (before, after)
-            )
-            values = first.lerp_(second, weight.to(values).view(shape))
+            values, step = (values[..., index - held[axis].start, *later_axes] for index in (before, after))
+            step -= values
+            step *= constant(weight[:, None] if later_axes else weight, values)
+            values += step
         return values
 
-    def _neighbours(self, axis: int, span: slice) -> tuple[Tensor, Tensor, Tensor]:
-        centres = torch.arange(span.start, span.stop, dtype=torch.float64) + 0.5
-        last = self.source[axis] - 1
-        position = (centres * self.source[axis] / self.target[axis] - 0.5).clamp(0, last)
-        before = position.long()
-        return before, (before + 1).clamp(max=last), position - before
+    def _neighbours(self, axis: int, span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        centres, last = np.arange(span.start, span.stop) + 0.5, self.source[axis] - 1
+        position = (centres * self.source[axis] / self.target[axis] - 0.5).clip(0, last)
+        before = position.astype(np.int64)
+        return before, np.minimum(before + 1, last), position - before

@@ -2,42 +2,39 @@
 
 Each tile is run with its surroundings and keeps only its middle. Tiles start on the network's pooling
 grid, so a kept pixel is computed as in the whole image, and there is nothing to blend.
+An image may be a NumPy array or a tensor, and its results are of the same kind.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+from PIL import Image
 
-from segcli import gpu_memory
 from segcli.data import DataSpec, rescale, scaled_size
 from segcli.errors import UserError
 from segcli.machine import usable_memory
+from segcli.prediction.arrays import Array, argmax, constant, like, log, mirror, softmax
 from segcli.prediction.network import Network
-from segcli.prediction.regions import (
-    Region,
-    Resize,
-    Size,
-    mirrored,
-    relative,
-    split_evenly,
-    with_context,
-)
+from segcli.prediction.regions import Region, Resize, Size, mirrored, relative, split_evenly, with_context
 
 # What the image, its resized copies and one tile may take together, and what a tile gets regardless.
-MEMORY_BYTES, LEAST_TILE_BYTES = 1_400_000_000, 600_000_000
+MEMORY_BYTES, MIN_TILE_BYTES = 1_400_000_000, 600_000_000
 # On a GPU, a share of its free memory. More than the limit gains nothing, and overflows 32-bit indices.
 GPU_SHARE, GPU_BYTE_LIMITS = 0.5, (100_000_000, 16_000_000_000)
 # Of the original images, which wait in the host's memory.
-MOST_BATCH_PIXELS, MOST_BATCH_IMAGES = 8_000_000, 32
+MAX_BATCH_PIXELS, MAX_BATCH_IMAGES = 8_000_000, 32
 LOGIT_MAPS = 4
 # Deep encoders see further, but so faintly that more context costs time and changes next to no pixel.
 CONTEXT_PIXELS, CONTEXT_STRIDES = 192, 6
+# In cells of an encoder that attends within windows. Each tile is one window, with the margin that its own
+# windows have, so that no margin is computed twice.
+WINDOW_CELLS, WINDOW_MARGIN = 26, 2
 BLOCK_VALUES = 1 << 22
+MIN_PROBABILITY = float(np.finfo(np.float32).tiny)
 SCALE_LIMITS = (0.1, 4.0)
 
 
@@ -64,11 +61,10 @@ class Block(NamedTuple):
     """K×h×w logits for one region of the original image."""
 
     region: Region
-    logits: Tensor
+    logits: Array
 
-    def labels(self) -> Tensor:
-        # On a CPU, max() finds the index several times faster than argmax().
-        return self.logits.max(0).indices
+    def labels(self) -> Array:
+        return argmax(self.logits)
 
 
 @dataclass(frozen=True)
@@ -83,17 +79,23 @@ class Segmenter:
         if self.options.flip or self.options.scales != (1,):
             self.network.require_probabilities("--flip or --scales")
 
-    @torch.no_grad()
-    def blocks(self, image: Tensor) -> Iterator[Block]:
-        """Logits that cover a C×H×W image at its own size, each pixel once."""
+    def maps(self, image: Array) -> Iterator[tuple[Region, Array]]:
+        """All of the network's maps, in parts that cover a C×H×W image at its own size, each pixel once."""
         scaled, views = self._views(image)
         enlarge = Resize(_size(scaled), _size(image))
-        tile, context = self._tiling([image, scaled, *views], max(views, key=Tensor.numel))
+        tile, context = self._tiling([image, scaled, *views], max(map(_size, views), key=math.prod))
+        batches = [view[None] for view in views]
         for region in self._plan(enlarge, tile):
-            logits = self._averaged(
-                [view[None] for view in views], enlarge.source, enlarge.needs(region), context
-            )
-            yield from _strips(logits[0], enlarge, region)
+            maps = self._averaged(batches, enlarge.source, enlarge.needs(region), context)
+            yield from _strips(maps[0], enlarge, region)
+
+    def blocks(self, image: Array) -> Iterator[Block]:
+        """The classes' logits among the `maps`."""
+        return self._classes_only(self.maps(image))
+
+    def calibrated(self, logits: Array) -> Array:
+        """…×K×h×w logits without the offsets of `tune`, which move the decision and not the probabilities."""
+        return logits - self._offsets(logits) if self.network.offsets else logits
 
     def batch_size(self, size: Size) -> int:
         """How many images of that size `blocks_of_each` may get. Only a GPU gains from several."""
@@ -101,56 +103,68 @@ class Segmenter:
             return 1
         view = scaled_size(*scaled_size(*size, self.spec.scale), max(1, *self.options.scales))
         fitting = room // (self._bytes_per_pixel() * math.prod(view))
-        return max(min(fitting, MOST_BATCH_PIXELS // math.prod(size), MOST_BATCH_IMAGES), 1)
+        return max(min(fitting, MAX_BATCH_PIXELS // math.prod(size), MAX_BATCH_IMAGES), 1)
 
-    @torch.no_grad()
-    def blocks_of_each(self, images: Sequence[Tensor]) -> list[Iterator[Block]]:
-        """The `blocks` of images, which pass through the network together if they are of one size."""
+    def blocks_of_each(self, images: Sequence[Array]) -> list[Iterator[Block]]:
+        """The `blocks` of tensors, which pass through the network together if they are of one size."""
+        import torch
+
         if len(images) == 1 or len(set(map(_size, images))) > 1:
             return [self.blocks(image) for image in images]
         scaled, views = zip(*map(self._views, images), strict=True)
         enlarge = Resize(_size(scaled[0]), _size(images[0]))
-        (whole,) = self._plan(enlarge, tile=0)
+        (region,) = self._plan(enlarge, tile=0)
         stacks = [torch.stack(alike) for alike in zip(*views, strict=True)]
-        logits = self._averaged(stacks, enlarge.source, enlarge.needs(whole), self.network.reach)
-        return [_strips(each, enlarge, whole) for each in logits]
+        maps = self._averaged(stacks, enlarge.source, enlarge.needs(region), self.network.reach)
+        return [self._classes_only(_strips(each, enlarge, region)) for each in maps]
 
-    def mask(self, image: Tensor) -> Tensor:
+    def mask(self, image: Array) -> Array:
         """H×W class indices, on the CPU."""
         mask = self.empty_mask(image)
         for block in self.blocks(image):
             mask[block.region] = block.labels()
         return mask
 
-    def empty_mask(self, image: Tensor) -> Tensor:
-        dtype = torch.uint8 if len(self.spec.classes) <= 256 else torch.int32
-        return torch.empty(_size(image), dtype=dtype)
+    def empty_mask(self, image: Array) -> Array:
+        return like(np.empty(_size(image), np.uint8 if len(self.spec.classes) <= 256 else np.int32), image)
 
-    def _views(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _classes_only(self, parts: Iterator[tuple[Region, Array]]) -> Iterator[Block]:
+        return (Block(region, maps[: len(self.spec.classes)]) for region, maps in parts)
+
+    def _offsets(self, logits: Array) -> Array:
+        return constant(self.network.offsets or [0], logits)[:, None, None]
+
+    def _views(self, image: Array) -> tuple[Array, list[Array]]:
         """The image at the model's scale, and that at each of the options' scales."""
-        scaled = rescale(image, self.spec)
-        return scaled, [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
+        scaled = image
+        if self.spec.scale != 1:  # Never for an ONNX file, which does its own shrinking.
+            import torch
+
+            scaled = like(rescale(torch.as_tensor(image), self.spec), image)
+        return scaled, [zoomed(scaled, scale) for scale in self.options.scales]
 
     def _bytes_per_pixel(self) -> int:
         return 4 * (self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes))
 
     def _gpu_bytes(self) -> int | None:
-        free, (least, most) = gpu_memory.free(self.network.device), GPU_BYTE_LIMITS
+        free, (least, most) = self.network.free_gpu_bytes(), GPU_BYTE_LIMITS
         return None if free is None else min(max(int(GPU_SHARE * free), least), most)
 
-    def _tiling(self, images: list[Tensor], largest_view: Tensor) -> tuple[int, int]:
+    def _tiling(self, images: list[Array], largest_view: Size) -> tuple[int, int]:
         """The side of a tile (0 for none) and of the context around it, to fit in memory beside `images`."""
         stride, tile = self.network.total_stride, self.options.tile
         context = min(self.network.reach, max(CONTEXT_PIXELS, CONTEXT_STRIDES * stride))
         if tile is not None:
             return tile, context
         held = sum({id(image): image.nbytes for image in images}.values())
-        on_host = min(max(LEAST_TILE_BYTES, MEMORY_BYTES - held), usable_memory() // 3)
+        on_host = min(max(MIN_TILE_BYTES, MEMORY_BYTES - held), usable_memory() // 3)
         affordable = (self._gpu_bytes() or on_host) // self._bytes_per_pixel()
-        if math.prod(_size(largest_view)) <= affordable:
+        if math.prod(largest_view) <= affordable:
             return 0, context
-        # Where memory is short, as with hundreds of classes, a quarter of each pass is still kept.
         side = math.isqrt(affordable)
+        if self.network.windowed and self._gpu_bytes() is None:
+            return max(stride, min(side, WINDOW_CELLS * stride)), WINDOW_MARGIN * stride
+        # Where memory is short, as with hundreds of classes, a quarter of each pass is still kept.
         context = -(-min(context, side // 4) // stride) * stride
         return max(stride, side - 2 * context), context
 
@@ -164,22 +178,25 @@ class Segmenter:
         longest, stride = int(tile / zoom * height / enlarge.source[0]), self.network.total_stride
         return list(product(split_evenly(rows, longest, stride), split_evenly(columns, longest, stride)))
 
-    def _averaged(self, views: list[Tensor], size: Size, region: Region, context: int) -> Tensor:
-        """N×K×h×w logits for a region at the model's scale: with several views, log mean probabilities."""
+    def _averaged(self, views: list[Array], size: Size, region: Region, context: int) -> Array:
+        """N×maps×h×w for a region at the model's scale. Several views give the log of the mean probability."""
         passes = list(product(views, [False, True] if self.options.flip else [False]))
-        total = None
+        classes, total = len(self.spec.classes), None
         for view, flip in passes:
             shrink = Resize(_size(view), size)
             held = shrink.needs(region)
-            logits = shrink.apply(self._logits(view, held, context, flip), held, region)
+            maps = shrink.apply(self._one_pass(view, held, context, flip), held, region)
             if len(passes) == 1:
-                return logits
-            total = logits.softmax(1) if total is None else total.add_(logits.softmax(1))
+                return maps
+            share = maps / len(passes)
+            share[:, :classes] = softmax(self.calibrated(maps[:, :classes])) / len(passes)
+            total = share if total is None else total + share
         assert total is not None
-        return total.div_(len(passes)).clamp_(min=torch.finfo(total.dtype).tiny).log_()
+        total[:, :classes] = log(total[:, :classes].clip(min=MIN_PROBABILITY)) + self._offsets(total)
+        return total
 
-    def _logits(self, view: Tensor, region: Region, context: int, flip: bool) -> Tensor:
-        """One pass of the network over a region and its context."""
+    def _one_pass(self, view: Array, region: Region, context: int, flip: bool) -> Array:
+        """The network's maps for a region, which it sees with its context."""
         height, width = _size(view)
         rows, columns = region
         if flip:
@@ -188,20 +205,28 @@ class Segmenter:
         seen_rows = with_context(rows, height, context, self.network.total_stride)
         seen_columns = with_context(columns, width, context, self.network.total_stride)
         if flip:
-            tile = view[..., seen_rows, mirrored(seen_columns, width)].flip(-1)
+            tile = mirror(view[..., seen_rows, mirrored(seen_columns, width)])
         else:
             tile = view[..., seen_rows, seen_columns]
-        logits = self.network.run(tile.to(self.network.device).float()).float()
-        logits = logits[..., relative(rows, seen_rows), relative(columns, seen_columns)]
-        return logits.flip(-1) if flip else logits
+        maps = self.network(tile)[..., relative(rows, seen_rows), relative(columns, seen_columns)]
+        return mirror(maps) if flip else maps
 
 
-def _strips(logits: Tensor, enlarge: Resize, region: Region) -> Iterator[Block]:
-    """A region of the original image, from K×h×w logits at the model's scale."""
+def zoomed(image: Array, scale: float) -> Array:
+    """A C×H×W image, resized with antialiasing."""
+    if scale == 1:
+        return image
+    size = scaled_size(*_size(image), scale)[::-1]
+    bands = [Image.fromarray(band).resize(size, Image.Resampling.BILINEAR) for band in np.asarray(image)]
+    return like(np.stack([np.asarray(band) for band in bands]), image)
+
+
+def _strips(maps: Array, enlarge: Resize, region: Region) -> Iterator[tuple[Region, Array]]:
+    """A region of the original image, from maps at the model's scale."""
     (rows, columns), held = region, enlarge.needs(region)
-    for strip in split_evenly(rows, BLOCK_VALUES // (len(logits) * (columns.stop - columns.start))):
-        yield Block((strip, columns), enlarge.apply(logits, held, (strip, columns)))
+    for strip in split_evenly(rows, BLOCK_VALUES // (len(maps) * (columns.stop - columns.start))):
+        yield (strip, columns), enlarge.apply(maps, held, (strip, columns))
 
 
-def _size(image: Tensor) -> Size:
+def _size(image: Array) -> Size:
     return image.shape[-2], image.shape[-1]

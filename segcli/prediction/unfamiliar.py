@@ -4,13 +4,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from segcli.data import DataSpec, MemoryBudget, Split
+from segcli.prediction.arrays import Array
 
 SAMPLED_SIDE = 96
-MOST_IMAGES, FEWEST_IMAGES, MOST_PIXELS = 200, 8, 30_000_000
+MAX_IMAGES, MIN_IMAGES, MAX_PIXELS = 200, 8, 30_000_000
 # For each trait: the words for too low and too high, and the least room beyond the training images' range.
 # The last stands for every band.
 TRAITS = (
@@ -22,24 +21,24 @@ TRAITS = (
 BAND_NAMES = ("red", "green", "blue")
 
 
-def traits(image: Tensor, spec: DataSpec) -> np.ndarray:
+def traits(image: Array, spec: DataSpec) -> np.ndarray:
     """In the training set's standard deviations. Contrast and grain are logarithms."""
-    step = math.isqrt(image[0].numel()) // SAMPLED_SIDE | 1
-    mean, std = (torch.tensor(values)[:, None, None] for values in (spec.mean, spec.std))
+    image = np.asarray(image)
+    step = math.isqrt(image[0].size) // SAMPLED_SIDE | 1
+    mean, std = (np.array(values)[:, None, None] for values in (spec.mean, spec.std))
     pixels, neighbours = ((image[:, ::step, start::step] - mean) / std for start in (0, image.shape[2] > 1))
-    bands, contrast = pixels.mean((1, 2)), pixels.std((1, 2), correction=0).mean()
-    grain = (neighbours - pixels[..., : neighbours.shape[2]]).abs().mean()
-    overall = [bands.mean(), (contrast + 0.01).log(), (grain + 0.001).log()]
-    return torch.cat([torch.stack(overall), bands - bands.mean()]).double().numpy()
+    bands, contrast = pixels.mean((1, 2)), pixels.std((1, 2)).mean()
+    grain = np.abs(neighbours - pixels[..., : neighbours.shape[2]]).mean()
+    return np.array([bands.mean(), np.log(contrast + 0.01), np.log(grain + 0.001), *(bands - bands.mean())])
 
 
 def usual_ranges(split: Split) -> tuple[tuple[float, float], ...]:
     """Those of a sample of the images, widened the more the fewer they are."""
-    order = np.random.default_rng(0).permutation(len(split))[:MOST_IMAGES]
-    affordable = int((np.prod(split.sizes, axis=1)[order].cumsum() <= MOST_PIXELS).sum())
+    order = np.random.default_rng(0).permutation(len(split))[:MAX_IMAGES]
+    affordable = int((np.prod(split.sizes, axis=1)[order].cumsum() <= MAX_PIXELS).sum())
     uncached = replace(split, budget=MemoryBudget(0))
     found = np.stack(
-        [traits(uncached.load(i)[0], split.spec) for i in order[: max(affordable, FEWEST_IMAGES)]]
+        [traits(uncached.load(i)[0], split.spec) for i in order[: max(affordable, MIN_IMAGES)]]
     )
     least = [_trait(number)[2] for number in range(found.shape[1])]
     room = np.maximum(least, np.ptp(found, axis=0) * 2 / math.sqrt(len(found)))
@@ -47,7 +46,7 @@ def usual_ranges(split: Split) -> tuple[tuple[float, float], ...]:
     return tuple(zip(low, high, strict=True))
 
 
-def unlike_training(image: Tensor, spec: DataSpec) -> str | None:
+def unlike_training(image: Array, spec: DataSpec) -> str | None:
     """How the image stands out, such as "darker, smoother". None too if the model holds no ranges."""
     if not spec.usual:
         return None
