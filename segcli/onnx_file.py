@@ -18,7 +18,7 @@ from segcli.files import expand_home
 if TYPE_CHECKING:
     from segcli.models.base import SegNet
 
-FORMAT = 1
+FORMAT = 2
 INPUT = "image"
 OUTPUTS = LOGITS, MASK = "logits", "mask"
 UNSTATED_WIDTH = 64  # The widest of the models whose exports did not state theirs.
@@ -30,8 +30,7 @@ def describe(name: str, spec: DataSpec, model: "SegNet") -> dict[str, str]:
         "classes": spec.classes,
         "colors": spec.colors,
         "segcli.format": FORMAT,
-        # The guesses may quote the names of the user's files, and exported files get passed on.
-        "segcli.spec": replace(spec, guesses=()).to_json(),
+        "segcli.spec": spec.for_export().to_json(),
         "segcli.geometry": asdict(model.geometry),
         "segcli.width": model.cost.width,
         "segcli.windowed": model.feature_stride is not None,

@@ -126,7 +126,11 @@ def _print_scores(report: "Report") -> None:
     from segcli.evaluation.scores import percent
     from segcli.wording import counted
 
-    console.result(f"\nIoU in percent, on {counted(len(report.scores.images), 'image')} of {report.split}\n")
+    console.result(f"\nint8 gives the float model's class to {percent(report.agreement)}% of the pixels.")
+    if report.scores is None:
+        console.result("There are no scores, since the model has learnt from every labelled image.")
+        return
+    console.result(f"IoU in percent, on {counted(len(report.scores[0].images), 'image')} of {report.split}\n")
     rows = [
         (
             name,
@@ -134,7 +138,7 @@ def _print_scores(report: "Report") -> None:
             percent(after),
             "" if math.isnan(after - before) else f"{float(percent(after)) - float(percent(before)):+z.1f}",
         )
-        for name, before, after in [*report.rows(), report.mean()]
+        for name, before, after in report.rows()
     ]
     print_table(("Class", "float", "int8", "Change"), rows)
 

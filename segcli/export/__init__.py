@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,6 @@ import torch
 
 from segcli import console, onnx_file
 from segcli.checkpoint import Checkpoint
-from segcli.data import Split
 from segcli.errors import JobError, UserError, first_line
 from segcli.export import destination, samples
 from segcli.export.comparison import Comparison, Mismatch, compare, equal_pixels, require_same_classes
@@ -79,9 +78,9 @@ def export(
     _check_options(format, size, output, int8)
     if data is not None:
         checkpoint = samples.with_data_at(checkpoint, data)
-    splits = samples.own_splits(checkpoint) if int8 else None
+    splits = samples.for_int8(checkpoint) if int8 else None
     model = checkpoint.model
-    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.spec, model)
+    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.listed_spec, model)
     if checkpoint.thresholds:
         metadata["thresholds"] = json.dumps(checkpoint.thresholds)
     with atomic_write(path) as temporary:
@@ -110,6 +109,7 @@ def export(
                 seconds, report = _quantise(temporary, splits, size, chosen)
                 share = equal_pixels(model, checkpoint.spec, onnx_file.load(temporary).logits, chosen.images)
             comparison = replace(comparison, equal_pixels=share)
+        destination.require_replaceable(path, format)  # One may have arrived since.
     warnings = report.warnings(seconds) if report else list(_doubts(checkpoint, format, comparison))
     return Exported(path, format, output, module.Runner.name, chosen, comparison, seconds, report, warnings)
 
@@ -164,19 +164,18 @@ def _end_in_mask(path: Path, chosen: samples.Samples) -> None:
 
 
 def _quantise(
-    path: Path, splits: Mapping[str, Split], size: Size | None, chosen: samples.Samples
+    path: Path, splits: samples.Int8Splits, size: Size | None, chosen: samples.Samples
 ) -> tuple[float, "Report"]:
     """Turns the float file into an int8 one. Gives its seconds for an image, and how the two compare."""
     from segcli.export import int8
 
     in_float, float_bytes = onnx_file.load(path), path.stat().st_size
     console.note("Calibrating int8 on the training images")
-    int8.quantise(path, lambda: samples.for_calibration(splits["train"], size))
-    in_int8, name = onnx_file.load(path), "val" if "val" in splits else "train"
+    int8.quantise(path, lambda: samples.for_calibration(splits.calibration, size))
+    in_int8 = onnx_file.load(path)
     float_seconds, seconds = median_seconds([in_float.run, in_int8.run], chosen.images[0])
-    scores = int8.score(in_int8, splits[name], "Scoring int8")
-    float_scores = int8.score(in_float, splits[name], "Scoring float")
-    return seconds, int8.Report(name, scores, float_scores, float_seconds, float_bytes)
+    agreement, scores = int8.compare(in_float, in_int8, splits)
+    return seconds, int8.Report(splits.name, agreement, scores, float_seconds, float_bytes)
 
 
 def _root_cause(error: Exception) -> str:

@@ -1,5 +1,8 @@
 """Where an export goes, in which format, and what it must not replace."""
 
+import json
+import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 import safetensors
@@ -32,10 +35,37 @@ def resolve(checkpoint: Path, out: Path | None, format: str | None, variant: str
         raise UserError(
             f"{out} is a checkpoint, which export never overwrites. Give another name with --out."
         )
-    if suffix != format and (suffix in FORMATS or out.exists()):
-        problem = "names another format" if suffix in FORMATS else "exists, and may be something else"
-        raise UserError(f"--out {out} {problem}. For --format {format}, use {out.with_suffix('.' + format)}.")
+    if suffix != format and suffix in FORMATS:
+        raise UserError(
+            f"--out {out} names another format. For --format {format}, use {out.with_suffix('.' + format)}."
+        )
+    require_replaceable(out, format)
     return out, format
+
+
+def require_replaceable(path: Path, format: str) -> None:
+    """Only an earlier export is, whose metadata marks it as segcli's."""
+    if path.exists() and "segcli.format" not in _metadata(path, format):
+        raise UserError(
+            f"{path} exists, and is not an earlier export of segcli. Move it, or give another name with --out."
+        )
+
+
+def _metadata(path: Path, format: str) -> Collection[str]:
+    """The keys of a file's metadata. Nothing in the file is run."""
+    try:
+        if format == "onnx":
+            import onnx
+
+            return [entry.key for entry in onnx.load_from_string(path.read_bytes()).metadata_props]
+        if format == "pt2":
+            with zipfile.ZipFile(path) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith("/extra/metadata.json"))
+                return list(json.loads(archive.read(name)))
+        with safetensors.safe_open(path, "pt") as reader:
+            return reader.metadata() or {}
+    except Exception:  # The readers' exceptions share no base class.
+        return ()
 
 
 def _default_name(checkpoint: Path, format: str, variant: str) -> str:
@@ -47,8 +77,4 @@ def _is_checkpoint(path: Path, checkpoint: Path) -> bool:
     # By name as well: the file may be damaged, or a run that is still going may not have saved it yet.
     if path.name in (BEST, LAST) and path.parent.resolve() == checkpoint.parent.resolve():
         return True
-    try:
-        with safetensors.safe_open(path, "pt") as reader:
-            return "segcli" in (reader.metadata() or {})
-    except (OSError, safetensors.SafetensorError):
-        return False
+    return "segcli" in _metadata(path, "safetensors")

@@ -1,7 +1,7 @@
 """Static 8-bit quantisation of an ONNX file, and what it costs in accuracy."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +24,7 @@ from segcli.prediction.predictor import from_onnx
 from segcli.wording import some
 
 SCORED_IMAGES = 200
-TOLERATED_LOSS = 0.01  # of IoU
+TOLERATED_LOSS = 0.01  # of IoU, or of the pixels where nothing can be scored
 # To either side of zero. Without VNNI, x86 processors saturate on weights that use all 8 bits.
 WEIGHT_LEVELS = 64
 # These stay in 8 bits where all their maps already are. Converting a map only for them would not pay.
@@ -112,27 +112,27 @@ def _quicker_in_float(conv: Any, image: Any) -> bool:
 class Report:
     """An int8 file beside the float one that it was made from."""
 
-    split: str
-    scores: Evaluation
-    float_scores: Evaluation
+    split: str | None
+    agreement: float
+    """The fraction of pixels to which both give the same class."""
+    scores: tuple[Evaluation, Evaluation] | None
+    """In float and in int8. None if the model has learnt from every image."""
     float_seconds: float
     float_bytes: int
 
     def rows(self) -> list[tuple[str, float, float]]:
-        """Each class's name, and its IoU in float and in int8."""
-        return list(zip(self.scores.classes, self.float_scores.iou, self.scores.iou, strict=True))
-
-    def mean(self) -> tuple[str, float, float]:
-        return "mean", self.float_scores.mean_iou, self.scores.mean_iou
+        """Each class's name with its IoU in float and in int8, and last their mean."""
+        if self.scores is None:
+            return []
+        before, after = self.scores
+        return [*zip(after.classes, before.iou, after.iou, strict=True), ("mean", before.mean_iou, after.mean_iou)]
 
     def warnings(self, seconds: float) -> list[str]:
-        found = []
-        rows = [self.mean(), *self.rows()]
-        if lost := [f"{name} ({percent(a - b)})" for name, a, b in rows if a - b > TOLERATED_LOSS]:
-            found.append(
-                f"int8 loses more than a point of IoU: {some(lost, 8)}. "
-                "If that matters, export without --int8."
-            )
+        found, cure = [], "If that matters, export without --int8."
+        if lost := [f"{name} ({percent(a - b)})" for name, a, b in self.rows()[::-1] if a - b > TOLERATED_LOSS]:
+            found.append(f"int8 loses more than a point of IoU: {some(lost, 8)}. {cure}")
+        if self.scores is None and 1 - self.agreement > TOLERATED_LOSS:
+            found.append(f"int8 changes the class of {percent(1 - self.agreement)}% of the pixels. {cure}")
         if seconds >= self.float_seconds:
             found.append(
                 f"int8 is not faster on this processor: {seconds * 1000:.1f} ms, against "
@@ -141,31 +141,46 @@ class Report:
         return found
 
     def to_json(self) -> dict[str, Any]:
+        *classes, (_, float_mean, mean) = self.rows() or [("mean", np.nan, np.nan)]
         return {
             "split": self.split,
-            "images": len(self.scores.images),
-            "mean_iou": or_null(self.scores.mean_iou),
-            "float_mean_iou": or_null(self.float_scores.mean_iou),
+            "images": len(self.scores[0].images) if self.scores else 0,
+            "mean_iou": or_null(mean),
+            "float_mean_iou": or_null(float_mean),
+            "agreement": self.agreement,
             "float_milliseconds": self.float_seconds * 1000,
             "float_bytes": self.float_bytes,
             "classes": [
                 {"name": name, "iou": or_null(iou), "float_iou": or_null(float_iou)}
-                for name, float_iou, iou in self.rows()
+                for name, float_iou, iou in classes
             ],
         }
 
 
-def score(model: onnx_file.OnnxModel, split: Split, label: str) -> Evaluation:
-    """As `eval` would score the file. One of a fixed size is scored on the middle of each image."""
-    segmenter, indices = from_onnx(model, "cpu", Options()), samples.spread(split, SCORED_IMAGES)
+def compare(
+    in_float: onnx_file.OnnxModel, in_int8: onnx_file.OnnxModel, splits: samples.Int8Splits
+) -> tuple[float, tuple[Evaluation, Evaluation] | None]:
+    """The agreement, and the scores that `eval` would give. A fixed size takes the middle of each image."""
+    split, indices = splits.check, samples.spread(splits.check, SCORED_IMAGES)
+    segmenters = [from_onnx(model, "cpu", Options()) for model in (in_float, in_int8)]
+    equal, pixels, scores = 0, 0, list[list[Evaluation]]()
+    with console.progress("Comparing int8 with float", len(indices)) as bar:
+        for index in indices:
+            image, truth = split.load(index)
+            if size := in_int8.size:
+                height, width = truth.shape
+                image, truth = samples.fit(image, size)[0], samples.fit(truth[None], size)[0, 0].to(truth.dtype)
+                truth[height:] = truth[:, width:] = IGNORE  # where a small image was extended
+            masks = [segmenter.mask(image) for segmenter in segmenters]
+            equal, pixels = equal + int((masks[0] == masks[1]).sum()), pixels + truth.numel()
+            scores.append([_scored(truth, mask, split, index) for mask in masks])
+            bar.advance()
+    before, after = (
+        replace(each[0], confusion=sum(e.confusion for e in each), images=tuple(e.images[0] for e in each))
+        for each in zip(*scores, strict=True)
+    )
+    return equal / pixels, (before, after) if splits.name else None
 
-    def compare(index: int) -> tuple[Tensor, Tensor, float]:
-        image, truth = split.load(index)
-        if size := model.size:
-            height, width = truth.shape
-            image, truth = samples.fit(image, size)[0], samples.fit(truth[None], size)[0, 0].to(truth.dtype)
-            truth[height:] = truth[:, width:] = IGNORE  # where a small image was extended
-        return truth, segmenter.mask(image), torch.nan
 
-    with console.progress(label, len(indices)) as bar:
-        return count(compare, split, segmenter.spec, boundary=False, indices=indices, advance=bar.advance)
+def _scored(truth: Tensor, mask: Tensor, split: Split, index: int) -> Evaluation:
+    return count(lambda _: (truth, mask, torch.nan), split, split.spec, boundary=False, indices=[index])

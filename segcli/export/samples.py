@@ -15,6 +15,7 @@ from segcli.errors import UserError
 from segcli.export.tracing import Size
 from segcli.files import expand_home
 from segcli.models.dense import reflect
+from segcli.wording import counted
 
 COUNT = 4
 CALIBRATION_IMAGES, CALIBRATED_CLASSES = 48, 16
@@ -63,11 +64,17 @@ def spread(split: Split, count: int) -> list[int]:
     return sorted({index * len(split) // count for index in range(count)})
 
 
-def own_splits(checkpoint: Checkpoint) -> dict[str, Split]:
-    """The data that the run was trained on, for which nothing can stand in."""
+class Int8Splits(NamedTuple):
+    calibration: Split
+    check: Split
+    name: str | None  # that of `check`; None if the model has learnt every image, so that none can be scored
+
+
+def for_int8(checkpoint: Checkpoint) -> Int8Splits:
+    """From the data that the run was trained on, for which nothing can stand in."""
     config = checkpoint.config.data
     try:
-        dataset = open_dataset(replace(config, cache_mb=0), checkpoint.spec)
+        dataset = open_dataset(replace(config, cache_mb=0), checkpoint.listed_spec)
         if "train" not in dataset.splits:
             raise UserError("it has no training split")
     except UserError as error:
@@ -75,7 +82,14 @@ def own_splits(checkpoint: Checkpoint) -> dict[str, Split]:
             f"--int8 calibrates on the training images of {checkpoint.path}, which are out of reach "
             f"({_cause(error)}). Give their folder with --data DIR, or export without --int8."
         ) from None
-    return dataset.splits
+    train = dataset.splits["train"]
+    for name in (name for name in ("val", "test") if name in dataset.splits):
+        unlearnt = dataset.unlearnt(dataset.splits[name])
+        if learnt := len(dataset.splits[name]) - len(unlearnt):
+            console.note(f"Not scored: {counted(learnt, 'image')} of {name} that the model has learnt from.")
+        if len(unlearnt):
+            return Int8Splits(train, unlearnt, name)
+    return Int8Splits(train, train, None)
 
 
 def for_calibration(split: Split, size: Size | None) -> Iterator[Tensor]:

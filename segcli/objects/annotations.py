@@ -107,8 +107,9 @@ def geojson(image: Annotated, place: Georeference | None) -> dict[str, Any]:
         properties |= plain | {"measurements": numbers}
         features.append({"type": "Feature", "geometry": mapping(orient(shape)), "properties": properties})
     document: dict[str, Any] = {"type": "FeatureCollection"}
-    if place is not None and place.epsg:
-        document["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{place.epsg}"}}
+    if place is not None and place.crs:
+        name = f"urn:ogc:def:crs:EPSG::{place.epsg}" if place.epsg else place.crs
+        document["crs"] = {"type": "name", "properties": {"name": name}}
     seal = seals.stamp(geojson_format.digest(features), class_names(image.spec))
     return document | {"features": features, seals.KEY: seal}
 

@@ -9,12 +9,10 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from segcli.data import NODATA_TAG, PIXELS, SOFTWARE, PixelSize, georeference
+from segcli.data import NODATA_TAG, PIXELS, PLACING_TAGS, SOFTWARE, PixelSize, georeference
 from segcli.errors import UserError
 
 TRANSFORMATION_TAG = 34264
-# Pixel scale, tie points, transformation and rational polynomial coefficients each place an image.
-PLACING_TAGS = (33550, 33922, TRANSFORMATION_TAG, 50844)
 # The key directory, and its numeric and text parameters, name the coordinate system.
 COORDINATE_SYSTEM_TAGS = (34735, 34736, 34737)
 
@@ -33,6 +31,12 @@ def read_georeference(path: Path, turned: bool) -> list[Tag]:
         matrix = np.eye(4)
         matrix[:2, [0, 1, 3]] = place.to_map[:2]
         found = [(TRANSFORMATION_TAG, tifffile.DATATYPE.DOUBLE, 16, matrix.ravel().tolist(), True)]
+        if place.epsg:  # from a file beside the image
+            import pyproj
+
+            kind, key = (2, 2048) if pyproj.CRS(place.epsg).is_geographic else (1, 3072)
+            keys = (1, 1, 0, 2, 1024, 0, 1, kind, key, 0, 1, place.epsg)
+            found.append((COORDINATE_SYSTEM_TAGS[0], tifffile.DATATYPE.SHORT, len(keys), keys, True))
     if found and turned:
         raise turned_error(path)
     return found

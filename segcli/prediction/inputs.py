@@ -12,22 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from segcli import console
+from segcli.config.data import DataConfig
 from segcli.data import (
     IMAGE_SUFFIXES,
-    REVISION,
     VIDEO_SUFFIXES,
     DataSpec,
-    Decoding,
     Picture,
+    Tree,
     as_picture,
+    bands_of,
     decode,
     decoding_for,
-    for_model,
+    find_pairs,
     frames,
-    valid_pixels,
+    model_input,
 )
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.prediction.destination import is_predicted_mask
+from segcli.wording import counted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,46 +62,31 @@ class Input:
 def read_input(source: Any, spec: DataSpec) -> Input:
     """A path, a PIL image or an array."""
     if isinstance(source, Path):
-        return _input(decode(source, _decoding(spec)), spec, source)
+        return _input(decode(source, decoding_for(spec)), spec, source)
     return _input(as_picture(source, spec), spec, "The image")
 
 
 def read_frames(path: Path, spec: DataSpec) -> Iterator[tuple[Input, float]]:
     """Each frame, and the share of the file that it makes up."""
     number = 0
-    for picture, count in frames(path, _decoding(spec)):
+    for picture, count in frames(path, decoding_for(spec)):
         image, number = _input(picture, spec, path), number + 1
         yield (image, 1) if count is None else (replace(image, frame=number), 1 / (count or math.inf))
     if not number:
         raise UserError(f"{path} holds no frames. Replace or remove it.")
 
 
-def _decoding(spec: DataSpec) -> Decoding:
-    """Every model's results leave out what a file calls no data, whichever rules it was trained by."""
-    return replace(decoding_for(spec), revision=REVISION)
-
-
 def _input(picture: Picture, spec: DataSpec, source: object) -> Input:
-    as_trained = picture if spec.revision > 1 else replace(picture, no_data=None, valid=None)
-    pixels = for_model(as_trained, spec, source)
-    if spec.eight_bit and pixels.is_floating_point() and 0 < pixels.max() <= 1:
-        raise UserError(f"{source} has values from 0 to 1, but the model takes 0 to 255. Multiply by 255.")
-    transparent, valid = picture.transparent, valid_pixels(picture)
-    # To a model that takes the last band, it is data.
-    if transparent is not None and (
-        not transparent.any() or picture.pixels.shape[2:] == (spec.channels,) != (3,)
-    ):
-        transparent = None
-    no_data = transparent
-    if valid is not None:
-        no_data = ~valid if transparent is None else ~valid | transparent
-    return Input(pixels, no_data, transparent, picture.orientation != 1)
+    array, valid = model_input(picture, spec, source)
+    no_data = None if valid is None else ~valid
+    transparent = None if no_data is None or picture.transparent is None else no_data & picture.transparent
+    return Input(array, bands_of(picture), no_data, transparent, picture.orientation != 1)
 
 
 def find_images(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> tuple[list[Path], list[str]]:
     """The files that `inputs` name, each once, and a message for each input that names none.
 
-    Searches leave out earlier results; a file that is named outright is always taken.
+    Searches leave out earlier results, and a data folder's masks; a file that is named outright is always taken.
     """
     found: dict[Path, Path] = {}
     problems = []
@@ -121,7 +110,7 @@ def _expand(text: str, is_output: Callable[[Path], bool]) -> list[Path]:
     if not matches:
         cure = "Settings are flags here, such as --device cpu" if "=" in text else "Check the spelling"
         raise UserError(f"No file or folder matches {text}. {cure}.")
-    files = (file for match in matches for file in (images_in(match) if match.is_dir() else [match]))
+    files = (file for match in matches for file in (_without_masks(match) if match.is_dir() else [match]))
     # A stray video among photos would be thousands of frames, so videos have to be asked for.
     asks_for_videos = path.suffix.lower() in VIDEO_SUFFIXES
     images = [file for file in files if (asks_for_videos or _is_image(file)) and not is_output(file)]
@@ -131,6 +120,25 @@ def _expand(text: str, is_output: Callable[[Path], bool]) -> list[Path]:
             "or videos by their own names or as '*.mp4'."
         )
     return images
+
+
+def _without_masks(folder: Path) -> list[Path]:
+    images, config = images_in(folder), DataConfig(root=str(folder.absolute()))
+    try:
+        pairs = find_pairs(Tree(config), config, strict=False).pairs
+    except UserError:  # Most folders hold no labels.
+        return images
+    labels = {Path(file) for pair in pairs for file in pair.labels.files}
+    # A mask without an image lies among those that have one.
+    photos = {Path(file) for pair in pairs for file in pair.images}
+    mask_folders = {file.parent for file in labels if _is_image(file)} - {file.parent for file in photos}
+    masks = {image for image in images if image.absolute() in labels or image.absolute().parent in mask_folders}
+    if named := sorted(mask for mask in masks if not is_predicted_mask(mask)):
+        console.note(
+            f"Passing over {counted(len(named), 'mask')} in {folder}, such as {named[0]}. "
+            "If they are images, give them by a glob."
+        )
+    return [image for image in images if image not in masks]
 
 
 def images_in(root: Path) -> list[Path]:

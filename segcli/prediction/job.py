@@ -104,10 +104,9 @@ class _Pipeline:
                 else:
                     writing.result()
                 with self._reporting(frame.source):
-                    if frame.source not in self.failed:
-                        finish = self.writer.predict(frame.image, frame.source, frame.name)
-                        writing = threads.submit(self._write, frame, finish, earlier := writing)
-                        earlier.result()
+                    finish = self.writer.predict(frame.image, frame.source, frame.name)
+                    writing = threads.submit(self._write, frame, finish, earlier := writing)
+                    earlier.result()
                 bar.update(frame.progress, f"frame {frame.image.frame}" if frame.image.frame else "")
                 if not overlaps:
                     writing.result()

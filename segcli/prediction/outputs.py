@@ -208,8 +208,8 @@ def _place(image: Input, source: Path) -> Georeference | None:
     place = georeference(str(source))
     if place is not None and image.turned:
         raise turned_error(source)
-    if place is not None and not place.epsg:
-        console.warn(f"{source} names no EPSG system, so assign the image's own to its GeoJSON in your GIS.")
+    if place is not None and not place.crs:
+        console.warn(f"{source} names no coordinate system, so assign one to its GeoJSON in your GIS.")
     return place
 
 

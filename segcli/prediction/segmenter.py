@@ -7,12 +7,11 @@ An image may be a NumPy array or a tensor, and its results are of the same kind.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from segcli.data import DataSpec, rescale, scaled_size
 from segcli.errors import UserError
@@ -136,12 +135,8 @@ class Segmenter:
 
     def _views(self, image: Array) -> tuple[Array, list[Array]]:
         """The image at the model's scale, and that at each of the options' scales."""
-        scaled = image
-        if self.spec.scale != 1:  # Never for an ONNX file, which does its own shrinking.
-            import torch
-
-            scaled = like(rescale(torch.as_tensor(image), self.spec), image)
-        return scaled, [zoomed(scaled, scale) for scale in self.options.scales]
+        scaled = rescale(image, self.spec)
+        return scaled, [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
 
     def _bytes_per_pixel(self) -> int:
         return 4 * (self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes))
@@ -210,15 +205,6 @@ class Segmenter:
             tile = view[..., seen_rows, seen_columns]
         maps = self.network(tile)[..., relative(rows, seen_rows), relative(columns, seen_columns)]
         return mirror(maps) if flip else maps
-
-
-def zoomed(image: Array, scale: float) -> Array:
-    """A C×H×W image, resized with antialiasing."""
-    if scale == 1:
-        return image
-    size = scaled_size(*_size(image), scale)[::-1]
-    bands = [Image.fromarray(band).resize(size, Image.Resampling.BILINEAR) for band in np.asarray(image)]
-    return like(np.stack([np.asarray(band) for band in bands]), image)
 
 
 def _strips(maps: Array, enlarge: Resize, region: Region) -> Iterator[tuple[Region, Array]]:
