@@ -98,7 +98,9 @@ class OnnxModel:
                 f"{given} of height {image.shape[2]} and width {image.shape[3]}. "
                 "Export the model without --size, so that it takes any size."
             )
-        return self._session.run([self.output], {INPUT: np.ascontiguousarray(np.asarray(image), np.float32)})[0]
+        return self._session.run([self.output], {INPUT: np.ascontiguousarray(np.asarray(image), np.float32)})[
+            0
+        ]
 
 
 def load(path: str | os.PathLike[str]) -> OnnxModel:

@@ -11,6 +11,8 @@ import typer
 from segcli import console
 from segcli.cli.tables import print_table
 from segcli.errors import UserError
+from segcli.startup import rare_collections
+from segcli.wording import counted
 
 if TYPE_CHECKING:
     from segcli.data import DataSpec
@@ -61,13 +63,14 @@ def export_checkpoint(
     fixed_size = None if size is None else _parse_size(size)
     console.starting()
 
-    from segcli import checkpoint
-    from segcli.export import export
+    with rare_collections():
+        from segcli import checkpoint
+        from segcli.export import export
 
-    loaded = checkpoint.load(model)
-    exported = export(
-        loaded, out, format and format.value, fixed_size, output=output.value, int8=int8, data=data
-    )
+        loaded = checkpoint.load(model)
+        exported = export(
+            loaded, out, format and format.value, fixed_size, output=output.value, int8=int8, data=data
+        )
     if as_json:
         console.json_result(exported.to_json())
     else:
@@ -88,7 +91,6 @@ def _parse_size(text: str) -> tuple[int, int]:
 
 
 def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None) -> None:
-    from segcli.wording import counted
 
     fields, report, error = exported.to_json(), exported.int8, exported.comparison.logit_error
     batch, sides = ("N", "H×W") if size is None else ("1", "{}×{}".format(*size))
@@ -124,7 +126,6 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
 
 def _print_scores(report: "Report") -> None:
     from segcli.evaluation.scores import percent
-    from segcli.wording import counted
 
     console.result(f"\nint8 gives the float model's class to {percent(report.agreement)}% of the pixels.")
     if report.scores is None:

@@ -10,6 +10,8 @@ import typer
 from segcli import console
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.startup import rare_collections
+from segcli.wording import counted, some
 
 if TYPE_CHECKING:
     from segcli.prediction.job import Outcome
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 _HOW, _EXTRAS = "How to predict", "Extra files, each in its own sub-folder"
 OBJECTS_PANEL = "What counts as an object"
 MAX_LISTED = 10
+BANDS = "data.bands="
 
 Tile = Annotated[
     int | None,
@@ -90,7 +93,9 @@ def predict(
     ] = False,
     annotations: Annotated[
         list[Annotations] | None,
-        typer.Option(metavar="FORM", help="Outlines: labelme, coco, geojson or imagej.", rich_help_panel=_EXTRAS),
+        typer.Option(
+            metavar="FORM", help="Outlines: labelme, coco, geojson or imagej.", rich_help_panel=_EXTRAS
+        ),
     ] = None,
     pixel_size: PixelSize = None,
     min_area: MinArea = None,
@@ -115,11 +120,17 @@ def predict(
     """Write a mask for each image, and on request its objects and their outlines."""
     if model.suffix.lower() != ".onnx":
         console.starting()
-    from segcli.objects import ObjectRules
-    from segcli.prediction import Options, open_model
-    from segcli.prediction.destination import Destination
-    from segcli.prediction.job import predict_files
-    from segcli.wording import counted
+    with rare_collections():
+        from segcli.objects import ObjectRules
+        from segcli.prediction import Options, open_model
+        from segcli.prediction.destination import Destination
+        from segcli.prediction.job import predict_files
+        from segcli.prediction.predictor import with_bands
+
+        rules = ObjectRules.parse(pixel_size, min_area, split_touching)
+        segmenter = open_model(
+            expand_home(model), device, Options(tile, flip, parse_scales(scales)), own_process=True
+        )
 
     wanted = {
         "overlays": overlays,
@@ -131,8 +142,9 @@ def predict(
         **{form.value: True for form in annotations or []},
     }
     destination = Destination(expand_home(out), frozenset(kind for kind in wanted if wanted[kind]))
-    rules = ObjectRules.parse(pixel_size, min_area, split_touching)
-    segmenter = open_model(expand_home(model), device, Options(tile, flip, parse_scales(scales)))
+    for setting in (text for text in inputs if text.startswith(BANDS)):
+        segmenter = with_bands(segmenter, setting.removeprefix(BANDS))
+    inputs = [text for text in inputs if not text.startswith(BANDS)]
     if max_pixels is not None:
         segmenter = replace(segmenter, spec=replace(segmenter.spec, max_pixels=max_pixels))
     outcome = predict_files(segmenter, inputs, destination, rules)
@@ -167,8 +179,6 @@ def _warn_of_unfamiliar(outcome: "Outcome") -> None:
 
 
 def _sum_up_objects(outcome: "Outcome", out: Path) -> None:
-    from segcli.wording import counted, some
-
     classes = some((f"{name} {count:,}" for name, count in outcome.objects.most_common()), 12)
     total = counted(outcome.objects.total(), "object")
     console.result(f"Wrote {total} to {out / 'objects'}" + f": {classes}" * bool(classes))

@@ -1,7 +1,9 @@
 """Static 8-bit quantisation of an ONNX file, and what it costs in accuracy."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -125,11 +127,16 @@ class Report:
         if self.scores is None:
             return []
         before, after = self.scores
-        return [*zip(after.classes, before.iou, after.iou, strict=True), ("mean", before.mean_iou, after.mean_iou)]
+        return [
+            *zip(after.classes, before.iou, after.iou, strict=True),
+            ("mean", before.mean_iou, after.mean_iou),
+        ]
 
     def warnings(self, seconds: float) -> list[str]:
         found, cure = [], "If that matters, export without --int8."
-        if lost := [f"{name} ({percent(a - b)})" for name, a, b in self.rows()[::-1] if a - b > TOLERATED_LOSS]:
+        if lost := [
+            f"{name} ({percent(a - b)})" for name, a, b in self.rows()[::-1] if a - b > TOLERATED_LOSS
+        ]:
             found.append(f"int8 loses more than a point of IoU: {some(lost, 8)}. {cure}")
         if self.scores is None and 1 - self.agreement > TOLERATED_LOSS:
             found.append(f"int8 changes the class of {percent(1 - self.agreement)}% of the pixels. {cure}")
@@ -169,16 +176,16 @@ def compare(
             image, truth = split.load(index)
             if size := in_int8.size:
                 height, width = truth.shape
-                image, truth = samples.fit(image, size)[0], samples.fit(truth[None], size)[0, 0].to(truth.dtype)
+                image, truth = (
+                    samples.fit(image, size)[0],
+                    samples.fit(truth[None], size)[0, 0].to(truth.dtype),
+                )
                 truth[height:] = truth[:, width:] = IGNORE  # where a small image was extended
             masks = [segmenter.mask(image) for segmenter in segmenters]
             equal, pixels = equal + int((masks[0] == masks[1]).sum()), pixels + truth.numel()
             scores.append([_scored(truth, mask, split, index) for mask in masks])
             bar.advance()
-    before, after = (
-        replace(each[0], confusion=sum(e.confusion for e in each), images=tuple(e.images[0] for e in each))
-        for each in zip(*scores, strict=True)
-    )
+    before, after = (reduce(add, each) for each in zip(*scores, strict=True))
     return equal / pixels, (before, after) if splits.name else None
 
 

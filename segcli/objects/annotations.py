@@ -20,7 +20,17 @@ from segcli.objects.outlines import MIN_HOLE, column_runs, outline, simplified, 
 # What each tool calls a region that is not labelled. segcli ignores all three.
 UNKNOWN_IN = {"labelme": "__ignore__", "coco": "ignore", "geojson": "Ignore*"}
 UNKNOWN_COLOR = (180, 180, 180)  # QuPath refuses a class without one.
-GEOJSON_FIELDS = ("class", "object", "area", "unit", "length", "width", "perimeter", "confidence", "touches_edge")
+GEOJSON_FIELDS = (
+    "class",
+    "object",
+    "area",
+    "unit",
+    "length",
+    "width",
+    "perimeter",
+    "confidence",
+    "touches_edge",
+)
 LABELME_VERSION = "5.5.0"
 
 
@@ -135,4 +145,9 @@ def coco(image: Annotated, file_name: str) -> tuple[dict[str, Any], list[dict[st
             annotation["score"] = round(score, 4)
         annotations.append(annotation)
     digest = coco_format.digest((each["category_id"], each["segmentation"]) for each in annotations)
-    return {"file_name": file_name, "height": height, "width": width, seals.KEY: {"digest": digest}}, annotations
+    return {
+        "file_name": file_name,
+        "height": height,
+        "width": width,
+        seals.KEY: {"digest": digest},
+    }, annotations

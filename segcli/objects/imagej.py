@@ -19,7 +19,9 @@ def write_rois(path: Path, image: Annotated) -> None:
     for place, index in enumerate(found.classes.tolist()):
         shape = outline(found.runs, place)
         rings = [shapely.get_coordinates(ring)[:-1] for ring in shapely.get_rings(shapely.get_parts(shape))]
-        roi = roifile.ImagejRoi.frompoints(rings[0].astype(int), name=f"{place + 1} {image.spec.classes[index]}")
+        roi = roifile.ImagejRoi.frompoints(
+            rings[0].astype(int), name=f"{place + 1} {image.spec.classes[index]}"
+        )
         roi.roitype, roi.stroke_color = roifile.ROI_TYPE.TRACED, bytes([255, *image.spec.colors[index]])
         roi.left, roi.top, roi.right, roi.bottom = map(int, shape.bounds)
         if len(rings) > 1:  # Only a composite ROI has holes, or several parts.

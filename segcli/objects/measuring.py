@@ -87,7 +87,9 @@ def measure(
         "object": np.arange(1, count + 1),
         "unit": np.full(count, pixel.unit, object),
         "confidence": np.full(count, None),
-        "touches_edge": np.isin(np.arange(1, count + 1), numbers[_at_edge(objects.mask >= len(spec.classes))]),
+        "touches_edge": np.isin(
+            np.arange(1, count + 1), numbers[_at_edge(objects.mask >= len(spec.classes))]
+        ),
         "perimeter": _perimeters(numbers, count, pixel),
     }
     if confidence is not None:

@@ -26,14 +26,18 @@ class CocoFile:
         for annotation in self._document["annotations"]:
             by_image[annotation["image_id"]].append(annotation | {"id": int(annotation["id"])})
         images = self._document["images"]
-        self.parts: dict[str, Part] = {each["file_name"]: (each, by_image.pop(each["id"], [])) for each in images}
+        self.parts: dict[str, Part] = {
+            each["file_name"]: (each, by_image.pop(each["id"], [])) for each in images
+        }
         if by_image or len(self.parts) < len(images) or not all(type(each["id"]) is int for each in images):
             raise ValueError("its images cannot be told apart")
 
     def hashes(self) -> dict[str, str]:
         return {name: _hash(part) for name, part in self.parts.items()}
 
-    def write(self, file: IO[str], spec: DataSpec, new: Iterable[tuple[str, Part]]) -> Iterator[tuple[str, str]]:
+    def write(
+        self, file: IO[str], spec: DataSpec, new: Iterable[tuple[str, Part]]
+    ) -> Iterator[tuple[str, str]]:
         """The images here, then the new ones, whose categories are names. Gives each one's name and hash."""
         background = background_of(spec)
         for index, name in enumerate(spec.classes):
@@ -41,7 +45,9 @@ class CocoFile:
                 self._category(name, index + (background != 0))  # Tools take the id 0 for the background.
         images = [image for image, _ in self.parts.values()]
         annotations = [annotation for _, own in self.parts.values() for annotation in own]
-        image_ids, ids = (count(max((e["id"] for e in kind), default=0) + 1) for kind in (images, annotations))
+        image_ids, ids = (
+            count(max((e["id"] for e in kind), default=0) + 1) for kind in (images, annotations)
+        )
         for name, (image, own) in new:
             images.append(image := {"id": next(image_ids)} | image)
             for each in own:

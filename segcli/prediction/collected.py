@@ -74,7 +74,9 @@ class Collector(ExitStack):
 
     def add(self, image: ImageResult) -> None:
         for file in self._merged:
-            part: Any = {AREAS: self._areas, OBJECTS: _objects, SUMMARY: self._summary, COCO: _coco}[file](image)
+            part: Any = {AREAS: self._areas, OBJECTS: _objects, SUMMARY: self._summary, COCO: _coco}[file](
+                image
+            )
             if file != COCO:
                 part = {column: [*map(cell, values)] for column, values in part.items()}
                 self._columns[file] |= dict.fromkeys(part)

@@ -27,6 +27,7 @@ from segcli.data import (
     find_pairs,
     frames,
     model_input,
+    transparent_pixels,
 )
 from segcli.errors import UserError
 from segcli.files import expand_home
@@ -79,8 +80,8 @@ def read_frames(path: Path, spec: DataSpec) -> Iterator[tuple[Input, float]]:
 def _input(picture: Picture, spec: DataSpec, source: object) -> Input:
     array, valid = model_input(picture, spec, source)
     no_data = None if valid is None else ~valid
-    transparent = None if no_data is None or picture.transparent is None else no_data & picture.transparent
-    return Input(array, bands_of(picture), no_data, transparent, picture.orientation != 1)
+    transparent = None if valid is None else transparent_pixels(picture)
+    return Input(array, bands_of(replace(picture, lut=None)), no_data, transparent, picture.orientation != 1)
 
 
 def find_images(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> tuple[list[Path], list[str]]:
@@ -132,7 +133,9 @@ def _without_masks(folder: Path) -> list[Path]:
     # A mask without an image lies among those that have one.
     photos = {Path(file) for pair in pairs for file in pair.images}
     mask_folders = {file.parent for file in labels if _is_image(file)} - {file.parent for file in photos}
-    masks = {image for image in images if image.absolute() in labels or image.absolute().parent in mask_folders}
+    masks = {
+        image for image in images if image.absolute() in labels or image.absolute().parent in mask_folders
+    }
     if named := sorted(mask for mask in masks if not is_predicted_mask(mask)):
         console.note(
             f"Passing over {counted(len(named), 'mask')} in {folder}, such as {named[0]}. "

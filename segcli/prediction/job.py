@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from segcli.objects import ObjectRules
 from segcli.prediction.collected import Collector, ImageResult
 from segcli.prediction.destination import Destination, is_predicted_mask
 from segcli.prediction.inputs import Input, find_images, output_names, read_frames
-from segcli.prediction.manifest import taking_turns
+from segcli.prediction.manifest import FOLDER, taking_turns
 from segcli.prediction.outputs import Writer, require_writable
 from segcli.prediction.segmenter import Segmenter
 from segcli.prediction.unfamiliar import unlike_training
@@ -55,26 +55,37 @@ def predict_files(
         segmenter.network.require_probabilities(f"--{extra}")
     sources, problems = find_images(inputs, is_predicted_mask)
     if not sources:
-        raise UserError("\n".join(problems))
+        raise UserError("\n".join(problems) or "Give the images to predict.")
     names = output_names(sources)
     require_writable(destination.folder)
     outcome = Outcome(len(sources) + len(problems), failures=len(problems))
-    with taking_turns(destination.folder):
-        destination.refuse_to_overwrite(sources, names)
-        with Collector(destination, segmenter.spec) as collector:
-            for source, name in zip(sources, names, strict=True):
-                collector.refuse_edits(source, name)
-            destination.remove_partials()
-            for problem in problems:
-                console.error(problem)
-            _note_names(sources, [destination.path("mask", name) for name in names])
-            try:
-                _Pipeline(Writer(segmenter, destination, rules), collector, outcome).run(sources, names)
-            finally:
-                # The tables of a run that is cut short agree with its masks too.
-                outcome.files.update(collector.finish())
-                _warn_of_earlier_results(destination, outcome.files)
+    if not (destination.folder / FOLDER).exists():  # A run that is refused leaves not even a lock there.
+        _refuse_losses(replace(destination), segmenter, sources, names)
+    with (
+        taking_turns(destination.folder),
+        _refuse_losses(destination, segmenter, sources, names) as collector,
+    ):
+        destination.remove_partials()
+        for problem in problems:
+            console.error(problem)
+        _note_names(sources, [destination.path("mask", name) for name in names])
+        try:
+            _Pipeline(Writer(segmenter, destination, rules), collector, outcome).run(sources, names)
+        finally:
+            # The tables of a run that is cut short agree with its masks too.
+            outcome.files.update(collector.finish())
+            _warn_of_earlier_results(destination, outcome.files)
     return outcome
+
+
+def _refuse_losses(
+    destination: Destination, segmenter: Segmenter, sources: Sequence[Path], names: Sequence[str]
+) -> Collector:
+    destination.refuse_to_overwrite(sources, names)
+    collector = Collector(destination, segmenter.spec)
+    for source, name in zip(sources, names, strict=True):
+        collector.refuse_edits(source, name)
+    return collector
 
 
 class _Frame(NamedTuple):

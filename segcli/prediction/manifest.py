@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -82,13 +81,13 @@ def taking_turns(folder: Path) -> Iterator[None]:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            console.note(f"Waiting for another run in {folder}. To run both at once, give each its own --out.")
+            console.note(
+                f"Waiting for another run in {folder}. To run both at once, give each its own --out."
+            )
             lock.acquire()
     except OSError as error:
         raise write_failure(folder, error) from error
     try:
         yield
     finally:
-        if not (folder / FOLDER / "manifest.jsonl").exists():  # A run that is refused leaves no trace.
-            shutil.rmtree(folder / FOLDER, ignore_errors=True)
         lock.release()

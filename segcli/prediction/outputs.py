@@ -249,7 +249,9 @@ def _mask_picture(indices: NDArray[Any], colors: Sequence[Sequence[int]]) -> Ima
     return picture
 
 
-def _overlay_picture(image: Input, mask: NDArray[Any], objects: Objects | None, spec: DataSpec) -> Image.Image:
+def _overlay_picture(
+    image: Input, mask: NDArray[Any], objects: Objects | None, spec: DataSpec
+) -> Image.Image:
     height, width = mask.shape
     picture, outline = Image.new("RGB", (width, height)), max(1, max(height, width) // SIDE_PER_OUTLINE)
     for rows in split_evenly(slice(0, height), PIXELS_AT_ONCE // width):

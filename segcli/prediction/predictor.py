@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from segcli import onnx_file
+from segcli.config.data import DataConfig
 from segcli.data import DataSpec
 from segcli.errors import UserError
 from segcli.files import expand_home
@@ -22,6 +23,7 @@ from segcli.prediction.network import Network
 from segcli.prediction.regions import Region
 from segcli.prediction.segmenter import Options, Segmenter
 from segcli.prediction.unfamiliar import unlike_training
+from segcli.startup import import_timm_without_compiler
 
 if TYPE_CHECKING:
     from segcli.checkpoint import Checkpoint
@@ -46,9 +48,11 @@ class Predictor:
         tile: int | None = None,
         flip: bool = False,
         scales: Sequence[float] = (1.0,),
+        bands: int | Sequence[int] | None = None,
     ) -> Self:
         """Open a run folder, a checkpoint or an ONNX export, with the options of `segcli predict`."""
-        return cls(open_model(expand_home(path), device, Options(tile, flip, tuple(scales))))
+        segmenter = open_model(expand_home(path), device, Options(tile, flip, tuple(scales)))
+        return cls(segmenter if bands is None else with_bands(segmenter, np.ravel(bands).tolist()))
 
     def predict(self, image: ImageLike, *, no_data: int | None = None) -> NDArray[np.integer]:
         """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored.
@@ -101,17 +105,25 @@ class Predictor:
         return read_input(source, self._segmenter.spec)
 
 
+def with_bands(segmenter: Segmenter, bands: Any) -> Segmenter:
+    """The model sees these of each file's bands, given as for `data.bands`."""
+    return replace(segmenter, spec=segmenter.spec.with_bands(DataConfig(bands=str(bands)).band_numbers))
+
+
 def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def open_model(path: Path, device: str, options: Options) -> Segmenter:
-    """A run folder, a checkpoint or an ONNX export, ready to predict."""
+def open_model(path: Path, device: str, options: Options, own_process: bool = False) -> Segmenter:
+    """A run folder, a checkpoint or an ONNX export. A process that only predicts can start more quickly."""
     if is_onnx(path):
         return from_onnx(onnx_file.load(path), device, options)
     from segcli import checkpoint
 
-    return from_checkpoint(checkpoint.load(path), device, options)
+    loaded = checkpoint.load(path)
+    if own_process and loaded.config.model.encoder:
+        import_timm_without_compiler()
+    return from_checkpoint(loaded, device, options)
 
 
 def from_checkpoint(loaded: "Checkpoint", device: str, options: Options) -> Segmenter:

@@ -37,9 +37,7 @@ def usual_ranges(split: Split) -> tuple[tuple[float, float], ...]:
     order = np.random.default_rng(0).permutation(len(split))[:MAX_IMAGES]
     affordable = int((np.prod(split.sizes, axis=1)[order].cumsum() <= MAX_PIXELS).sum())
     uncached = replace(split, budget=MemoryBudget(0))
-    found = np.stack(
-        [traits(uncached.load(i)[0], split.spec) for i in order[: max(affordable, MIN_IMAGES)]]
-    )
+    found = np.stack([traits(uncached.load(i)[0], split.spec) for i in order[: max(affordable, MIN_IMAGES)]])
     least = [_trait(number)[2] for number in range(found.shape[1])]
     room = np.maximum(least, np.ptp(found, axis=0) * 2 / math.sqrt(len(found)))
     low, high = (limit.round(3).tolist() for limit in (found.min(0) - room, found.max(0) + room))

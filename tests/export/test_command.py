@@ -77,7 +77,7 @@ def test_weights_rebuild_the_model(cli, run):
         ("--out run/../run/last.safetensors --format safetensors", "is a checkpoint"),
         ("--out link.onnx", "is a checkpoint"),
         ("--out other.safetensors", "is a checkpoint"),
-        ("--out notes.txt --format onnx", "may be something else"),
+        ("--out notes.txt --format onnx", "not an earlier export"),
         ("--out a.pt2 --format onnx", "another format"),
         ("--out a.engine", "names no format"),
         ("--out notes.txt/a.onnx", "Cannot write"),
@@ -110,7 +110,7 @@ def test_mistakes_lose_nothing(cli, run, tmp_path, monkeypatch, arguments, messa
     ("metadata", "message"),
     [
         ({}, "lacks segcli's metadata"),
-        ({"segcli.format": "2"}, "upgrade"),
+        ({"segcli.format": "3"}, "upgrade"),
         ({"segcli.format": "1", "segcli.spec": "[]"}, "damaged metadata"),
     ],
 )

@@ -109,7 +109,7 @@ def test_int8_warns_of_lost_points_and_of_no_gain_in_speed():
             SimpleNamespace(classes=("sky", "pole", "absent"), iou=[*each, np.nan], mean_iou=np.mean(each))
             for each in (ious, (0.9, 0.3))
         )
-        return int8.Report("val", after, before, float_seconds=0.02, float_bytes=1).warnings(seconds)
+        return int8.Report("val", 0.9, (before, after), float_seconds=0.02, float_bytes=1).warnings(seconds)
 
     assert warnings((0.895, 0.32), 0.01) == []
     (lost,) = warnings((0.9, 0.285), 0.01)

@@ -16,7 +16,7 @@ def predict(cli, tmp_path, monkeypatch):
 
     def run(*arguments, spec=SPEC):
         segmenter = Segmenter(Network(logits, 1, 0, CPU), spec)
-        monkeypatch.setattr("segcli.prediction.open_model", lambda *_: segmenter)
+        monkeypatch.setattr("segcli.prediction.open_model", lambda *_, **__: segmenter)
         return cli("predict", "model", *arguments, "--out", "out")
 
     return run

@@ -6,8 +6,8 @@ import numpy as np
 
 from segcli.data.io.pixel_size import PixelSize
 from segcli.data.spec import LabelRules
-from segcli.objects import Finder
-from segcli.objects.measuring import survey
+from segcli.objects import Finder, find_objects
+from segcli.objects.measuring import measure
 from tests.prediction.helpers import spec_of
 
 SPEC = replace(spec_of(), classes=("background", "pore", "=crack"), labels=LabelRules(named=True))
@@ -29,8 +29,8 @@ def disc(x, y, radius, size=(64, 64)):
 
 def records(mask, pixel=PIXELS, fewest=0, split=False):
     mask = np.asarray(mask, np.uint8)
-    found = survey(mask, np.full(mask.shape, 255, np.uint8), SPEC, Finder(pixel, fewest, split))
-    return [record for each in found for record in each.records()]
+    found = find_objects(mask, SPEC, Finder(pixel, fewest, split))
+    return list(measure(found, SPEC, pixel, np.full(mask.shape, 255, np.uint8)).records())
 
 
 def rows(path="out/objects/objects.csv"):

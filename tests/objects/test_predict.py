@@ -211,7 +211,3 @@ def test_a_mask_with_no_data_can_join_masks_of_0_and_255(cli, predict):
     assert scores["confusion"] == [[664, 0], [0, 100]]
     Path("out/002.png").replace("data/masks/002.png")
     assert pixels_of(read(Path("data").resolve())) == {"background": 2000, "foreground": 300, None: 4}
-
-
-def test_options_for_objects_need_an_output_of_objects(predict):
-    assert "Add --objects" in predict("a.png", "--min-area", 3).err

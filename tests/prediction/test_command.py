@@ -42,7 +42,7 @@ def pixels(path):
 
 
 def names_in(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != ".segcli")
 
 
 def test_files_folders_and_globs_of_mixed_sizes_and_modes(cli, tiny_run, tmp_path, photo, predictor):

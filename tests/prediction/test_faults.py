@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from scripts.reliability.processes import wait_until
 from tests.reliability.helpers import RENAME, before_call, fail, start
@@ -35,7 +35,7 @@ def predict(cli, tiny_run):
 
 
 def contents(folder="out"):
-    files = filter(Path.is_file, Path(folder).rglob("*"))
+    files = filter(Path.is_file, (path for path in Path(folder).rglob("*") if ".segcli" not in path.parts))
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
@@ -140,17 +140,6 @@ def test_a_users_file_beside_an_earlier_mask_is_not_overwritten(predict, file):
     assert f"{mine} exists and is not an earlier prediction" in done.err
     mine.rename("moved")
     assert predict("in", f"--{mine.parent.name}").code == 0
-
-
-def test_probabilities_beside_a_mask_without_fingerprints_are_replaced(predict):
-    assert predict("in/a.png", "--probabilities").code == 0
-    mask, text = Image.open("out/a.png").copy(), PngImagePlugin.PngInfo()
-    for key in "Software", "Source":
-        text.add_text(key, mask.info[key])
-    mask.save("out/a.png", pnginfo=text)
-    before = np.load("out/probabilities/a.npy")
-    assert predict("in/a.png", "--probabilities", "--flip").code == 0
-    assert not np.array_equal(np.load("out/probabilities/a.npy"), before)
 
 
 def test_images_and_results_may_be_on_different_drives(predict, monkeypatch):

@@ -60,7 +60,7 @@ def test_slivers_are_predicted(size, padding):
 @pytest.mark.parametrize("scale", [1, 0.2])
 def test_neither_tiles_nor_blocks_grow_with_the_image(monkeypatch, scale):
     monkeypatch.setattr(segmenter_module, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(segmenter_module, "LEAST_TILE_BYTES", 24_000_000)
+    monkeypatch.setattr(segmenter_module, "MIN_TILE_BYTES", 24_000_000)
     monkeypatch.setattr(segmenter_module, "BLOCK_VALUES", 50_000)
     seen = []
 

@@ -1,0 +1,49 @@
+"""Starting quickly. Both changes reach the whole process, so they are for commands, not for Python's users."""
+
+import gc
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+_DYNAMO_UTILS = "torch._dynamo.utils"
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Importing and tracing make millions of lasting objects. Searching them for cycles takes seconds."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*before)
+
+
+def import_timm_without_compiler() -> None:
+    """timm and torchvision import torch's compiler, which takes as long as torch, for parts that we never run."""
+    import torch
+
+    if "torch._dynamo" in sys.modules:
+        return
+
+    def deferred(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name == "is_compile_supported":  # for torchvision's roi_align
+            return lambda device: False
+        sys.modules.pop(_DYNAMO_UTILS)
+        return getattr(importlib.import_module(_DYNAMO_UTILS), name)
+
+    stand_in, disable = ModuleType(_DYNAMO_UTILS), torch.compiler.disable
+    vars(stand_in)["__getattr__"], sys.modules[_DYNAMO_UTILS] = deferred, stand_in
+    vars(torch.compiler)["disable"] = lambda function=None, **_: function or (lambda given: given)
+    try:
+        importlib.import_module("timm")
+    finally:
+        torch.compiler.disable = disable
+        if sys.modules.get(_DYNAMO_UTILS) is stand_in:
+            del sys.modules[_DYNAMO_UTILS]
