@@ -1,4 +1,4 @@
-"""Starting quickly. Both changes reach the whole process, so they are for commands, not for Python's users."""
+"""Starting quickly. Both changes reach the whole process, so only commands make them."""
 
 import gc
 import importlib
@@ -24,7 +24,7 @@ def rare_collections() -> Iterator[None]:
 
 
 def import_timm_without_compiler() -> None:
-    """timm and torchvision import torch's compiler, which takes as long as torch, for parts that we never run."""
+    """timm and torchvision import torch's compiler for parts that we never run. It takes as long as torch."""
     import torch
 
     if "torch._dynamo" in sys.modules:

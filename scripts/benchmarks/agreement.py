@@ -35,7 +35,7 @@ def flatten(image: Tensor, spec: DataSpec) -> Tensor:
 def with_openvino(path: Path, like: Segmenter) -> Segmenter:
     run = in_openvino(path)
     return replace(
-        like, network=replace(like.network, run=lambda image: torch.from_numpy(run(image.numpy())))
+        like, network=replace(like.network, run=lambda image: run(image.float().numpy()))
     )
 
 

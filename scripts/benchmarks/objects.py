@@ -17,8 +17,7 @@ from skimage.measure import label, regionprops_table
 from scripts.benchmarks.tiling import peak_gigabytes
 from segcli.data import DataSpec
 from segcli.data.io.pixel_size import PixelSize
-from segcli.objects import Finder
-from segcli.objects.measuring import FIELDS, survey
+from segcli.objects import Finder, find_objects, measuring
 from segcli.prediction.tables import write_csv
 
 SPEC = DataSpec(("background", "pore"), ((0, 0, 0), (255, 0, 0)), 1, (0.0,), (1.0,))
@@ -50,8 +49,9 @@ def measure(contender: str, megapixels: float, objects: int) -> tuple[int, float
         header, columns = zip(*regionprops_table(label(mask), confidence, PROPERTIES).items(), strict=True)
         rows = np.stack(columns, 1).tolist()
     else:
-        (found,) = survey(mask, confidence, SPEC, Finder(PixelSize(), 0, "split" in contender))
-        header, rows = FIELDS, [record.values() for record in found.records()]
+        numbered = find_objects(mask, SPEC, Finder(PixelSize(), 0, "split" in contender))
+        found = measuring.measure(numbered, SPEC, PixelSize(), confidence)
+        header, rows = measuring.FIELDS, [record.values() for record in found.records()]
     with tempfile.TemporaryDirectory() as folder:
         write_csv(Path(folder, "objects.csv"), header, rows)
     return len(rows), time.perf_counter() - started, peak_gigabytes()

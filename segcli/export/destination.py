@@ -47,7 +47,7 @@ def require_replaceable(path: Path, format: str) -> None:
     """Only an earlier export is, whose metadata marks it as segcli's."""
     if path.exists() and "segcli.format" not in _metadata(path, format):
         raise UserError(
-            f"{path} exists, and is not an earlier export of segcli. Move it, or give another name with --out."
+            f"{path} exists, and is not an earlier export of segcli. Move it, or choose another --out."
         )
 
 

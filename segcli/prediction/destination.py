@@ -59,9 +59,6 @@ class Destination:
         wanted = {"mask", *self.extras, *(["world"] if world_file(str(source)) else [])}
         return {kind: self.path(kind, name) for kind in KINDS if kind in wanted}
 
-    def holds(self, path: Path) -> bool:
-        return is_predicted_mask(path)
-
     def results_besides(self, written: set[Path]) -> list[list[Path]]:
         """The other files here that segcli wrote, folder by folder."""
         found = defaultdict(list)

@@ -87,7 +87,7 @@ def _input(picture: Picture, spec: DataSpec, source: object) -> Input:
 def find_images(inputs: Sequence[str], is_output: Callable[[Path], bool]) -> tuple[list[Path], list[str]]:
     """The files that `inputs` name, each once, and a message for each input that names none.
 
-    Searches leave out earlier results, and a data folder's masks; a file that is named outright is always taken.
+    Searches leave out earlier results and a data folder's masks. A file that is named is always taken.
     """
     found: dict[Path, Path] = {}
     problems = []

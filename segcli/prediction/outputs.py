@@ -77,7 +77,7 @@ class Writer:
     destination: Destination
     rules: ObjectRules
     for_labelling: bool = False
-    """LabelMe's outlines then lose their specks and most of their points, and expect the image beside them."""
+    """LabelMe's outlines then lose specks and most of their points, and expect the image beside them."""
 
     def write(self, image: Input, source: Path, name: str) -> ImageResult:
         """Predict one image or frame. None of its files is replaced until all are written."""

@@ -174,7 +174,7 @@ class Segmenter:
         return list(product(split_evenly(rows, longest, stride), split_evenly(columns, longest, stride)))
 
     def _averaged(self, views: list[Array], size: Size, region: Region, context: int) -> Array:
-        """N×maps×h×w for a region at the model's scale. Several views give the log of the mean probability."""
+        """The maps of a region at the model's scale. Several views give the log of the mean probability."""
         passes = list(product(views, [False, True] if self.options.flip else [False]))
         classes, total = len(self.spec.classes), None
         for view, flip in passes:

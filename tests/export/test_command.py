@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 import zipfile
 
 import onnx
@@ -8,7 +9,7 @@ import safetensors.torch
 import torch
 
 from segcli import checkpoint, models, onnx_file
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError
 from tests.export.helpers import noise, save_checkpoint
 
 
@@ -125,3 +126,27 @@ def test_cut_onnx_files_are_refused(foreign, tmp_path):
     (tmp_path / "a.onnx").write_bytes(foreign.SerializeToString()[:30])
     with pytest.raises(UserError, match="cut short"):
         onnx_file.load(tmp_path / "a.onnx")
+
+
+def test_a_missing_runtime_is_not_called_damage(foreign, tmp_path, monkeypatch):
+    onnx.save(foreign, tmp_path / "a.onnx")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(JobError, match="pip install onnxruntime"):
+        onnx_file.load(tmp_path / "a.onnx")
+
+
+@pytest.mark.parametrize("format", ["onnx", "pt2", "safetensors"])
+def test_only_an_earlier_export_is_replaced(cli, run, foreign, tmp_path, format):
+    path = tmp_path / f"a.{format}"
+    if format == "pt2":
+        torch.save({}, path)
+    else:
+        path.write_bytes(foreign.SerializeToString() if format == "onnx" else safetensors.torch.save({}))
+    mine, command = (
+        path.read_bytes(),
+        ("export", run, "--out", path, *["--size", 8] * (format != "safetensors")),
+    )
+    done = cli(*command)
+    assert (done.code, "not an earlier export" in done.err, path.read_bytes()) == (2, True, mine)
+    path.unlink()
+    assert [cli(*command).code for _ in range(2)] == [0, 0]

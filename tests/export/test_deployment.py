@@ -17,6 +17,7 @@ import segcli
 from segcli import checkpoint, onnx_file
 from segcli.data import IGNORE
 from segcli.export import int8, onnx_edits, samples
+from tests.conftest import TINY
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -168,3 +169,12 @@ def assert_is_the_mask(file, model, photo):
     expected = segcli.load(model).predict(Image.open(photo))
     assert len(np.unique(expected)) > 1
     assert (np.asarray(Image.open(file)) == expected).mean() > 0.995
+
+
+def test_int8_is_not_scored_on_what_the_model_has_learnt(cli, tiny_data, tmp_path):
+    settings = (*TINY, "train.max_steps=2", "data.val_share=0")
+    assert cli("train", "--data", tiny_data, "--out", tmp_path / "run", *settings).code == 0
+    fields = cli("export", tmp_path / "run", "--int8", "--size", 48, "--json").json()
+    report = fields["int8"]
+    assert (report["images"], report["mean_iou"], report["classes"]) == (0, None, [])
+    assert Path(fields["path"]).exists() and 0.5 < report["agreement"] <= 1

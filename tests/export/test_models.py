@@ -108,7 +108,7 @@ def test_a_mask_holds_the_largest_logits(exported, tmp_path, openvino, case):
     with_mask, with_logits = onnx_file.load(copy), onnx_file.load(path)
     for shape in SHAPES if case in OPEN_CASES else [(1, *FIXED_SIZES[case])]:
         image = noise(loaded.spec, *shape)
-        mask, logits = with_mask.run(image), with_logits.run(image)
+        mask, logits = (torch.from_numpy(file.run(image)) for file in (with_mask, with_logits))
         assert (mask.dtype, mask.shape) == (torch.uint8, shape)
         torch.testing.assert_close(logits.gather(1, mask[:, None].long())[:, 0], logits.amax(1))
     if case in ("mobile", "pyramid"):
@@ -129,7 +129,11 @@ def test_onnx_describes_itself(exported):
     assert json.loads(metadata["classes"]) == ["sky", "café [b]", "no", "010", "road"]
     assert json.loads(metadata["colors"])[3] == [3, 6, 252]
     opened = onnx_file.load(path)
-    assert (opened.geometry, opened.spec.mean, opened.size) == (loaded.model.geometry, loaded.spec.mean, None)
+    assert (opened.reach, opened.spec.mean, opened.size) == (
+        loaded.model.geometry.reach,
+        loaded.spec.mean,
+        None,
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -145,9 +149,9 @@ def test_fixed_size_leaves_no_size_arithmetic(exported):
     assert not {node.op_type for node in onnx.load(path).graph.node} & {"Shape", "Range"}
     model = onnx_file.load(path)
     assert model.size == (37, 75)
-    assert model(noise(loaded.spec, 1, 37, 75)).shape == (1, 5, 37, 75)
+    assert model.run(noise(loaded.spec, 1, 37, 75)).shape == (1, 5, 37, 75)
     with pytest.raises(UserError, match="without --size"):
-        model(noise(loaded.spec, 1, 75, 37))
+        model.run(noise(loaded.spec, 1, 75, 37))
 
 
 @pytest.mark.parametrize("case", ["resnet18", "pyramid", "basic"])

@@ -1,5 +1,8 @@
 import csv
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -227,3 +230,45 @@ def test_mistakes_are_explained(cli, tiny_run, tmp_path, arguments, message):
     done = cli("predict", tiny_run, *arguments, "--out", "out")
     assert (done.code, message in done.err) == (2, True), done.err
     assert not (tmp_path / "out").exists()
+
+
+def test_python_marks_no_data_as_the_saved_mask_does(cli, tiny_run, photo, predictor):
+    clear = np.indices((35, 47))[1] < 9
+    Image.fromarray(np.dstack([photo, ~clear * np.uint8(255)])).save("a.png")
+    assert cli("predict", tiny_run, "a.png", "--out", "out").code == 0
+    np.testing.assert_array_equal(predictor.predict("a.png"), pixels("out/a.png"))
+    for no_data, value in (None, 255), (-1, -1), (0, 0):
+        assert (predictor.predict("a.png", no_data=no_data)[clear] == value).all()
+    np.testing.assert_array_equal(np.isnan(predictor.probabilities("a.png")).all(0), clear)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "onnx"])
+def test_a_threshold_moves_the_mask_and_not_the_probabilities(cli, tiny_run, photo, suffix):
+    loaded, name = checkpoint.load(tiny_run), segcli.load(tiny_run).classes[1]
+    loaded.weights["classifier.bias"][1] += np.log(49)
+    checkpoint.save(replace(loaded, thresholds={name: 0.02}), Path("tuned.safetensors"))
+    if suffix == "onnx":
+        segcli.load("tuned.safetensors").export("tuned.onnx", size=(35, 47))
+    for flip in False, True:
+        plain, tuned = (segcli.load(model, flip=flip) for model in (tiny_run, f"tuned.{suffix}"))
+        expected = plain.probabilities(photo)
+        assert np.abs(tuned.probabilities(photo) - expected).mean() < 1e-4
+        assert (tuned.predict(photo) == 1).sum() > (plain.predict(photo) == 1).sum()
+    photo.save("a.png")
+    assert cli("predict", f"tuned.{suffix}", "a.png", "--out", "out", "--confidence", "--flip").code == 0
+    chosen = np.take_along_axis(expected, pixels("out/a.png")[None], 0)[0]
+    assert np.abs(pixels("out/confidence/a.png") - chosen * 255).mean() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("model", "spared"), [("exports/logits.onnx", "torch"), ("mobile-student/run", "torch._dynamo")]
+)
+def test_what_a_prediction_does_not_import(photo, model, spared):
+    photo.save("a.png")
+    command = ["predict", Path(__file__).parents[1] / "fixtures" / model, "a.png", "--out", "out", "--flip"]
+    extras = ["--objects", "--overlays", "--split-touching", "--annotations", "coco", "--scales", "1,0.8"]
+    environment = os.environ | {"PYTHONPATH": str(Path(segcli.__file__).parents[1])}
+    python = [sys.executable, "-X", "importtime", "-m", "segcli"]
+    done = subprocess.run([*python, *command, *extras], capture_output=True, text=True, env=environment)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "numpy" in imported, spared in imported) == (0, True, False)

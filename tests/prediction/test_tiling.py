@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +8,8 @@ from segcli.errors import UserError
 from segcli.models.dense import FullSize
 from segcli.prediction import Network, Options, Segmenter
 from segcli.prediction import segmenter as segmenter_module
+from segcli.prediction.answers import answer
+from segcli.prediction.inputs import Input
 from tests.prediction.helpers import CPU, all_logits, random_image, random_model, segmenter_of, spec_of
 
 
@@ -82,3 +85,19 @@ def test_neither_tiles_nor_blocks_grow_with_the_image(monkeypatch, scale):
 def test_impossible_options_are_refused(options):
     with pytest.raises(UserError, match="Give"):
         Options(**options)
+
+
+@pytest.mark.parametrize("options", [{}, {"flip": True}])
+def test_maps_beyond_the_classes_pass_through_tiles(options):
+    network = Network(lambda tile: torch.cat([tile, -tile[:, :2]], 1), 8, 0, CPU)
+    segmenter, image = Segmenter(network, spec_of(), Options(16, **options)), random_image(40, 50).numpy()
+    found = answer(segmenter, Input(image, image.transpose(1, 2, 0)))
+    np.testing.assert_array_equal(found.mask, image.argmax(0))
+    np.testing.assert_array_equal(found.extra_maps, -image[:2].astype(float))
+
+
+def test_arrays_and_tensors_get_the_same_logits():
+    segmenter = segmenter_of(random_model(), spec_of(scale=0.6), tile=32, flip=True, scales=(1, 1.3))
+    image = random_image(70, 90)
+    for array, tensor in zip(segmenter.blocks(image.numpy()), segmenter.blocks(image), strict=True):
+        np.testing.assert_allclose(array.logits, tensor.logits.numpy(), atol=1e-5)
