@@ -33,7 +33,7 @@ class CocoFile:
             raise ValueError("its images cannot be told apart")
 
     def hashes(self) -> dict[str, str]:
-        return {name: _hash(part) for name, part in self.parts.items()}
+        return {name: self._hash(part) for name, part in self.parts.items()}
 
     def write(
         self, file: IO[str], spec: DataSpec, new: Iterable[tuple[str, Part]]
@@ -54,7 +54,7 @@ class CocoFile:
                 category = self._category(each["category_id"], len(spec.classes) + 1)
                 each.update(id=next(ids), image_id=image["id"], category_id=category)
             annotations += own
-            yield name, _hash((image, own))
+            yield name, self._hash((image, own))
         document = {key: value for key, value in self._document.items() if key not in ("sha256", seals.KEY)}
         document |= {"images": images, "annotations": annotations, seals.KEY: {"classes": class_names(spec)}}
         file.write(json.dumps(document))
@@ -66,6 +66,8 @@ class CocoFile:
             self._document["categories"].append({"id": self._ids[name], "name": name})
         return self._ids[name]
 
-
-def _hash(part: Part) -> str:
-    return text_hash(json.dumps(part, sort_keys=True))
+    def _hash(self, part: Part) -> str:
+        names: dict[Any, str] = {number: name for name, number in self._ids.items()}
+        return text_hash(
+            json.dumps([part, [names.get(each.get("category_id")) for each in part[1]]], sort_keys=True)
+        )

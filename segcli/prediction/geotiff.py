@@ -9,7 +9,8 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from segcli.data import NODATA_TAG, PIXELS, PLACING_TAGS, SOFTWARE, PixelSize, georeference
+from segcli.data import NODATA_TAG, PIXELS, SOFTWARE, PixelSize, georeference
+from segcli.data.io.georeference import PLACING_TAGS
 from segcli.errors import UserError
 
 TRANSFORMATION_TAG = 34264

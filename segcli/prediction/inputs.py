@@ -5,8 +5,9 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from segcli.data import (
     IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
     DataSpec,
+    Decoding,
     Picture,
     Tree,
     as_picture,
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FOLDER_SEPARATOR = "__"
+SAMPLED_MASKS, MIN_MASK_FLATNESS = 4, 0.75
 
 
 @dataclass(frozen=True)
@@ -129,12 +132,19 @@ def _without_masks(folder: Path) -> list[Path]:
         pairs = find_pairs(Tree(config), config, strict=False).pairs
     except UserError:  # Most folders hold no labels.
         return images
+    photo_folders = {Path(file).parent for pair in pairs for file in pair.images}
     labels = {Path(file) for pair in pairs for file in pair.labels.files}
+    candidates = defaultdict(list)
+    for image in images:
+        if image.absolute() in labels:
+            candidates[image.parent].append(image)
+    confirmed = {parent for parent, files in candidates.items() if _look_like_masks(files)}
     # A mask without an image lies among those that have one.
-    photos = {Path(file) for pair in pairs for file in pair.images}
-    mask_folders = {file.parent for file in labels if _is_image(file)} - {file.parent for file in photos}
     masks = {
-        image for image in images if image.absolute() in labels or image.absolute().parent in mask_folders
+        image
+        for image in images
+        if image.parent in confirmed
+        and (image.absolute() in labels or image.absolute().parent not in photo_folders)
     }
     if named := sorted(mask for mask in masks if not is_predicted_mask(mask)):
         console.note(
@@ -142,6 +152,16 @@ def _without_masks(folder: Path) -> list[Path]:
             "If they are images, give them by a glob."
         )
     return [image for image in images if image not in masks]
+
+
+def _look_like_masks(files: list[Path]) -> bool:
+    """Names alone would also pair two folders of photos. In a mask, most pixels equal their neighbours."""
+    flatness = []
+    for file in files[:: len(files) // SAMPLED_MASKS + 1]:
+        with suppress(UserError):  # A stack is judged by its first frame.
+            for picture, _ in islice(frames(file, Decoding()), 1):
+                flatness.append((picture.pixels == np.roll(picture.pixels, 1, 1)).mean())
+    return bool(flatness) and bool(np.mean(flatness) > MIN_MASK_FLATNESS)
 
 
 def images_in(root: Path) -> list[Path]:

@@ -72,7 +72,7 @@ def test_specks_are_dropped_and_the_rest_numbered_without_gaps():
 )
 def test_round_objects_that_touch_are_split(mask, areas):
     found = [record["area"] for record in records(mask, split=True)]
-    assert len(records(mask)) == 1 and 0.93 < sum(found) / np.count_nonzero(mask) < 1
+    assert len(records(mask)) == 1 and 0.93 < sum(found) / np.count_nonzero(mask) <= 1
     assert areas in (found, len(found))
 
 

@@ -162,3 +162,9 @@ def test_a_data_folders_masks_are_passed_over(predict):
     done = predict("data")
     assert sorted(path.name for path in Path("out").glob("*.png")) == ["000.png", "001.png", "002.png"]
     assert "Passing over 4 masks" in done.err
+
+
+def test_a_second_folder_of_photos_is_not_taken_for_masks(predict):
+    for number, folder in enumerate(["day1", "day2"] * 2):
+        save(Path(f"in/{folder}/{number // 2}.png"), picture_of(block(), number))
+    assert "Wrote 4 masks" in predict("in").out

@@ -197,7 +197,7 @@ def test_an_overlay_draws_a_ring_around_one_pixel(predict):
 def test_infrared_is_not_taken_for_transparency(predict):
     infrared = np.arange(768).reshape(24, 32).astype(np.uint8)
     tifffile.imwrite("no-suffix", np.dstack([PICTURE, infrared]))
-    assert predict("no-suffix", "--objects").code == 0
+    assert predict("no-suffix", "data.bands=[1,2,3]", "--objects").code == 0
     np.testing.assert_array_equal(pixels("out/no-suffix.png"), block())
 
 

@@ -138,7 +138,7 @@ def test_bad_inputs_are_named_and_the_rest_go_on(cli, tiny_run, tmp_path, photo)
     done = cli("predict", tiny_run, "missing.png", "in", "--out", "out")
     assert done.code == 2
     assert all(text in done.err for text in ("missing.png", "cut.png", "bands.tif", "4 of the 5"))
-    assert "unit.tif has values from 0 to 1" in done.err
+    assert "unit.tif: has float32 values from 0 to 1" in done.err
     assert names_in(tmp_path / "out") == ["z.png"]
 
 
@@ -264,7 +264,7 @@ def test_a_threshold_moves_the_mask_and_not_the_probabilities(cli, tiny_run, pho
     ("model", "spared"), [("exports/logits.onnx", "torch"), ("mobile-student/run", "torch._dynamo")]
 )
 def test_what_a_prediction_does_not_import(photo, model, spared):
-    photo.save("a.png")
+    photo.convert("L").save("a.png")
     command = ["predict", Path(__file__).parents[1] / "fixtures" / model, "a.png", "--out", "out", "--flip"]
     extras = ["--objects", "--overlays", "--split-touching", "--annotations", "coco", "--scales", "1,0.8"]
     environment = os.environ | {"PYTHONPATH": str(Path(segcli.__file__).parents[1])}

@@ -111,10 +111,10 @@ def test_results_that_a_run_does_not_replace_are_named_and_kept(predict):
     Path("in/b.png").write_text("damaged")
     done = predict("in/a.png", "in/b.png", "--overlays", "--flip")
     assert done.err.partition(EARLIER)[2].replace(os.sep, "/").splitlines()[1:5] == [
+        "  out/areas/areas.csv",
         "  out/b.png and 1 other",
         "  out/overlays/b.png and 1 other",
         "  out/probabilities/a.npy and 2 others",
-        "  out/areas/areas.csv",
     ]
     assert set(contents()) == set(before)
     assert EARLIER not in predict("in/a.png", out="empty").err
