@@ -113,8 +113,13 @@ def geojson(image: Annotated, place: Georeference | None) -> dict[str, Any]:
             if key in GEOJSON_FIELDS or key not in FIELDS
         }
         numbers = {key: float(value) for key, value in plain.items() if isinstance(value, int | float)}
-        properties = {"objectType": "annotation", "classification": {"name": name, "color": list(color)}}
-        properties |= plain | {"measurements": numbers}
+        classification = {"name": name, "color": list(color)}
+        properties = {
+            "objectType": "annotation",
+            "classification": classification,
+            **plain,
+            "measurements": numbers,
+        }
         features.append({"type": "Feature", "geometry": mapping(orient(shape)), "properties": properties})
     document: dict[str, Any] = {"type": "FeatureCollection"}
     if place is not None and place.crs:

@@ -31,7 +31,7 @@ def through_pixels(ring: Any) -> list[list[int]]:
     return (distinct if len(distinct) > 2 else pixels[::2]).tolist()
 
 
-def simplified(ring: Any) -> list[list[float]]:
+def simplified(ring: Any) -> list[Any]:
     """As `through_pixels`, with few enough points to drag by hand."""
     # Cutting corners shrinks a round object by about the half pixel that such a tool adds.
     corners = shapely.get_coordinates(shapely.simplify(shapely.Polygon(ring), TOLERANCE))[:-1] - 0.5

@@ -20,7 +20,7 @@ class CocoFile:
     def __init__(self, path: Path) -> None:
         """Raises ValueError, KeyError or TypeError if it is no COCO file."""
         empty = {"info": {"description": "Predicted by segcli"}, "categories": [], "images": []}
-        self._document = json.loads(path.read_bytes()) if path.exists() else empty | {"annotations": []}
+        self._document: Any = json.loads(path.read_bytes()) if path.exists() else empty | {"annotations": []}
         self._ids = {each["name"]: int(each["id"]) for each in self._document["categories"]}
         by_image = defaultdict(list)
         for annotation in self._document["annotations"]:

@@ -187,11 +187,13 @@ class Writer:
 
 def _place_on_the_map(image: Input, source: Path, paths: dict[str, Path]) -> list[Tag]:
     """The GeoTIFF tags for its results. Files that cannot be placed leave `paths`."""
-    if image.turned and paths.pop("world", None):
+    if image.turned and "world" in paths:
+        del paths["world"]
         console.warn(f"{source} is stored turned, so its world file does not fit its mask, and is left out.")
     needed = "geotiff" in paths or ("objects" in paths and not image.turned)
     tags = read_georeference(source, image.turned) if needed else []
-    if not tags and paths.pop("geotiff", None):
+    if not tags and "geotiff" in paths:
+        del paths["geotiff"]
         console.warn(f"{source} has no GeoTIFF tags or world file, so its mask is written as a PNG only.")
     return tags
 

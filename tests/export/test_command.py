@@ -20,7 +20,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def foreign():
     return onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 18]> g (float[1,3,4,4] x) => (float[1,3,4,4] y) {y = Relu(x)}'

@@ -64,11 +64,11 @@ def test_a_faulty_file_is_not_kept(good, tmp_path, monkeypatch, fault, cause):
     model = onnx.load(path)
     fault(model)
     monkeypatch.setattr(onnx_format, "write", lambda _, temporary, *rest: onnx.save(model, temporary))
-    (tmp_path / "earlier.onnx").write_bytes(b"earlier")
+    (tmp_path / "earlier.onnx").write_bytes(earlier := path.read_bytes())
     for name in ("earlier.onnx", "new.onnx"):
         with pytest.raises(JobError, match=cause):
             export(loaded, tmp_path / name)
-    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"earlier.onnx": b"earlier"}
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"earlier.onnx": earlier}
 
 
 class OtherRounding:

@@ -17,6 +17,7 @@ import segcli
 from segcli import checkpoint
 from segcli.data import read_image, rescale
 from segcli.errors import UserError
+from tests.export.helpers import save_checkpoint
 from tests.prediction.helpers import spec_of
 
 
@@ -260,12 +261,13 @@ def test_a_threshold_moves_the_mask_and_not_the_probabilities(cli, tiny_run, pho
     assert np.abs(pixels("out/confidence/a.png") - chosen * 255).mean() < 0.5
 
 
-@pytest.mark.parametrize(
-    ("model", "spared"), [("exports/logits.onnx", "torch"), ("mobile-student/run", "torch._dynamo")]
-)
-def test_what_a_prediction_does_not_import(photo, model, spared):
+@pytest.mark.parametrize("spared", ["torch", "torch._dynamo"])
+def test_what_a_prediction_does_not_import(photo, tmp_path, spared):
     photo.convert("L").save("a.png")
-    command = ["predict", Path(__file__).parents[1] / "fixtures" / model, "a.png", "--out", "out", "--flip"]
+    model = Path(__file__).parents[1] / "fixtures/exports/logits.onnx"
+    if spared != "torch":
+        model = save_checkpoint(tmp_path, "model=mobile").path
+    command = ["predict", model, "a.png", "--out", "out", "--flip"]
     extras = ["--objects", "--overlays", "--split-touching", "--annotations", "coco", "--scales", "1,0.8"]
     environment = os.environ | {"PYTHONPATH": str(Path(segcli.__file__).parents[1])}
     python = [sys.executable, "-X", "importtime", "-m", "segcli"]
