@@ -165,3 +165,10 @@ assert rescale(model_input(decode(path, Decoding()), spec, path)[0], spec).shape
 assert pixel_size_of(path).unit == "px" and not {{"torch", "rasterio", "pyproj"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_fractions_among_sixteen_bits_are_refused(tmp_path):
+    images = [bands(0)[0], bands(1)[0], bands(2)[0].astype(np.float32)]
+    assert len(read(write_pairs(tmp_path, [MASK] * 3, images, image_suffix=".tif")).everything) == 3
+    save(tmp_path / "images/002.tif", images[2] / 4095)
+    assert "1 image (images/002.tif) have another depth" in refusal(tmp_path)

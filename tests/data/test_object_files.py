@@ -104,3 +104,13 @@ def test_tracking_markers_are_neither_masks_nor_images(tmp_path, sequences):
     dataset = read(tmp_path)
     assert dataset.everything.names == [f"{s}/t{n:03}.tif" for s in sequences for n in (1, 3)]
     np.testing.assert_array_equal(mask_of(dataset, 1), block(top=3))
+
+
+def test_several_values_in_a_mask_of_one_class_are_a_doubt(tmp_path):
+    build(tmp_path, "images/p{n}.png", "masks/cell/p{n}.png", (1,) * 4)
+    save(tmp_path / "masks/dust/p0.png", block(20, 20, 3))
+    save(tmp_path / "masks/cell/p1.png", cell(1, 0) // 255 + cell(1, 1) // 127)
+    assert "cell/p1.png holds several values" in refusal(tmp_path)
+    dataset = read(tmp_path, class_from="folder")
+    assert pixels_of(dataset)["cell"] == 80
+    assert len(np.unique(dataset.everything.samples[1].objects(dataset.spec))) == 3

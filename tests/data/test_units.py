@@ -63,3 +63,14 @@ def test_imagej_units(tmp_path, units, wanted):
 @pytest.mark.parametrize(("dpi", "unit"), [(220, "px"), (400, "px"), (50_800, "um")])
 def test_a_size_for_printing_is_no_calibration(tmp_path, dpi, unit):
     assert pixel_size_of(save(tmp_path / "a.tif", photo(), resolution=(dpi, dpi))).unit == unit
+
+
+def test_only_the_named_picture_is_opened(tmp_path):
+    grid = rasterio.Affine(2, 0, 5e5, 0, -2, 4e6)
+    odd = write_map(tmp_path / "a.tif", crs="EPSG:32633", transform=grid).rename(tmp_path / "a #1!?b=c.tif")
+    assert georeference(str(odd)).epsg == 32633
+    # A virtual raster could name any address.
+    virtual = '<VRTDataset rasterXSize="1" rasterYSize="1"><VRTRasterBand dataType="Byte"/></VRTDataset>'
+    save(tmp_path / "b.png.aux.xml", "<PAMDataset/>")
+    with pytest.raises(UserError, match="cannot be read"):
+        georeference(str(save(tmp_path / "b.png", virtual)))

@@ -61,19 +61,21 @@ def check_training_images(
             f"The other images lack the last band of {which}. Choose the bands that all have with "
             f"data.bands, or drop that band with data.channels={channels}."
         )
-    if not any(image.dtype == "uint8" for image in images):
+    if len({image.dtype for image in images}) == 1:
         return
-    # Only a set of 8 and 16 bits is reduced to 8. In any other, values are used as stored.
-    limit = 2**16 if is_eight_bit(images) else 512
-    if which := _named(
-        names, (not fits_eight_bits(i.dtype, i.largest) or i.largest >= limit for i in images)
-    ):
+    if is_eight_bit(images):
+        misfits = [not fits_eight_bits(image.dtype, image.largest) for image in images]
+        if which := _named(names, (image.largest > 255 for image in images)):
+            notes.guesses.append(f"Reduced from 16 bits to the 8 bits of the other images: {which}.")
+    else:  # Values are used as stored, so those of each type must reach about as far.
+        tops = {kind: max(i.largest for i in images if i.dtype == kind) for kind in {i.dtype for i in images}}
+        reference = tops[Counter(image.dtype for image in images).most_common(1)[0][0]]
+        misfits = [not reference / 8 <= tops[image.dtype] <= reference * 8 for image in images]
+    if which := _named(names, misfits):
         notes.problems.append(
-            f"The values of {which} have another range than those of the 8-bit images, and the files do not "
-            "say which is white. Save all images at one depth, or leave some out with data.exclude."
+            f"The values of {which} have another depth and range than the rest, and the files do not say "
+            "which is white. Save all images at one depth, or leave some out with data.exclude."
         )
-    elif is_eight_bit(images) and (which := _named(names, (image.largest > 255 for image in images))):
-        notes.guesses.append(f"Reduced from 16 bits to the 8 bits of the other images: {which}.")
 
 
 def check_turns(names: Sequence[str], images: Sequence[ImageFacts], notes: Notes) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,10 +33,14 @@ _MAX_CLASSES = 100
 _SAMPLES = 3
 
 
-def class_masks(named_paths: Iterable[tuple[str, str]], objects: bool = False) -> painting.Shapes:
+def class_masks(
+    named_paths: Iterable[tuple[str, str]], objects: bool = False, guessed: bool = False
+) -> painting.Shapes:
     """The labels of one image, from each file's class and path. With `objects`, each file is one."""
     names, paths = zip(*named_paths, strict=True)
-    return painting.Shapes(paths, _draw, (names, paths, objects), settings=ascii((names, objects)))
+    return painting.Shapes(
+        paths, _draw, (names, paths, objects, guessed), settings=ascii((names, objects, guessed))
+    )
 
 
 def _levels(mask: RawMask) -> tuple[np.ndarray, list[int]]:
@@ -48,9 +53,10 @@ def _is_blurred(mask: RawMask, levels: list[int]) -> bool:
 
 
 def _draw(
-    record: tuple[tuple[str, ...], tuple[str, ...], bool], size: painting.Size, how: Decoding
+    record: tuple[tuple[str, ...], tuple[str, ...], bool, bool], size: painting.Size, how: Decoding
 ) -> Iterator[painting.Patch]:
-    for name, path in zip(*record[:2], strict=True):
+    names, paths, objects, guessed = record
+    for name, path in zip(names, paths, strict=True):
         mask = load_mask(path, how)
         if mask.codes.shape != size:
             raise UserError(
@@ -59,13 +65,17 @@ def _draw(
             )
         codes, levels = _levels(mask)
         cut = max(levels) / 2 if _is_blurred(mask, levels) else 0
-        patch = painting.cropped(name, np.isin(mask.codes, codes[np.array(levels) > cut]))
-        patch.one_object = record[2]
-        if not cut and sum(level > 0 for level in levels) > 1:
-            patch.remark = (
-                "A mask of one class holds several values, which all count as that class (data.class_from)"
+        drawn = codes[np.array(levels) > cut]
+        if cut or objects or len(drawn) < 2:
+            yield replace(painting.cropped(name, np.isin(mask.codes, drawn)), one_object=objects)
+        elif guessed:
+            raise UserError(
+                f"{path} holds several values, but masks like it hold only the class {name}. If its values are "
+                "classes, set data.class_from=values; if they all mean that class, set data.class_from=folder "
+                "or data.class_from=name."
             )
-        yield patch
+        else:  # Its values number the objects of that class.
+            yield from (painting.cropped(name, mask.codes == code) for code in drawn)
 
 
 def are_binary(paths: list[str]) -> bool:

@@ -77,7 +77,7 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     classes = object_files.listed_classes(matches, tree) if config.class_from == "auto" else {}
     classes = classes or class_files.name_classes(matches, by_prefix, config.class_from, tree, finding.notes)
     matches = list(classes) or matches
-    _settle(matches, classes, tree, finding)
+    _settle(matches, classes, config.class_from == "auto", tree, finding)
     _name_by_own_tables(tree, finding)
 
     used = {entry.file for match in matches for entry in (match.mask, *match.images)}
@@ -205,7 +205,9 @@ def _best_kinds(groups: Iterable[list[Match]], notes: Notes) -> list[list[Match]
     return [group[:1] + [m for m in group[1:] if _merit(m) == _merit(group[0])] for group in kept if group]
 
 
-def _settle(matches: list[Match], classes: dict[Match, str], tree: Tree, finding: Finding) -> None:
+def _settle(
+    matches: list[Match], classes: dict[Match, str], guessed: bool, tree: Tree, finding: Finding
+) -> None:
     """Gives each image its labels: its best mask, or its files for each class or object."""
     by_image = defaultdict(list)
     for match in matches:
@@ -228,9 +230,8 @@ def _settle(matches: list[Match], classes: dict[Match, str], tree: Tree, finding
         paths = tuple(tree.path(mask.file) for mask in masks)
         labels: LabelSource = MaskFiles(paths, "objects" if objects else "mask")
         if classes:
-            labels = class_files.class_masks(
-                zip(map(classes.__getitem__, group), paths, strict=True), objects
-            )
+            named = zip((classes[match] for match in group), paths, strict=True)
+            labels = class_files.class_masks(named, objects, guessed)
         finding.accounted.update(mask.file for mask in masks)
         finding.pairs.append(
             Sample(image.file, labels, image.folder.split or masks[0].folder.split, image.bands)
