@@ -70,7 +70,7 @@ def check_training_images(
     else:  # Values are used as stored, so those of each type must reach about as far.
         tops = {kind: max(i.largest for i in images if i.dtype == kind) for kind in {i.dtype for i in images}}
         reference = tops[Counter(image.dtype for image in images).most_common(1)[0][0]]
-        misfits = [not reference / 8 <= tops[image.dtype] <= reference * 8 for image in images]
+        misfits = [not reference / 3 <= tops[image.dtype] <= reference * 3 for image in images]
     if which := _named(names, misfits):
         notes.problems.append(
             f"The values of {which} have another depth and range than the rest, and the files do not say "

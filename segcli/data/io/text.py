@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import csv
 import json
 import re
 from pathlib import Path
@@ -57,6 +58,14 @@ def lines_of(text: str) -> list[str]:
 
 def read_lines(path: str, limit: int = MAX_ANNOTATION_BYTES) -> list[str]:
     return lines_of(read_text(path, limit))
+
+
+def cells_of(line: str) -> list[str]:
+    delimiter = next((mark for mark in "\t;,|" if mark in line), ",")
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error:
+        return []
 
 
 def read_json(path: str, limit: int = MAX_ANNOTATION_BYTES) -> Any:

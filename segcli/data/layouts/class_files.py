@@ -38,9 +38,8 @@ def class_masks(
 ) -> painting.Shapes:
     """The labels of one image, from each file's class and path. With `objects`, each file is one."""
     names, paths = zip(*named_paths, strict=True)
-    return painting.Shapes(
-        paths, _draw, (names, paths, objects, guessed), settings=ascii((names, objects, guessed))
-    )
+    record = names, paths, objects, guessed
+    return painting.Shapes(paths, _draw, record, settings=f"{objects}:{guessed}", file_classes=names)
 
 
 def _levels(mask: RawMask) -> tuple[np.ndarray, list[int]]:
@@ -70,9 +69,9 @@ def _draw(
             yield replace(painting.cropped(name, np.isin(mask.codes, drawn)), one_object=objects)
         elif guessed:
             raise UserError(
-                f"{path} holds several values, but masks like it hold only the class {name}. If its values are "
-                "classes, set data.class_from=values; if they all mean that class, set data.class_from=folder "
-                "or data.class_from=name."
+                f"{path} holds several values, but masks like it hold only the class {name}. If they "
+                "are classes, set data.class_from=values; if they all mean that class, set "
+                "data.class_from=folder or data.class_from=name."
             )
         else:  # Its values number the objects of that class.
             yield from (painting.cropped(name, mask.codes == code) for code in drawn)

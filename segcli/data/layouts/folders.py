@@ -167,6 +167,7 @@ def _name_by_own_tables(tree: Tree, finding: Finding) -> None:
         return
     rows: dict[Row, None] = {}
     for pair, table in zip(finding.pairs, tables, strict=True):
+        tree.used.add(tree.relative(table))
         names = [clean_name(line) for line in read_lines(table) if line.strip()]
         pair.labels = NamedMask((pair.labels.files[0], table), tuple(names))
         rows.update(dict.fromkeys(map(Row, names)))

@@ -1,6 +1,5 @@
 """List files: lines of an image and its mask, or lines of names that make up a split."""
 
-import csv
 import re
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -8,11 +7,10 @@ from dataclasses import replace
 from segcli.config.data import DataConfig
 from segcli.data.classes.masks import MaskFiles
 from segcli.data.io.decoding import IMAGE_SUFFIXES
-from segcli.data.io.text import head, lines_of, read_lines
+from segcli.data.io.text import cells_of, head, lines_of, read_lines
 from segcli.data.layouts.class_files import are_binary, class_in, class_masks
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.layouts.ultralytics import read_project
 from segcli.data.layouts.words import (
     MASK_WORDS,
     SPLIT_WORDS,
@@ -35,28 +33,20 @@ _MAX_LINE = 10_000
 # A folder with more text files than this holds one for each image.
 _MAX_LISTS = 40
 
-
-def _cells(line: str, keep_empty: bool = False) -> list[str]:
-    delimiter = next((mark for mark in "\t;,|" if mark in line), None)
-    if delimiter is None:
-        return [line.strip().strip('"')]
-    try:
-        cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
-    return [cell.strip() for cell in cells if cell.strip() or keep_empty]
+Column = tuple[int, int]
+"""A cell of a line, and a place among the paths in that cell."""
 
 
-def paths_in(line: str) -> list[str]:
+def paths_in(line: str) -> dict[Column, str]:
     """The picture paths on a line. They may hold spaces, since their suffixes show where they end."""
-    if line.lstrip().startswith("#") or len(line) > _MAX_LINE:
-        return []
-    paths = []
-    for cell in _cells(line):
-        position = 0
+    paths = {}
+    for index, cell in enumerate(
+        [] if line.lstrip().startswith("#") or len(line) > _MAX_LINE else cells_of(line)
+    ):
+        position, place = 0, 0
         while match := _PATH.match(cell, position):
-            paths.append(match[1])
-            position = match.end()
+            paths[index, place] = match[1]
+            position, place = match.end(), place + 1
     return paths
 
 
@@ -92,6 +82,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     ):
         if any(len(paths_in(line)) >= 2 for line in lines_of(head(tree.path(file)))):
             before = len(finding.pairs)
+            tree.used.add(file)
             _read_pairs(tree, file, finding, seen)
             used += [file] * (len(finding.pairs) > before)
     finding.notes.guesses.append(f"The pairs are those listed in {some(used)} (data.layout).")
@@ -99,33 +90,22 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     return finding
 
 
-def _by_column(line: str, full_line: str) -> list[str]:
-    """A line's paths in the places that they have on a full line, with "" for an empty cell."""
-    paths, wanted = paths_in(line), len(paths_in(full_line))
-    if len(paths) < wanted and len(cells := _cells(line, keep_empty=True)) > 1:
-        filled = [bool(paths_in(cell)) for cell in _cells(full_line, keep_empty=True)]
-        paths = [cell for cell, is_path in zip(cells, filled, strict=False) if is_path]
-    return paths + [""] * (wanted - len(paths))
-
-
 def _choose_columns(
-    tree: Tree, file: str, header: list[str], rows: list[tuple[str, list[str]]], full_line: str, notes: Notes
-) -> tuple[int, dict[int, str]] | None:
+    tree: Tree, file: str, header: list[str], rows: list[dict[Column, str]], notes: Notes
+) -> tuple[Column, dict[Column, str]] | None:
     """Of three or more paths on a line, the image and the masks. Masks of one class each have its name."""
-    paths = paths_in(full_line)
-    titles = [title for title, cell in zip(header, _cells(full_line), strict=False) if paths_in(cell)]
-    titles = (
-        titles if len(titles) == len(paths) else [parts_of(path)[0] or parts_of(path)[1] for path in paths]
-    )
-    masks = [n for n, path in enumerate(paths) if role_of(titles[n]) == "mask" or _mask_likeness(path)]
+    paths = max(rows, key=len)
+    titled = all(cell < len(header) and not place for cell, place in paths)
+    titles = {n: header[n[0]] if titled else parts_of(p)[0] or parts_of(p)[1] for n, p in paths.items()}
+    masks = [n for n, path in paths.items() if role_of(titles[n]) == "mask" or _mask_likeness(path)]
     if not 0 < len(masks) < len(paths):
         notes.guesses.append(f"Of the {len(paths)} files on each line of {file}, the first two are the pair.")
         return None
-    image = min(set(range(len(paths))) - set(masks))
+    image = min(paths.keys() - masks)
     masks = [n for n in masks if rank(words_of(titles[n])) <= 0] or masks
-    spread = [_by_column(line, full_line) for line, _ in rows[:: len(rows) // 20 + 1]]
+    spread = rows[:: len(rows) // 20 + 1]
     samples = {
-        n: [tree.path(f) for row in spread if row[n] and (f := tree.locate(row[n], file, mask=True))]
+        n: [tree.path(f) for row in spread if n in row and (f := tree.locate(row[n], file, mask=True))]
         for n in masks
     }
     multiclass = masks if len(masks) == 1 else [n for n in masks if samples[n] and not are_binary(samples[n])]
@@ -141,7 +121,7 @@ def _choose_columns(
             f"{tree.path(file)}: several columns hold masks ({some(titles[n] for n in masks)}). "
             "Choose the folder of one with data.masks."
         )
-    unused = [title for n, title in enumerate(titles) if n != image and n not in chosen]
+    unused = [title for n, title in titles.items() if n != image and n not in chosen]
     notes.guesses.append(
         f"The masks of {file} are those under {some(titles[n] for n in chosen)}"
         + ", a class each" * (not multiclass)
@@ -153,22 +133,21 @@ def _choose_columns(
 
 def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[str, str | None]]) -> None:
     lines = read_lines(tree.path(file))
-    rows = [(line, paths) for line in lines if len(paths := paths_in(line)) >= 2]
-    header = next((_cells(line) for line in lines[:5] if not paths_in(line) and len(_cells(line)) > 1), [])
-    roles = [role for cell in header if (role := role_of(cell))]
-    lean = sum(_mask_likeness(paths[0]) - _mask_likeness(paths[1]) for _, paths in rows)
-    swapped = lean > 0 or (lean == 0 and roles == ["mask", "image"])
-    image_column, mask_columns = int(swapped), {int(not swapped): ""}
-    full_line, longest = max(rows, key=lambda row: len(row[1]), default=("", []))
-    if len(longest) > 2:
-        if columns := _choose_columns(tree, file, header, rows, full_line, finding.notes):
-            image_column, mask_columns = columns
-        rows = [(line, _by_column(line, full_line)) for line, _ in rows]
+    rows = {line: paths for line in lines if len(paths := paths_in(line)) >= 2}
+    heads = (cells_of(line) for line in lines[:5] if not paths_in(line))
+    header = next((cells for cells in heads if sum(map(bool, cells)) > 1), [])
+    pairs = [list(paths.values()) for paths in rows.values()]
+    lean = sum(_mask_likeness(paths[0]) - _mask_likeness(paths[1]) for paths in pairs)
+    swapped = lean > 0 or (lean == 0 and list(filter(None, map(role_of, header))) == ["mask", "image"])
+    columns = None
+    if any(len(paths) > 2 for paths in pairs):
+        columns = _choose_columns(tree, file, header, list(rows.values()), finding.notes)
     stem_split = split_of(tree.files[file][1])
     broad = _specific_first(file)[:2] != (False, 1)
-    for line, paths in rows:
-        named = [(name, paths[column]) for column, name in mask_columns.items() if paths[column]]
-        if not named or not paths[image_column]:
+    for line, paths in rows.items():
+        image_column, mask_columns = columns or (list(paths)[swapped], {list(paths)[not swapped]: ""})
+        named = [(name, paths[column]) for column, name in mask_columns.items() if column in paths]
+        if not named or image_column not in paths:
             continue
         mask_path = named[0][1]
         try:
@@ -181,7 +160,9 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
         if image is None or mask is None or any(found is None for _, found in masks) or image == mask:
             finding.orphans += [mask_path] * (image is None)
             continue
-        stated = next((SPLIT_WORDS[cell] for cell in map(folded, _cells(line)) if cell in SPLIT_WORDS), None)
+        stated = next(
+            (SPLIT_WORDS[cell] for cell in map(folded, cells_of(line)) if cell in SPLIT_WORDS), None
+        )
         split = stated or stem_split or split_of(tree.files[file][0]) or split_of(parts_of(image)[0])
         if image in seen and seen[image][0] != mask:
             finding.notes.problems.append(
@@ -206,7 +187,7 @@ def apply_split_lists(tree: Tree, pairs: list[Sample], notes: Notes) -> list[Sam
     if any("imagesets/" in file.lower() for file in lists):
         lists = [file for file in lists if not re.search("imagesets/(main|layout|action)/", file.lower())]
     stated: dict[str, str] = {}
-    for path, stated_split in read_project(tree).splits:
+    for path, stated_split in tree.project.splits:
         ending = folded(f"/{path}")
         stated |= {f: stated_split for f in tree.with_suffix(".txt") if folded(f"/{f}").endswith(ending)}
     lists = list(stated) or lists
@@ -228,6 +209,7 @@ def apply_split_lists(tree: Tree, pairs: list[Sample], notes: Notes) -> list[Sam
         for index in fresh:
             splits[index].append(split)
         used += [file] * bool(fresh)
+        tree.used.update([file] if listed else [])
     if not used:
         return pairs
     notes.guesses.append(f"The splits are those listed in {some(used)}.")
@@ -250,8 +232,8 @@ def _is_split_list(tree: Tree, file: str) -> bool:
 
 
 def _named(line: str, file: str, by_stem: dict[str, list[int]], pairs: list[Sample]) -> list[int]:
-    cells = [] if line.lstrip().startswith("#") else _cells(line)
-    for name in (*paths_in(line)[:1], *cells[:1], *"".join(cells[:1]).split()[:1]):
+    cells = [] if line.lstrip().startswith("#") else list(filter(None, cells_of(line)))
+    for name in (*list(paths_in(line).values())[:1], *cells[:1], *"".join(cells[:1]).split()[:1]):
         name = folded(name.replace("\\", "/"))
         folder, stem, suffix = parts_of(name)
         found = by_stem.get(stem if suffix in IMAGE_SUFFIXES else name.rpartition("/")[2])

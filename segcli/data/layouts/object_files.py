@@ -1,18 +1,17 @@
 """Masks that come several to an image: named after it, or in a folder that is named after it."""
 
-import csv
 import re
 from collections import defaultdict
 from dataclasses import replace
 
-from segcli.data.io.text import head, read_lines
+from segcli.data.io.text import cells_of, head, read_lines
 from segcli.data.layouts.keys import UNRELATED, Entry, Match, by_folder, distance
 from segcli.data.layouts.tree import Tree
 from segcli.data.layouts.words import folded
 from segcli.errors import UserError
 
 SEPARATORS = re.compile(r"[\s_.()-]+")
-_DARWIN_HEADER = re.compile(r"\W*image_id\W+mask_id\W+class_name")
+_DARWIN_HEADER = re.compile(r"image.id\W+mask.id\W+class.name", re.IGNORECASE)
 
 
 def _by_stem(images: list[Entry]) -> dict[str, list[Entry]]:
@@ -84,14 +83,14 @@ def images_in(matches: list[Match]) -> int:
 
 def listed_classes(matches: list[Match], tree: Tree) -> dict[Match, str]:
     """The class of each object's file, if V7 Darwin's table lists them."""
-    tables = [file for file in tree.with_suffix(".csv") if _DARWIN_HEADER.match(head(tree.path(file)))]
+    tables = [file for file in tree.with_suffix(".csv") if _DARWIN_HEADER.search(head(tree.path(file)))]
     classes = {}
     for file in tables:
-        lines = [line for line in read_lines(tree.path(file)) if line.strip()]
-        delimiter = next((mark for mark in ";\t" if mark in lines[0]), ",")
-        for row in csv.reader(lines[1:], delimiter=delimiter, skipinitialspace=True):
-            if len(row) > 2:  # Darwin does not quote a name that holds a comma.
-                classes[tree.files[file][0], folded(row[1].strip())] = ",".join(row[2:]).strip(" ,")
+        tree.used.add(file)
+        for cells in map(cells_of, read_lines(tree.path(file))):
+            if len(row := [cell for cell in cells if cell]) > 2:
+                # Darwin does not quote a name that holds a comma.
+                classes[tree.files[file][0], folded(row[1])] = ", ".join(row[2:])
     names = {}
     for match in matches if tables else ():
         names[match] = classes.get((match.mask.folder.path.rpartition("/")[0], folded(match.mask.stem)), "")
