@@ -37,7 +37,11 @@ Column = tuple[int, int]
 """A cell of a line, and a place among the paths in that cell."""
 
 
-def paths_in(line: str) -> dict[Column, str]:
+def paths_in(line: str) -> list[str]:
+    return list(_paths_by_column(line).values())
+
+
+def _paths_by_column(line: str) -> dict[Column, str]:
     """The picture paths on a line. They may hold spaces, since their suffixes show where they end."""
     paths = {}
     for index, cell in enumerate(
@@ -133,7 +137,7 @@ def _choose_columns(
 
 def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[str, str | None]]) -> None:
     lines = read_lines(tree.path(file))
-    rows = {line: paths for line in lines if len(paths := paths_in(line)) >= 2}
+    rows = {line: paths for line in lines if len(paths := _paths_by_column(line)) >= 2}
     heads = (cells_of(line) for line in lines[:5] if not paths_in(line))
     header = next((cells for cells in heads if sum(map(bool, cells)) > 1), [])
     pairs = [list(paths.values()) for paths in rows.values()]
@@ -233,7 +237,7 @@ def _is_split_list(tree: Tree, file: str) -> bool:
 
 def _named(line: str, file: str, by_stem: dict[str, list[int]], pairs: list[Sample]) -> list[int]:
     cells = [] if line.lstrip().startswith("#") else list(filter(None, cells_of(line)))
-    for name in (*list(paths_in(line).values())[:1], *cells[:1], *"".join(cells[:1]).split()[:1]):
+    for name in (*paths_in(line)[:1], *cells[:1], *"".join(cells[:1]).split()[:1]):
         name = folded(name.replace("\\", "/"))
         folder, stem, suffix = parts_of(name)
         found = by_stem.get(stem if suffix in IMAGE_SUFFIXES else name.rpartition("/")[2])
