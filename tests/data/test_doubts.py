@@ -1,11 +1,14 @@
 """Labels that are not what they seem. Each cure that a message names is applied."""
 
+import re
+
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
-from segcli.data import conform, read_image
+from segcli.config import compose
+from segcli.data import conform, open_dataset, read_image
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
@@ -27,6 +30,18 @@ from tests.data.helpers import (
 
 PETS = block() + block(20, 2, 5, 2)
 NAMED = {"background": 643, "cat": 100, "dog": 25}
+
+
+def answers(root, *settings, spec=None):
+    """The data as read after each setting that its doubt names, typed as it is printed."""
+
+    def opened(*more):
+        return open_dataset(compose([*settings, *more], data_dir=root).data, spec)
+
+    with pytest.raises(UserError) as caught:
+        opened()
+    named = re.findall(r"set (?:'(data\..*?)'|(data\.\S+)[;.](?= |$))", str(caught.value))
+    return [opened(quoted or bare) for quoted, bare in named]
 
 
 def no_data(value):
@@ -52,7 +67,7 @@ def test_the_no_data_value_of_masks(tmp_path):
     assert_stripes(read(tmp_path), [0, 1, -1])
     assert_stripes(read(tmp_path, ignore="none"), [0, 1, 2])
     save(tmp_path / "masks/0.tif", stripes([0, 1, 2]), **no_data(0))
-    assert said(read(tmp_path).warnings, "0 no data", "data.ignore=0")
+    assert said(read(tmp_path).guesses, "0 no data", "data.ignore=0")
     assert_stripes(read(tmp_path, ignore="0"), [-1, 0, 1])
 
 
@@ -78,21 +93,74 @@ def test_specks_make_no_class_and_push_none_out(tmp_path, values):
 
 
 def test_nearly_equal_greys(tmp_path):
-    write_pairs(tmp_path, [stripes([0, 127, 255]), stripes([0, 128, 255])])
-    assert said(read(tmp_path).warnings, "000.png", "001.png", "data.remap=127:128")
-    dataset = read(tmp_path, remap="127:128")
-    assert not dataset.warnings
+    one, two = answers(write_pairs(tmp_path, [stripes([0, 127, 255]), stripes([0, 128, 255])]))
+    assert said([refusal(tmp_path)], "000.png", "001.png")
     for index in range(2):
-        assert_stripes(dataset, [0, 1, 2], index)
+        assert_stripes(one, [0, 1, 2], index)
+        assert_stripes(two, [0, 1 + index, 3], index)
+
+
+def test_codes_near_white_are_no_blur(tmp_path):
+    one, two = answers(write_pairs(tmp_path, [block(value=255) + block(20, 2, 5, 252)]))
+    assert [list(pixels_of(each).values()) for each in (one, two)] == [[643, 125], [643, 25, 100]]
+    codes = [{"defect_name": "cat", "pixel_value": 255}, {"defect_name": "dog", "pixel_value": 252}]
+    save(tmp_path / "defects_config.json", codes)
+    assert pixels_of(read(tmp_path)) == NAMED
+
+
+def test_a_value_that_one_mask_of_many_holds(tmp_path):
+    masks = [stripes([0, 128, 255], (128, 128)) for _ in range(10)]
+    masks[4][5:8, 5:8] = 11
+    dataset = read(write_pairs(tmp_path, masks))
+    assert pixels_of(dataset)[None] == 9 and said(dataset.warnings, "stray", "004.png")
+    masks[4][5:15, 5:15] = 11
+    slip, rare = answers(write_pairs(tmp_path, masks))
+    assert pixels_of(slip)[None] == pixels_of(rare)["11"] == 100
+
+
+def test_black_objects_on_white(tmp_path):
+    black, white = answers(write_pairs(tmp_path, [block(side=6) == 0]))
+    assert pixels_of(black) == {"background": 732, "foreground": 36}
+    assert pixels_of(white) == {"background": 36, "foreground": 732}
+    cells = np.full((H, W), 255, np.uint8)
+    cells[::12], cells[:, ::16] = 0, 0
+    assert pixels_of(read(write_pairs(tmp_path, [cells] * 2)))["foreground"] == 1320
+
+
+def test_some_masks_inverted_in_their_pixels(tmp_path):
+    masks = [block(left, side=6, value=255) for left in range(2, 7)]
+    write_pairs(tmp_path, [*masks[:3], *(255 - mask for mask in masks[3:])])
+    assert said([refusal(tmp_path)], "look inverted", "003.png", "004.png")
+    assert pixels_of(read(tmp_path, remap="255:1"))["foreground"] == 3 * 36 + 2 * 732
 
 
 def test_strokes(tmp_path):
-    assert said(
-        read(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)])).warnings,
-        "strokes",
-        "data.partial=true",
-    )
+    strokes, full = answers(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)]))
+    assert pixels_of(strokes) == {"1": 9, "2": 9, None: 750} and pixels_of(full) == {"0": 750, "1": 9, "2": 9}
     assert list(pixels_of(read(tmp_path, ignore="0")).values()) == [9, 9, 750]
+
+
+@pytest.mark.parametrize("gap", [1, 3])
+def test_gaps_between_outlines_of_everything(tmp_path, gap):
+    spans = {"a": (0, 20 - gap), "b": (20, 40 - gap), "c": (40, 60)}
+    shapes = "".join(
+        f'<polygon label="{n}" points="{a},0;{b},0;{b},9;{a},9"/>' for n, (a, b) in spans.items()
+    )
+    save(tmp_path / "images/p.png", photo(size=(9, 60)))
+    save(tmp_path / "annotations.xml", f'<annotations><image name="p.png">{shapes}</image></annotations>')
+    ignored, kept = (read(tmp_path), read(tmp_path, partial=False)) if gap == 1 else answers(tmp_path)
+    assert ignored.spec.classes == ("a", "b", "c")
+    assert pixels_of(ignored)[None] == pixels_of(kept)["background"] > 0
+
+
+def test_spellings_of_a_name_are_one_class(tmp_path):
+    for index, name in enumerate(("Dry_leaf", "dry leaf", "dry leaf")):
+        shape = {"label": name, "points": [[2, 2], [12, 2], [12, 12], [2, 12]]}
+        save(tmp_path / f"p{index}.png", photo(index))
+        save(tmp_path / f"p{index}.json", {"shapes": [shape], "imagePath": f"p{index}.png"})
+    dataset = read(tmp_path)
+    assert dataset.spec.classes == ("background", "dry leaf") and said(dataset.guesses, "Dry_leaf")
+    assert len(read(tmp_path, classes=["Dry_leaf", "dry leaf"]).spec.classes) == 3
 
 
 def test_jpeg_masks_in_colour_must_be_exported_again(tmp_path):
@@ -105,7 +173,7 @@ def test_jpeg_masks_in_colour_must_be_exported_again(tmp_path):
 
 def test_infrared_in_the_place_of_transparency(tmp_path):
     image = np.dstack([photo(), photo(1)[..., 0]])
-    assert said(read(write_pairs(tmp_path, [block()], [image])).warnings, "data.channels=4")
+    assert said(read(write_pairs(tmp_path, [block()], [image])).guesses, "data.channels=4")
     dataset = read(tmp_path, channels=4)
     np.testing.assert_array_equal(image_of(dataset), image)
     np.testing.assert_array_equal(
@@ -118,7 +186,7 @@ def test_an_exif_turn_that_keeps_the_size(tmp_path):
     exif[274] = 3
     save(tmp_path / "images/0.png", block(value=200), exif=exif)
     save(tmp_path / "masks/0.png", block())
-    assert said(read(tmp_path).warnings, "data.exif=false")
+    assert "data.exif=false" in refusal(tmp_path)
     dataset = read(tmp_path, exif=False)
     np.testing.assert_array_equal(image_of(dataset)[..., 0] > 0, mask_of(dataset))
 
@@ -126,9 +194,9 @@ def test_an_exif_turn_that_keeps_the_size(tmp_path):
 def test_a_16_bit_model_refuses_8_bit_images(tmp_path):
     deep = photo()[..., 0] * np.uint16(200)
     spec = read(write_pairs(tmp_path / "deep", [block()], [deep])).spec
-    with pytest.raises(UserError, match="original depth"):
+    with pytest.raises(UserError, match="depth of the training images"):
         conform(photo()[..., 0], spec)
-    assert "original depth" in refusal(write_pairs(tmp_path / "flat", [block()]), spec)
+    assert "depth of the training images" in refusal(write_pairs(tmp_path / "flat", [block()]), spec)
     np.testing.assert_array_equal(conform(deep, spec)[0], deep)
 
 
@@ -163,7 +231,7 @@ def test_a_table_found_by_content_yields_to_the_masks(tmp_path):
 
 def test_one_name_too_few_may_also_mean_a_void_label(tmp_path):
     save(tmp_path / "classes.txt", "cat\ndog")
-    assert said(read(write_pairs(tmp_path, [PETS])).warnings, "data.ignore=2")
+    assert said(read(write_pairs(tmp_path, [PETS])).guesses, "data.ignore=2")
     assert pixels_of(read(tmp_path, ignore="2")) == {"cat": 643, "dog": 100, None: 25}
     assert "from the background on" in refusal(write_pairs(tmp_path, [stripes([0, 1, 2])]))
     save(tmp_path / "classes.txt", "background\ncat\ndog")
@@ -185,7 +253,7 @@ def test_faulty_table_entries(tmp_path):
     table = save(tmp_path / "classes.csv", "id,name,r,g,b\n0,a,0,0,0\n1,b,1280,64,128\n2,c,0,9,0")
     assert "classes.csv, line 3" in refusal(write_pairs(tmp_path, [PETS]))
     table.rename(tmp_path / "labels.csv")
-    assert said(read(tmp_path).warnings, "Not used as a class table", "labels.csv, line 3")
+    assert said([refusal(tmp_path)], "labels.csv, line 3", "data.classes=none")
     save(tmp_path / "classes.json", [{"id": 0}, {"id": 1, "name": "road"}, {"id": 2, "name": "tree"}])
     assert read(tmp_path).spec.classes == ("0", "road", "tree")
 
@@ -197,9 +265,10 @@ def test_faulty_table_entries(tmp_path):
         ("my_legend.csv", "value,class\n0,background\none,cat\n2,dog"),
     ],
 )
-def test_a_damaged_table_under_any_name_is_mentioned(tmp_path, file, text):
+def test_a_damaged_table_under_any_name_stops_the_run(tmp_path, file, text):
     save(tmp_path / file, text)
-    assert said(read(write_pairs(tmp_path, [PETS])).warnings, "Not used as a class table", file)
+    assert file in refusal(write_pairs(tmp_path, [PETS]))
+    assert [each.spec.classes for each in answers(tmp_path)] == [("0", "1", "2")]
     save(tmp_path / file, text.replace(",}", "}").replace("one", "1"))
     assert pixels_of(read(tmp_path)) == NAMED
 

@@ -148,9 +148,10 @@ def test_254_beside_255_is_one_foreground(tmp_path):
     assert dataset.spec.classes == ("background", "foreground") and said(dataset.guesses, "cut at the middle")
 
 
-def test_jpeg_masks_of_small_values_draw_a_warning(tmp_path):
-    dataset = read(write_pairs(tmp_path, [stripes([0, 1, 2])], suffix=".jpg"))
-    assert said(dataset.warnings, "000.jpg", "data.threshold=1")
+def test_jpeg_masks_of_small_values_are_a_doubt(tmp_path):
+    write_pairs(tmp_path, [stripes([0, 1, 2])], suffix=".jpg")
+    assert said([refusal(tmp_path)], "000.jpg", "data.threshold=1", "data.threshold=none")
+    assert [len(read(tmp_path, threshold=level).spec.classes) for level in (1, "none")] == [2, 3]
 
 
 def test_foreground_as_1_in_some_files_and_255_in_others(tmp_path):
@@ -221,6 +222,13 @@ def test_labels_that_the_table_lacks(tmp_path, table, known, stray, shown):
     assert mask_of(read(tmp_path, ignore=shown.split()[1]), 1)[5, 6] == -1
 
 
+def test_a_small_class_that_the_table_lacks_is_no_stray(tmp_path):
+    save(tmp_path / "classes.txt", "a\nb")
+    mask = stripes([0, 1], (128, 128))
+    mask[5:8, 5:8] = 7
+    assert "holds the label 7" in refusal(write_pairs(tmp_path, [mask] * 3))
+
+
 @pytest.mark.parametrize(("table", "value"), [("good\nflaw", 255), ("good,0,0,0\nflaw,255,0,0", 1)])
 def test_a_tiny_foreground_is_no_stray(tmp_path, table, value):
     save(tmp_path / "classes.txt", table)
@@ -234,7 +242,7 @@ def test_smoothed_colour_masks_do_not_make_a_class_of_each_blend(tmp_path):
     for box, color in (((20, 20, 300, 300), RED), ((200, 200, 480, 480), BLUE)):
         ImageDraw.Draw(large).ellipse(box, fill=color)
     dataset = read(write_pairs(tmp_path, [large.reduce(4)]))
-    assert dataset.spec.colors == (BLACK, BLUE, RED) and said(dataset.warnings, "blends")
+    assert dataset.spec.colors == (BLACK, BLUE, RED) and said(dataset.guesses, "blends")
 
 
 def test_dubai_tiles_have_a_table_of_other_colours(tmp_path):
@@ -246,7 +254,7 @@ def test_dubai_tiles_have_a_table_of_other_colours(tmp_path):
     save(tmp_path / "classes.json", {"classes": listed, "tags": []})
     dataset = read(write_pairs(tmp_path, [stripes([(60, 16, 152), (132, 41, 246), (155, 155, 155)])] * 2))
     assert_stripes(dataset, [0, 1, -1])
-    assert said(dataset.warnings, "classes.json is not used")
+    assert said(dataset.guesses, "classes.json is not used")
 
 
 def test_ade20k_and_loveda_leave_0_unlabelled(tmp_path):
@@ -283,14 +291,13 @@ def test_too_few_classes_and_classes_without_pixels(tmp_path):
     )
 
 
-def test_instance_ids_draw_a_warning_that_names_the_cure(tmp_path):
+def test_many_values_can_be_merged(tmp_path):
     write_pairs(tmp_path, [stripes(list(range(300)), (8, 600), np.uint16)] * 2)
-    assert said(read(tmp_path).warnings, "300 different", "data.remap=foreground")
     dataset = read(tmp_path, remap="foreground")
     assert dataset.spec.classes == ("background", "foreground") and not dataset.warnings
     assert_stripes(dataset, [0] + [1] * 299)
     assert dataset.spec.labels.class_of(999) == 1
-    write_pairs(tmp_path, [stripes(list(range(5000)), (4, 5000), np.uint16)] * 2)
+    write_pairs(tmp_path, [stripes(list(range(5000)), (8, 10000), np.uint16)] * 2)
     assert "limit is 4,096" in refusal(tmp_path)
     assert len(read(tmp_path, remap="1-:cell").spec.classes) == 2
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from segcli.data import DataSpec
+from segcli.data import DataSpec, match_classes
 from tests.data.helpers import (
     assert_stripes,
     mask_of,
@@ -94,3 +94,17 @@ def test_a_folder_of_test_images_stays_a_test_split(tmp_path):
 def test_ignoring_more_at_evaluation(tmp_path):
     spec = trained_on(tmp_path, stripes([0, 1, 2]), classes=["a", "b", "c"])
     assert_stripes(read(tmp_path / "first", spec, ignore="0,c"), [-1, 1, -1])
+
+
+def test_one_rule_matches_the_names_of_two_models(tmp_path):
+    first = trained_on(tmp_path, stripes([0, 1, 2]), classes=["bg", "Road", "dry_grass"])
+    second = trained_on(tmp_path, stripes([0, 1, 2, 3]), classes=["Background", "dry grass", "road", "car"])
+    assert match_classes(second, first) == [0, 2, 1, None]
+    assert match_classes(trained_on(tmp_path, stripes([0, 5, 9])), first) == [0, None, None]
+
+
+def test_what_lies_between_shapes_is_not_a_class_that_they_outline(tmp_path):
+    spec = trained_on(tmp_path, stripes([0, 1, 2]), classes=["sofa", "cat", "dog"])
+    save(tmp_path / "other/a.png", photo())
+    save(tmp_path / "other/a.json", labelme([CAT, SOFA]))
+    np.testing.assert_array_equal(mask_of(read(tmp_path / "other", spec)), nested().astype(int) - 1)

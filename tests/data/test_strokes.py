@@ -6,7 +6,7 @@ import pytest
 from segcli import models
 from segcli.config import compose
 from segcli.config.data import DataConfig
-from segcli.data import read_mask
+from segcli.data import Painted, read_mask
 from segcli.errors import UserError
 from segcli.training.sampling.batches import Batches
 from tests.conftest import TINY
@@ -15,6 +15,7 @@ from tests.data.helpers import (
     W,
     assert_stripes,
     block,
+    mask_of,
     paletted,
     pixels_of,
     read,
@@ -25,6 +26,7 @@ from tests.data.helpers import (
     write_pairs,
     write_photos,
 )
+from tests.data.test_doubts import answers
 
 STROKES = block(side=3) + block(20, 2, 2, 2)
 REST = H * W - 13
@@ -56,21 +58,25 @@ def test_every_kind_of_mask(tmp_path, mask, expected):
 
 
 @pytest.mark.parametrize(
-    ("table", "expected", "doubt"),
+    ("table", "expected"),
     [
-        ("cat\ndog", {"cat": 9, "dog": 4}, False),
-        ("background\ncat", {"background": 9, "cat": 4}, False),
-        ("cat\ndog\nfox", {"cat": 9, "dog": 4, "fox": 0}, False),
-        ("unlabelled\ncat\ndog", {"cat": 9, "dog": 4}, False),
-        ("0,background\n1,cat\n2,dog", {"cat": 9, "dog": 4}, False),
-        ("background\ncat\ndog", {"cat": 9, "dog": 4}, True),
+        ("cat\ndog", {"cat": 9, "dog": 4}),
+        ("background\ncat", {"background": 9, "cat": 4}),
+        ("cat\ndog\nfox", {"cat": 9, "dog": 4, "fox": 0}),
+        ("unlabelled\ncat\ndog", {"cat": 9, "dog": 4}),
+        ("0,background\n1,cat\n2,dog", {"cat": 9, "dog": 4}),
     ],
 )
-def test_class_tables(tmp_path, table, expected, doubt):
+def test_class_tables(tmp_path, table, expected):
     save(tmp_path / "classes.txt", table)
-    dataset = read(write_pairs(tmp_path, [STROKES]), partial=True)
-    assert pixels_of(dataset) == expected | {None: REST}
-    assert said(dataset.warnings, "taken for 0") == doubt
+    assert pixels_of(read(write_pairs(tmp_path, [STROKES]), partial=True)) == expected | {None: REST}
+
+
+def test_a_list_that_may_count_from_0_or_1(tmp_path):
+    save(tmp_path / "classes.txt", "background\ncat\ndog")
+    first, second = answers(write_pairs(tmp_path, [STROKES]), "data.partial=true")
+    assert pixels_of(first) == {"background": 9, "cat": 4, "dog": 0, None: REST}
+    assert pixels_of(second) == {"cat": 9, "dog": 4, None: REST}
 
 
 def labelme_strokes(root):
@@ -111,7 +117,7 @@ def geojson_strokes(root):
 @pytest.mark.parametrize("write", [labelme_strokes, cvat_strokes, via_strokes, geojson_strokes])
 def test_lines_and_points(tmp_path, write):
     write(write_photos(tmp_path, 1))
-    assert said(read(tmp_path).warnings, "lines or points", "data.partial=true")
+    assert said([refusal(tmp_path)], "lines or points", "data.partial=true")
     dataset = read(tmp_path, partial=True, line_width=3)
     dot = 97 if write is labelme_strokes else 9
     assert pixels_of(dataset) == {"cat": dot, "dog": 30, None: H * W - 30 - dot}
@@ -179,7 +185,7 @@ def test_refusals(tmp_path):
 
 def test_small_objects_under_a_table_are_not_taken_for_strokes(tmp_path):
     save(tmp_path / "classes.txt", "background\ncat\ndog")
-    assert not said(read(write_pairs(tmp_path, [STROKES])).warnings, "data.partial")
+    assert pixels_of(read(write_pairs(tmp_path, [STROKES]))) == {"background": REST, "cat": 9, "dog": 4}
 
 
 @pytest.mark.parametrize("values", [[0, 1], [0, 255]])
@@ -200,11 +206,32 @@ def test_full_masks_with_a_void_value_after_the_classes(tmp_path):
     assert_stripes(read(full, spec, ignore="0"), [-1, 0, 1])
 
 
-@pytest.mark.parametrize("mask", [stripes([0, 1, 2]), block(side=3)])
-def test_full_masks_read_as_strokes_draw_a_warning(tmp_path, mask):
+@pytest.mark.parametrize("mask", [stripes([0, 1, 1]), block(side=3)])
+def test_full_masks_read_as_strokes_are_a_doubt(tmp_path, mask):
     spec = read(write_pairs(tmp_path / "strokes", [STROKES]), partial=True).spec
-    dataset = read(write_pairs(tmp_path / "full", [mask]), spec, partial=True)
-    assert said(dataset.warnings, "full masks", "data.partial=false")
+    full, strokes = answers(write_pairs(tmp_path / "full", [mask]), "data.partial=true", spec=spec)
+    np.testing.assert_array_equal(mask_of(full), mask)
+    np.testing.assert_array_equal(mask_of(strokes), mask.astype(int) - 1)
+
+
+def test_strokes_that_may_count_as_the_model_does_or_from_1(tmp_path):
+    spec = read(write_pairs(tmp_path / "full", [stripes([0, 1, 2])]), classes=["a", "b", "c"]).spec
+    own, from_1 = answers(write_pairs(tmp_path / "strokes", [STROKES]), "data.partial=true", spec=spec)
+    assert [list(pixels_of(each).values()) for each in (own, from_1)] == [[0, 9, 4, REST], [9, 4, 0, REST]]
+
+
+def test_painted_files_say_what_they_are(tmp_path):
+    whole = Painted("", ["soil", "seed"], True, block() + 1, block(dtype=np.uint16))
+    strokes = Painted("", ["soil", "seed", "leaf"], False, STROKES + (STROKES > 0), 0 * whole.objects)
+    write_photos(tmp_path)
+    for index, painted in enumerate((whole, strokes)):
+        save(tmp_path / f"masks/p{index}.png", painted.encode())
+    for partial in (None, True, False):
+        dataset = read(tmp_path, partial=partial)
+        assert list(pixels_of(dataset).items()) == [("soil", 668), ("seed", 109), ("leaf", 4), (None, REST)]
+        assert [sample.is_strokes for sample in dataset.everything.samples] == [False, True]
+        assert dataset.spec.instances
+    np.testing.assert_array_equal(dataset.everything.samples[0].objects(dataset.spec), block())
 
 
 def test_a_model_of_full_masks_reads_strokes(tmp_path):

@@ -76,9 +76,11 @@ def _judge(files: Census, partial: bool) -> Verdict:
         return Verdict.CLASSES  # No background lies around them.
     if max(sizes) > _CROWD or (many and not own_look and not own_place):
         return Verdict.OBJECTS
+    may_be_chance = counted_up and len(masks) < 4
     never_recur = occurrences >= 12 and len(distinct) > 0.8 * occurrences
     interchangeable = in_sequence and not (own_look or own_place or partial)
-    return Verdict.DOUBT if many or surely_counted or never_recur or interchangeable else Verdict.CLASSES
+    is_open = many or surely_counted or may_be_chance or never_recur or interchangeable
+    return Verdict.DOUBT if is_open else Verdict.CLASSES
 
 
 def _consistency(files: Census) -> tuple[bool, bool]:
