@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -38,6 +37,7 @@ def test_info_says_which_kernels_run_and_what_a_checkpoint_holds(cli, tiny_run):
     assert facts["backends"]["cpu"] == "native"
     assert "cuda" in facts["backends"] and "cpu" in facts["devices"]
     assert (facts["model"]["name"], len(facts["model"]["classes"])) == ("mini", 4)
+    assert f"{cli('eval', tiny_run, '--json').json()['images']} images" in cli("info", tiny_run).out
     assert f"native: {facts['reasons']['cpu']}" in cli("info").out
 
 
@@ -189,17 +189,13 @@ def test_a_run_trained_on_windows_opens(tiny_run, tmp_path):
     assert checkpoint.load(tmp_path).config.data.root == r"C:\data\photos"
 
 
-def test_compare_opens_folders_of_runs_and_warns_only_of_other_data(cli, tiny_run, tmp_path):
+def test_compare_opens_folders_of_runs_and_names_the_settings_that_differ(cli, tiny_run, tmp_path):
     saved = checkpoint.load(tiny_run)
     checkpoint.save(saved, tmp_path / "first" / checkpoint.BEST)
-    saved.config.data.root = None
-    checkpoint.save(saved, tmp_path / "sweep/moved" / checkpoint.BEST)
-    finished = cli("compare", tmp_path)
-    assert "data.root=null" in finished.out and "warning" not in finished.err
-    saved.spec = replace(saved.spec, fingerprint="other")
+    saved.config.seed = 7
     checkpoint.save(saved, tmp_path / "sweep/other" / checkpoint.BEST)
-    finished = cli("compare", tmp_path, "--json")
-    assert len(finished.json()) == 3 and "different images" in finished.err
+    finished = cli("compare", tmp_path)
+    assert "seed=7" in finished.out and "warning" not in finished.err
 
 
 def test_a_sweep_goes_on_after_a_run_that_cannot_start(cli, tiny_data, tmp_path):

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from segcli import console
-from segcli.errors import JobError, UserError
+from segcli.wording import counted
 
 WIDEST_SETTING = 36  # up to here the run's path is folded instead, since a folded number misleads
 
@@ -22,29 +22,43 @@ def compare(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Test the differences on these labelled images.")
+        Path | None, typer.Option(metavar="DIR", help="Labelled images. By default, those of training.")
     ] = None,
     split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Test the differences on this split.")
+        str | None, typer.Option(metavar="NAME", help="val (the default), test, train or all.")
     ] = None,
 ) -> None:
-    """Rank runs by their best validation mIoU, and say whether two really differ."""
+    """Rank runs by their mIoU on the same images, and say whether they really differ."""
     console.starting()
-    from segcli.config.values import as_typed
-    from segcli.evaluation.scores import percent
+    from segcli.evaluation.several_runs import on_the_same_images
     from segcli.training.planning.sweep import rank
 
-    entries = rank(runs)
-    paths = [entry.run for entry in entries]
+    entries = [asdict(entry) for entry in rank(runs)]
+    results = on_the_same_images([Path(entry["run"]) for entry in entries], data, split)
+    entries = [entry | result for entry, result in zip(entries, results, strict=True)]
+    entries.sort(key=lambda entry: -entry["scores"]["mean_iou"])
     if as_json:
-        paired = _differences(paths, data, split)
-        fields = [asdict(entry) | {"difference": paired.get(place)} for place, entry in enumerate(entries, 1)]
-        console.json_result(fields)
-        return
+        console.json_result(entries)
+    else:
+        _show(entries)
+
+
+def _show(entries: list[dict[str, Any]]) -> None:
+    from segcli.config.values import as_typed
+    from segcli.evaluation.intervals import mean_iou_name, percent
+    from segcli.evaluation.scores import percent_range
+
+    first, paths = entries[0], [entry["run"] for entry in entries]
+    name = mean_iou_name(first["partial"])
+    console.result(
+        f"Split {first['split']}, the same {counted(first['scores']['images'], 'image')} for each run"
+    )
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("#", "mIoU", "pixel\naccuracy", "step"):
+    for heading in ("#", name.replace(" ", "\n"), "95%\ninterval", "step"):
         table.add_column(heading, justify="right", no_wrap=True)
-    differences = [[f"{key}={as_typed(value)}" for key, value in entry.settings.items()] for entry in entries]
+    differences = [
+        [f"{key}={as_typed(value)}" for key, value in entry["settings"].items()] for entry in entries
+    ]
     heading = "settings that differ"
     longest = max(map(len, chain([heading], *differences)))
     table.add_column(heading, overflow="fold", width=min(longest, WIDEST_SETTING))
@@ -52,53 +66,36 @@ def compare(
     # A path that is folded into a narrow column cannot be read or copied.
     folders = {Path(path).parent for path in paths}
     if shared := len(paths) > 1 and len(folders) == 1 and folders != {Path()}:
-        console.result(f"In {folders.pop()}\n")
+        console.result(f"In {folders.pop()}")
+    console.result("")
     for place, (entry, settings) in enumerate(zip(entries, differences, strict=True), 1):
-        scores = [entry.scores.get(name) for name in ("mean_iou", "pixel_accuracy")]
-        cells = [
-            place,
-            *map(percent, scores),
-            entry.step,
-            " ".join(settings),
-            Path(entry.run).name if shared else entry.run,
-        ]
+        scores, run = entry["scores"], entry["run"]
+        interval = (
+            percent_range([scores["mean_iou_low"], scores["mean_iou_high"]])
+            if scores["images"] > 1
+            else "n/a"
+        )
+        cells = [place, percent(scores["mean_iou"]), interval, entry["step"], " ".join(settings)]
+        cells.append(Path(run).name if shared else run)
         table.add_row(*(Text(console.printable(str(cell))) for cell in cells))
     console.stdout.print(table)
-    for place, difference in _differences(paths, data, split).items():
-        console.result(f"\n#{place} against #1: {_verdict(difference)}")
-
-
-def _differences(runs: list[str], data: Path | None, split: str | None) -> dict[int, dict[str, Any]]:
-    """Each run against the first, by its place. That scores them anew, so more than two must be asked for."""
-    from segcli.evaluation.several_runs import difference, score
-
-    asked = data is not None or split is not None
-    if len(runs) < 2 or (len(runs) > 2 and not asked):
-        return {}
-    try:
-        first, *others = (score(Path(run), data, split) for run in runs)
-        return {
-            place: {"split": first.split_name, **difference(other.evaluation, first.evaluation)}
-            for place, other in enumerate(others, 2)
-        }
-    except (UserError, JobError) as error:
-        message = f"The difference cannot be tested. {error}"
-        if asked:
-            raise type(error)(message) from None
-        console.note(message)
-        return {}
+    console.result("")
+    for place, entry in enumerate(entries, 1):
+        if entry["difference"]:
+            console.result(f"#{place} against #1: {_verdict(entry['difference'])}")
+    if any(entry["difference"]["real"] for entry in entries[1:]):
+        console.result("A real difference is between these models. Another training seed may move it.")
+    for place, entry in enumerate(entries, 1):
+        for remark in entry["remarks"]:
+            console.result(f"#{place}: {remark}")
 
 
 def _verdict(difference: dict[str, Any]) -> str:
     from segcli.evaluation.intervals import MIN_PAIRED_IMAGES
-    from segcli.wording import counted
 
-    images = f"{counted(difference['images'], 'image')} of {difference['split']}"
-    text = f"{100 * difference['mean_iou']:+.1f} points of mIoU on the same {images}"
+    text = f"{100 * difference['mean_iou']:+.1f} points"
     if interval := difference["interval"]:
         text += f" (paired 95% interval {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})"
     if difference["images"] < MIN_PAIRED_IMAGES:
-        return f"{text}. That is too few images to tell a real difference from chance."
-    if difference["real"]:
-        return f"{text}. The difference between these two models is real, though another seed may move it."
-    return f"{text}. The difference may be chance."
+        return f"{text}. Too few images to tell that from chance."
+    return f"{text}. That {'is real' if difference['real'] else 'may be chance'}."

@@ -21,6 +21,7 @@ from segcli.cli.predict import (
 from segcli.cli.tables import print_table
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.wording import counted
 
 if TYPE_CHECKING:
     from segcli.evaluation.job import Outcome
@@ -33,7 +34,9 @@ _CSV_SIGNATURE, _REPORT_SIGNATURE = b'"image","pixels","loss"', b'<meta name="ge
 MatchIou = Annotated[
     float | None,
     typer.Option(
-        metavar="0.25", help="The overlap at which an object counts as found.", rich_help_panel=OBJECTS_PANEL
+        metavar="IOU",
+        help="The overlap at which an object counts as found: 0.5 for instances, else 0.25.",
+        rich_help_panel=OBJECTS_PANEL,
     ),
 ]
 
@@ -98,9 +101,7 @@ def evaluate(
         job.Request(expand_home(model), data, split, overrides or [], options, mask_values.value, matching)
     )
     if not as_json:
-        _print_scores(outcome)
-        if outcome.objects is not None:
-            _print_objects(outcome.objects)
+        _show(outcome)
     if per_image is not None:
         job.write_image_scores(per_image, outcome.evaluation)
         console.note(f"Wrote {per_image}")
@@ -137,45 +138,55 @@ def _replaceable(path: Path, signature: bytes) -> bool:
     return not start or signature in start
 
 
-def _print_scores(outcome: "Outcome") -> None:
-    from segcli.evaluation.scores import percent
-    from segcli.wording import counted
+def _show(outcome: "Outcome") -> None:
+    selection, objects = outcome.selection, outcome.objects
+    console.result(f"Split {selection.name}, {counted(len(selection.split), 'image')}, in percent")
+    for remark in selection.remarks():
+        console.result(remark)
+    leads = objects is not None and selection.split.spec.instances
+    if objects and leads:
+        _print_objects(objects)
+    _print_pixels(outcome)
+    if objects and not leads:
+        _print_objects(objects)
+
+
+def _print_pixels(outcome: "Outcome") -> None:
+    from segcli.evaluation.intervals import percent
 
     evaluation = outcome.evaluation
-    console.result(f"Split {outcome.split_name}, {counted(len(evaluation.images), 'image')}, in percent\n")
+    console.result(f"\n{evaluation.score}\n")
     scores = ("iou", "accuracy", "precision", "dice")
     print_table(
         ("Class", "IoU", "Recall", "Precision", "Dice", "Pixels"),
         (
             (title, *(percent(row[score]) for score in scores), row["pixels"])
-            for title, row in zip(outcome.split.spec.titles, evaluation.class_rows(), strict=True)
+            for title, row in zip(outcome.selection.split.spec.titles, evaluation.class_rows(), strict=True)
         ),
     )
 
-    interval = evaluation.score.interval
-    spread = f"  (95% interval {percent(interval[0])} to {percent(interval[1])})" if interval else ""
-    console.result(f"\nMean IoU        {percent(evaluation.mean_iou):>5}{spread}")
-    console.result(f"Pixel accuracy  {percent(evaluation.pixel_accuracy):>5}")
+    console.result(f"\nPixel accuracy  {percent(evaluation.pixel_accuracy):>5}")
     console.result(f"Class accuracy  {percent(evaluation.mean_accuracy):>5}  (the mean of the recalls)")
-    console.result(f"Boundary F1     {percent(evaluation.boundary_f1):>5}")
+    if math.isfinite(evaluation.boundary_f1):
+        console.result(f"Boundary F1     {percent(evaluation.boundary_f1):>5}")
     if math.isfinite(error := evaluation.confidence.error):
         console.result(f"Calibration     {percent(error):>5}  (the mean gap between confidence and accuracy)")
     if math.isfinite(evaluation.loss):
         console.result(f"Loss            {evaluation.loss:.3f}")
-    if outcome.split.spec.partial:
-        console.result(
-            "\nThe scores cover drawn pixels only. If the labels are full masks, add data.partial=false."
-        )
+    if evaluation.strokes:
+        console.result("\nThese scores cover drawn pixels only. Whole masks score lower.")
 
 
 def _print_objects(scores: "ObjectScores") -> None:
-    from segcli.evaluation.scores import percent, percent_range
+    from segcli.evaluation.intervals import percent
+    from segcli.evaluation.scores import percent_range, signed_percent, size
 
     if not (rows := scores.rows()):
         console.result("\nNeither the labels nor the prediction hold any object.")
         return
+    console.result(f"\n{scores.score}")
     for level, heading in (
-        ("objects", f"Objects, found at an IoU of {scores.matching.least_iou:g} or more"),
+        ("objects", f"Objects, found at an IoU of {scores.min_iou:g} or more"),
         ("images", "Images, found if any object of the class is predicted"),
     ):
         console.result(f"\n{heading}\n")
@@ -192,19 +203,27 @@ def _print_objects(scores: "ObjectScores") -> None:
                 for row in rows
             ),
         )
-    console.result("\nErrors in amount\n")
+    console.result("\nCounts, and their errors\n")
     print_table(
-        ("Class", "Count, per image", "Count, in all", "Area, in all"),
+        ("Class", "True", "Predicted", "Merged", "Split", "Per image", "Count", "Area"),
         (
             (
                 row["name"],
+                row["objects"]["truth"],
+                *(row[count] for count in ("predicted_objects", "merged", "split")),
                 f"±{row['count_error']:.1f}",
-                *(
-                    "n/a" if row[bias] is None else f"{row[bias]:+.1%}"
-                    for bias in ("count_bias", "area_bias")
-                ),
+                *(signed_percent(row[bias]) for bias in ("count_bias", "area_bias")),
             )
             for row in rows
+        ),
+    )
+    console.result(f"\nDiameters, in {rows[0]['diameters']['unit']}\n")
+    print_table(
+        ("Class", "", "D10", "D50", "D90"),
+        (
+            (name, title, *map(size, row["diameters"][key].values()))
+            for row in rows
+            for name, title, key in ((row["name"], "true", "truth"), ("", "predicted", "predicted"))
         ),
     )
     console.result("\nMisses by size\n")
@@ -213,13 +232,13 @@ def _print_objects(scores: "ObjectScores") -> None:
         (
             (
                 "" if place else row["name"],
-                f"{size['from_pixels']:,}–{size['to_pixels']:,}",
-                size["truth"],
-                size["missed"],
-                percent(size["missed"] / size["truth"]),
+                f"{sizes['from_pixels']:,}–{sizes['to_pixels']:,}",
+                sizes["truth"],
+                sizes["missed"],
+                percent(sizes["missed"] / sizes["truth"]),
             )
             for row in rows
-            for place, size in enumerate(row["missed_by_size"])
+            for place, sizes in enumerate(row["missed_by_size"])
         ),
     )
 
@@ -227,18 +246,19 @@ def _print_objects(scores: "ObjectScores") -> None:
 def _write_report(path: Path, model: Path, outcome: "Outcome") -> None:
     from segcli.report import read_history, render_examples, render_misses, write_report
 
-    evaluation, spec = outcome.evaluation, outcome.split.spec
+    evaluation, split = outcome.evaluation, outcome.selection.split
     run = model if model.is_dir() else model.parent
     write_report(
         path,
-        spec=spec,
+        spec=split.spec,
         settings={"source": str(model), **outcome.settings},
         history=[] if outcome.step is None else read_history(run / "metrics.jsonl"),
         evaluation=evaluation,
-        examples=render_examples(evaluation, outcome.split, spec, outcome.predict),
+        examples=render_examples(evaluation, split, split.spec, outcome.predict),
         objects=outcome.objects,
         misses=render_misses(outcome.objects, outcome.predict) if outcome.objects else [],
         title=f"Evaluation of {model.resolve().name}",
-        split=outcome.split_name,
+        split=outcome.selection.name,
+        remarks=outcome.selection.remarks(),
         step=outcome.step,
     )

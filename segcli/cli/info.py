@@ -35,9 +35,6 @@ def info(
         **{name: f"{facts['backends'].get(name) or 'none'}: {why}" for name, why in facts["reasons"].items()},
     }
     if found := facts.get("model"):
-        scores = ", ".join(
-            f"{name} {score:.4f}" for name, score in found["scores"].items() if score is not None
-        )
         rows |= {
             "file": f"{found['path']} (format {found['format']}, from segcli {found['version']})",
             "model": f"{found['title']}, {found['parameters']:,} parameters, "
@@ -45,7 +42,7 @@ def info(
             "classes": ", ".join(found["classes"]),
             "data": found["config"]["data"]["root"] or "built-in shapes",
             "step": f"{found['step']}{', resumable' if found['resumable'] else ''}",
-            "validation": scores or "none at this step",
+            "validation": _validation(found["scores"], found["partial"]),
         }
         if found["temperature"] != 1:
             rows["temperature"] = f"{found['temperature']:g}, built into the weights"
@@ -55,6 +52,20 @@ def info(
             )
     for name, text in rows.items():
         console.result(f"{name:<13}{text}")
+
+
+def _validation(scores: dict[str, Any], strokes: bool) -> str:
+    from segcli.evaluation.intervals import describe, mean_iou_name, percent
+
+    if scores.get("mean_iou") is None:
+        return "none at this step"
+    name = mean_iou_name(bool(scores.get("strokes", strokes)))
+    if "images" not in scores:
+        return f"{name} {percent(scores['mean_iou'])} (`segcli eval` gives its images and its interval)"
+    interval = (
+        None if scores.get("mean_iou_low") is None else (scores["mean_iou_low"], scores["mean_iou_high"])
+    )
+    return describe(name, scores["mean_iou"], interval, int(scores["images"]))
 
 
 def _installation() -> dict[str, Any]:
@@ -96,6 +107,7 @@ def _model(path: Path) -> dict[str, Any]:
         "step": saved.step,
         "resumable": saved.progress is not None,
         "scores": saved.scores,
+        "partial": saved.spec.partial,
         "thresholds": saved.thresholds,
         "temperature": saved.temperature,
         "config": asdict(saved.config),

@@ -48,14 +48,12 @@ def tune(
     match_iou: MatchIou = None,
 ) -> None:
     """Set a class's threshold for a wanted recall or precision, and show what that costs."""
-    goals = {
-        name: least for name, least in (("recall", recall), ("precision", precision)) if least is not None
-    }
+    goals = {name: goal for name, goal in (("recall", recall), ("precision", precision)) if goal is not None}
     if len(goals) != 1:
         raise UserError("Give one goal: either --recall or --precision, such as --recall 0.95.")
-    ((score, least),) = goals.items()
-    if not 0 < least <= 1:
-        raise UserError(f"--{score} is {least:g}. Give a share above 0 and up to 1, such as 0.95.")
+    ((score, target),) = goals.items()
+    if not 0 < target <= 1:
+        raise UserError(f"--{score} is {target:g}. Give a share above 0 and up to 1, such as 0.95.")
     console.starting()
     from segcli.evaluation import job, thresholds
     from segcli.evaluation.objects import Matching
@@ -68,23 +66,22 @@ def tune(
         )
     request = job.Request(expand_home(model), data, split, overrides or [], Options())
     result = thresholds.tune(
-        request, thresholds.Goal(class_name, level.value, score, least, matching), expand_home(out)
+        request, thresholds.Goal(class_name, level.value, score, target, matching), expand_home(out)
     )
     if as_json:
         console.json_result(result)
     else:
-        _show(result)
+        _show(result, score)
         given = {"--data": data, "--pixel-size": pixel_size, "--min-area": min_area, "--match-iou": match_iou}
         flags = [f"{flag}={value}" for flag, value in given.items() if value is not None]
         flags += ["--split-touching"] * split_touching + (overrides or [])
-        console.result(
-            "The threshold was chosen on these images, which flatters it. If you have a test split:"
-        )
+        console.result("If you have a test split, measure it there:")
         console.result(f"  {command('eval', out, '--split', 'test', '--objects', *flags)}")
 
 
-def _show(result: dict[str, Any]) -> None:
-    from segcli.evaluation.scores import percent, percent_range
+def _show(result: dict[str, Any], goal: str) -> None:
+    from segcli.evaluation.intervals import describe, percent
+    from segcli.evaluation.scores import percent_range
     from segcli.wording import counted
 
     before, after = result["before"], result["after"]
@@ -92,20 +89,33 @@ def _show(result: dict[str, Any]) -> None:
         f"{result['class']}: the threshold goes from {before['threshold']:.5g} to {after['threshold']:.5g}.\n"
         f"Split {result['split']}, {counted(result['images'], 'image')}, in percent with 95% intervals\n"
     )
+    moments = {"before": before, "fitted": after, "expected": result["expected"] or {}}
     rows = [
         (
             f"{level}s, {moment}",
             *(
                 cell
                 for score in ("recall", "precision")
-                for cell in (percent(scores[score]), percent_range(scores[f"{score}_interval"]))
+                for cell in (
+                    percent(scores[score]),
+                    "" if moment == "fitted" else percent_range(scores[f"{score}_interval"]),
+                )
             ),
             scores["missed"],
             scores["false"],
         )
         for level in Level
-        for moment in ("before", "after")
-        if (scores := result[moment].get(level))
+        for moment, levels in moments.items()
+        if (scores := levels.get(level))
     ]
     print_table(("", "Recall", "", "Precision", "", "Missed", "False"), rows)
+    console.result("\nThe fitted scores are too good, since these images chose the threshold.")
+    if expected := moments["expected"].get(result["level"]):
+        name = f"Expected {goal} of {result['level']}s"
+        console.result(describe(name, expected[goal], expected[f"{goal}_interval"], result["images"]))
+        console.result("That scores each image at the threshold that the others choose.")
+    else:
+        console.result(f"Only one holds {result['class']}, so what new images will give is unknown.")
+    for remark in result["remarks"]:
+        console.result(remark)
     console.result(f"\nWrote {result['out']}")

@@ -21,8 +21,8 @@ PIXELS_COUNTED_AT_ONCE = 1 << 22
 
 Comparison = Callable[[int], tuple[Tensor, Tensor, float]]
 """Gives an image's true mask, its predicted mask and its summed loss."""
-Observer = Callable[[int, Tensor, Tensor], object]
-"""Is shown each image's index, its true mask and its predicted mask."""
+Observer = Callable[[int, Tensor, Tensor], Tensor]
+"""Is shown each image's index, its true mask and its predicted mask, and gives the mask to count."""
 
 
 def evaluate(
@@ -72,11 +72,12 @@ def evaluate_segmenter(
         loss_sum = math.nan if criterion is None else 0.0
         for block in blocks:
             prediction[block.region] = block.labels()
+            logits = segmenter.calibrated(block.logits)
             if segmenter.network.mask_file is None:
-                confidence += Confidence.of(block.logits, truth[block.region])
+                confidence += Confidence.of(logits, truth[block.region])
             if criterion is not None:
-                target = truth[block.region].to(block.logits.device).long()
-                loss_sum += float(criterion.pixel_sum(block.logits[None], target[None]))
+                target = truth[block.region].to(logits.device).long()
+                loss_sum += float(criterion.pixel_sum(logits[None], target[None]))
         return truth, prediction, loss_sum
 
     counted = count(
@@ -120,9 +121,11 @@ def count(
 ) -> Evaluation:
     classes = len(spec.classes)
     total = np.zeros((classes, classes), dtype=np.int64)
-    images, strokes = [], split.spec.partial
+    images, strokes = [], any(sample.is_strokes for sample in split.samples)
     for index in range(len(split)) if indices is None else indices:
         truth, prediction, loss_sum = compare(index)
+        if observe is not None:
+            prediction = observe(index, truth, prediction)
         confusion = confusion_matrix(truth, prediction, classes)
         total += confusion
         images.append(
@@ -136,8 +139,6 @@ def count(
                 boundary_f1=_boundary_f1(truth, prediction) if boundary and not strokes else math.nan,
             )
         )
-        if observe is not None:
-            observe(index, truth, prediction)
         if advance is not None:
             advance()
     return Evaluation(tuple(spec.classes), total, tuple(images), strokes=strokes)

@@ -15,14 +15,12 @@ from segcli.errors import UserError
 from segcli.evaluation.counting import count, evaluate_segmenter
 from segcli.evaluation.objects import Matching, ObjectScores
 from segcli.evaluation.saved_masks import SavedMasks
-from segcli.evaluation.scores import Evaluation
+from segcli.evaluation.scores import Evaluation, or_null
+from segcli.evaluation.selection import Selection, select
 from segcli.models.loss import Criterion
 from segcli.prediction import Options, Segmenter
 from segcli.prediction.predictor import from_checkpoint, from_onnx, is_onnx
 from segcli.prediction.tables import write_csv
-
-EVERYTHING = "all"
-SPLIT_SPELLINGS = {"valid": "val", "validation": "val"}
 
 
 @dataclass(frozen=True)
@@ -34,17 +32,15 @@ class Request:
     options: Options
     mask_values: str = "auto"
     matching: Matching | None = None
-    """Given if objects are to be scored too."""
-    boundary: bool = True
-    quiet: bool = False
-    """Leaves out how the data was read, for a caller that opens it many times."""
+    """Given if objects are to be scored, whatever the labels hold."""
+    brief: bool = False
+    """For a caller that scores many runs: no word on how the data was read, no contours and no objects."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     evaluation: Evaluation
-    split_name: str
-    split: Split
+    selection: Selection
     predict: Callable[[int, Tensor], Tensor]
     """Gives the predicted mask again, from an image's index and pixels."""
     settings: dict[str, Any]
@@ -52,14 +48,13 @@ class Outcome:
     step: int | None = None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {
-            "split": self.split_name,
-            "partial": self.split.spec.partial,
-            "uncorrected": self.split.spec.uncorrected,
-            **self.evaluation.to_json(),
-        }
-        for index, row in enumerate(fields["classes"]):
-            row |= self.objects.of_class(index) if self.objects else {}
+        fields = {**self.selection.to_json(), "partial": self.evaluation.strokes, **self.evaluation.to_json()}
+        if self.objects is not None:
+            score = self.objects.score
+            fields["object_f1"], fields["match_iou"] = or_null(score.value), self.objects.min_iou
+            fields["object_f1_interval"] = score.interval and list(score.interval)
+            for index, row in enumerate(fields["classes"]):
+                row |= self.objects.of_class(index)
         return fields
 
 
@@ -71,11 +66,7 @@ def matching_for(
     match_iou: float | None,
 ) -> Matching | None:
     matching = Matching.parse(pixel_size, min_area, split_touching, match_iou)
-    if not objects and matching != Matching():
-        raise UserError(
-            "--pixel-size, --min-area, --split-touching and --match-iou apply to objects. Add --objects."
-        )
-    return matching if objects else None
+    return matching if objects or matching != Matching() else None
 
 
 class Opened(NamedTuple):
@@ -83,8 +74,7 @@ class Opened(NamedTuple):
 
     config: Config
     segmenter: Segmenter
-    split_name: str
-    split: Split
+    selection: Selection
 
 
 def run(request: Request) -> Outcome:
@@ -126,6 +116,8 @@ def _score_checkpoint(request: Request) -> Outcome:
     criterion = Criterion(config.loss, loaded.class_weights, loaded.temperature)
     outcome = _score_model(request, opened, criterion.to(opened.segmenter.network.device))
     settings = outcome.settings | {"model": asdict(config.model), "loss": asdict(config.loss)}
+    if loaded.thresholds and outcome.selection.name != "test":
+        console.note("If these are the images that `tune` was given, its goal is met here by construction.")
     return replace(outcome, settings=settings | {"thresholds": loaded.thresholds}, step=loaded.step)
 
 
@@ -135,11 +127,12 @@ def open_checkpoint(request: Request, loaded: checkpoint.Checkpoint) -> Opened:
     trained = replace(loaded.config, device="auto", backend="auto")
     config = amend(trained, request.overrides, data_dir=request.data)
     same_folder = config.data.root == trained.data.root
-    if same_folder and config.data.root is not None and not Path(config.data.root).is_dir():
+    if same_folder and config.data.root is not None and not Path(config.data.root).exists():
         raise UserError(
             f"The model's data, {config.data.root}, is not there. Give its place with --data DIR."
         )
-    return _with_data(request, config, from_checkpoint(loaded, config.device, request.options), same_folder)
+    segmenter = replace(from_checkpoint(loaded, config.device, request.options), spec=loaded.listed_spec)
+    return _with_data(request, config, segmenter, same_folder)
 
 
 def _score_onnx(request: Request) -> Outcome:
@@ -163,36 +156,51 @@ def _score_onnx(request: Request) -> Outcome:
 
 
 def _with_data(request: Request, config: Config, segmenter: Segmenter, same_folder: bool) -> Opened:
-    spec = replace(segmenter.spec, scale=config.data.scale, exif=config.data.exif)
-    segmenter = replace(segmenter, spec=spec)
+    spec = replace(segmenter.spec, scale=config.data.scale)
     # Each image is read once, so a cache would only take memory.
-    dataset = _open(replace(config.data, cache_mb=0), spec, request.quiet)
-    changed = dataset.fingerprint != spec.fingerprint
-    name, split = _pick_split(dataset, request.split, other_data=changed and not same_folder)
-    if changed and same_folder and not (dataset.own_val or dataset.pinned_val) and name == "val":
-        console.warn("The data or its settings changed since training, so val may hold training images.")
-    return Opened(config, segmenter, name, split)
+    dataset = _open(replace(config.data, cache_mb=0), spec, request.brief)
+    segmenter = replace(segmenter, spec=dataset.spec)
+    other_data = bool(dataset.changes) and not same_folder
+    if dataset.changes and same_folder and not request.brief:
+        console.note(f"The data differs from that of training: {dataset.changes}.")
+    if dataset.spec.learnt is None and dataset.changes:
+        console.warn(
+            "This model is from before segcli recorded what a model learns from, and its data is not as it "
+            "was. If it was trained on any of these images, the scores are too high."
+        )
+    return Opened(config, segmenter, select(dataset, config.data, request.split, other_data=other_data))
+
+
+def _object_scores(request: Request, split: Split) -> ObjectScores | None:
+    wanted = request.matching is not None or (split.spec.instances and not request.brief)
+    return ObjectScores(split, request.matching or Matching()) if wanted else None
 
 
 def _score_model(request: Request, opened: Opened, criterion: Criterion | None) -> Outcome:
-    config, segmenter, name, split = opened
-    objects = ObjectScores(split, request.matching) if request.matching else None
+    config, segmenter, selection = opened
+    split = selection.split
+    objects = _object_scores(request, split)
     with backends.use(config.backend), console.progress("Evaluating", len(split)) as bar:
         observe = objects.add if objects else None
         evaluation = evaluate_segmenter(
-            segmenter, split, criterion, boundary=request.boundary, advance=bar.advance, observe=observe
+            segmenter, split, criterion, boundary=not request.brief, advance=bar.advance, observe=observe
         )
+    wrong = {image.index: image.pixels - int(image.correct.sum()) for image in evaluation.images}
+    if own_answers := [index for index, pixels in wrong.items() if selection.is_own_answer(index, pixels)]:
+        rest = replace(selection.without_predictions(own_answers), trusted=True)
+        return _score_model(request, opened._replace(selection=rest), criterion)
 
-    def predict(_: int, image: Tensor) -> Tensor:
+    def predict(index: int, image: Tensor) -> Tensor:
         with backends.use(config.backend):
-            return segmenter.mask(image)
+            mask = segmenter.mask(image)
+        return objects.written(index, mask) if objects else mask
 
     settings = {
         **asdict(request.options),
         "device": str(segmenter.network.device),
         "data": asdict(config.data),
     }
-    return Outcome(evaluation, name, split, predict, settings, objects)
+    return Outcome(evaluation, selection, predict, settings, objects)
 
 
 def _score_masks(request: Request) -> Outcome:
@@ -205,15 +213,16 @@ def _score_masks(request: Request) -> Outcome:
         )
     if request.options != Options():
         raise UserError(f"{request.model} holds finished masks, so --tile, --flip and --scales do not apply.")
-    dataset = _open(config.data, None, request.quiet)
-    name, split = _pick_split(dataset, request.split, other_data=True)
+    dataset = _open(config.data, None, request.brief)
+    selection = select(dataset, config.data, request.split, other_data=True, has_model=False)
+    split = selection.split
     masks = SavedMasks(request.model, split, dataset.spec, request.mask_values)
-    objects = ObjectScores(split, request.matching) if request.matching else None
+    objects = _object_scores(request, split)
     with console.progress("Evaluating", len(split)) as bar:
         observe = objects.add if objects else None
         evaluation = count(masks.compare, split, dataset.spec, advance=bar.advance, observe=observe)
     settings = {"mask values": masks.values, "data": asdict(config.data)}
-    return Outcome(evaluation, name, split, lambda index, _: masks.mask(index), settings, objects)
+    return Outcome(evaluation, selection, lambda index, _: masks.mask(index), settings, objects)
 
 
 def _open(config: DataConfig, spec: DataSpec | None, quiet: bool) -> Dataset:
@@ -225,22 +234,3 @@ def _open(config: DataConfig, spec: DataSpec | None, quiet: bool) -> Dataset:
     for warning in dataset.warnings:
         console.warn(warning)
     return dataset
-
-
-def _pick_split(dataset: Dataset, name: str | None, other_data: bool) -> tuple[str, Split]:
-    splits = {**dataset.splits, EVERYTHING: dataset.everything}
-    if name is None and other_data and not dataset.own_val:
-        name = EVERYTHING
-        console.note(
-            f"This data has no validation split of its own, so all {len(dataset.everything)} images are "
-            "scored. If the model was trained on some of them, choose a --split."
-        )
-    name = "val" if name is None else SPLIT_SPELLINGS.get(name.lower(), name.lower())
-    if name not in splits:
-        found = ", ".join(f"{key} ({len(split)})" for key, split in splits.items())
-        raise UserError(f"The data has no labelled split '{name}'. Give --split one of: {found}.")
-    if not splits[name].class_pixels.any():
-        raise UserError(
-            f"Every pixel of the split '{name}' is ignored. Choose another --split or data.ignore."
-        )
-    return name, splits[name]

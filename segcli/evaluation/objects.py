@@ -6,24 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from segcli.data import Split, background_of
+from segcli.data import DataSpec, PixelSize, Split, background_of, decoding_for, valid_pixels
 from segcli.errors import UserError
-from segcli.evaluation.intervals import share_interval
-from segcli.evaluation.scores import or_null, ratio
-from segcli.objects import ObjectRules
+from segcli.evaluation.intervals import Score, ratio, share_interval
+from segcli.evaluation.scores import or_null
+from segcli.objects import ObjectRules, find_objects
 from segcli.objects.matching import Matches, Truth
 
-# Lower than the usual 0.5, which a small object fails by an edge that is off by one pixel.
-MATCH_IOU = 0.25
+# Objects that are counted need the usual 0.5. A small defect would fail that by an edge one pixel off.
+INSTANCE_IOU, DEFECT_IOU = 0.5, 0.25
 MISSES_KEPT = 24
+SIZE_PERCENTILES = (10, 50, 90)
 
 
 @dataclass(frozen=True)
 class Matching:
     rules: ObjectRules = field(default_factory=ObjectRules)
-    least_iou: float = MATCH_IOU
+    iou: float | None = None
 
     @classmethod
     def parse(
@@ -35,14 +37,44 @@ class Matching:
     ) -> "Matching":
         if match_iou is not None and not 0 <= match_iou <= 1:
             raise UserError(f"--match-iou is {match_iou:g}. Give a share from 0 (any overlap) to 1.")
-        rules = ObjectRules.parse(pixel_size, min_area, split_touching)
-        return cls(rules, MATCH_IOU if match_iou is None else match_iou)
+        return cls(ObjectRules.parse(pixel_size, min_area, split_touching), match_iou)
 
-    def truths(self, split: Split, image: int, mask: np.ndarray, classes: list[int]) -> Iterator[Truth]:
-        sample = split.samples[image]
-        finder = self.rules.finder(sample.image_file, measuring=False)
-        numbers = sample.objects(split.spec)
-        return (Truth(mask, index, numbers, finder) for index in classes)
+    def min_iou(self, spec: DataSpec) -> float:
+        return self.iou if self.iou is not None else INSTANCE_IOU if spec.instances else DEFECT_IOU
+
+
+class ImageObjects:
+    """Finds one image's true objects, and its predicted ones as `predict` does."""
+
+    def __init__(self, split: Split, image: int, rules: ObjectRules) -> None:
+        if split.samples[image].is_strokes and not split.spec.instances:
+            raise UserError(
+                "Strokes do not outline objects, so those cannot be scored. Give whole masks with --data."
+            )
+        self._sample, self._spec = sample, spec = split.samples[image], split.spec
+        self.finder, self._valid = rules.finder(sample.image_file), None
+        if sample.mask.without_data and sample.images:
+            valid = valid_pixels(sample.picture(decoding_for(spec)))
+            self._valid = valid if valid is None or sample.window is None else valid[sample.window]
+
+    def truths(self, mask: np.ndarray, classes: list[int]) -> Iterator[Truth]:
+        numbers = self._sample.objects(self._spec)
+        return (Truth(mask, index, numbers, self.finder) for index in classes)
+
+    def predicted(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mask as the rules leave it, and the objects' numbers."""
+        if self._valid is None:
+            return find_objects(mask, self._spec, self.finder)[:2]
+        no_data = np.int32(len(self._spec.classes))
+        found = find_objects(np.where(self._valid, mask, no_data), self._spec, self.finder)
+        return np.where(self._valid, found.mask, mask), found.numbers
+
+    def of_class(self, covered: np.ndarray, index: int) -> np.ndarray:
+        """The objects' numbers, were the class predicted just there."""
+        background = background_of(self._spec)
+        rest = int(index == 0) if background is None else background
+        mask, numbers = self.predicted(np.where(covered, np.uint16(index), np.uint16(rest)))
+        return numbers * (mask == index)
 
 
 class Miss(NamedTuple):
@@ -57,25 +89,24 @@ class ObjectScores:
     """Grows by one image at a time."""
 
     def __init__(self, split: Split, matching: Matching) -> None:
-        if split.spec.partial:
-            raise UserError(
-                "Strokes do not outline objects, so objects cannot be scored on them. "
-                "Give full masks with --data DIR data.partial=false."
-            )
-        self.split, self.matching, self.background = split, matching, background_of(split.spec)
-        self.matches: list[list[Matches]] = [[] for _ in split.spec.classes]
-        """By class, for the images that have it in the truth or the prediction."""
+        self.split, self.rules, self.min_iou = split, matching.rules, matching.min_iou(split.spec)
+        self.matches: list[dict[int, Matches]] = [{} for _ in split.spec.classes]
+        """By class, and by each image that has it in the truth or the prediction."""
         self.largest_misses: list[Miss] = []
+        self._pixel_sizes: dict[int, PixelSize] = {}
 
-    def add(self, image: int, truth: Tensor, prediction: Tensor) -> None:
-        mask, predicted = truth.numpy(), prediction.numpy()
-        present = np.union1d(np.flatnonzero(self.split.class_pixels[image]), np.unique(predicted)).tolist()
-        classes = [index for index in present if index != self.background]
-        for index, objects in zip(
-            classes, self.matching.truths(self.split, image, mask, classes), strict=True
-        ):
-            matches, boxes = objects.match(predicted == index, self.matching.least_iou), objects.boxes()
-            self.matches[index].append(matches)
+    def add(self, image: int, truth: Tensor, prediction: Tensor) -> Tensor:
+        """Returns the mask that `predict` would write by the same rules."""
+        objects = ImageObjects(self.split, image, self.rules)
+        mask, numbers = objects.predicted(prediction.numpy())
+        self._pixel_sizes[image] = objects.finder.pixel
+        present = np.union1d(np.flatnonzero(self.split.class_pixels[image]), np.unique(mask)).tolist()
+        classes = [index for index in present if index != background_of(self.split.spec)]
+        for index, true in zip(classes, objects.truths(truth.numpy(), classes), strict=True):
+            matches = self.matches[index][image] = true.match(
+                np.where(mask == index, numbers, 0), self.min_iou
+            )
+            boxes = true.boxes()
             misses = (
                 Miss(int(pixels), image, index, (rows.start, columns.start, rows.stop, columns.stop))
                 for number, pixels in zip(
@@ -84,16 +115,44 @@ class ObjectScores:
                 for rows, columns in [boxes[number - 1]]
             )
             self.largest_misses = heapq.nlargest(MISSES_KEPT, [*self.largest_misses, *misses])
+        return torch.from_numpy(mask)
+
+    def written(self, image: int, prediction: Tensor) -> Tensor:
+        return torch.from_numpy(ImageObjects(self.split, image, self.rules).predicted(prediction.numpy())[0])
+
+    def counts(self, index: int, level: str = "objects") -> np.ndarray:
+        """Images × (true, found, false)."""
+        matches, images = self.matches[index], sorted(self._pixel_sizes)
+        counts = [getattr(matches[image], level) if image in matches else (0, 0, 0) for image in images]
+        return np.array(counts, int).reshape(-1, 3)
+
+    @property
+    def score(self) -> Score:
+        """The F1, averaged over the classes that have objects."""
+        true, found, false = np.array([self.counts(index) for index in range(len(self.matches))]).T
+        return Score("Object F1", 2 * found, true + found + false)
+
+    def diameters(self, index: int) -> tuple[np.ndarray, np.ndarray, str]:
+        """Of circles as large as the true and the predicted objects. In pixels, where units differ."""
+        units = {pixel.unit for pixel in self._pixel_sizes.values()}
+        true, predicted = [np.zeros(0)], [np.zeros(0)]
+        for image, matches in self.matches[index].items():
+            area = self._pixel_sizes[image].area if len(units) == 1 else 1
+            true.append(2 * np.sqrt(matches.pixels * area / np.pi))
+            predicted.append(2 * np.sqrt(matches.predicted_pixels * area / np.pi))
+        unit = units.pop() if len(units) == 1 else PixelSize().unit
+        return np.concatenate(true), np.concatenate(predicted), unit
 
     def of_class(self, index: int) -> dict[str, Any]:
         """As `eval --objects --json` gives them."""
-        matches = self.matches[index]
-        objects, images = (
-            np.array([getattr(each, level) for each in matches], int).reshape(-1, 3)
-            for level in ("objects", "images")
-        )
+        matches = list(self.matches[index].values())
+        objects, images = self.counts(index), self.counts(index, "images")
         surplus = objects[:, 1] + objects[:, 2] - objects[:, 0]
-        true_pixels = sum(int(each.pixels.sum()) for each in matches)
+        areas = [
+            sum(each.predicted_pixels.sum() for each in matches),
+            sum(each.pixels.sum() for each in matches),
+        ]
+        true, predicted, unit = self.diameters(index)
         return {
             "objects": _scores(objects),
             "images": _scores(images),
@@ -101,12 +160,14 @@ class ObjectScores:
                 level: (interval := share_interval(counts[:, 1], counts[:, 0])) and list(interval)
                 for level, counts in (("objects", objects), ("images", images))
             },
+            "predicted_objects": len(predicted),
+            "merged": sum(each.merged for each in matches),
+            "split": sum(each.split for each in matches),
             "missed_by_size": _by_size(matches),
-            "count_error": float(np.abs(surplus).sum() / len(self.split)),
-            "count_bias": or_null(float(ratio(surplus.sum(), objects[:, 0].sum()))),
-            "area_bias": or_null(
-                float(ratio(sum(each.predicted_pixels for each in matches), true_pixels)) - 1
-            ),
+            "count_error": float(np.abs(surplus).mean()),
+            "count_bias": or_null(float(ratio(surplus.sum(), len(true)))),
+            "area_bias": or_null(float(ratio(*areas)) - 1),
+            "diameters": {"unit": unit, "truth": _percentiles(true), "predicted": _percentiles(predicted)},
         }
 
     def rows(self) -> list[dict[str, Any]]:
@@ -114,6 +175,10 @@ class ObjectScores:
         names = self.split.spec.titles
         rows = ({"index": index, "name": name, **self.of_class(index)} for index, name in enumerate(names))
         return [row for row in rows if row["objects"]["truth"] or row["objects"]["false"]]
+
+
+def _percentiles(diameters: np.ndarray) -> dict[str, float | None]:
+    return {f"d{p}": float(np.percentile(diameters, p)) if len(diameters) else None for p in SIZE_PERCENTILES}
 
 
 def _scores(counts: np.ndarray) -> dict[str, Any]:

@@ -25,6 +25,14 @@ def percent_range(interval: Sequence[float] | None) -> str:
     return "–".join(map(percent, interval or ()))
 
 
+def signed_percent(error: float | None) -> str:
+    return "n/a" if error is None else f"{error:+.1%}"
+
+
+def size(length: float | None) -> str:
+    return "n/a" if length is None else np.format_float_positional(length, 3, fractional=False, trim="-")
+
+
 def or_null(score: float) -> float | None:
     return float(score) if math.isfinite(score) else None
 
@@ -64,6 +72,11 @@ class ImageCounts:
     @property
     def loss(self) -> float:
         return float(ratio(self.loss_sum, self.pixels))
+
+
+def mean_iou_of(name: str, images: Sequence[ImageCounts]) -> Score:
+    scored = [(image.correct, image.union) for image in images if image.pixels]
+    return Score(name, *np.array(scored).swapaxes(0, 1) if scored else np.zeros((2, 0, 1)))
 
 
 @dataclass(frozen=True)
@@ -134,9 +147,7 @@ class Evaluation:
     @property
     def score(self) -> Score:
         """The mIoU, with its name and its interval."""
-        counts = np.array([(image.correct, image.union) for image in self.images if image.pixels])
-        correct, union = counts.reshape(-1, 2, len(self.classes)).swapaxes(0, 1)
-        return Score(mean_iou_name(self.strokes), correct, union)
+        return mean_iou_of(mean_iou_name(self.strokes), self.images)
 
     def class_rows(self) -> list[dict[str, Any]]:
         """Each class's name, scores and pixels."""

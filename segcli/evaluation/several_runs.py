@@ -1,4 +1,4 @@
-"""Scores that take several runs: the difference between two, and the folds of a cross-validation."""
+"""Scores that take several runs: a comparison on the same images, and the folds of a cross-validation."""
 
 import json
 import statistics
@@ -12,10 +12,11 @@ import numpy as np
 from segcli import checkpoint
 from segcli.errors import UserError
 from segcli.evaluation import job
-from segcli.evaluation.intervals import better_beyond_chance, difference_interval
-from segcli.evaluation.scores import Evaluation
+from segcli.evaluation.intervals import Score, better_beyond_chance, difference_interval, mean_iou_name, ratio
+from segcli.evaluation.scores import Evaluation, ImageCounts, mean_iou_of, mean_of_known, or_null
 from segcli.files import atomic_write
 from segcli.prediction import Options
+from segcli.wording import counted
 
 FOLDS_FILE = "folds.json"
 
@@ -23,25 +24,68 @@ FOLDS_FILE = "folds.json"
 def score(
     model: Path, data: Path | None = None, split: str | None = None, settings: Sequence[str] = ()
 ) -> job.Outcome:
-    return job.run(job.Request(model, data, split, settings, Options(), quiet=True, boundary=False))
+    return job.run(job.Request(model, data, split, settings, Options(), brief=True))
 
 
-def difference(one: Evaluation, other: Evaluation) -> dict[str, Any]:
-    """`one`'s mIoU less `other`'s. Each draw takes the same images for both, so their difficulty cancels."""
-    labels = [[(image.name, image.truth.tolist()) for image in each.images] for each in (one, other)]
-    if one.classes != other.classes:
-        raise UserError("The runs have different classes.")
-    if labels[0] != labels[1]:
+def on_the_same_images(runs: Sequence[Path], data: Path | None, split: str | None) -> list[dict[str, Any]]:
+    """Each run's `scores` on the images that all may be scored on, and its `difference` from the best."""
+    scored: list[dict[tuple[str, str], ImageCounts]] = []
+    remarks, kinds = [], set()
+    for run in runs:
+        outcome = score(run, data, split)
+        selection, evaluation = outcome.selection, outcome.evaluation
+        keys = [(sample.image.digest, str(sample.window)) for sample in selection.split.samples]
+        scored.append({keys[image.index]: image for image in evaluation.images if image.pixels})
+        remarks.append(selection.to_json() | {"partial": evaluation.strokes, "remarks": selection.remarks()})
+        kinds.add(evaluation.classes)
+    common = [key for key in scored[0] if all(key in images for images in scored)]
+    if not common:
         raise UserError(
-            "The runs are scored on different images or labels. "
-            "Give images that neither trained on with --data DIR --split all."
+            "These runs have no image in common to be scored on. Give labelled images that none has learnt "
+            "from with --data DIR, or compare fewer runs."
         )
-    first, second = one.score, other.score
+    if len(kinds) > 1 or any(
+        np.any(each[key].truth != scored[0][key].truth) for each in scored for key in common
+    ):
+        raise UserError(
+            "These runs have different classes or labels. Give the same to all with --data, or drop some."
+        )
+    name = mean_iou_name(evaluation.strokes)
+    scores = [mean_iou_of(name, [images[key] for key in common]) for images in scored]
+    best = max(scores, key=lambda each: each.value)
+    results = []
+    for images, own, result in zip(scored, scores, remarks, strict=True):
+        if others := len(images) - len(common):
+            result["remarks"].append(
+                f"Left out, as another run cannot be scored on them: {counted(others, 'image')}."
+            )
+        result["left_out"]["other_runs"] = others
+        result["scores"] = _summary([images[key] for key in common], own)
+        result["difference"] = None if own is best else {"split": result["split"], **difference(own, best)}
+        results.append(result)
+    return results
+
+
+def _summary(images: Sequence[ImageCounts], mean_iou: Score) -> dict[str, Any]:
+    correct, truth = np.sum([(image.correct, image.truth) for image in images], 0)
+    low, high = mean_iou.interval or (None, None)
     return {
-        "images": first.images,
-        "mean_iou": first.value - second.value,
-        "interval": difference_interval(first, second),
-        "real": better_beyond_chance(first, second) or better_beyond_chance(second, first),
+        "loss": or_null(sum(image.loss_sum for image in images) / truth.sum()),
+        "pixel_accuracy": float(correct.sum() / truth.sum()),
+        "mean_accuracy": mean_of_known(ratio(correct, truth)),
+        "mean_iou": mean_iou.value,
+        "mean_iou_low": low,
+        "mean_iou_high": high,
+        "images": mean_iou.images,
+    }
+
+
+def difference(one: Score, other: Score) -> dict[str, Any]:
+    return {
+        "images": one.images,
+        "mean_iou": one.value - other.value,
+        "interval": difference_interval(one, other),
+        "real": better_beyond_chance(one, other) or better_beyond_chance(other, one),
     }
 
 

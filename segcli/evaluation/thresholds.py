@@ -1,7 +1,8 @@
 """Finds the threshold at which a class reaches a wanted recall or precision.
 
-A class wins a pixel where its probability, as a share of its own and its strongest rival's, passes the
+A class wins a pixel where its probability, as a share of its own and the next likeliest class's, passes the
 threshold. That equals a shift of its bias, so the threshold goes wherever the weights go.
+The checkpoint records it, by which the shift is taken off again for probabilities.
 """
 
 import math
@@ -18,9 +19,10 @@ from segcli import backends, checkpoint, console
 from segcli.data import IGNORE, DataSpec, Split, background_of
 from segcli.errors import UserError, nearest
 from segcli.evaluation import job
-from segcli.evaluation.intervals import share_interval
-from segcli.evaluation.objects import Matching
-from segcli.evaluation.scores import or_null, percent, ratio
+from segcli.evaluation.intervals import percent, ratio, share_interval
+from segcli.evaluation.objects import ImageObjects, Matching
+from segcli.evaluation.scores import or_null
+from segcli.evaluation.selection import Selection
 from segcli.objects.matching import Counts
 from segcli.prediction import Segmenter
 from segcli.prediction.outputs import require_writable
@@ -28,7 +30,6 @@ from segcli.wording import some
 
 # The logits of the thresholds that are tried, which run from 0.00005 to 0.99995.
 LOGITS = np.arange(-50, 51) / 5
-OTHER = {"recall": "precision", "precision": "recall"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Goal:
     """pixel, object or image."""
     score: str
     """recall or precision."""
-    least: float
+    target: float
     matching: Matching
 
 
@@ -48,21 +49,23 @@ def tune(request: job.Request, goal: Goal, out: Path) -> dict[str, Any]:
     index = _class_index(loaded.spec, goal)
     _require_free(out)
     name = loaded.spec.classes[index]
-    config, segmenter, split_name, split = job.open_checkpoint(request, loaded)
-    if not split.class_pixels[:, index].any():
+    config, segmenter, selection = job.open_checkpoint(request, loaded)
+    if not selection.split.class_pixels[:, index].any():
         raise UserError(
-            f"The split '{split_name}' holds no {name}. Choose labelled images with --data or --split."
+            f"The split '{selection.name}' holds no {name}. Choose labelled images with --data or --split."
         )
-    if split_name in ("train", job.EVERYTHING) and config.data.root == loaded.config.data.root:
-        console.warn("The model was trained on these images, so the threshold will not hold for new ones.")
     earlier = loaded.thresholds.get(name, 0.5)
     built_in = math.log(earlier / (1 - earlier))
     with backends.use(config.backend):
-        counts = _sweep(segmenter, split, index, goal, LOGITS - built_in)
-    chosen, before = (
-        _choose(counts[goal.level].sum(0), goal, split_name),
-        int(np.abs(LOGITS - built_in).argmin()),
-    )
+        counts, selection = _sweep(segmenter, selection, index, goal, LOGITS - built_in)
+    totals = counts[goal.level].sum(0)
+    _require_reachable(totals, goal, selection.name)
+    chosen, before = _choose(totals, goal), int(np.abs(LOGITS - built_in).argmin())
+    # A threshold flatters the images that chose it, so each is also scored at the one that the others choose.
+    held_out = [_choose(totals - image, goal) for image in counts[goal.level]]
+
+    def scores_at(places: int | list[int]) -> dict[str, Any]:
+        return {level: _scores(each[range(len(each)), places]) for level, each in counts.items()}
 
     model = loaded.model.cpu()
     assert model.classifier.bias is not None
@@ -76,15 +79,14 @@ def tune(request: job.Request, goal: Goal, out: Path) -> dict[str, Any]:
     return {
         "class": name,
         "level": goal.level,
-        "split": split_name,
-        "images": len(split),
+        **selection.to_json(),
+        "images": len(selection.split),
+        "remarks": selection.remarks(),
         "out": str(out),
         "threshold": _threshold(chosen),
-        **{
-            moment: {"threshold": _threshold(place)}
-            | {level: _scores(each[:, place], level) for level, each in counts.items()}
-            for moment, place in (("before", before), ("after", chosen))
-        },
+        "before": {"threshold": _threshold(before), **scores_at(before)},
+        "after": {"threshold": _threshold(chosen), **scores_at(chosen)},
+        "expected": scores_at(held_out) if np.count_nonzero(counts[goal.level][:, 0, 0]) > 1 else None,
     }
 
 
@@ -119,65 +121,80 @@ def _require_free(out: Path) -> None:
 
 
 def _sweep(
-    segmenter: Segmenter, split: Split, index: int, goal: Goal, cuts: np.ndarray
-) -> dict[str, np.ndarray]:
-    """For each level, images × thresholds × (true, found, false)."""
-    images = []
+    segmenter: Segmenter, selection: Selection, index: int, goal: Goal, cuts: np.ndarray
+) -> tuple[dict[str, np.ndarray], Selection]:
+    """For each level, images × thresholds × (true, found, false); and the images that those are."""
+    images, own_answers, split = [], [], selection.split
     with console.progress("Trying thresholds", len(split)) as bar:
         for number in range(len(split)):
             image, mask = split.load(number)
-            lead = _lead(segmenter, image, index)
-            images.append(list(_counts(split, number, mask.numpy(), lead, index, goal, cuts)))
+            lead, answer = _lead(segmenter, image, index)
+            if selection.is_own_answer(number, int(((answer != mask) & (mask != IGNORE)).sum())):
+                own_answers.append(number)
+            else:
+                images.append(list(_counts(split, number, mask.numpy(), lead, index, goal, cuts)))
             bar.advance()
-    return {level: np.array([[cut[level] for cut in image] for image in images]) for level in images[0][0]}
+    selection = selection.without_predictions(own_answers)
+    counts = {level: np.array([[cut[level] for cut in image] for image in images]) for level in images[0][0]}
+    return counts, selection
 
 
-def _lead(segmenter: Segmenter, image: Tensor, index: int) -> np.ndarray:
-    """By how much the class's logit passes its strongest rival's."""
-    lead, rivals = torch.empty(image.shape[1:]), torch.arange(len(segmenter.spec.classes)) != index
-    for region, logits in segmenter.blocks(image):
-        lead[region] = logits[index] - logits[rivals].amax(0)
-    return lead.numpy()
+def _lead(segmenter: Segmenter, image: Tensor, index: int) -> tuple[np.ndarray, Tensor]:
+    """By how much the class's logit passes the highest other one, and the model's mask."""
+    lead, mask = torch.empty(image.shape[1:]), segmenter.empty_mask(image)
+    others = torch.arange(len(segmenter.spec.classes)) != index
+    for block in segmenter.blocks(image):
+        lead[block.region] = block.logits[index] - block.logits[others].amax(0)
+        mask[block.region] = block.labels()
+    return lead.numpy(), mask
 
 
 def _counts(
     split: Split, image: int, mask: np.ndarray, lead: np.ndarray, index: int, goal: Goal, cuts: np.ndarray
 ) -> Iterator[dict[str, Counts]]:
     own, others = np.sort(lead[mask == index]), np.sort(lead[(mask != index) & (mask != IGNORE)])
-    truth = None if goal.level == "pixel" else next(goal.matching.truths(split, image, mask, [index]))
+    objects = None if goal.level == "pixel" else ImageObjects(split, image, goal.matching.rules)
+    truth = objects and next(objects.truths(mask, [index]))
     for cut in cuts.astype(np.float32):
         found, false = (len(leads) - int(leads.searchsorted(cut, "right")) for leads in (own, others))
         counts = {"pixel": Counts(len(own), found, false)}
-        if truth is not None:
-            matches = truth.match(lead > cut, goal.matching.least_iou)
+        if objects and truth:
+            matches = truth.match(objects.of_class(lead > cut, index), goal.matching.min_iou(split.spec))
             counts |= {"object": matches.objects, "image": matches.images}
         yield counts
 
 
-def _choose(totals: np.ndarray, goal: Goal, split: str) -> int:
-    """Of the thresholds that reach the goal, the best by the other score, and then the nearest to 0.5."""
+def _shares(totals: np.ndarray, goal: Goal) -> tuple[np.ndarray, np.ndarray]:
+    """At each threshold, the goal's score and the other one."""
     true, found, false = totals.T
-    scores = {"recall": ratio(found, true), "precision": ratio(found, found + false)}
-    wanted, other = np.nan_to_num(scores[goal.score]), np.nan_to_num(scores[OTHER[goal.score]])
-    if not true.any():
+    recall, precision = np.nan_to_num([ratio(found, true), ratio(found, found + false)])
+    return (recall, precision) if goal.score == "recall" else (precision, recall)
+
+
+def _choose(totals: np.ndarray, goal: Goal) -> int:
+    """Of the thresholds nearest to the goal, the best by the other score, then the nearest to 0.5."""
+    wanted, other = _shares(totals, goal)
+    return int(np.lexsort((-np.abs(LOGITS), wanted, other, np.minimum(wanted, goal.target)))[-1])
+
+
+def _require_reachable(totals: np.ndarray, goal: Goal, split: str) -> None:
+    wanted, _ = _shares(totals, goal)
+    if not totals[:, 0].any():
         raise UserError(f"Every {goal.class_name} in '{split}' is smaller than --min-area. Lower it.")
-    if wanted.max() < goal.least:
+    if wanted.max() < goal.target:
         raise UserError(
-            f"No threshold gives {goal.class_name} a {goal.score} of {percent(goal.least)}% by {goal.level}s "
-            f"on '{split}'. The most is {math.floor(wanted.max() * 1000) / 10}%. "
+            f"No threshold gives {goal.class_name} a {goal.score} of {percent(goal.target)}% "
+            f"by {goal.level}s on '{split}'. The most is {math.floor(wanted.max() * 1000) / 10}%. "
             "Ask for less, or train longer or on more labels."
             + " --min-area leaves out specks, and a lower --match-iou accepts a rougher outline."
             * (goal.level != "pixel")
         )
-    return int(np.lexsort((-np.abs(LOGITS), wanted, other, wanted >= goal.least))[-1])
 
 
-def _scores(counts: np.ndarray, level: str) -> dict[str, Any]:
+def _scores(counts: np.ndarray) -> dict[str, Any]:
     true, found, false = counts.T
     scores: dict[str, Any] = {"missed": int((true - found).sum()), "false": int(false.sum())}
     for name, totals in (("recall", true), ("precision", found + false)):
         scores[name] = or_null(float(ratio(found.sum(), totals.sum())))
-        # Neighbouring pixels err together, so one image's say nothing of their spread.
-        known = level != "pixel" or np.count_nonzero(totals) > 1
-        scores[f"{name}_interval"] = share_interval(found, totals) if known else None
+        scores[f"{name}_interval"] = share_interval(found, totals)
     return scores

@@ -21,17 +21,22 @@ class Matches:
     """Of the true objects that count."""
     pixels: np.ndarray
     found: np.ndarray
-    false: int
-    predicted_pixels: int
+    predicted_pixels: np.ndarray
+    """Of each predicted object that counts, whether found or false."""
+    merged: int
+    """True objects that lie mostly within one predicted object, together with another."""
+    split: int
+    """True objects that hold most of each of several predicted ones."""
 
     @property
     def objects(self) -> Counts:
-        return Counts(len(self.found), int(self.found.sum()), self.false)
+        found = int(self.found.sum())
+        return Counts(len(self.found), found, len(self.predicted_pixels) - found)
 
     @property
     def images(self) -> Counts:
         """As a check that passes or rejects the image, which need not point at the right place."""
-        holds, flagged = len(self.found) > 0, self.found.any() or self.false > 0
+        holds, flagged = len(self.found) > 0, len(self.predicted_pixels) > 0
         return Counts(int(holds), int(holds and flagged), int(flagged and not holds))
 
 
@@ -39,35 +44,43 @@ class Truth:
     """One class's true objects: the labels' own instances, or else what the finder makes of its pixels."""
 
     def __init__(self, mask: np.ndarray, index: int, instances: np.ndarray | None, finder: Finder) -> None:
-        covered, self._ignored, self._finder = mask == index, mask == IGNORE, finder
+        covered, self._ignored = mask == index, mask == IGNORE
         if instances is None:
             self.numbers = Finder(finder.pixel, 0, finder.split_touching).numbers(covered)
         else:
             self.numbers = np.zeros(mask.shape, np.int32)
             self.numbers[covered] = np.unique(instances[covered], return_inverse=True)[1] + 1
-        self._covered, self._pixels = covered, pixels_of(self.numbers)
+        self._covered, self._pixels = self.numbers > 0, pixels_of(self.numbers)
+        self._counted = self._pixels >= finder.fewest_pixels
 
     def boxes(self) -> list[tuple[slice, slice]]:
         from scipy import ndimage  # Here, so that training does not wait for SciPy to load.
 
         return ndimage.find_objects(self.numbers)
 
-    def match(self, covered: np.ndarray, least_iou: float) -> Matches:
-        """Each object has one partner at most, and the pairs that overlap most are taken first."""
-        predicted = self._finder.numbers(covered)
-        whole = pixels_of(predicted)
-        scored = whole - np.bincount(predicted[self._ignored], minlength=len(whole) + 1)[1:]
+    def match(self, predicted: np.ndarray, min_iou: float) -> Matches:
+        """Each numbered object has one partner at most, and the pairs that overlap most are taken first."""
+        areas = pixels_of(predicted)
+        scored = areas - np.bincount(predicted[self._ignored], minlength=len(areas) + 1)[1:]
         both = self._covered & (predicted > 0)
-        pairs = (self.numbers[both] - 1).astype(np.int64) * len(whole) + predicted[both] - 1
+        pairs = (self.numbers[both] - 1).astype(np.int64) * len(areas) + predicted[both] - 1
         pairs, shared = np.unique(pairs, return_counts=True)
-        true, guessed = np.divmod(pairs, max(len(whole), 1))
+        true, guessed = np.divmod(pairs, max(len(areas), 1))
         iou = shared / (self._pixels[true] + scored[guessed] - shared)
-        partners, taken = np.full(len(self._pixels), -1), np.zeros(len(whole), bool)
-        for pair in np.argsort(-iou, kind="stable")[: np.count_nonzero(iou >= least_iou)]:
+        partners, taken = np.full(len(self._pixels), -1), np.zeros(len(areas), bool)
+        for pair in np.argsort(-iou, kind="stable")[: np.count_nonzero(iou >= min_iou)]:
             if partners[true[pair]] < 0 and not taken[guessed[pair]]:
                 partners[true[pair]], taken[guessed[pair]] = guessed[pair], True
         # Neither a true speck nor its partner counts, nor a guess that lies mostly where nothing is known.
-        counts, false = self._pixels >= self._finder.fewest_pixels, ~taken & (2 * scored > whole)
-        found = partners[counts] >= 0
-        pixels = scored[partners[counts][found]].sum() + scored[false].sum()
-        return Matches(np.flatnonzero(counts) + 1, self._pixels[counts], found, int(false.sum()), int(pixels))
+        counted, false = self._counted, ~taken & (2 * scored > areas)
+        found = partners[counted] >= 0
+        swallowed = np.bincount(guessed[counted[true] & (2 * shared > self._pixels[true])])
+        parts = np.bincount(true[counted[true] & (2 * shared > scored[guessed])])
+        return Matches(
+            np.flatnonzero(counted) + 1,
+            self._pixels[counted],
+            found,
+            np.concatenate([scored[partners[counted][found]], scored[false]]),
+            merged=int(swallowed[swallowed > 1].sum()),
+            split=int(np.count_nonzero(parts > 1)),
+        )

@@ -1,4 +1,4 @@
-"""Lays out the training curves, for the template to draw as SVG."""
+"""Lays out curves and points, for the template to draw as SVG."""
 
 import json
 import math
@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from segcli import console
+from segcli.evaluation.objects import ObjectScores
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 404, 10, 204
+CHARTED_CLASSES = 4
 
 History = Sequence[Mapping[str, Any]]
 
@@ -42,7 +46,10 @@ class Chart:
     title: str
     x: Axis
     y: Axis
-    lines: dict[str, list[tuple[int, float]]]
+    lines: Mapping[str, Sequence[tuple[float, float]]]
+    x_title: str = "step"
+    scatter: bool = False
+    """Loose points, beside the line on which x equals y."""
 
 
 def read_history(path: Path) -> History:
@@ -58,16 +65,42 @@ def read_history(path: Path) -> History:
         return []
 
 
-def training_charts(history: History) -> list[Chart]:
+def training_charts(history: History, mean_iou_name: str = "mIoU") -> list[Chart]:
     """The charts for which the history has enough values to make a curve."""
     losses = {"Validation": "loss", "Training": "train_loss"}
     scores = {
-        "mIoU": "mean_iou",
+        "Object F1": "object_f1",
+        mean_iou_name: "mean_iou",
         "Class accuracy": "mean_accuracy",
         "Pixel accuracy": "pixel_accuracy",
     }
     charts = _chart("Loss", history, losses, 1), _chart("Validation scores, %", history, scores, 100)
     return [chart for chart in charts if chart is not None]
+
+
+def object_charts(scores: ObjectScores, rows: Sequence[Mapping[str, Any]]) -> list[Chart]:
+    """Each image's counts and the size distribution, for the classes with the most objects."""
+    charts = []
+    for row in sorted(rows, key=lambda row: -row["objects"]["truth"])[:CHARTED_CLASSES]:
+        counts = sorted(
+            {(true, found + false) for true, found, false in scores.counts(row["index"]).tolist()}
+        )
+        top = max(6, *map(max, counts))
+        axes = Axis.covering(0, top, LEFT, RIGHT), Axis.covering(0, top, BOTTOM, TOP)
+        charts.append(
+            Chart(f"{row['name']}: predicted count", *axes, {"An image": counts}, "true count", True)
+        )
+
+        true, predicted, unit = scores.diameters(row["index"])
+        lines = {
+            label: [(float(diameter), rank) for rank, diameter in enumerate(np.percentile(each, range(101)))]
+            for label, each in (("True", true), ("Predicted", predicted))
+            if len(each)
+        }
+        x = Axis.covering(0, max(line[-1][0] for line in lines.values()), LEFT, RIGHT)
+        title = f"{row['name']}: objects up to a diameter, %"
+        charts.append(Chart(title, x, Axis.covering(0, 100, BOTTOM, TOP), lines, f"diameter, {unit}"))
+    return charts
 
 
 def _chart(title: str, history: History, fields: dict[str, str], factor: int) -> Chart | None:

@@ -13,10 +13,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from segcli.console import duration, printable
 from segcli.data import DataSpec
 from segcli.evaluation import Evaluation
+from segcli.evaluation.intervals import mean_iou_name, percent, ratio, uncertainty
 from segcli.evaluation.objects import ObjectScores
-from segcli.evaluation.scores import percent, percent_range, ratio
+from segcli.evaluation.scores import percent_range, signed_percent, size
 from segcli.files import atomic_write
-from segcli.report.charts import History, training_charts
+from segcli.report.charts import History, object_charts, training_charts
 from segcli.report.examples import ERROR_COLOR, Example
 from segcli.report.misses import PREDICTED_COLOR, MissPicture
 
@@ -36,6 +37,7 @@ def write_report(
     title: str = "Training run",
     model: str = "",
     split: str = "val",
+    remarks: Sequence[str] = (),
     step: int | None = None,
 ) -> None:
     """Write the page atomically. `evaluation` and `examples` are of `split`, taken at `step`."""
@@ -48,22 +50,23 @@ def write_report(
         objects=objects,
         object_rows=rows,
         size_ranges=sorted(
-            {(size["from_pixels"], size["to_pixels"]) for row in rows for size in row["missed_by_size"]}
+            {(each["from_pixels"], each["to_pixels"]) for row in rows for each in row["missed_by_size"]}
         ),
+        object_charts=object_charts(objects, rows) if objects else [],
+        objects_lead=bool(rows) and spec.instances,
         misses=misses,
         predicted_color=_hex(PREDICTED_COLOR),
         split=split,
-        partial=spec.partial,
-        uncorrected=spec.uncorrected,
+        remarks=remarks,
         step=step,
         latest=history[-1] if history else {},
-        charts=training_charts(history),
+        charts=training_charts(history, mean_iou_name(evaluation.strokes if evaluation else spec.partial)),
         evaluation=evaluation,
         names=spec.titles,
         colors=[_hex(color) for color in spec.colors],
         error_color=_hex(ERROR_COLOR),
         examples=examples,
-        settings=_grouped({**settings, "objects": asdict(objects.matching) if objects else {}}),
+        settings=_grouped({**settings, "objects": asdict(objects.rules) if objects else {}}),
         **({} if evaluation is None else _confusion(evaluation)),
     )
 
@@ -86,6 +89,7 @@ def _environment() -> Environment:
     environment.filters.update(
         percent=percent, percent_range=percent_range, share=_share, printable=printable, duration=duration
     )
+    environment.filters.update(signed_percent=signed_percent, size=size, uncertainty=uncertainty)
     environment.tests["known"] = math.isfinite
     return environment
 
@@ -101,14 +105,14 @@ def _confusion(evaluation: Evaluation) -> dict[str, Any]:
     """Each row's shares, its commonest mistake, and the classes that the matrix has room for."""
     shares = np.nan_to_num(ratio(evaluation.confusion, evaluation.pixels[:, None]))
     mistakes = shares - np.diag(shares.diagonal())
-    size = evaluation.pixels + evaluation.predicted
-    largest = np.argsort(-size, kind="stable")[:MATRIX_CLASSES]
+    pixels = evaluation.pixels + evaluation.predicted
+    largest = np.argsort(-pixels, kind="stable")[:MATRIX_CLASSES]
     return {
         "shares": shares,
         "mistakes": [int(row.argmax()) if row.any() else None for row in mistakes],
         "pixel_shares": ratio(evaluation.pixels, evaluation.pixels.sum()),
-        "occurring": np.count_nonzero(size),
-        "matrix_classes": sorted(int(index) for index in largest if size[index]),
+        "occurring": np.count_nonzero(pixels),
+        "matrix_classes": sorted(int(index) for index in largest if pixels[index]),
     }
 
 

@@ -6,43 +6,42 @@ import pytest
 import torch
 
 from segcli import checkpoint
-from segcli.errors import UserError
 from segcli.evaluation.counting import count
 from segcli.evaluation.several_runs import difference
 from tests.conftest import TINY
 from tests.prediction.helpers import random_image, spec_of, split_of
 
 
-def scored(wrong_columns, names=None):
+def scored(wrong_columns):
     truth = (torch.arange(10) // 5)[:, None].repeat(1, 100)
-    split = split_of(spec_of(2), [(random_image(10, 100), truth)] * len(wrong_columns), names)
+    split = split_of(spec_of(2), [(random_image(10, 100), truth)] * len(wrong_columns))
     return count(
         lambda index: (truth, torch.where(torch.arange(100) < wrong_columns[index], 1 - truth, truth), 0),
         split,
         split.spec,
         boundary=False,
-    )
+    ).score
 
 
 def test_a_small_gain_on_every_image_is_real_though_the_intervals_overlap():
     wrong = np.arange(2, 50, 6)
     one, other = scored(wrong - 1), scored(wrong)
     found = difference(one, other)
-    assert one.score.interval[0] < other.mean_iou
+    assert one.interval[0] < other.value
     assert found["real"] and 0 < found["interval"][0] < found["mean_iou"] < found["interval"][1]
     assert not difference(scored(wrong + [2, -2] * 4), other)["real"]
     assert not difference(other, other)["real"]
     assert not difference(scored(wrong[:3] - 1), scored(wrong[:3]))["real"]
-    with pytest.raises(UserError, match="different images"):
-        difference(scored([1, 2], ["a", "b"]), scored([1, 2], ["a", "c"]))
 
 
 def test_compare_tests_the_difference_of_two_runs(cli, tiny_run, tmp_path):
     saved = checkpoint.load(tiny_run)
     saved.weights["classifier.bias"][0] += 100
     checkpoint.save(replace(saved, scores={"mean_iou": 0.0}), tmp_path / checkpoint.BEST)
-    first, second = cli("compare", tmp_path, tiny_run, "--split", "all", "--json").json()
-    scores = [cli("eval", run, "--split", "all", "--json").json()["mean_iou"] for run in (tmp_path, tiny_run)]
+    first, second = cli("compare", tmp_path, tiny_run, "--split", "train", "--json").json()
+    scores = [
+        cli("eval", run, "--split", "train", "--json").json()["mean_iou"] for run in (tmp_path, tiny_run)
+    ]
     assert first["difference"] is None and second["difference"]["real"]
     assert second["difference"]["mean_iou"] == pytest.approx(scores[0] - scores[1])
     assert "#2 against #1: -" in cli("compare", tmp_path, tiny_run).out

@@ -1,22 +1,30 @@
 import json
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from segcli.data import IGNORE
+import segcli
+from segcli import checkpoint
+from segcli.config.data import DataConfig
+from segcli.data import IGNORE, open_dataset, shapes
 from segcli.evaluation.intervals import share_interval
-from segcli.objects import Finder
+from segcli.evaluation.objects import ImageObjects
+from segcli.objects import Finder, ObjectRules, find_objects
 from segcli.objects.matching import Truth
 from segcli.objects.splitting import split_touching
 from tests.data.helpers import H, W, block, photo, save, write_pairs, write_photos
-from tests.objects.helpers import PIXELS
+from tests.objects.helpers import PIXELS, SPEC, rows
 
 PAIR = block(4, 4, 8) + block(12, 4, 8)
 
 
 def counts(truth, prediction, fewest=0, iou=0.25):
-    return tuple(Truth(truth, 1, None, Finder(PIXELS, fewest)).match(prediction > 0, iou).objects)
+    finder = Finder(PIXELS, fewest)
+    return tuple(
+        Truth(truth, 1, None, finder).match(find_objects(prediction, SPEC, finder).numbers, iou).objects
+    )
 
 
 def test_an_object_has_one_partner_that_overlaps_enough():
@@ -149,6 +157,64 @@ def test_among_unnamed_classes_only_0_is_the_background(cli, tmp_path, settings,
     assert "value 100" in scored(cli, tmp_path, predictions, *settings).out
 
 
-def test_options_for_objects_need_objects(cli, tiny_run):
-    assert "Add --objects" in cli("eval", tiny_run, "--split-touching").err
+def test_merged_and_split_objects_and_the_size_distribution(cli, tmp_path):
+    apart, merged = block(2, 2, 4) + block(7, 2, 4), block(2, 2, 4) + block(7, 2, 4)
+    merged[2:6, 6] = 1
+    write_pairs(tmp_path / "data", [apart, apart, merged])
+    flags = ("--pixel-size", "2um", "--report", tmp_path / "r.html", "--json")
+    result = scored(cli, tmp_path, {"000": merged, "001": merged, "002": apart}, *flags).json()
+    row = result["classes"][1]
+    assert [row["objects"]["truth"], row["predicted_objects"], row["merged"], row["split"]] == [5, 4, 4, 1]
+    small, large = (2 * np.sqrt(4 * pixels / np.pi) for pixels in (16, 36))
+    assert row["diameters"]["truth"]["d50"] == pytest.approx(small)
+    assert list(row["diameters"]["predicted"].values()) == pytest.approx([small, (small + large) / 2, large])
+    assert (
+        result["object_f1"] == row["objects"]["f1"] and result["object_f1_interval"][0] < row["objects"]["f1"]
+    )
+    page = (tmp_path / "r.html").read_text()
+    assert all(
+        text in page for text in ("D50", "9.03", "true count", f"diameter, {row['diameters']['unit']}")
+    )
+
+
+def test_instances_lead_with_object_scores_at_an_iou_of_a_half(cli, tiny_run, tmp_path):
+    saved = checkpoint.load(tiny_run)
+    checkpoint.save(replace(saved, spec=replace(saved.spec, instances=True)), tmp_path / checkpoint.BEST)
+    assert cli("eval", tmp_path, "--json").json()["match_iou"] == 0.5
+    assert "match_iou" not in cli("eval", tiny_run, "--json").json()
+    done = cli("eval", tmp_path, "--report", tmp_path / "r.html")
+    for text in done.out, (tmp_path / "r.html").read_text():
+        assert text.index("Object F1") < text.index("mIoU")
+
+
+@pytest.mark.parametrize("rules", [["--min-area", 60], ["--split-touching"]])
+def test_eval_scores_what_predict_writes_by_the_same_rules(cli, tiny_run, tmp_path, rules):
+    data, scored_pixels = tmp_path / "data", 0
+    for number in range(3):
+        image, mask = shapes.draw(100 + number, 48)
+        alpha = np.full((48, 48), 255, np.uint8)
+        alpha[:, 20:26] = 0
+        scored_pixels += np.count_nonzero(alpha[mask.astype(np.uint8) != 255])
+        save(data / f"images/{number}.png", np.dstack([image, alpha]))
+        save(data / f"masks/{number}.png", mask.astype(np.uint8))
+    save(data / "classes.txt", "\n".join(shapes.CLASSES))
+    assert cli("predict", tiny_run, data / "images", "--out", tmp_path / "out", "--objects", *rules).code == 0
+    of_model = cli("eval", tiny_run, "--data", data, *rules, "--json").json()
+    assert np.sum(of_model["confusion"]) == scored_pixels
+    assert (
+        of_model["confusion"] == cli("eval", tmp_path / "out", "--data", data, "--json").json()["confusion"]
+    )
+    assert of_model["confusion"] != cli("eval", tiny_run, "--data", data, "--json").json()["confusion"]
+    # Without the labels, whose ignored outlines would hide some objects.
+    split = open_dataset(DataConfig(root=str(data)), checkpoint.load(tiny_run).spec).everything
+    model, found = segcli.load(tiny_run), 0
+    for number in range(3):
+        objects = ImageObjects(
+            split, number, ObjectRules(min_area=60) if 60 in rules else ObjectRules(split_touching=True)
+        )
+        found += objects.predicted(model.predict(split.load(number)[0].permute(1, 2, 0).numpy()))[1].max()
+    assert found == len(rows(tmp_path / "out/objects/objects.csv"))
+
+
+def test_a_match_iou_is_a_fraction(cli, tiny_run):
     assert "--match-iou is 50" in cli("eval", tiny_run, "--objects", "--match-iou", 50).err
