@@ -178,69 +178,15 @@ def _print_pixels(outcome: "Outcome") -> None:
 
 
 def _print_objects(scores: "ObjectScores") -> None:
-    from segcli.evaluation.intervals import percent
-    from segcli.evaluation.scores import percent_range, signed_percent, size
+    from segcli.report.object_tables import object_tables
 
     if not (rows := scores.rows()):
         console.result("\nNeither the labels nor the prediction hold any object.")
         return
     console.result(f"\n{scores.score}")
-    for level, heading in (
-        ("objects", f"Objects, found at an IoU of {scores.min_iou:g} or more"),
-        ("images", "Images, found if any object of the class is predicted"),
-    ):
-        console.result(f"\n{heading}\n")
-        print_table(
-            ("Class", "True", "Found", "Missed", "False", "Recall", "95% range", "Precision", "F1"),
-            (
-                (
-                    row["name"],
-                    *(row[level][count] for count in ("truth", "found", "missed", "false")),
-                    percent(row[level]["recall"]),
-                    percent_range(row["recall_interval"][level]),
-                    *(percent(row[level][score]) for score in ("precision", "f1")),
-                )
-                for row in rows
-            ),
-        )
-    console.result("\nCounts, and their errors\n")
-    print_table(
-        ("Class", "True", "Predicted", "Merged", "Split", "Per image", "Count", "Area"),
-        (
-            (
-                row["name"],
-                row["objects"]["truth"],
-                *(row[count] for count in ("predicted_objects", "merged", "split")),
-                f"±{row['count_error']:.1f}",
-                *(signed_percent(row[bias]) for bias in ("count_bias", "area_bias")),
-            )
-            for row in rows
-        ),
-    )
-    console.result(f"\nDiameters, in {rows[0]['diameters']['unit']}\n")
-    print_table(
-        ("Class", "", "D10", "D50", "D90"),
-        (
-            (name, title, *map(size, row["diameters"][key].values()))
-            for row in rows
-            for name, title, key in ((row["name"], "true", "truth"), ("", "predicted", "predicted"))
-        ),
-    )
-    console.result("\nMisses by size\n")
-    print_table(
-        ("Class", "Pixels", "True", "Missed", "Percent"),
-        (
-            (
-                "" if place else row["name"],
-                f"{sizes['from_pixels']:,}–{sizes['to_pixels']:,}",
-                sizes["truth"],
-                sizes["missed"],
-                percent(sizes["missed"] / sizes["truth"]),
-            )
-            for row in rows
-            for place, sizes in enumerate(row["missed_by_size"])
-        ),
-    )
+    for table in object_tables(rows, scores.min_iou):
+        console.result(f"\n{table.title}. {table.note}".rstrip() + "\n")
+        print_table(table.headings, table.rows)
 
 
 def _write_report(path: Path, model: Path, outcome: "Outcome") -> None:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,20 +33,12 @@ def evaluate(
     criterion: Criterion | None,
     *,
     device: torch.device,
-    boundary: bool = True,
-    indices: Sequence[int] | None = None,
-    advance: Callable[[], object] | None = None,
-    observe: Observer | None = None,
+    **options: Any,
 ) -> Evaluation:
-    """Score a model that is on `device`, and leave it in the mode in which it was.
-
-    `indices` picks a shard of the split; `advance` is called after each image.
-    """
+    """Score a model that is on `device`, and leave its mode as it was. `options` are `count`'s."""
     with evaluating(model):
         segmenter = Segmenter(Network.from_model(model, device), spec)
-        return evaluate_segmenter(
-            segmenter, split, criterion, boundary=boundary, indices=indices, advance=advance, observe=observe
-        )
+        return evaluate_segmenter(segmenter, split, criterion, **options)
 
 
 def evaluate_segmenter(
@@ -53,10 +46,8 @@ def evaluate_segmenter(
     split: Split,
     criterion: Criterion | None,
     *,
-    boundary: bool = True,
     indices: Sequence[int] | None = None,
-    advance: Callable[[], object] | None = None,
-    observe: Observer | None = None,
+    **options: Any,
 ) -> Evaluation:
     confidence = Confidence.none()
     batches = deque(_batches(segmenter, split, range(len(split)) if indices is None else indices))
@@ -80,9 +71,7 @@ def evaluate_segmenter(
                 loss_sum += float(criterion.pixel_sum(logits[None], target[None]))
         return truth, prediction, loss_sum
 
-    counted = count(
-        compare, split, segmenter.spec, boundary=boundary, indices=order, advance=advance, observe=observe
-    )
+    counted = count(compare, split, segmenter.spec, indices=order, **options)
     images = sorted(counted.images, key=lambda image: image.index)
     return replace(counted, images=tuple(images), confidence=confidence)
 
@@ -119,6 +108,7 @@ def count(
     advance: Callable[[], object] | None = None,
     observe: Observer | None = None,
 ) -> Evaluation:
+    """`indices` picks a shard of the split; `advance` is called after each image."""
     classes = len(spec.classes)
     total = np.zeros((classes, classes), dtype=np.int64)
     images, strokes = [], any(sample.is_strokes for sample in split.samples)

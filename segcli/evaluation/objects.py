@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,7 +53,9 @@ class ImageObjects:
                 "Strokes do not outline objects, so those cannot be scored. Give whole masks with --data."
             )
         self._sample, self._spec = sample, spec = split.samples[image], split.spec
-        self.finder, self._valid = rules.finder(sample.image_file), None
+        self.finder, self._valid = rules.finder(sample.image_file, measuring=False), None
+        with suppress(UserError):  # A unit that nothing but the sizes needs leaves those in pixels.
+            self.finder = rules.finder(sample.image_file)
         if sample.mask.without_data and sample.images:
             valid = valid_pixels(sample.picture(decoding_for(spec)))
             self._valid = valid if valid is None or sample.window is None else valid[sample.window]

@@ -25,14 +25,6 @@ def percent_range(interval: Sequence[float] | None) -> str:
     return "–".join(map(percent, interval or ()))
 
 
-def signed_percent(error: float | None) -> str:
-    return "n/a" if error is None else f"{error:+.1%}"
-
-
-def size(length: float | None) -> str:
-    return "n/a" if length is None else np.format_float_positional(length, 3, fractional=False, trim="-")
-
-
 def or_null(score: float) -> float | None:
     return float(score) if math.isfinite(score) else None
 

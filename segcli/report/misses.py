@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from segcli.display import to_display
-from segcli.evaluation.objects import Miss, ObjectScores
+from segcli.evaluation.objects import ImageObjects, Miss, ObjectScores
 from segcli.report.examples import ERROR_COLOR, data_uri
 
-SIDE, LEAST_SHOWN = 192, 32
+SIDE, MIN_SHOWN = 192, 32
 PREDICTED_COLOR = (0, 200, 255)
 
 
@@ -24,14 +24,15 @@ class MissPicture:
 
 
 def render_misses(scores: ObjectScores, predict: Callable[[int, Tensor], Tensor]) -> list[MissPicture]:
-    from scipy.ndimage import maximum_filter  # Here, so that training does not wait for SciPy to load.
+    from scipy.ndimage import grey_dilation  # Here, so that training does not wait for SciPy to load.
 
     pictures, split = [], scores.split
     for number, misses in groupby(
         sorted(scores.largest_misses, key=lambda miss: miss.image), lambda miss: miss.image
     ):
         image, truth = split.load(number)
-        prediction = predict(number, image).numpy()
+        objects = ImageObjects(split, number, scores.rules)
+        prediction, predicted = objects.predicted(predict(number, image).numpy())
         for miss in misses:
             window = _window(miss, prediction.shape)
             photo = to_display(image[:, *window], split.spec)
@@ -40,12 +41,11 @@ def render_misses(scores: ObjectScores, predict: Callable[[int, Tensor], Tensor]
                 round(photo.height * SIDE / max(photo.size)) or 1,
             )
             shown = np.array(photo.resize(size, Image.Resampling.BILINEAR))
-            for mask, color in ((prediction, PREDICTED_COLOR), (truth.numpy(), ERROR_COLOR)):
-                covered = Image.fromarray(mask[window] == miss.class_index).resize(
-                    size, Image.Resampling.NEAREST
-                )
-                inside = np.asarray(covered.convert("L")) > 0
-                shown[maximum_filter(inside, 3) & ~inside] = color
+            (true,) = objects.truths(truth.numpy(), [miss.class_index])
+            of_class = predicted[window] * (prediction[window] == miss.class_index)
+            for numbers, color in ((of_class, PREDICTED_COLOR), (true.numbers[window], ERROR_COLOR)):
+                enlarged = np.asarray(Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST))
+                shown[grey_dilation(enlarged, 3) != enlarged] = color
             source = data_uri(Image.fromarray(shown), "jpeg", quality=85, subsampling=0)
             pictures.append(MissPicture(miss, split.names[number], source))
     return sorted(pictures, key=lambda picture: picture.miss, reverse=True)
@@ -54,7 +54,7 @@ def render_misses(scores: ObjectScores, predict: Callable[[int, Tensor], Tensor]
 def _window(miss: Miss, size: tuple[int, ...]) -> tuple[slice, ...]:
     """A square of twice the object's size, moved to lie within the image."""
     top, left, bottom, right = miss.box
-    side = max(LEAST_SHOWN, 2 * (bottom - top), 2 * (right - left))
+    side = max(MIN_SHOWN, 2 * (bottom - top), 2 * (right - left))
     starts = (
         max(0, min((ends - side) // 2, whole - side))
         for ends, whole in zip((top + bottom, left + right), size, strict=True)

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from segcli.config.values import as_typed
 from segcli.console import duration, printable
 from segcli.data import DataSpec
 from segcli.evaluation import Evaluation
 from segcli.evaluation.intervals import mean_iou_name, percent, ratio, uncertainty
 from segcli.evaluation.objects import ObjectScores
-from segcli.evaluation.scores import percent_range, signed_percent, size
 from segcli.files import atomic_write
 from segcli.report.charts import History, object_charts, training_charts
 from segcli.report.examples import ERROR_COLOR, Example
 from segcli.report.misses import PREDICTED_COLOR, MissPicture
+from segcli.report.object_tables import object_tables
 
 MATRIX_CLASSES = 40
 
@@ -49,9 +50,7 @@ def write_report(
         model=model,
         objects=objects,
         object_rows=rows,
-        size_ranges=sorted(
-            {(each["from_pixels"], each["to_pixels"]) for row in rows for each in row["missed_by_size"]}
-        ),
+        object_tables=object_tables(rows, objects.min_iou) if objects and rows else [],
         object_charts=object_charts(objects, rows) if objects else [],
         objects_lead=bool(rows) and spec.instances,
         misses=misses,
@@ -87,9 +86,8 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        percent=percent, percent_range=percent_range, share=_share, printable=printable, duration=duration
+        percent=percent, uncertainty=uncertainty, share=_share, printable=printable, duration=duration
     )
-    environment.filters.update(signed_percent=signed_percent, size=size, uncertainty=uncertainty)
     environment.tests["known"] = math.isfinite
     return environment
 
@@ -129,16 +127,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
         if isinstance(value, Mapping) and value:
             yield from _flattened(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", _as_typed(value)
-
-
-def _as_typed(value: Any) -> str:
-    """A value as it would be given on the command line."""
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_typed, value))}]"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "null" if value is None else str(value)
+            yield f"{prefix}{key}", as_typed(value)
 
 
 def _hex(color: Sequence[int]) -> str:
