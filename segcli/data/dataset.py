@@ -281,7 +281,7 @@ class _Reading:
         pinned = model.validation_keys if earlier else frozenset()
         unlisted = own_data and model.learnt is None and not pinned
         indices = Splitter(
-            samples, config, notes, pinned, new_run=False, trained_on=own_data, unlisted=unlisted
+            samples, config, Notes(), pinned, new_run=False, trained_on=own_data, unlisted=unlisted
         ).divide()
         if unlisted and listing.fingerprint_of(content, samples, indices) != model.fingerprint:
             # The first release neither cut scenes nor looked for near-duplicates.

@@ -123,7 +123,7 @@ def correlations(rows: Sequence[str], columns: Sequence[str]) -> np.ndarray:
 
 
 def _upright(thumbnails: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's index and levels, turned so that its light lies towards one corner. A tie gives several."""
+    """Each image and its levels, turned so that the light lies towards one corner. A tie gives several."""
     levels = _levels(thumbnails)
     steps = 2.0 * np.arange(_SIDE) - _SIDE + 1
     ramp = 2 * steps[:, None] + steps
