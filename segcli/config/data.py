@@ -85,7 +85,7 @@ class DataConfig:
 
     @property
     def band_numbers(self) -> tuple[int, ...]:
-        text = "" if self.bands is None else str(self.bands).strip("[]() ").rstrip(",")
+        text = "" if self.bands is None else re.sub(r"[][()']", "", str(self.bands)).strip(", ")
         valid = self.bands is None or re.fullmatch(r"[1-9]\d{0,3}(, *[1-9]\d{0,3})*", text) is not None
         require(valid, "data.bands", self.bands, "use a number from 1, or a list such as [1,2,4]")
         return tuple(map(int, text.split(","))) if text else ()

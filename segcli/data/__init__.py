@@ -14,7 +14,6 @@ from segcli.data.io.frames import VIDEO_SUFFIXES, frames
 from segcli.data.io.georeference import Georeference, georeference, world_file
 from segcli.data.io.images import (
     as_picture,
-    check_depth,
     check_range,
     conform,
     decoding_for,
@@ -86,7 +85,6 @@ __all__ = [
     "as_picture",
     "background_of",
     "bands_of",
-    "check_depth",
     "check_range",
     "class_names",
     "color_label",
