@@ -169,6 +169,7 @@ def test_labels_that_are_passed_over_are_named(tmp_path):
         ("p0.json", {"info": {"description": "ISAT"}, "objects": []}, "1 ISAT JSON file"),
         ("min.json", [{"image": "p0.png", "label": [{"polygonlabels": ["a"]}]}], "JSON-MIN"),
         ("export.zip", "PK", "Unpack it"),
+        ("gt/other.mat", "", "1 MATLAB file"),
         ("gt/p0.nii.gz", "", "NIfTI"),
         ("masks/task-1-annotation-1-by-1-tag-tree-0.png", block(), "JSON export links the two"),
     ],

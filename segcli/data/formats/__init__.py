@@ -66,7 +66,7 @@ FORMATS = {
         ),
         Format("imagej", "ImageJ ROI", (".roi", ".zip"), imagej.SIGN.match, imagej.read, _NAMED),
         Format("cellpose", "Cellpose", (".npy",), cellpose.SIGN.search, cellpose.read),
-        Format("matlab", "MATLAB", (".mat",), matlab.SIGN.match, matlab.read),
+        Format("matlab", "MATLAB", (".mat",), lambda start: True, matlab.read),
     )
 }
 SUFFIXES = frozenset(suffix for entry in FORMATS.values() for suffix in entry.suffixes)

@@ -1,6 +1,5 @@
 """MATLAB files that label one image, as those of BSDS, SBD, CoNSeP and Lizard do."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +11,6 @@ from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
 from segcli.data.formats.records import MalformedError, Patch, Size, UnusableError
 from segcli.data.io.decoding import Decoding
 from segcli.wording import some
-
-SIGN = re.compile("MATLAB")
 
 
 def _arrays(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:

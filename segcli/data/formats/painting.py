@@ -165,12 +165,17 @@ def rasterise(shape: Shape, size: Size, how: Decoding) -> Patch:
     holes = [points for hole in shape.holes if len(points := points_of(hole))]
     if not parts:
         return Patch(shape.name, np.zeros((0, 0), bool))
+    corners = np.concatenate(parts + holes)
+    (left, top), (right, bottom) = corners.min(0).tolist(), corners.max(0).tolist()
     # Rasterising takes memory in step with the outline.
-    if max(np.abs(points).max() for points in parts + holes) > 10 * max(size) + 1000:
+    if max(-left, -top, right, bottom) > 10 * max(size) + 1000:
         raise MalformedError("a point lies far outside the image")
-    length = sum(np.abs(points - np.roll(points, 1, 0)).max(1).sum() for points in parts + holes)
-    if length > MAX_OUTLINE:
-        raise MalformedError(f"an outline is {length:,.0f} pixels long, past the limit of {MAX_OUTLINE:,}")
+    if len(corners) * max(right - left, bottom - top) > MAX_OUTLINE:
+        length = sum(np.abs(points - np.roll(points, 1, 0)).max(1).sum() for points in parts + holes)
+        if length > MAX_OUTLINE:
+            raise MalformedError(
+                f"an outline is {length:,.0f} pixels long, past the limit of {MAX_OUTLINE:,}"
+            )
     width = how.line_width or (_TRACED_LINE_WIDTH if shape.traced else _LINE_WIDTH)
     if shape.traced:
         patch = _traced(shape, parts[0], size, width)
@@ -184,8 +189,9 @@ def rasterise(shape: Shape, size: Size, how: Decoding) -> Patch:
         patch.remark = remarks.BOXES if shape.kind == "box" else patch.remark
     if shape.kind == "line" and not how.partial:
         patch.remark = f"Lines are drawn {width} pixels wide (data.line_width)"
-    corners, slack = np.concatenate(parts), np.array(size[::-1]) / 10 + 2
-    is_outside = ((corners < -slack) | (corners > size[::-1] + slack)).any()
+    is_outside = (
+        max(-left, right - size[1]) > size[1] / 10 + 2 or max(-top, bottom - size[0]) > size[0] / 10 + 2
+    )
     if is_outside and shape.kind != "box" and not shape.may_overhang:
         patch.remark = remarks.OUTSIDE
     patch.layer, patch.group, patch.remark = shape.layer, shape.group, patch.remark or shape.remark

@@ -4,11 +4,12 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, TypeVar, cast
 from xml.etree import ElementTree
 
 import numpy as np
+from pydantic_core import ValidationError
 
 from segcli.data.classes.tables import clean_name
 from segcli.data.io.seals import Seal
@@ -98,8 +99,6 @@ def _validator(kind: Any) -> Any:
 
 
 def parse(kind: type[T], data: Any) -> T:
-    from pydantic import ValidationError
-
     try:
         return _validator(cast(Hashable, kind)).validate_python(data)
     except ValidationError as error:
@@ -109,13 +108,17 @@ def parse(kind: type[T], data: Any) -> T:
         raise MalformedError(f"'{place}'{cause}") from None
 
 
+@lru_cache(maxsize=1024)
+def _is_about_geometry(key: str) -> bool:
+    return _GEOMETRY_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", key)) is not None
+
+
 def geometry(kind: type[T], data: Any) -> T:
     """Parses a shape, and refuses whatever else it states about its geometry, so that none is dropped."""
     record = parse(kind, data)
-    for key in data.keys() - vars(record).keys():
+    for key in filter(_is_about_geometry, data.keys() - vars(record).keys()):
         neutral = ("1", "1.0") if "scale" in key.lower() or "step" in key.lower() else ("0", "0.0", "false")
-        is_stated = data[key] and str(data[key]).lower() not in neutral
-        if is_stated and _GEOMETRY_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", key)):
+        if data[key] and str(data[key]).lower() not in neutral:
             raise UnusableError(
                 f"states {key}={str(data[key])[:40]}, which segcli cannot apply. Export the labels as plain "
                 "polygons or masks, or remove that field if it does not change the shapes."

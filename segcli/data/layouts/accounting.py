@@ -66,7 +66,7 @@ def account_for_files(tree: Tree, finding: Finding, config: DataConfig) -> None:
         ):
             with_labels.append(file)
         elif _gives_splits(tree.files[file][1], len(splits), words, samples, names):
-            notes.problems.append(
+            finding.doubts.problems.append(
                 f"{tree.path(file)} seems to give the images splits, in a way that segcli cannot read. "
                 f"To do without it, set data.exclude={file}. {unread.WAY_OUT}"
             )
@@ -122,7 +122,7 @@ def _refuse_labels(tree: Tree, finding: Finding, files: list[str]) -> None:
         if not (
             finding.layout == "cityscapes" or (kind is unread.SUPERVISELY and finding.layout == "folders")
         ):
-            finding.notes.doubt(
+            finding.doubts.doubt(
                 f"{tree.root} holds {unread.describe(kind, alike)}, whose outlines are not read. "
                 + kind.cure,
                 {"to use only the other labels": f"data.layout={finding.layout}"},

@@ -88,7 +88,7 @@ def read_documents(
     if "class_from" in kind.settings and documents:
         shapes = (attributes for document in documents.values() for attributes in document.attributes)
         attribute = class_attribute(
-            shapes, config.class_from, min(documents), finding.choice, kind.class_titles
+            shapes, config.class_from, min(documents), finding.doubts, kind.class_titles
         )
         for entry in (entry for document in documents.values() for entry in document.entries):
             entry.labels = replace(entry.labels, attribute=attribute)
@@ -188,8 +188,8 @@ def _file_classes(
     has_attribute = any(documents[file].entries[0].labels.attribute for file in names)
     if has_attribute or "" in names.values() or len(set(names.values())) < 2:
         return {}
-    finding.choice.problems.clear()
-    finding.choice.guesses[:] = [
+    finding.doubts.problems.clear()
+    finding.doubts.guesses[:] = [
         f"Each file holds one class: {some(sorted(set(names.values())), 8)} (data.class_from). "
         "data.remap=foreground makes them one class."
     ]

@@ -17,8 +17,8 @@ class Finding:
     table: ClassTable | None = None
     """The format's own class table."""
     notes: Notes = field(default_factory=Notes)
-    choice: Notes = field(default_factory=Notes)
-    """On the attribute that names the classes. It matters only if these labels are used."""
+    doubts: Notes = field(default_factory=Notes)
+    """On labels or splits that may have been missed. They stop no model that was trained on this reading."""
     layout: str = ""
     band_names: tuple[str, ...] = ()
     rivals: list[Sample] = field(default_factory=list)

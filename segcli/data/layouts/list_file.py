@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from segcli.data.classes.tables import parse_integer
+from segcli.data.classes.tables import clean_name, parse_integer
 from segcli.data.io.text import read_text
 from segcli.data.layouts.words import SPLIT_WORDS
 from segcli.errors import UserError
@@ -95,7 +95,7 @@ def _row(cells: dict[str, str], base: Path, where: str) -> ListRow:
         files(cells["image"]),
         files(cells["labels"]) if cells["labels"] and not is_background else (),
     )
-    classes = tuple(name.strip() for name in cells["class"].split(SEPARATOR) if name.strip() and labels)
+    classes = tuple(clean_name(name) for name in cells["class"].split(SEPARATOR) if name.strip() and labels)
     classes *= len(labels) if len(classes) == 1 else 1
     if classes and len(classes) != len(labels):
         raise UserError(f"{where}: has {len(classes)} classes for {len(labels)} files. Give each file one.")
@@ -110,7 +110,7 @@ def _row(cells: dict[str, str], base: Path, where: str) -> ListRow:
         labels,
         is_background,
         SPLIT_WORDS.get(split),
-        cells["group"],
+        " ".join(cells["group"].split()),
         classes,
         cells["entry"],
         number - 1 if page else None,

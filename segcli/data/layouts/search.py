@@ -40,9 +40,14 @@ _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGN
 
 
 def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
-    """With `strict`, a setting that cannot apply is an error. A checkpoint's may be meant for other data."""
-    if tree.rows:
-        return _listed(tree, config)
+    """With `strict`, doubts and settings that cannot apply are errors. A checkpoint's may be for other data."""
+    finding = _listed(tree, config) if tree.rows else _in_folder(tree, config, strict)
+    finding.notes.guesses += finding.doubts.guesses
+    finding.notes.problems += finding.doubts.problems if strict else []
+    return finding
+
+
+def _in_folder(tree: Tree, config: DataConfig, strict: bool) -> Finding:
     for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
         if pattern and not any(selects(pattern, file) for file in tree.files):
             raise UserError(
@@ -61,7 +66,6 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
         tree.chosen_masks = next(fitting, None)
     sealed = corrections.sealed_files(tree, config)
     best, *others = _findings(tree, config, bool(sealed))
-    best.notes.extend(best.choice)
     if strict:
         _check_settings(tree, best, config, bool(sealed))
     if best.layout in FORMATS and best.layout not in ("cellpose", "matlab"):
@@ -102,7 +106,6 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
 def _listed(tree: Tree, config: DataConfig) -> Finding:
     is_saved = tree.rows[0].folder == str(tree.root)
     finding = sample_list.find(tree, config, _of_masks(tree, config)[0] if is_saved else Finding())
-    finding.notes.extend(finding.choice)
     if not finding.pairs:
         raise UserError(
             f"{config.root}: no row has labels. Write each image's file of labels under `labels`."
@@ -128,7 +131,7 @@ def _attempt(
         finding = find(tree, config) if config.layout in ("auto", layout) else Finding()
     except UserError as error:
         finding = Finding()
-        (finding.choice if isinstance(error, NoOutlinesError) else finding.notes).problems.append(str(error))
+        (finding.doubts if isinstance(error, NoOutlinesError) else finding.notes).problems.append(str(error))
     finding.layout = layout
     return finding
 
@@ -169,7 +172,7 @@ def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
     failures = Notes()
     for finding in (masks, *looser, *shapes):
         if not usable:
-            failures.problems += finding.notes.problems + finding.choice.problems
+            failures.problems += finding.notes.problems + finding.doubts.problems
         elif finding is not usable[0] and finding.layout != "folders":
             # The fault of a particular format stands, even where a looser reading finds pairs.
             failures.problems += finding.notes.problems
@@ -201,7 +204,7 @@ def _refuse_rival(tree: Tree, best: Finding, other: Finding) -> None:
         best.notes.guesses.append(f"Skipped, as uncorrected predictions: {which}, such as {min(files)}.")
     elif files:
         example = tree.relative(min(used))
-        best.notes.doubt(
+        best.doubts.doubt(
             f"The images have two sets of labels: {example} and the like, and {which}, such as {min(files)}.",
             {
                 "to use the first": f"data.layout={best.layout}",
