@@ -4,9 +4,10 @@ from dataclasses import make_dataclass
 
 import pytest
 
-from segcli.data.formats import FORMATS, cvat, via
+from segcli.data.formats import FORMATS, cvat, geojson, via
 from segcli.data.formats import coco as coco_format
 from segcli.data.layouts import accounting, lists
+from segcli.data.layouts.sample_list import save_list
 from tests.data.helpers import (
     block,
     photo,
@@ -87,6 +88,23 @@ def test_a_file_that_gives_labels_is_used_or_stops_the_run(tmp_path, monkeypatch
     monkeypatch.delitem(FORMATS, layout)
     assert said([refusal(tmp_path)], file, "outlines are not read", "data.layout=folders")
     assert pixels_of(read(tmp_path, layout="folders"))["foreground"] == 600
+
+
+def test_an_edited_list_and_predictions_in_the_folder_draw_no_stop(tmp_path):
+    save_list(read(six_pairs(tmp_path)).everything.samples, tmp_path, tmp_path / "list.csv")
+    save(tmp_path / "list.csv", (tmp_path / "list.csv").read_bytes().replace(b",val,", b",test,"))
+    features = [feature(RINGS)]
+    seal = {"classes": ["background", "a"], "digest": geojson.digest(features)}
+    save(tmp_path / "out/000.geojson", {"features": features, "segcli": seal})
+    dataset = read(tmp_path)
+    assert dataset.layout == "folders" and "test" not in dataset.splits
+    assert said(dataset.guesses, "list.csv", "--data") and said(dataset.guesses, "uncorrected", "000.geojson")
+
+
+def test_a_model_reads_its_own_data_beside_labels_that_it_never_used(tmp_path):
+    trained = read(six_pairs(tmp_path))
+    save(tmp_path / "coco.json", coco(["000.png"], [(7, [BIG])]))
+    assert read(tmp_path, trained.spec).fingerprint == trained.fingerprint
 
 
 def test_other_files_draw_no_stop(tmp_path):

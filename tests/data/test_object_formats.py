@@ -8,7 +8,7 @@ import pytest
 from roifile import ROI_OPTIONS, ROI_TYPE, ImagejRoi, roiwrite
 from scipy.io import savemat
 
-from segcli.data.formats import geojson
+from segcli.data.formats import geojson, imagej
 from tests.data.helpers import block, mask_of, photo, pixels_of, read, refusal, said, save, write_photos
 from tests.data.test_formats import BIG, coco
 from tests.data.test_shapes import POINTS, RINGS, SQUARE, WITH_HOLE, cvat, feature
@@ -46,6 +46,18 @@ def test_single_rois_and_their_names(tmp_path):
     write_rois(tmp_path / "rois/p0/b.roi", polygon_roi(10, "dog"))
     assert "data.class_from=name" in refusal(write_photos(tmp_path, 1))
     assert pixels_of(read(tmp_path, class_from="name")) == {"background": 568, "cat": 100, "dog": 100}
+
+
+def test_predicted_rois_are_known_until_they_are_saved_again(tmp_path):
+    path = write_photos(tmp_path, 1) / "imagej/p0.zip"
+    write_rois(path, polygon_roi(name="1 class 2"))
+    imagej.add_seal(path, ["background", "class 2"])
+    save(tmp_path / "masks/p0.png", block(side=5))
+    dataset = read(tmp_path)
+    assert pixels_of(dataset)["foreground"] == 25 and said(dataset.guesses, "uncorrected", "imagej/p0.zip")
+    write_rois(path, polygon_roi(name="1 class 2"))
+    assert "data.layout=imagej" in refusal(tmp_path)
+    assert pixels_of(read(tmp_path, layout="imagej"))["class 2"] == 100
 
 
 def test_composite_and_oval_rois(tmp_path):

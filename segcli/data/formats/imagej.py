@@ -1,15 +1,18 @@
 """ImageJ's ROIs: a set that the ROI Manager saved as a ZIP file, or a single .roi file."""
 
 import io
+import json
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from segcli.data.formats import records
 from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
 from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError
+from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_bytes
 from segcli.data.limits import MAX_ANNOTATION_BYTES
@@ -19,30 +22,48 @@ SIGN = re.compile(r"Iout|PK\x03\x04.{0,300}?\.roi", re.DOTALL)
 _NUMBERING = "-_ 0123456789"
 
 
-def _load(path: str) -> list[Any]:
+def _digest(archive: zipfile.ZipFile) -> str:
+    return seals.shapes_digest((str(member.CRC), []) for member in archive.infolist())
+
+
+def add_seal(path: Path, classes: Sequence[str]) -> None:
+    """Marks a set of ROIs as a prediction. ImageJ drops the mark when it saves the set."""
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = json.dumps({seals.KEY: seals.stamp(_digest(archive), classes)}).encode()
+
+
+def _load(path: str) -> tuple[list[Any], seals.Seal | None]:
     from roifile import ImagejRoi
 
     content = read_bytes(path, MAX_ANNOTATION_BYTES)
     try:
         if path.lower().endswith(".roi"):
-            return [ImagejRoi.frombytes(content)]
+            return [ImagejRoi.frombytes(content)], None
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = [m for m in archive.infolist() if re.search(r"(^|/)[^./][^/]*\.roi$", m.filename)]
             if sum(member.file_size for member in members) > MAX_ANNOTATION_BYTES:
                 raise ValueError(f"it unpacks to over {MAX_ANNOTATION_BYTES >> 20:,} MiB")
-            return [ImagejRoi.frombytes(archive.read(member)) for member in members]
+            is_sealed = archive.comment.startswith(f'{{"{seals.KEY}"'.encode())
+            seal = (
+                records.seal_of(json.loads(archive.comment)[seals.KEY], _digest(archive))
+                if is_sealed
+                else None
+            )
+            return [ImagejRoi.frombytes(archive.read(member)) for member in members], seal
     except Exception as error:  # Neither library has one exception for damage.
         raise MalformedError(error) from None
 
 
 def _attributes(roi: Any) -> dict[str, Any]:
-    return {"name": roi.name.rstrip(_NUMBERING), "group": f"group {roi.group}"} | (
-        {"class": roi.properties["class"]} if "class" in roi.properties else {}
-    )
+    attributes = {"name": roi.name.rstrip(_NUMBERING), "group": f"group {roi.group}"}
+    predicted = re.fullmatch(r"\d+ (.+)", roi.name)  # segcli names a ROI by its number and its class.
+    return attributes | {"class": predicted[1]} if predicted else attributes
 
 
 def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
-    rois = _load(path)
+    rois, seal = _load(path)
+    if seal is not None:
+        yield seal
     if how.page is not None:
         rois = [
             roi for roi in rois if (roi.t_position or roi.z_position or roi.position) in (0, how.page + 1)
@@ -94,5 +115,7 @@ def _shapes(roi: Any) -> Iterator[Shape]:
 
 def read(path: str, options: Options) -> Document:
     document = of_one_image(path, draw)
-    document.attributes = [_attributes(roi) for roi in _load(path)]
+    rois, seal = _load(path)
+    document.attributes = [_attributes(roi) for roi in rois]
+    document.untouched = seal is not None and seal.untouched
     return document

@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar, cast
 from xml.etree import ElementTree
 
 import numpy as np
-from pydantic_core import ValidationError
 
 from segcli.data.classes.tables import clean_name
 from segcli.data.io.seals import Seal
@@ -101,8 +100,8 @@ def _validator(kind: Any) -> Any:
 def parse(kind: type[T], data: Any) -> T:
     try:
         return _validator(cast(Hashable, kind)).validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
+    except ValueError as error:  # pydantic's, which is not imported for folders of masks.
+        first = cast(Any, error).errors()[0]
         place = ".".join(map(str, first["loc"])) or "an entry"
         cause = " is missing" if first["type"] == "missing" else f": {first['msg'].lower()}"
         raise MalformedError(f"'{place}'{cause}") from None

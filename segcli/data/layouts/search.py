@@ -40,7 +40,7 @@ _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGN
 
 
 def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
-    """With `strict`, doubts and settings that cannot apply are errors. A checkpoint's may be for other data."""
+    """With `strict`, doubts and settings that cannot apply are errors. A model's may be for other data."""
     finding = _listed(tree, config) if tree.rows else _in_folder(tree, config, strict)
     finding.notes.guesses += finding.doubts.guesses
     finding.notes.problems += finding.doubts.problems if strict else []

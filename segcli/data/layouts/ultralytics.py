@@ -8,16 +8,11 @@ from segcli.data.formats import yolo
 from segcli.data.formats.records import NoOutlinesError
 from segcli.data.io.text import head, lines_of
 from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.project import Project
 from segcli.data.layouts.tree import Tree, parts_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import counted
-
-
-def read_project(tree: Tree) -> Project:
-    return tree.project
 
 
 def label_files(tree: Tree) -> list[str]:
