@@ -107,7 +107,7 @@ def test_an_archive(tmp_path):
 def test_a_table_of_objects_alone(tmp_path):
     save(tmp_path / "classes.csv", "value,name\n1,cat\n2,dog")
     write_pairs(tmp_path, [block() + block(20, 2, 5, 2)])
-    assert said(read(tmp_path).warnings, "no class for 0", "data.ignore=0")
+    assert said(read(tmp_path).guesses, "no class for 0", "data.ignore=0")
     assert pixels_of(read(tmp_path, ignore="0")) == {"cat": 100, "dog": 25, None: 643}
 
 

@@ -78,7 +78,7 @@ def test_slivers_between_neighbours(tmp_path):
     shapes = (
         '<polygon label="a" points="0,0;15,0;15,24;0,24"/><polygon label="b" points="16,0;32,0;32,24;16,24"/>'
     )
-    assert said(read(cvat_image(tmp_path, shapes)).warnings, "data.ignore=background")
+    assert "data.ignore=background" in refusal(cvat_image(tmp_path, shapes))
     assert pixels_of(read(tmp_path, ignore="background")) == {"a": 360, "b": 384, None: 24}
 
 
