@@ -148,6 +148,7 @@ class _Reading:
         if not samples:
             return None
         if not own_data:
+            notes.problems += finding.doubts.problems
             if not str(config.threshold).isdigit():  # Then the user has said that the masks are soft.
                 evidence.refuse_photos(samples)
             evidence.refuse_mispairs(samples, notes)
