@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
-from segcli.data.io.text import cells_of, head, read_lines
+from segcli.data.classes.tables import clean_name
+from segcli.data.io.text import cells_of, head, lines_of, read_lines
 from segcli.data.layouts.keys import UNRELATED, Entry, Match, by_folder, distance
 from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import folded
+from segcli.data.layouts.words import folded, words_of
 from segcli.errors import UserError
 
 SEPARATORS = re.compile(r"[\s_.()-]+")
-_DARWIN_HEADER = re.compile(r"image.id\W+mask.id\W+class.name", re.IGNORECASE)
+_MASK_COLUMN, _CLASS_COLUMN = ("mask", "id"), ("class", "name")
 
 
 def _by_stem(images: list[Entry]) -> dict[str, list[Entry]]:
@@ -81,19 +83,28 @@ def images_in(matches: list[Match]) -> int:
     return len({match.images[0] for match in matches})
 
 
+def _darwin_rows(path: str) -> Iterator[tuple[str, str]]:
+    """Each mask's name and class, if this is the table that V7 Darwin exports."""
+    for number, line in enumerate(lines_of(head(path))[:10]):
+        titles = [words_of(cell) for cell in cells_of(line)]
+        if {_MASK_COLUMN, _CLASS_COLUMN} <= set(titles):
+            for cells in map(cells_of, read_lines(path)[number + 1 :]):
+                # Darwin does not quote a last cell that holds a comma.
+                cells[len(titles) - 1 :] = [", ".join(filter(None, cells[len(titles) - 1 :]))]
+                row = dict(zip(titles, cells, strict=False))
+                yield folded(row.get(_MASK_COLUMN, "")), row.get(_CLASS_COLUMN, "")
+
+
 def listed_classes(matches: list[Match], tree: Tree) -> dict[Match, str]:
-    """The class of each object's file, if V7 Darwin's table lists them."""
-    tables = [file for file in tree.with_suffix(".csv") if _DARWIN_HEADER.search(head(tree.path(file)))]
-    classes = {}
-    for file in tables:
-        tree.used.add(file)
-        for cells in map(cells_of, read_lines(tree.path(file))):
-            if len(row := [cell for cell in cells if cell]) > 2:
-                # Darwin does not quote a name that holds a comma.
-                classes[tree.files[file][0], folded(row[1])] = ", ".join(row[2:])
+    """The class of each object's file, if a table beside the masks' folder lists them."""
+    files = tree.with_suffix(".csv") if any(match.is_object for match in matches) else []
+    tables = {file: rows for file in files if (rows := dict(_darwin_rows(tree.path(file))))}
+    tree.used.update(tables)
+    by_place = {tree.files[file][0]: rows for file, rows in tables.items()}
     names = {}
     for match in matches if tables else ():
-        names[match] = classes.get((match.mask.folder.path.rpartition("/")[0], folded(match.mask.stem)), "")
-        if not names[match]:
-            raise UserError(f"{tree.path(tables[0])} gives no class for {match.mask.file}. Add its row.")
+        name = by_place.get(match.mask.folder.path.rpartition("/")[0], {}).get(folded(match.mask.stem))
+        if not name:
+            raise UserError(f"{tree.path(min(tables))} gives no class for {match.mask.file}. Add its row.")
+        names[match] = clean_name(name)
     return names
