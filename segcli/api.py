@@ -33,9 +33,10 @@ class Model(Predictor):
         tile: int | None = None,
         flip: bool = False,
         scales: Sequence[float] = (1.0,),
+        bands: int | Sequence[int] | None = None,
     ) -> Self:
         machine.limit_threads()
-        model = super().load(path, device=device, tile=tile, flip=flip, scales=scales)
+        model = super().load(path, device=device, tile=tile, flip=flip, scales=scales, bands=bands)
         model.path, model._device = expand_home(path).absolute(), device
         return model
 

@@ -47,7 +47,7 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def given_layers(overrides: Sequence[str], file: Path | None, data_dir: Path | None) -> list[Layer]:
-    """What the user asked for, weakest first."""
+    """Weakest first: the groups and settings of the file, those of the command line, and any `data_dir`."""
     folder = None if file is None else expand_home(file).absolute().parent
     filed, filed_choices = ({}, {}) if file is None else read_settings(file)
     typed, chosen = _parse_overrides(overrides, folder)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from segcli.data.io.images import rescale, rescale_mask, to_tensor
+from segcli.data.io.images import rescale, rescale_mask
 from segcli.data.samples import Sample
 from segcli.data.spec import IGNORE, DataSpec
 from segcli.data.tiles import TiledImage, TiledMask, as_tensor
@@ -102,7 +102,8 @@ class Split:
 
     def _decode(self, index: int, scale: float) -> tuple[Tensor, Tensor]:
         pixels, mask = self.samples[index].arrays(self.spec)
-        image = pixels.transpose(2, 0, 1) if scale == 1 else rescale(to_tensor(pixels), self.spec).numpy()
+        image = pixels.transpose(2, 0, 1)
+        image = image if scale == 1 else rescale(image, self.spec).numpy()
         return as_tensor(image.copy()), as_tensor(rescale_mask(mask, scale))
 
     def subset(self, indices: Sequence[int]) -> Self:

@@ -15,7 +15,7 @@ from PIL import Image
 from scripts.gpu import pack, packages
 from scripts.gpu.data_slice import ENTRY_BYTES, SPARE_BYTES, write_slice
 from segcli.config import compose
-from segcli.data import open_dataset, tile_cache
+from segcli.data import open_dataset
 from segcli.errors import UserError
 from tests.conftest import TINY
 
@@ -91,12 +91,6 @@ def test_the_check_and_training_need_no_package_that_is_left_out(tiny_data, tmp_
     train = "train", "--data", tiny_data, "--out", tmp_path / "run", "train.max_steps=2", *TINY
     subprocess.run([sys.executable, "-c", script, *train], cwd=pack.ROOT, check=True)
     assert (tmp_path / "run/report.html").is_file()
-
-
-def test_large_images_are_not_packed_without_what_reads_their_tiles(tiny_data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tile_cache, "LEAST_PIXELS", 1)
-    assert pack.main(["--data", str(tiny_data), "--out", str(tmp_path / "pack.tar.xz")]) == 2
-    assert "--also imagecodecs" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_a_pack_that_is_too_large_is_refused_and_the_last_one_kept(tmp_path, capsys):

@@ -62,13 +62,13 @@ def test_no_score_on_what_a_parent_has_learnt(cli, learnt_all, tmp_path, flag, f
 
 @pytest.mark.parametrize("flag", ["--init", "--teacher"])
 def test_only_new_images_validate(cli, learnt_all, tmp_path, flag):
-    data = shapes.write_folder(tmp_path / "data", 12, 48)
+    data = shapes.write_folder(tmp_path / "data", 16, 48)
     command = "train", "--data", data, flag, learnt_all[1], *BRIEF, "--json"
     best = cli(*command, "--out", tmp_path / "run").json()["best"]
     validated = [row.name for row in checkpoint.load(tmp_path / "run").spec.listing if row.split == "val"]
     assert len(validated) == best["images"] > 1 and min(validated) >= "images/0006.png"
     assert best["mean_iou_low"] < best["mean_iou"] < best["mean_iou_high"]
-    assert cli(*command, "--out", tmp_path / "folds", "--folds", 2).json()["images"] == 6
+    assert cli(*command, "--out", tmp_path / "folds", "--folds", 2).json()["images"] == 10
 
 
 def test_the_unlabelled_images_count_as_learnt(cli, learnt_all, tmp_path):

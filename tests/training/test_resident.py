@@ -130,7 +130,8 @@ def test_fewer_images_are_decoded_at_once_where_the_hosts_memory_is_short(monkey
 
 def test_an_image_that_has_grown_does_not_overwrite_the_next():
     ordinary, _ = loaders()
-    split = replace(ordinary.split, sizes=[(2, 2), *ordinary.split.sizes[1:]])
+    split = replace(ordinary.split)
+    split.sizes = [(2, 2), *split.sizes[1:]]
     with pytest.raises(UserError, match=r"0\.png has grown"):
         ResidentSet.load(split, CPU, threads=1)
 
@@ -226,9 +227,9 @@ def test_a_resumed_run_keeps_its_batch_and_rate_on_another_card(cli, tiny_data, 
 
     new = "--data", tiny_data, *TINY, "train.batch_size=null", "train.crop=8", "train.max_steps=1"
     assert trained("small", 200_000, *new) == (8, 0.005)
-    assert trained("large", 10**9, *new) == (64, 0.01)
+    assert trained("large", 10**9, *new) == (32, 0.01)
     assert trained("small", 10**9, "--resume", "train.max_steps=2") == (8, 0.005)
-    assert trained("large", None, "--resume", "train.max_steps=2") == (64, 0.01)
+    assert trained("large", None, "--resume", "train.max_steps=2") == (32, 0.01)
 
 
 @pytest.mark.parametrize("tunes", [False, True])

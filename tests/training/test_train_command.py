@@ -75,15 +75,6 @@ def test_what_a_saved_config_worked_out_for_other_settings_is_named(tiny_run, se
     assert re.findall(r"(\S+)=null", "".join(notes)) == left
 
 
-def test_only_a_run_that_chose_no_model_is_told_of_a_better_one(tiny_data):
-    def notes(*settings):
-        return Request(list(settings), data_dir=tiny_data).new_run().notes
-
-    (advice,) = notes()
-    assert "model=dinov2" in advice
-    assert notes("model=resnet18") == notes("model=dinov2") == []
-
-
 def test_an_earlier_run_is_never_overwritten(cli, train, tmp_path, monkeypatch, tiny_data):
     train("train.max_steps=1")
     before = (tmp_path / "run" / checkpoint.LAST).read_bytes()

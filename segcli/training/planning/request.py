@@ -118,7 +118,7 @@ class Request:
         filed = given_layers((), self.file, None)
         if any(given_value(filed, f"train.{key}") is None for key in _WORKED_OUT if key != "crop"):
             return []  # no run wrote this file
-        typed = given_layers(self.overrides, self.file, None)[len(filed) :]
+        typed = given_layers(self.overrides, self.file, None)[-2:]
         now, changed = flatten(config), _changes(compose(file=self.file), config)
         causes = {f"train.{key}": each for key, each in _WORKED_OUT.items()} | {
             "model.patch": _WORKED_OUT["crop"]
