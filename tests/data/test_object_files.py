@@ -114,3 +114,13 @@ def test_several_values_in_a_mask_of_one_class_are_a_doubt(tmp_path):
     dataset = read(tmp_path, class_from="folder")
     assert pixels_of(dataset)["cell"] == 80
     assert len(np.unique(dataset.everything.samples[1].objects(dataset.spec))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("蚕肠皇料", "utf-8"), ("Käfer", "cp1252"), ("Käfer", "utf-16")]
+)
+def test_class_names_survive_the_encoding(tmp_path, name, encoding):
+    build(tmp_path, "images/p{n}.png", "masks/p{n}_{k}.png")
+    rows = [f"p{n},p{n}_{k},{'weed' if n else name}" for n in range(4) for k in range(COUNTS[n])]
+    save(tmp_path / "objects.csv", "\n".join(["image_id,mask_id,class_name", *rows]).encode(encoding))
+    assert pixels_of(read(tmp_path))[name] == 16

@@ -21,9 +21,11 @@ _MAX_YAML_VALUES = 1_000_000
 
 def read_text(path: str, limit: int = MAX_ANNOTATION_BYTES) -> str:
     # No threshold: run lengths and base64 are text, however little they look like language.
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         read_bytes(path, limit), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100
-    ).best()
+    )
+    # Any bytes are cp1252, but few are UTF-8 by chance.
+    match = next((match for match in matches if "utf_8" in match.could_be_from_charset), matches.best())
     if match is None:
         raise UserError(f"{path}: not text in a known encoding. Save it as UTF-8.")
     return str(match)
