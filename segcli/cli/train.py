@@ -4,6 +4,7 @@ import inspect
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
@@ -197,13 +198,24 @@ def _train_series(request: "Request", folds: int | None, as_json: bool) -> int:
         )
     elif folds is None:
         if series.finished:
-            compare(series.finished, as_json)
+            _compare(series.finished, as_json)
         series.require_complete()
     else:
         console.json_result(result := series.pool_folds())
         if not as_json:
             _show_folds(series.folder, result)
     return stopped_by
+
+
+def _compare(runs: list[Path], as_json: bool) -> None:
+    """Runs of other classes or splits are sound, although they cannot be ranked."""
+    from segcli.training.planning.sweep import rank
+
+    try:
+        compare(runs, as_json)
+    except UserError as error:
+        console.warn(f"The runs are in {runs[0].parent}, but their scores do not compare. {error}")
+        console.json_result([asdict(entry) for entry in rank(runs)])
 
 
 def _show_folds(folder: Path, result: dict[str, Any]) -> None:

@@ -103,7 +103,7 @@ class Split:
     def _decode(self, index: int, scale: float) -> tuple[Tensor, Tensor]:
         pixels, mask = self.samples[index].arrays(self.spec)
         image = pixels.transpose(2, 0, 1)
-        image = image if scale == 1 else rescale(image, self.spec).numpy()
+        image = image if scale == 1 else rescale(image, self.spec)
         return as_tensor(image.copy()), as_tensor(rescale_mask(mask, scale))
 
     def subset(self, indices: Sequence[int]) -> Self:

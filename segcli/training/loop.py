@@ -163,7 +163,7 @@ class Loop:
         if offsets is not None:
             biases.shift(self.learner.result, offsets)
         progress.record(
-            line | {"seconds": round(progress.seconds, 2)}, share, evaluation and evaluation.score
+            line | {"seconds": round(progress.seconds, 2)}, share, evaluation.score if evaluation else None
         )
         self._save()
         with self.learner.cluster.together():

@@ -80,8 +80,9 @@ class Trainer:
         # The batch depends on the model's size. All processes do what the fullest GPU has room for.
         room = min(cluster.gather(room))
         config = recipe.complete(replace(start.config, model=config.model), sizes, cluster.size, room.crops)
-        assert config.train.batch_size is not None
-        self.samples_per_step = config.train.batch_size * config.train.accumulate * cluster.size
+        batch_size = config.train.batch_size
+        assert batch_size is not None
+        self.samples_per_step = batch_size * config.train.accumulate * cluster.size
         self.steps = config.train.steps(len(split) / self.samples_per_step)
         self.config = config = recipe.choose_frozen(config, self.steps, spec.channels, device.type == "cpu")
 
@@ -92,9 +93,9 @@ class Trainer:
                     f"The machines see different data in {config.data.root}. Give each the same copy."
                 )
             requirements.check_settings(config, model, split, self.crop, device)
-            self.resident = self._fits_on_gpu(split, config.train.batch_size, room)
+            self.resident = self._fits_on_gpu(split, batch_size, room)
             self.split = split if self.resident else tiled(split, spec.scale)
-            self.val = tiled(dataset.splits["val"], 1) if "val" in dataset.splits else None
+            self.val: Split | None = tiled(dataset.splits["val"], 1) if "val" in dataset.splits else None
             self.spec = spec if self.resumed else replace(spec, usual=usual_ranges(self.split))
             self.progress = self._progress()
 

@@ -163,7 +163,9 @@ class _Settled(Request):
 def open_data(start: Start) -> Dataset:
     config, saved, teacher = start.config, start.saved, start.config.train.teacher
     parents = [start.init, checkpoint.load(teacher) if teacher and saved is None else None]
-    dataset = open_dataset(config.data, saved and saved.spec, [each.listed_spec for each in parents if each])
+    dataset = open_dataset(
+        config.data, saved.spec if saved else None, [each.listed_spec for each in parents if each]
+    )
     where = config.data.root or "the built-in set"
     if saved is not None and dataset.changes:
         run = saved.path.parent

@@ -64,7 +64,7 @@ class Progress:
         Against the kept step, a slow decline would pass as many small differences.
         """
         if score is None or (line["mean_iou"] or 0) > (self.highest.get("mean_iou") or 0):
-            self.best_step, self.peak = line["step"], score and score.to_json()
+            self.best_step, self.peak = line["step"], score.to_json() if score else None
         elif self.peak is None:  # A run of segcli 0.1 holds no counts to compare.
             if score.images < MIN_PAIRED_IMAGES or self.best_step is None:
                 self.best_step = line["step"]
