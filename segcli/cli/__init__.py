@@ -37,7 +37,7 @@ def _problems(stop: BaseException) -> list[str]:
     if not isinstance(stop, SystemExit):
         return [f"{type(stop).__name__}: {first_line(stop)}"]
     # Typer exits while it handles a usage error, which is thus the exit's context.
-    if hasattr(cause := stop.__context__, "format_message"):
+    if (cause := stop.__context__) and hasattr(cause, "format_message"):
         return [cause.format_message()]
     if isinstance(cause, UserError | JobError):
         return [str(cause)]

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from segcli import console
+from segcli.errors import UserError
 from segcli.wording import counted
 
 WIDEST_SETTING = 36  # up to here the run's path is folded instead, since a folded number misleads
@@ -30,13 +31,20 @@ def compare(
 ) -> None:
     """Rank runs by their mIoU on the same images, and say whether they really differ."""
     console.starting()
-    from segcli.evaluation.several_runs import on_the_same_images
+    from segcli.evaluation.several_runs import as_validated, on_the_same_images
     from segcli.training.planning.sweep import rank
 
     entries = [asdict(entry) for entry in rank(runs)]
-    results = on_the_same_images([Path(entry["run"]) for entry in entries], data, split)
+    paths = [Path(entry["run"]) for entry in entries]
+    try:
+        results = on_the_same_images(paths, data, split)
+    except UserError as error:
+        if data or split or (stored := as_validated(paths)) is None:
+            raise
+        console.note(f"These are the scores from training, since the runs cannot be scored anew. {error}")
+        results = stored
     entries = [entry | result for entry, result in zip(entries, results, strict=True)]
-    entries.sort(key=lambda entry: -entry["scores"]["mean_iou"])
+    entries.sort(key=lambda entry: -(entry["scores"]["mean_iou"] or 0))
     if as_json:
         console.json_result(entries)
     else:
@@ -50,9 +58,8 @@ def _show(entries: list[dict[str, Any]]) -> None:
 
     first, paths = entries[0], [entry["run"] for entry in entries]
     name = mean_iou_name(first["partial"])
-    console.result(
-        f"Split {first['split']}, the same {counted(first['scores']['images'], 'image')} for each run"
-    )
+    images = counted(int(first["scores"]["images"]), "image") if first["scores"]["images"] else "images"
+    console.result(f"Split {first['split']}, the same {images} for each run")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in ("#", name.replace(" ", "\n"), "95%\ninterval", "step"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -70,11 +77,8 @@ def _show(entries: list[dict[str, Any]]) -> None:
     console.result("")
     for place, (entry, settings) in enumerate(zip(entries, differences, strict=True), 1):
         scores, run = entry["scores"], entry["run"]
-        interval = (
-            percent_range([scores["mean_iou_low"], scores["mean_iou_high"]])
-            if scores["images"] > 1
-            else "n/a"
-        )
+        low, high = scores["mean_iou_low"], scores["mean_iou_high"]
+        interval = "n/a" if low is None else percent_range([low, high])
         cells = [place, percent(scores["mean_iou"]), interval, entry["step"], " ".join(settings)]
         cells.append(Path(run).name if shared else run)
         table.add_row(*(Text(console.printable(str(cell))) for cell in cells))
@@ -83,7 +87,7 @@ def _show(entries: list[dict[str, Any]]) -> None:
     for place, entry in enumerate(entries, 1):
         if entry["difference"]:
             console.result(f"#{place} against #1: {_verdict(entry['difference'])}")
-    if any(entry["difference"]["real"] for entry in entries[1:]):
+    if any(entry["difference"] and entry["difference"]["real"] for entry in entries):
         console.result("A real difference is between these models. Another training seed may move it.")
     for place, entry in enumerate(entries, 1):
         for remark in entry["remarks"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Selection:
         """Nobody draws as a model does to the pixel. But strokes and empty images may well be all right."""
         sample = self.split.samples[index]
         is_checked = bool(sample.mask.model_classes) and not sample.mask.untouched
-        has_outlines = np.count_nonzero(self.split.class_pixels[index]) > 1 and not sample.is_strokes
+        has_outlines = int(np.count_nonzero(self.split.class_pixels[index])) > 1 and not sample.is_strokes
         return not wrong_pixels and has_outlines and not is_checked and not self.trusted
 
     def without_predictions(self, indices: Collection[int]) -> "Selection":
@@ -55,9 +56,10 @@ class Selection:
         }
         return [remark.format(counted(images, "image")) for remark, images in remarks.items() if images]
 
-    def to_json(self) -> dict[str, object]:
+    def to_json(self) -> dict[str, Any]:
         left_out = {"learnt": self.learnt_left_out, "predictions": self.predictions_left_out}
-        return {"split": self.name, "learnt": self.learnt, "left_out": left_out}
+        uncorrected = all(sample.mask.untouched for sample in self.split.samples)
+        return {"split": self.name, "learnt": self.learnt, "left_out": left_out, "uncorrected": uncorrected}
 
 
 def select(

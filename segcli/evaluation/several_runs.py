@@ -66,6 +66,20 @@ def on_the_same_images(runs: Sequence[Path], data: Path | None, split: str | Non
     return results
 
 
+def as_validated(runs: Sequence[Path]) -> list[dict[str, Any]] | None:
+    """The scores from training, in the same form, if all are of the same images."""
+    results, fingerprints = list[dict[str, Any]](), set()
+    for saved in map(checkpoint.load, runs):
+        fingerprints.add(saved.spec.fingerprint)
+        scores = dict.fromkeys(("mean_iou", "mean_iou_low", "mean_iou_high", "images")) | saved.scores
+        strokes = bool(scores.get("strokes", saved.spec.partial))
+        results.append(
+            {"split": "val", "partial": strokes, "scores": scores, "difference": None, "remarks": []}
+        )
+    sampled = any("share_scored" in result["scores"] for result in results)
+    return results if len(fingerprints) == 1 and not sampled else None
+
+
 def _summary(images: Sequence[ImageCounts], mean_iou: Score) -> dict[str, Any]:
     correct, truth = np.sum([(image.correct, image.truth) for image in images], 0)
     low, high = mean_iou.interval or (None, None)

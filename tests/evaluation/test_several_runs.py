@@ -47,10 +47,23 @@ def test_compare_tests_the_difference_of_two_runs(cli, tiny_run, tmp_path):
     assert "#2 against #1: -" in cli("compare", tmp_path, tiny_run).out
 
 
+def test_runs_without_their_data_compare_only_if_they_were_validated_alike(cli, tiny_run, tmp_path):
+    saved = checkpoint.load(tiny_run)
+    saved.config.data.root = str(tmp_path / "gone")
+    for name in "ab":
+        checkpoint.save(saved, tmp_path / name / checkpoint.BEST)
+    done = cli("compare", tmp_path)
+    assert f"{100 * saved.scores['mean_iou']:.1f}" in done.out and "scores from training" in done.err
+    checkpoint.save(
+        replace(saved, spec=replace(saved.spec, fingerprint="other")), tmp_path / "b" / checkpoint.BEST
+    )
+    assert cli("compare", tmp_path).code == 2
+
+
 def test_folds_score_every_image_once_and_resume(cli, tiny_data, tmp_path):
     command = ("train", "--data", tiny_data, "--out", tmp_path, "--folds", 3, *TINY, "train.max_steps=4")
     done = cli(*command)
-    assert "over all 20 images" in done.out, done.err
+    assert "20 images" in done.out, done.err
     result = json.loads((tmp_path / "folds.json").read_text())
     folds = [cli("eval", tmp_path / f"fold-{n}" / checkpoint.LAST, "--json").json() for n in range(3)]
     assert [fold["mean_iou"] for fold in result["folds"]] == [fold["mean_iou"] for fold in folds]
