@@ -17,7 +17,7 @@ from segcli.data import DataSpec
 from segcli.files import atomic_write
 from segcli.objects import ObjectRules
 from segcli.prediction import Segmenter
-from segcli.prediction.destination import Destination, taking_turns
+from segcli.prediction.destination import Destination
 from segcli.prediction.inputs import output_names, read_frames, read_input
 from segcli.prediction.outputs import Writer
 
@@ -32,11 +32,10 @@ def hand_over(segmenter: Segmenter, chosen: Sequence[Place], out: Path) -> dict[
     copies = {}
     with (
         TemporaryDirectory() as scratch,
-        taking_turns(out),
         console.progress("Outlining", len(chosen)) as bar,
     ):
         destination = Destination(Path(scratch), frozenset({"labelme"}))
-        writer = Writer(segmenter, destination, ObjectRules())
+        writer = Writer(segmenter, destination, ObjectRules(), for_labelling=True)
         taken = Counter(file.stem.casefold() for file in out.iterdir())
         for place, wanted, file in _image_files(chosen, segmenter.spec, Path(scratch, "frames")):
             # An image that lies in `out` needs no copy, unless its outlines could be taken for another's.
@@ -67,7 +66,7 @@ def _image_files(chosen: Sequence[Place], spec: DataSpec, scratch: Path) -> Iter
         scratch.mkdir(exist_ok=True)
         for image, _ in read_frames(source, spec):
             if image.frame in wanted:
-                file = _saved(image.pixels.permute(1, 2, 0).numpy(), scratch / "frame")
+                file = _saved(image.array.transpose(1, 2, 0), scratch / "frame")
                 yield Place(source, image.frame), f"{name}#{image.frame:04}", file
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Container, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -23,6 +23,7 @@ from segcli.labelling.labelled import Labelled
 from segcli.prediction import Options, Segmenter, open_model
 from segcli.prediction.destination import is_predicted_mask
 from segcli.prediction.inputs import Input, find_images, read_frames
+from segcli.prediction.manifest import taking_turns
 from segcli.prediction.outputs import require_writable
 from segcli.prediction.predictor import from_checkpoint, is_onnx
 from segcli.wording import counted
@@ -42,15 +43,27 @@ def suggest(
     model: Path, inputs: Sequence[str], count: int, out: Path | None, data: Path | None, device: str
 ) -> Suggestions:
     """`data` stands in for the model's own data folder. An input that fails is reported, and left out."""
-    segmenter, config = _open(model, device)
+    segmenter, config = open_segmenter(model, device)
     segmenter.network.require_probabilities("suggest")
     sources, problems = find_images(inputs, is_predicted_mask)
     if not sources:
         raise UserError("\n".join(problems))
     if out is not None:
         require_writable(out)
-    labelled = _labelled(segmenter.spec, config.data, data, inputs, out)
+    # Whoever comes second must see what the first has handed over, before choosing.
+    with taking_turns(out) if out else nullcontext():
+        labelled = _labelled(segmenter.spec, config.data, data, inputs, out)
+        return _suggest(segmenter, sources, problems, labelled, count, out)
 
+
+def _suggest(
+    segmenter: Segmenter,
+    sources: list[Path],
+    problems: list[str],
+    labelled: Labelled,
+    count: int,
+    out: Path | None,
+) -> Suggestions:
     result = Suggestions(problems=problems)
     for problem in problems:
         console.error(problem)
@@ -67,7 +80,7 @@ def suggest(
         )
     places, doubts, thumbnails = zip(*surveyed, strict=True)
     chooser = Chooser(doubts, thumbnails, list(labelled.thumbnails.values()), segmenter.spec.titles)
-    choices = list(islice(chooser, count))
+    choices = list(islice(chooser, min(count, len(places))))
     result.candidates = len(places)
     result.near_duplicates += chooser.passed_over
     chosen = [places[choice.image] for choice in choices]
@@ -85,7 +98,7 @@ def suggest(
     return result
 
 
-def _open(model: Path, device: str) -> tuple[Segmenter, Config]:
+def open_segmenter(model: Path, device: str) -> tuple[Segmenter, Config]:
     if is_onnx(model):
         return open_model(model, device, Options()), Config()
     loaded = checkpoint.load(model)
@@ -128,20 +141,14 @@ def _survey(
         for number, source in enumerate(sources):
             try:
                 for image, share in read_frames(source, segmenter.spec):
-                    facts = image_facts(
-                        Picture(image.pixels.permute(1, 2, 0).numpy()), segmenter.spec.channels
-                    )
+                    facts = image_facts(Picture(image.array.transpose(1, 2, 0)), segmenter.spec.channels)
                     if facts.digest in labelled:
                         result.labelled += 1
                     elif facts.digest in seen:
                         result.near_duplicates += 1
                     else:
                         seen.add(facts.digest)
-                        yield (
-                            Place(source, image.frame),
-                            Doubts.of(_logits(segmenter, image)),
-                            facts.thumbnail,
-                        )
+                        yield Place(source, image.frame), doubts_of(segmenter, image), facts.thumbnail
                     bar.update(number + share * (image.frame or 1))
             except UserError as error:
                 result.problems.append(str(error) if source.name in str(error) else f"{source}: {error}")
@@ -154,9 +161,13 @@ def _survey(
                 ) from error
 
 
+def doubts_of(segmenter: Segmenter, image: Input) -> Doubts:
+    return Doubts.of(_logits(segmenter, image))
+
+
 def _logits(segmenter: Segmenter, image: Input) -> Iterator[Tensor]:
     for region, logits in segmenter.blocks(image.pixels):
-        logits = logits[:, ::STRIDE, ::STRIDE].flatten(1).cpu()
+        logits = segmenter.calibrated(logits[:, ::STRIDE, ::STRIDE]).flatten(1).cpu()
         if image.no_data is not None:
             logits = logits[:, torch.from_numpy(~image.no_data[region][::STRIDE, ::STRIDE]).flatten()]
         yield logits

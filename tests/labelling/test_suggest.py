@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from itertools import islice
 
 import numpy as np
@@ -13,6 +15,7 @@ from PIL import Image
 from segcli.data import shapes
 from segcli.data.lookalikes import thumbnail
 from segcli.labelling.choosing import Chooser, Doubts
+from segcli.prediction.manifest import taking_turns
 
 NAMES = ("road", "car", "dog")
 
@@ -77,16 +80,40 @@ def test_rounds_add_to_a_folder_and_overwrite_nothing(cli, tiny_run, pool, tmp_p
     for number in range(4):
         (out / f"{number}.txt").write_text("notes")
     first = cli("suggest", tiny_run, pool, "--count", 3, "--out", out, "--json").json()["images"]
-    before = {file: file.read_bytes() for file in out.iterdir()}
+    before = {file: file.read_bytes() for file in out.glob("[!.]*")}
     for row in first:
         copy = out / row["copy"]
         assert before[copy] == (pool / row["image"]).read_bytes()
         assert json.loads(before[copy.with_suffix(".json")])["imagePath"] == copy.name
     second = cli("suggest", tiny_run, pool, "--count", 3, "--out", out)
     assert second.code == 0 and not any(row["image"] in second.out for row in first)
-    assert len(list(out.iterdir())) == 4 + 2 * 4
+    assert len(list(out.glob("[!.]*"))) == 4 + 2 * 4
     assert all(file.read_bytes() == content for file, content in before.items())
     assert "Nothing is left" in cli("suggest", tiny_run, pool, "--out", out).err
+
+
+def test_a_huge_count_names_all_there_are(cli, tiny_run, pool):
+    assert len(cli("suggest", tiny_run, pool, "--count", 10**30, "--json").json()["images"]) == 4
+
+
+def test_two_at_once_hand_over_different_images(tiny_run, pool, tmp_path):
+    out = tmp_path / "next"
+    command = [sys.executable, "-m", "segcli", "suggest", tiny_run, pool, "--count=2", "--out", out, "--json"]
+    with taking_turns(out):  # Both get as far as they can before either may write.
+        both = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) for _ in range(2)]
+        assert all(any(b"Waiting" in line for line in process.stderr) for process in both)
+    rows = [row for process in both for row in json.loads(process.communicate()[0])["images"]]
+    assert len({row["image"] for row in rows}) == 4
+
+
+def test_handed_over_outlines_are_simpler_than_predicted_ones(cli, tiny_run, pool, tmp_path):
+    def vertices(folder):
+        shapes = [shape for file in folder.glob("*.json") for shape in json.loads(file.read_text())["shapes"]]
+        return sum(len(shape["points"]) for shape in shapes)
+
+    cli("predict", tiny_run, pool, "--out", tmp_path / "exact", "--annotations", "labelme")
+    cli("suggest", tiny_run, pool, "--out", tmp_path / "next")
+    assert 0 < vertices(tmp_path / "next") < vertices(tmp_path / "exact/labelme") / 2
 
 
 def test_images_that_lie_in_the_folder_are_outlined_in_place(cli, tiny_run, pool):
@@ -94,7 +121,7 @@ def test_images_that_lie_in_the_folder_are_outlined_in_place(cli, tiny_run, pool
     for _ in range(2):
         images = cli("suggest", tiny_run, pool, "--count", 2, "--out", pool, "--json").json()["images"]
         assert [row["copy"] for row in images] == [row["image"] for row in images]
-    assert set(pool.iterdir()) == {*before, *(file.with_suffix(".json") for file in before)}
+    assert set(pool.glob("[!.]*")) == {*before, *(file.with_suffix(".json") for file in before)}
     assert all(file.read_bytes() == content for file, content in before.items())
 
 
