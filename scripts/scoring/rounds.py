@@ -18,7 +18,7 @@ from segcli.config import compose
 from segcli.data import IGNORE, Split, open_dataset
 from segcli.data.io.decoding import Picture
 from segcli.data.io.facts import image_facts
-from segcli.features.probe import STEP, Probe, Sample, Tile, joined, sample, tiles_of
+from segcli.features.probe import Probe, Sample, Tile, joined, sample, tiles_of
 from segcli.labelling.choosing import Chooser, Doubts
 from segcli.labelling.features import pretrained_model
 from segcli.models.base import SegNet
@@ -45,9 +45,8 @@ class Simulation:
             self.scored.append((self._thinned(image, SCORING_STRIDE), mask[centres, centres].long()))
 
     def _thinned(self, image: Tensor, stride: int) -> Tile:
-        (tile,), skip = tiles_of(image, self.model), stride // STEP
-        colours = tile.colours[skip // 2 :: skip, skip // 2 :: skip].clone()
-        return Tile(tile.region, tile.tokens.half(), colours, tile.steps_per_token // skip)
+        (tile,) = tiles_of(image, self.model)
+        return tile.thinned(stride)
 
     def curve(self, strategy: str, seed: int) -> Iterator[tuple[int, float]]:
         order = np.random.default_rng(seed).permutation(len(self.pool)).tolist()
@@ -95,7 +94,7 @@ def opened(name: str, data: Path) -> tuple[dict[str, Split], SegNet]:
     settings = ["model=dinov2", "device=cpu", "data.cache_mb=0", *data_set.settings]
     config = compose(settings, data_dir=data / data_set.folder)
     dataset = open_dataset(config.data)
-    return dataset.splits, pretrained_model(config, dataset.everything)
+    return dataset.splits, pretrained_model(config, dataset.spec, dataset.everything.sizes)
 
 
 def main(data: Path) -> None:

@@ -13,12 +13,15 @@ def draw_strokes(mask: np.ndarray, random: np.random.Generator, per_class: int =
     for label in np.unique(mask[mask >= 0]):
         if (region := mask == label).sum() < SMALLEST_REGION:
             continue
-        depth = ndimage.distance_transform_edt(region)
-        inside = depth >= min(LARGEST_MARGIN, depth.max() / 2)
         for _ in range(per_class):
-            line = ndimage.maximum_filter(_walk(inside, random), WIDTH)
-            strokes[line & region] = label + 1
+            strokes[stroke_in(region, random)] = label + 1
     return strokes
+
+
+def stroke_in(region: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    depth = ndimage.distance_transform_edt(region)
+    inside = depth >= min(LARGEST_MARGIN, depth.max() / 2)
+    return ndimage.maximum_filter(_walk(inside, random), WIDTH) & region
 
 
 def _walk(inside: np.ndarray, random: np.random.Generator) -> np.ndarray:

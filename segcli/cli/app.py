@@ -12,6 +12,7 @@ from segcli.cli.compare import compare
 from segcli.cli.eval import evaluate
 from segcli.cli.export import export_checkpoint
 from segcli.cli.info import info
+from segcli.cli.label import label
 from segcli.cli.predict import predict
 from segcli.cli.suggest import suggest
 from segcli.cli.train import refuse_settings_as_flags, train
@@ -30,6 +31,7 @@ export = typer.Typer(
 )
 export.command("checkpoint")(export_checkpoint)
 
+app.command()(label)
 app.command()(train)
 app.command()(check)
 app.command("eval")(evaluate)

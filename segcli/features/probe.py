@@ -32,6 +32,13 @@ class Tile(NamedTuple):
     colours: Tensor  # h × w × channels: the standardised pixel, then how it differs from its surroundings
     steps_per_token: int
 
+    def thinned(self, stride: int) -> "Tile":
+        """Small enough to keep many: it classifies one pixel in `stride` along each axis."""
+        skip = stride // STEP
+        first = [min(skip // 2, side - 1) for side in self.colours.shape]
+        colours = self.colours[first[0] :: skip, first[1] :: skip].clone()
+        return Tile(self.region, self.tokens.half(), colours, self.steps_per_token // skip)
+
 
 class Sample(NamedTuple):
     tokens: Tensor

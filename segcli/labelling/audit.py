@@ -1,23 +1,22 @@
 """What `segcli audit` does: holds each image's labels against what the other images teach."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from segcli import console, hub
-from segcli.config import compose
 from segcli.data import Split, open_dataset
 from segcli.errors import UserError
 from segcli.labelling.expectations import Expectations
 from segcli.labelling.features import pretrained_model
 from segcli.labelling.mistakes import Judge, Mistake
+from segcli.labelling.settings import settings
 from segcli.models.base import SegNet
 from segcli.wording import counted, some
 
 MIN_IMAGES = 5
 SUSPECT = 0.1  # the score from which an image is worth a look
-SETTINGS = ("data", "model", "device")
 
 
 @dataclass(frozen=True)
@@ -40,13 +39,9 @@ class Audit:
 
 
 def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
-    config = compose(["model=dinov2", *overrides], data_dir=data)
-    for override in overrides:
-        if override.lstrip("+").partition("=")[0].partition(".")[0] not in SETTINGS:
-            raise UserError(f"{override} has no effect on audit, which takes data.*, model.* and device.")
+    config = settings("audit", data, overrides)
     hub.check_early(config.model)
-    # All splits are audited together, so none is drawn.
-    dataset = open_dataset(replace(config.data, cache_mb=0, val_share=0, fold=None))
+    dataset = open_dataset(config.data)
     for guess in dataset.guesses:
         console.note(guess)
     for warning in dataset.warnings:
@@ -63,7 +58,7 @@ def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
             f"Only one image has {some(lone)}, so no other can confirm those labels, and they may be called "
             "wrong. Check the spelling, or label a few more."
         )
-    return audit(dataset.everything, pretrained_model(config, dataset.everything))
+    return audit(dataset.everything, pretrained_model(config, dataset.spec, dataset.everything.sizes))
 
 
 def audit(split: Split, model: SegNet) -> Audit:

@@ -1,8 +1,11 @@
 """A frozen encoder's features, shared with training and kept from one round to the next."""
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from segcli import checkpoint, devices
 from segcli.config import Config
-from segcli.data import Split
+from segcli.data import DataSpec
 from segcli.errors import UserError
 from segcli.features.cache import serve_from_cache
 from segcli.models.base import SegNet
@@ -10,12 +13,12 @@ from segcli.training.learning.learner import wants_16_bits
 from segcli.training.planning import recipe
 
 
-def pretrained_model(config: Config, split: Split) -> SegNet:
-    """The model that training would start from. Only its encoder is of use."""
-    config = recipe.complete(config, recipe.scaled_sizes(split, split.spec), 1)
-    model = checkpoint.build_model(config, split.spec, pretrained=True)
+def pretrained_model(config: Config, spec: DataSpec, sizes: ArrayLike) -> SegNet:
+    """The model that training on images of these sizes would start from. Only its encoder is of use."""
+    config = recipe.complete(config, np.ceil(np.multiply(sizes, spec.scale)).astype(np.int64), 1)
+    model = checkpoint.build_model(config, spec, pretrained=True)
     if model.feature_stride is None:
-        raise UserError(f"model={config.model.name} has no features that can be audited with. Leave it out.")
+        raise UserError(f"model={config.model.name} has no frozen features to learn from. Leave it out.")
     model.eval().requires_grad_(False).to(devices.pick(config.device))
     cache_features(model, config)
     return model

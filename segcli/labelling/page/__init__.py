@@ -1,0 +1,1 @@
+"""`segcli label`. Painting and saving need no torch: only `learner` and `outliner` import it."""
