@@ -250,6 +250,8 @@ def test_a_first_line_that_may_be_a_title(tmp_path):
 
 
 def test_faulty_table_entries(tmp_path):
+    save(tmp_path / "classes.csv", "value,name\n#N/A,a\n1,b\n2,c")
+    assert "classes.csv, line 2" in refusal(write_pairs(tmp_path, [PETS]))
     table = save(tmp_path / "classes.csv", "id,name,r,g,b\n0,a,0,0,0\n1,b,1280,64,128\n2,c,0,9,0")
     assert "classes.csv, line 3" in refusal(write_pairs(tmp_path, [PETS]))
     table.rename(tmp_path / "labels.csv")

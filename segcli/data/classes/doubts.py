@@ -141,12 +141,10 @@ def _lone_values(files: Census, rules: LabelRules, notes: Notes) -> None:
             )
 
 
-def check_strokes(
-    files: Census, classes: int, rules: LabelRules, remap: RemapSettings, model: DataSpec | None, notes: Notes
-) -> None:
-    """Read as strokes, a full mask loses its class 0, and may give each other class its neighbour's name."""
-    if remap.translate(0) is not None or rules.numbered or model is None or not model.partial:
-        return  # The user has said what 0 is. A model of strokes only passes its setting on.
+def check_strokes(files: Census, classes: int, remap: RemapSettings, notes: Notes) -> None:
+    """A model of strokes passes its setting on, by which a full mask would lose its class 0."""
+    if remap.translate(0) is not None:
+        return
     files = files.where(lambda mask: not mask.model_classes and mask.without_data > 0)
     full = files.where(lambda mask: sum(mask.counts) > mask.without_data).files
     if full or (files.masks and drawn_values(files.totals("index")) == set(range(1, classes))):

@@ -17,6 +17,8 @@ from segcli.data.spec import DataSpec, Label, LabelRules, brightness, color_labe
 from segcli.errors import UserError
 from segcli.wording import counted, some
 
+_UNNAMED = {UNNAMED_BACKGROUND}
+
 
 @dataclass
 class LabelNames:
@@ -43,82 +45,80 @@ class LabelNames:
 def name_values(
     census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
 ) -> LabelNames:
-    modes = census.palette_modes(config)
-    if (
-        table
-        and table.tentative
-        and not any(is_name(as_label(row.name)) for row in table.rows if row.name != UNNAMED_BACKGROUND)
-    ):
+    if table and table.tentative and not any(is_name(as_label(name)) for name in set(table.names) - _UNNAMED):
         table = None  # It came with the predictions of a model whose classes have no names.
     if table is None and (bands := max(mask.bands for mask in census.masks)):
         table = ClassTable(tuple(Row(f"band {band + 1}", band) for band in range(bands)), "the masks' bands")
-    listed = [row for row in table.rows if not is_ignored(row.name)] if table else []
-    merges = bool(remap.rest) or any(value_range(source) for source, _ in remap.rules)
-    in_question = (len(listed) <= 2 or (table and table.tentative)) and (merges or not remap.moves_values)
-    numbered = bool(in_question) and are_numbered(census, config, None if merges or table else notes)
-    if numbered and table and len(listed) > 2:  # A table that was found by chance names them, or yields.
-        numbered = table_fitting.best_fit(table, {modes[0]: census.totals(modes[0])}, remap)[2] >= STRAY_SHARE
+    numbered = _are_objects(census, table, config, remap, notes)
     if numbered and not remap.moves_values:
-        return _name_objects(census, listed if len(listed) <= 2 else [], config, remap, notes)
+        return _name_objects(census, table, config, remap, notes)
     if table and config.partial:
         table = table_of_strokes(table, census, remap, notes)
-    same = _indices_among_greys(census, remap, notes) if config.palette == "auto" else {}
-    modes = ["index"] if same else modes
+    modes = census.palette_modes(config)
     soft_mode = "color" if "color" in modes else "index"
     threshold = _threshold(census, soft_mode, table, config, remap, notes)
-    raw = {mode: census.totals(mode) for mode in modes}
+    if threshold is None and not remap.rules and (same := _same_values(census, table, config, remap, notes)):
+        modes, remap = ["index"], replace(remap, rules=tuple((str(a), str(b)) for a, b in same.items()))
+    found = {mode: census.totals(mode) for mode in modes}
     if threshold is not None:
-        cut: Counter[Label] = Counter({0: 0, 255: 0})
-        for label, count in raw[soft_mode].items():
-            cut[255 if brightness(label) >= threshold else 0] += count
-        raw = {soft_mode: cut}
-        same = {}
-    elif not same and _same_foreground(census, raw[next(iter(raw))], table, config, remap, notes):
-        same = {255: 1}
-    totals = {mode: table_fitting.translated(counts, remap) for mode, counts in raw.items()}
-    for counts in totals.values():
-        for source, target in same.items():
-            counts[target] += counts.pop(source, 0)
-
+        bright = sum(count for label, count in found[soft_mode].items() if brightness(label) >= threshold)
+        found = {soft_mode: Counter({0: census.totals(soft_mode).total() - bright, 255: bright})}
+    totals = {mode: table_fitting.translated(counts, remap) for mode, counts in found.items()}
     naming = _by_table(table, totals, config, remap, notes) if table else None
-    if naming is None:
-        naming = _by_sorting(census, table, totals, remap, notes)
-    numbered = numbered and threshold is None and 0 in naming.rows
-    naming.rules = replace(naming.rules, threshold=threshold, numbered=numbered)
-    if not (remap.rules or census.has_palettes or config.partial) and (table is None or len(table.rows) <= 2):
-        _refuse_erased_foreground(census, naming, totals[naming.rules.palette], notes)
+    naming = naming or _by_sorting(census, table, totals, remap, notes)
+    palette, numbered = naming.rules.palette, numbered and threshold is None and 0 in naming.rows
+    is_open = not (remap.rules or config.partial) and (table is None or len(table.rows) <= 2)
     if census.has_palettes:
-        how = "index" if naming.rules.palette == "index" else "colour"
+        how = "index" if palette == "index" else "colour"
         notes.guesses.append(f"Palette masks are read by {how} (data.palette).")
-    # So far the labels are those after the user's rules. Lead the files' own labels to them.
-    targets = (
-        {label: remap.translate(label) for label in (*naming.rows, *raw[naming.rules.palette])}
-        if remap.rules
-        else {}
-    )
-    moved = {label: target for label, target in targets.items() if target is not None} | same
+    elif naming.rows.get(255) == Row(IGNORED) and is_open:
+        _doubt_255(census, totals[palette], notes)
+    rules = replace(naming.rules, threshold=threshold, numbered=numbered)
+    return replace(naming, rows=_before_remap(naming.rows, found[palette], remap), rules=rules)
+
+
+def _before_remap(named: dict[Label, Row], labels: Counter[Label], remap: RemapSettings) -> dict[Label, Row]:
+    """Names go to the labels that the user's rules give. This leads the files' own labels to them."""
+    moved = {label: to for label in (*named, *labels) if (to := remap.translate(label)) is not None}
     rows = {}
-    for label, row in naming.rows.items():
+    for label, row in named.items():
         if label not in moved:
             rows[label] = row
         rows.update({source: row for source, target in moved.items() if target == label})
-    for source, target in sorted(moved.items(), key=lambda move: table_fitting.label_order(move[0])):
-        if is_name(target):
-            rows[source] = next((row for row in naming.rows.values() if row.name == target), Row(str(target)))
-    naming.rows = rows
-    return naming
+    for source in sorted(moved, key=table_fitting.label_order):
+        if is_name(target := moved[source]):
+            rows[source] = next((row for row in named.values() if row.name == target), Row(str(target)))
+    return rows
+
+
+def _are_objects(
+    census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
+) -> bool:
+    """The values may number objects, unless a table or the user's rules give each a class."""
+    merges = bool(remap.rest) or any(value_range(source) for source, _ in remap.rules)
+    if remap.moves_values and not merges:
+        return False
+    if table and not _names_one_kind(table):
+        # A table that was found by chance yields if it does not fit.
+        misfit = table_fitting.best_fit(table, {"index": census.totals("index")}, remap)[2]
+        if not table.tentative or misfit < STRAY_SHARE:
+            return False
+    return are_numbered(census, config, None if merges else notes)
+
+
+def _names_one_kind(table: ClassTable) -> bool:
+    """Of two names in a file, the first may be another kind of object."""
+    kinds = [name for name in table.names if not is_background(name)]
+    return len(kinds) < 2 or (len(table.names) == 2 and table.source == "data.classes")
 
 
 def _name_objects(
-    census: Census, listed: list[Row], config: DataConfig, remap: RemapSettings, notes: Notes
+    census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
 ) -> LabelNames:
-    """Object numbers make two classes, which a table of one or two names may name."""
-    names = [
-        row.name for row in sorted(listed, key=lambda row: (not is_background(row.name), row.value or 0))
-    ]
-    background = names[0] if len(names) == 2 else "background"
-    objects = names[-1] if names and not is_background(names[-1]) else "foreground"
-    labels = set(census.totals("index"))
+    listed = table.names if table and _names_one_kind(table) else []
+    *others, objects = sorted(listed, key=is_background, reverse=True) or ["foreground"]
+    background, labels = next(iter(others), "background"), set(census.totals("index"))
+    objects = "foreground" if is_background(objects) else objects
     void = table_fitting.void_labels(labels, indexed=False) if remap.auto_ignore else set()
     rows: dict[Label, Row] = {0: Row(background), 1: Row(objects), **_void_rows(void, notes)}
     rows |= {label: Row(IGNORED) for label in labels if remap.translate(label) == IGNORED}
@@ -130,19 +130,6 @@ def _name_objects(
     return LabelNames(rows, LabelRules(named=bool(listed), numbered=True), objects=objects)
 
 
-def _refuse_jpeg_colors(census: Census, palette: str, remap: RemapSettings) -> None:
-    lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
-    if not lossy or remap.rules:
-        return
-    colors = [label for label in census.totals(palette) if isinstance(label, str)]
-    if len(colors) > 64 and census.soft_cut(palette) is None:
-        raise UserError(
-            f"{lossy[0]}: a JPEG mask of several colours, which compression has blurred into hundreds. "
-            "Export the masks again from the labelling tool, as PNG. "
-            "Converting these files does not restore them."
-        )
-
-
 def _threshold(
     census: Census,
     palette: str,
@@ -151,94 +138,72 @@ def _threshold(
     remap: RemapSettings,
     notes: Notes,
 ) -> int | None:
-    setting = str(config.threshold).lower()
-    if setting != "auto":
+    if (setting := str(config.threshold).lower()) != "auto":
         return int(setting) if setting.isdigit() else None
-    _refuse_jpeg_colors(census, palette, remap)
-    if table and not table.tentative and sum(not is_ignored(row.name) for row in table.rows) > 2:
-        return None
-    if not config.partial and (cut := census.soft_cut(palette)) is not None:
+    cut, labels = census.soft_cut(palette), census.totals(palette)
+    jpeg = "" if remap.rules else next(iter(census.where(lambda mask: mask.lossy).files), "")
+    if jpeg and cut is None and sum(isinstance(label, str) for label in labels) > 64:
+        raise UserError(
+            f"{jpeg}: a JPEG mask of several colours, which compression has blurred into hundreds. Export "
+            "the masks again from the labelling tool, as PNG. Converting these files does not restore them."
+        )
+    if cut is not None and not config.partial and (not table or table.tentative or len(table.names) <= 2):
         notes.guesses.append(
             "The masks have two classes with edges blurred by JPEG or anti-aliasing. They are cut at the "
             f"middle: levels from {cut} up are foreground (data.threshold)."
         )
         return cut
-    lossy = [file for file, mask in zip(census.files, census.masks, strict=True) if mask.lossy]
-    levels = len(census.totals(palette)) if lossy and not table and not remap.rules else 0
-    if 2 < levels <= 8:
-        notes.doubt(
-            f"{lossy[0]}: a JPEG mask, so some of its {levels} values may come from compression.",
-            {"if all but 0 is one class": "data.threshold=1", "if each is a class": "data.threshold=none"},
-        )
-    elif levels > 8:
+    if jpeg and not table and len(labels) > 8:
         raise UserError(
-            f"{lossy[0]}: a JPEG mask that does not look like two classes, and whose values compression has "
+            f"{jpeg}: a JPEG mask that does not look like two classes, and whose values compression has "
             "blurred. Export the masks as PNG, cut them in two with data.threshold, or give ranges such as "
             "data.remap=0-63:0,64-191:1,192-:2."
+        )
+    if jpeg and not table and len(labels) > 2:
+        notes.doubt(
+            f"{jpeg}: a JPEG mask, so some of its {len(labels)} values may come from compression.",
+            {"if all but 0 is one class": "data.threshold=1", "if each is a class": "data.threshold=none"},
         )
     return None
 
 
-def _indices_among_greys(census: Census, remap: RemapSettings, notes: Notes) -> dict[Label, Label]:
-    """Predicted masks hold class indices under a palette, where the user's own hold greys such as 255."""
-    indices = {label for mask in census.masks if mask.colors is not None for label in mask.labels}
-    greys = {label for mask in census.masks if mask.colors is None for label in mask.labels}
-    shown = set(census.palette_colors().values())
-    if remap.rules or indices <= greys or indices & greys != {0} or shown <= greys:
+def _same_values(
+    census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
+) -> dict[Label, int]:
+    """Some masks may hold class indices, as predictions do, where others hold greys such as 255."""
+    if not census.has_palettes:
+        whites = census.where(lambda mask: 255 in mask.labels).masks
+        is_binary = census.totals("index").keys() == {0, 1, 255} and (not table or len(table.rows) <= 2)
+        return {255: 1} if is_binary and remap.auto_ignore and all(m.one_bit for m in whites) else {}
+    indices, shown = set(census.palette_colors()), set(census.palette_colors().values())
+    greys = set(census.where(lambda mask: mask.colors is None).totals("index"))
+    if config.palette != "auto" or indices <= greys or indices & greys != {0} or shown <= greys:
         return {}
     if not all(isinstance(label, int) for label in greys) or not indices <= set(range(len(greys))):
         return {}
-    same: dict[Label, Label] = {grey: index for index, grey in enumerate(sorted(greys)) if grey != index}
+    same = {grey: index for index, grey in enumerate(sorted(greys)) if grey != index}
     if same.keys() & set(range(len(greys))):
         return {}
     pairs = some(f"{index} is {grey}" for grey, index in same.items())
-    notes.guesses.append(
-        f"Palette masks number the classes that the others hold as greys: {pairs} (data.remap)."
-    )
+    notes.guesses.append(f"Palette masks number the classes that others hold as greys: {pairs} (data.remap).")
     return same
 
 
-def _same_foreground(
-    census: Census,
-    totals: Counter[Label],
-    table: ClassTable | None,
-    config: DataConfig,
-    remap: RemapSettings,
-    notes: Notes,
-) -> bool:
-    """Whether some masks mark their foreground with 1 and the others with 255."""
-    if (
-        totals.keys() != {0, 1, 255}
-        or remap.rules
-        or not remap.auto_ignore
-        or (table and len(table.rows) > 2)
-    ):
-        return False
-    if any({1, 255} <= set(mask.labels) for mask in census.masks) or census.has_palettes:
-        return False
-    if all(mask.one_bit for mask in census.masks if 255 in mask.labels):
-        return True
-    notes.problems.append(
-        f"{census.file_with(1, 'index')} holds 1 and {census.file_with(255, 'index')} holds 255, but no mask "
-        "holds both. If both are foreground, set data.remap=255:1; if 255 is unlabelled, set data.ignore=255."
-    )
-    return False
-
-
-def _refuse_erased_foreground(
-    census: Census, naming: LabelNames, totals: Counter[Label], notes: Notes
-) -> None:
-    """A few stray 1s must not turn masks of 0 and 255 into classes 0 and 1, with 255 ignored."""
-    if naming.rows.get(255) != Row(IGNORED) or 255 in naming.unknown or notes.problems:
-        return
+def _doubt_255(census: Census, totals: Counter[Label], notes: Notes) -> None:
+    """Beside class indices 255 is void by convention, but it may be the foreground of other masks."""
     others = [label for label in totals if label not in (0, 255)]
     pixels = sum(totals[label] for label in others)
-    if others and pixels < min(totals[255] / 100, STRAY_SHARE * totals.total()):
-        notes.problems.append(
-            f"The masks hold 0 and 255, apart from {counted(pixels, 'pixel')} of {some(others)}, as in "
-            f"{census.file_with(others[0], naming.rules.palette)}. If 255 is the foreground, set "
-            "data.threshold=128; if it is unlabelled, set data.ignore=255."
-        )
+    if others == [1] and not any({1, 255} <= set(mask.labels) for mask in census.masks):
+        sign, answer = "and no mask holds both", "data.remap=255:1"
+    elif others and pixels < min(totals[255] / 100, STRAY_SHARE * totals.total()):
+        sign, answer = f"on only {counted(pixels, 'pixel')}", "data.threshold=128"
+    else:
+        return
+    notes.doubt(
+        f"{census.file_with(255, 'index')} holds 255, but {census.file_with(others[0], 'index')} holds "
+        f"{others[0]}, {sign}.",
+        {"if 255 is the foreground": answer, "if it is unlabelled": "data.ignore=255"},
+    )
 
 
 def _by_table(

@@ -78,7 +78,7 @@ def mask_facts(mask: RawMask, image: np.ndarray | None = None) -> MaskFacts:
     kept, palette, rim = counts > 0, mask.palette, mask.rim()
     values, pieces, traits = distinct[kept].tolist(), [], []
     if mask.names is None:
-        pieces = _euler_numbers(codes, distinct, lengths)[kept].tolist()
+        pieces = _euler_numbers(codes, distinct, places, lengths)[kept].tolist()
         if len(pieces) > 1 and 2 * pieces.count(1) >= len(pieces):
             traits = _traits(codes, places, lengths, image)[kept][:_MAX_DESCRIBED].round(3).tolist()
     return MaskFacts(
@@ -109,19 +109,23 @@ def mask_facts(mask: RawMask, image: np.ndarray | None = None) -> MaskFacts:
     )
 
 
-def _euler_numbers(codes: np.ndarray, distinct: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _euler_numbers(
+    codes: np.ndarray, distinct: np.ndarray, places: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
     """A value's runs within rows, less the pairs of them that touch: far quicker than labelling pieces."""
     flat, width = codes.ravel(), codes.shape[1]
     starts = np.cumsum(lengths) - lengths
-    starts = np.concatenate((starts[starts % width > 0], np.arange(0, flat.size, width)))
-    values, inner = flat[starts], starts % width > 0
-
-    def same(offset: int) -> np.ndarray:
-        return flat.take(starts + offset, mode="clip") == values
-
-    above = (starts >= width) & (same(-width) | (inner & same(-width - 1)))
-    below = (starts < flat.size - width) & inner & same(width - 1)
-    return np.bincount(np.searchsorted(distinct, values), 1 - above.astype(int) - below).astype(int)
+    inner = starts // width * width < starts
+    starts = starts[inner]
+    values = flat.take(starts)
+    up, up_left, down_left = (
+        flat.take(starts + step, mode="clip") == values for step in (-width, -width - 1, width - 1)
+    )
+    joins = ((up | up_left) & (starts > width)).astype(int) + (down_left & (starts < flat.size - width))
+    # Down the first column, a run joins none before it but the one above.
+    edge_places, edge_runs, _ = runs(codes[:, 0])
+    at_edge = np.bincount(np.searchsorted(distinct, edge_places[edge_runs]), minlength=len(distinct))
+    return at_edge + np.bincount(places[inner], 1 - joins, len(distinct)).astype(int)
 
 
 def _traits(
@@ -142,11 +146,8 @@ def _count_objects(numbers: np.ndarray, codes: np.ndarray, distinct: np.ndarray)
     flat, width, flat_codes = numbers.ravel(), numbers.shape[1], codes.ravel()
     beside = np.flatnonzero(flat[:-1] != flat[1:])
     starts = np.append(0, beside + 1)
-    touching = []
-    for step, first in (
-        (1, beside[(beside + 1) % width > 0]),
-        (width, np.flatnonzero(flat[:-width] != flat[width:])),
-    ):
+    touching, below = [], np.flatnonzero(flat[:-width] != flat[width:])
+    for step, first in ((1, beside[(beside + 1) % width > 0]), (width, below)):
         second = first + step
         touch = (flat[first] > 0) & (flat[second] > 0) & (flat_codes[first] == flat_codes[second])
         touching += [first[touch], second[touch]]

@@ -143,8 +143,7 @@ class MaskFiles:
         if len(self.files) > 1 or self.signature == "objects":
             return _from_object_files(self.files, how)
         mask = _load_labels(self.files[0], how)
-        if self.signature == "numbered" or _TRACKING_CHALLENGE.fullmatch(Path(self.files[0]).stem):
-            mask.numbered = True
+        mask.numbered |= _TRACKING_CHALLENGE.fullmatch(Path(self.files[0]).stem) is not None
         return mask
 
 
@@ -205,17 +204,13 @@ def _load_labels(path: str | os.PathLike[str], how: Decoding, sealed: bool = Tru
         mask.numbers = painted.objects.astype(np.int32) if mask.numbered else None
         return mask
     picture.seal = picture.seal if sealed else None
-    if (
-        not how.partial
-        or picture.seal is not None
-        or picture.transparent is None
-        or not picture.transparent.any()
-    ):
+    is_layer = picture.seal is None and picture.transparent is not None and picture.transparent.any()
+    if not (how.partial and is_layer):
         return _as_mask(picture, path, how)
     colors = picture.pixels[..., :-1] if picture.alpha else picture.pixels
     mask = _as_mask(replace(picture, pixels=colors, alpha=False), path, how)
     mask.layered = True
-    mask.keep(~picture.transparent)
+    mask.keep(np.logical_not(picture.transparent))
     return mask
 
 
@@ -226,7 +221,7 @@ def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
         mask.no_data = int(picture.no_data)
     if picture.seal is None:
         return mask
-    mask.seal, own_values = seal_of(picture, path)
+    mask.seal, own_values = _seal_of(picture, path)
     holds_indices = mask.palette is not None or mask.codes.itemsize == 2
     if mask.seal.classes and holds_indices and (how.partial or not own_values):
         others = map(str, range(len(mask.seal.classes), int(mask.codes.max()) + 1))
@@ -234,7 +229,7 @@ def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
     return mask
 
 
-def seal_of(picture: Picture, path: object) -> tuple[Seal, bool]:
+def _seal_of(picture: Picture, path: object) -> tuple[Seal, bool]:
     """A predicted mask's seal, and whether its indices are the values of the masks that the model saw."""
     if not picture.seal:
         return Seal((), untouched=True), True
@@ -311,8 +306,12 @@ def runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     flat = codes.ravel()
     starts = np.concatenate(([0], np.flatnonzero(flat[1:] != flat[:-1]) + 1))
     values = flat[starts]
+    lengths = np.diff(starts, append=flat.size)
+    if values.dtype == np.uint8:
+        occurs = np.bincount(values) > 0
+        return np.flatnonzero(occurs), (np.cumsum(occurs) - 1).take(values), lengths
     distinct = np.unique(values)
-    return distinct, np.searchsorted(distinct, values), np.diff(starts, append=flat.size)
+    return distinct, np.searchsorted(distinct, values), lengths
 
 
 def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> np.ndarray:

@@ -15,7 +15,7 @@ from segcli.data.classes.remap_settings import IGNORED, RemapSettings, as_label,
 from segcli.data.classes.strokes import renumbered, table_of_strokes
 from segcli.data.classes.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.notes import Notes
-from segcli.data.spec import IGNORE, DataSpec, Label, color_label
+from segcli.data.spec import IGNORE, DataSpec, Label, brightness, color_label
 
 
 def name_by_model(
@@ -119,12 +119,13 @@ def _value_classes(
     classes: dict[Label, int | None] = {}
     for label in totals:
         called = [(source, rows[label].name) for source, rows in own_names if label in rows]
+        index = recoded.get(label) if recoded else rules.class_of(label)
         target = remap.translate(label)
         if target is None:
+            names = [name for _, name in called] or [n for i, n in enumerate(model.classes) if i == index]
             rest = remap.rest if label != 0 and label not in void else None
-            written = next((renames[name] for _, name in called if name in renames), rest)
+            written = next((renames[name] for name in names if name in renames), rest)
             target = None if written is None else as_label(written)
-        index = recoded.get(label) if recoded else rules.class_of(label)
         if target is not None:
             index = _class_called(str(target), model) if is_name(target) else rules.class_of(target)
         elif called and (recoded or index is None):
@@ -137,7 +138,6 @@ def _value_classes(
                 for source, name in called
                 if index != _class_called(name, model)
             ]
-        classes[label] = (
-            IGNORE if label in void and (index is None or (isinstance(label, int) and label < 0)) else index
-        )
+        is_void = label in void and (index is None or brightness(label) < 0)
+        classes[label] = IGNORE if is_void else index
     return classes

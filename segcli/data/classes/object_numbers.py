@@ -73,7 +73,8 @@ def _judge(files: Census, partial: bool) -> Verdict:
     zeros = files.totals("index")[0]
     blank = zeros + sum(mask.without_data for mask in files.masks)
     if blank / len(files.masks) < 2 * (files.pixels - zeros) / occurrences:
-        return Verdict.CLASSES  # No background lies around them.
+        # No background lies around them, as in a street scene or a sheet of cells.
+        return Verdict.DOUBT if many and in_sequence and not own_place else Verdict.CLASSES
     if max(sizes) > _CROWD or (many and not own_look and not own_place):
         return Verdict.OBJECTS
     may_be_chance = counted_up and len(masks) < 4

@@ -59,17 +59,14 @@ class Classes:
     def object_count(self, mask: MaskFacts) -> int | None:
         """None where the labels hold only classes."""
         if mask.shapes:
-            return self._shapes(mask)[0]
+            return self.shapes_in(mask)[0]
         if mask.named or not self.rules.numbered:
             return 0 if mask.labels == [UNCOVERED] else None
-        pieces = [
-            n
-            for label, n in zip(mask.read_by(self.rules.palette), mask.pieces, strict=True)
-            if self._is_object(label)
-        ]
+        found = zip(mask.read_by(self.rules.palette), mask.pieces, strict=True)
+        pieces = [count for label, count in found if self._is_object(label)]
         return max(pieces[0], 1) if len(pieces) == 1 else len(pieces)
 
-    def _shapes(self, mask: MaskFacts) -> tuple[int, int]:
+    def shapes_in(self, mask: MaskFacts) -> tuple[int, int]:
         """The separate objects, and those of them that touch."""
         found = zip(mask.read_by(self.rules.palette), mask.shapes, strict=False)
         kept = [counts for label, counts in found if self._is_object(label)]
@@ -116,9 +113,9 @@ def solve_classes(
     if model is None and config.partial is None and not (files.masks or remap.rules or remap.rest):
         _ignore_slivers(census, naming, table, notes)
     names, rules = _number(naming, remap, not files.masks, model, notes)
-    if config.partial and not own_data:
-        doubts.check_strokes(files, len(names), rules, remap, model, notes)
     if model is not None:
+        if config.partial and model.partial and not (own_data or rules.numbered):
+            doubts.check_strokes(files, len(names), remap, notes)
         return Classes(model.classes, model.colors, rules, model.instances)
     _check_count(census, names, config, notes)
     if not notes.problems:
@@ -134,11 +131,7 @@ def _list_shapes(
     """The classes where all labels are shapes. `earlier` gives their order where no table does."""
     totals = census.totals("index")
     drawn = sorted(map(str, totals), key=lambda name: (_natural_order(name), -totals[name], name))
-    if (
-        table
-        and table.tentative
-        and not {class_key(row.name) for row in table.rows} >= set(map(class_key, drawn))
-    ):
+    if table and table.tentative and set(map(class_key, drawn)) - {class_key(r.name) for r in table.rows}:
         table = None
     stated = census.stated_classes
     listed = list(table.rows) if table else [Row(name) for name in (*stated, *drawn)]
@@ -172,25 +165,20 @@ def _name_shapes(census: Census, naming: LabelNames, partial: bool, remap: Remap
     shapes, stated = census.of_kind(drawn=True), census.stated_classes
     drawn, rows = shapes.totals("index"), list(naming.rows.values())
     names = [row.name for row in rows]
-    zero = None if naming.rules.named or partial else naming.rows.get(0)
+    named, renamed = naming.rules.named, remap.renames(any_text=True)
+    zero = None if named or partial else naming.rows.get(0)
     # Then a name that the masks lack is a new class, and not another name for one of their values.
-    same_names = bool(stated) and all(
-        row == zero or is_ignored(row.name) or find_class(row.name, ["bg", *stated]) is not None
-        for row in rows
-    )
+    own = {class_key(row.name) for row in rows if row != zero and not is_ignored(row.name)}
+    same_names = bool(stated) and not named and own <= {"background", *map(class_key, stated)}
     one_kind = len({class_key(str(label)) for label in drawn} - {"background"}) == 1
     for name in sorted(map(str, drawn), key=lambda name: find_class(name, [*stated, name]) or 0):
         if (index := find_class(name, names)) is not None:
             naming.rows[name] = rows[index]
         elif zero and is_background(name):
             naming.rows[name] = zero
-        elif (
-            is_ignored(name)
-            or name in remap.renames(any_text=True)
-            or (same_names and not naming.rules.named)
-        ):
+        elif is_ignored(name) or name in renamed or same_names:
             naming.rows[name] = Row(name)
-        elif naming.rules.named:
+        elif named:
             naming.unknown[name] = drawn[name]
         elif one_kind and "foreground" in names:
             naming.rows[name] = rows[names.index("foreground")]
@@ -212,11 +200,8 @@ def _name_uncovered(census: Census, naming: LabelNames, model: DataSpec | None, 
         return
     if background is None:
         background = model.classes[0] if model else naming.first().name
-        drawn = {
-            naming.rows[label].name
-            for label in census.of_kind(drawn=True).totals("index")
-            if label in naming.rows
-        }
+        shapes = census.of_kind(drawn=True).totals("index")
+        drawn = {row.name for label, row in naming.rows.items() if label in shapes}
         # A class that is outlined where it occurs is not what lies between the outlines.
         if background in drawn or (model and model.partial):
             background = IGNORED
@@ -263,26 +248,20 @@ def _number(
 ) -> tuple[list[str], LabelRules]:
     """Applies the settings that go by class name, and numbers the classes that remain."""
     rows, renames = naming.rows, {}
-    known = list(dict.fromkeys([*(model.classes if model else ()), *(row.name for row in rows.values())]))
+    known = list(dict.fromkeys(row.name for row in rows.values()))
     for source, target in remap.renames(any_text=drawn).items():
         if (index := find_class(source, known)) is not None:
-            by_value = None if drawn else rows.get(as_label(target))
-            renames[known[index]] = by_value.name if by_value else target
+            by_value, same = None if drawn else rows.get(as_label(target)), find_class(target, known)
+            is_new = same is None or same == index
+            renames[known[index]] = by_value.name if by_value else target if is_new else known[same or 0]
         elif model is None:
             hint = f" Did you mean {nearest(source, known)}?" if known else ""
             raise UserError(f"data.ignore or data.remap names {source}, which is no class.{hint}")
     if model is not None:
-        indices = {name: find_class(renames.get(name, name), model.classes) for name in known}
-        table = {
-            label: IGNORE if (index := indices[row.name]) is None else index for label, row in rows.items()
-        }
-        base = naming.rules
-        changed = {
-            label: index
-            for label, index in table.items()
-            if label == UNCOVERED or index != base.class_of(label)
-        }
-        return list(model.classes), replace(base, table=base.table | changed)
+        kept = {name: index for index, name in enumerate(model.classes) if renames.get(name) != IGNORED}
+        table = {label: kept.get(row.name, IGNORE) for label, row in rows.items()}
+        added = {label: index for label, index in table.items() if index != naming.rules.class_of(label)}
+        return list(model.classes), replace(naming.rules, table=naming.rules.table | added)
 
     rest = _rest_name(naming, remap.rest, drawn)
     spared = {naming.background() or naming.first().name, IGNORED, *renames.values()}
@@ -293,20 +272,14 @@ def _number(
         notes.guesses.append(f"Ignored because of its name: {some(void)} (data.ignore).")
         finals |= dict.fromkeys(void, IGNORED)
     ordered = [name for name, final in finals.items() if name == final] + list(finals.values())
-    names = [
-        name for name in dict.fromkeys(ordered + [rest] * bool(naming.unknown)) if name and name != IGNORED
-    ]
+    ordered += [rest] if rest and naming.unknown else []
+    names = [name for name in dict.fromkeys(ordered) if name != IGNORED]
     numbers = {name: index for index, name in enumerate(names)}
     aliases = {name: numbers.get(final, IGNORE) for name, final in finals.items()}
     table = {label: aliases[row.name] for label, row in rows.items()}
-    ranges = tuple(
-        (
-            *span,
-            numbers.get(target, IGNORE) if is_name(as_label(target)) else table.get(as_label(target), IGNORE),
-        )
-        for source, target in remap.rules
-        if (span := value_range(source))
-    )
+    targets: dict[Label, int] = {**table, **numbers}
+    spans = [(value_range(source), targets.get(as_label(target), IGNORE)) for source, target in remap.rules]
+    ranges = tuple((*span, index) for span, index in spans if span)
     rest_class = None if rest is None else numbers.get(rest, IGNORE)
     if naming.objects is not None:
         rest_class = aliases[naming.objects]
@@ -333,23 +306,18 @@ def _check_count(census: Census, names: list[str], config: DataConfig, notes: No
             f"The masks, such as {file}, hold {len(names):,} different labels. If these number objects, set "
             f"data.remap=foreground. The limit is {MAX_CLASSES:,} classes."
         )
-    if len(names) < 2 and config.partial:
-        notes.problems.append(
-            f"The strokes, such as {file}, mark {found}, but training needs two. Draw on the background too, "
-            "or, if all the rest is background, set data.partial=false."
-        )
-    elif len(names) < 2:
-        notes.problems.append(
-            f"The masks, such as {file}, hold {found}, but training needs two. If one is ignored by mistake, "
-            "set data.ignore=none; if these are not the masks, set data.masks."
-        )
+    if len(names) < 2:
+        cure = "If one is ignored by mistake, set data.ignore=none; if these are no masks, set data.masks."
+        if config.partial:
+            cure = "Draw on the background too, or, if all the rest is background, set data.partial=false."
+        notes.problems.append(f"The labels, such as {file}, hold {found}, but training needs two. {cure}")
 
 
 def _has_instances(census: Census, classes: Classes, config: DataConfig, notes: Notes) -> bool:
     setting = str(config.instances).lower()
     numbered = classes.rules.numbered or any(mask.numbered for mask in census.masks)
     # Lines that cross are no objects that touch.
-    shapes = [classes._shapes(mask) for mask in census.masks if setting == "true" or not mask.strokes]
+    shapes = [classes.shapes_in(mask) for mask in census.masks if setting == "true" or not mask.strokes]
     objects, touching = sum(count for count, _ in shapes), sum(count for _, count in shapes)
     if setting == "true" and not (numbered or objects):
         notes.problems.append(

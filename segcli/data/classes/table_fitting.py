@@ -36,7 +36,7 @@ def translated(totals: Counter[Label], remap: RemapSettings) -> Counter[Label]:
     """The totals after the user's rules, without the labels that those rules settle."""
     result: Counter[Label] = Counter()
     for label, count in totals.items():
-        target = remap.translate(label) if remap.rules else None
+        target = remap.translate(label)
         if target is None or not is_name(target):
             result[label if target is None else target] += count
     return result

@@ -56,6 +56,11 @@ class ClassTable:
     def has_colors(self) -> bool:
         return any(row.color is not None for row in self.rows)
 
+    @property
+    def names(self) -> list[str]:
+        """Without those that mean "not labelled"."""
+        return [row.name for row in self.rows if not is_ignored(row.name)]
+
     def values(self) -> list[int | None]:
         """The stated values, or else positions. LabelMe's leading `__ignore__` counts as -1."""
         if self.has_values:
@@ -70,22 +75,18 @@ def clean_name(name: object) -> str:
     return unicodedata.normalize("NFC", " ".join(str(name).split()))
 
 
-def plain(name: str) -> str:
-    """The form in which names are compared."""
-    return name.casefold().replace("_", " ").strip()
+def class_key(name: str) -> str:
+    """The same for every spelling of a class's name."""
+    key = name.casefold().replace("_", " ").strip()
+    return "background" if key == "bg" else key
 
 
 def is_ignored(name: str) -> bool:
-    return plain(name) in _IGNORED_NAMES
+    return class_key(name) in _IGNORED_NAMES
 
 
 def is_background(name: str) -> bool:
-    return plain(name) in ("background", "bg")
-
-
-def class_key(name: str) -> str:
-    """The same for every name of one class."""
-    return "background" if is_background(name) else plain(name)
+    return class_key(name) == "background"
 
 
 def parse_integer(text: object) -> int | None:

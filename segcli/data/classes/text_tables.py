@@ -21,7 +21,8 @@ _HEADINGS = {
     "blue": "b blue",
 }
 _LABELMAP = re.compile(r"(.+?): *(\d+ *, *\d+ *, *\d+) *(?::[^:]*){0,2}")
-_COMMENT = re.compile(r"#(?![0-9a-fA-F]{6}\b)|//|sep=.$")
+# Neither a colour nor a spreadsheet's error, such as #REF!, starts a comment.
+_COMMENT = re.compile(r"#(?![0-9a-fA-F]{6}\b|N/A\b|[A-Z/0]+[!?])|//|sep=.$")
 _MARK = r"(?:\s*[:=]\s*|\s+)"
 _RGB = r"(?P<color>#[0-9a-fA-F]{6}|[(\[]?\d+[ ,]+\d+[ ,]+\d+[)\]]?)"
 _NAME = r"(?P<name>.*?[^\W\d].*?)"
