@@ -15,7 +15,6 @@ from PIL import Image, UnidentifiedImageError
 from segcli.config.data import MAX_PIXELS
 from segcli.data.io import seals
 from segcli.data.limits import MAX_BANDS
-from segcli.data.spec import REVISION
 from segcli.errors import UserError
 
 LOSSY_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
@@ -45,7 +44,6 @@ class Decoding:
     page: int | None = None
     """The page to take from a stack."""
     line_width: int | None = None
-    revision: int = REVISION
     partial: bool = False
     bands: tuple[int, ...] = ()
     """Those that the model sees, from 1. Empty is all."""

@@ -84,10 +84,6 @@ def check_range(dtype: str, largest: float, mean: float, spec: DataSpec, source:
         )
 
 
-def check_depth(dtype: str, spec: DataSpec, source: object) -> None:
-    check_range(dtype, 0, 0, spec, source)
-
-
 def model_input(picture: Picture, spec: DataSpec, source: object) -> tuple[np.ndarray, np.ndarray | None]:
     """The C×H×W pixels as the model takes them, and their `valid_pixels`."""
     how = decoding_for(spec)
@@ -106,12 +102,6 @@ def for_model(picture: Picture, spec: DataSpec, source: object) -> Tensor:
     import torch
 
     return torch.from_numpy(model_input(picture, spec, source)[0])
-
-
-def to_tensor(pixels: np.ndarray) -> Tensor:
-    import torch
-
-    return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
 
 def read_image(path: str | os.PathLike[str], spec: DataSpec) -> Tensor:
