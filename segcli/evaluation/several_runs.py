@@ -30,7 +30,7 @@ def score(
 def on_the_same_images(runs: Sequence[Path], data: Path | None, split: str | None) -> list[dict[str, Any]]:
     """Each run's `scores` on the images that all may be scored on, and its `difference` from the best."""
     scored: list[dict[tuple[str, str], ImageCounts]] = []
-    remarks, kinds = [], set()
+    remarks, kinds = list[dict[str, Any]](), set()
     for run in runs:
         outcome = score(run, data, split)
         selection, evaluation = outcome.selection, outcome.evaluation

@@ -28,7 +28,8 @@ def object_tables(classes: Sequence[dict[str, Any]], min_iou: float) -> list[Tab
         ),
         Table(
             "Counts and their errors",
-            "Merged objects share one predicted object. Split ones are predicted in several parts.",
+            "Merged objects share one predicted object. Split ones are predicted in several parts. "
+            "The errors are those of an image's count, of the total count and of the total area.",
             ("Class", "True", "Predicted", "Merged", "Split", "Per image", "Count", "Area"),
             [_counts(each) for each in classes],
         ),

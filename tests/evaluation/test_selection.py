@@ -1,5 +1,6 @@
 """No score on what a model has learnt from, or on its own answers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -111,6 +112,17 @@ def test_labels_that_equal_the_models_answer_are_no_truth(cli, tiny_run, tmp_pat
     for words in ("eval", tiny_run), tune:
         result = cli(*words, "--data", data, "--json").json()
         assert (result["images"], result["left_out"]["predictions"]) == (2, 3)
+
+
+def test_outlines_that_lost_segclis_fields_in_another_tool_are_no_truth(cli, tiny_run, tmp_path):
+    images = add_images(tmp_path / "data", range(100, 103)) / "images"
+    assert cli("predict", tiny_run, images, "--out", tmp_path / "out", "--annotations", "coco").code == 0
+    document = json.loads((tmp_path / "out/coco/annotations.json").read_text())
+    for entry in document, *document["images"]:
+        del entry["segcli"]
+    save(images / "instances.json", document)
+    done = cli("eval", tiny_run, "--data", images)
+    assert done.code == 2 and "prediction to the pixel" in done.err, done.out + done.err
 
 
 def test_checked_and_empty_labels_count_though_they_equal_the_answer(cli, tiny_run, tmp_path):
