@@ -12,7 +12,19 @@ from segcli.config.model import ModelConfig
 from segcli.training.planning.sweep import combinations
 from tests.conftest import TINY
 
-COMMANDS = ["train", "eval", "export", "predict", "tune", "suggest", "audit", "check", "compare", "info"]
+COMMANDS = [
+    "train",
+    "eval",
+    "export",
+    "predict",
+    "tune",
+    "suggest",
+    "audit",
+    "check",
+    "compare",
+    "info",
+    "label",
+]
 
 
 def test_help_answers_without_torch():

@@ -159,3 +159,5 @@ def test_a_model_of_strokes_is_scored_on_whole_masks_as_any_other(cli, tiny_data
         assert "strokes" in cli(command, run).out.replace(str(tmp_path), "")
     done = cli("eval", run, "--data", add_images(tmp_path / "whole", range(100, 103)), "data.partial=false")
     assert "Boundary F1" in done.out and "strokes" not in done.out and "drawn" not in done.out, done.err
+    unsaid = cli("eval", run, "--data", tmp_path / "whole")
+    assert unsaid.code == 2 and "data.partial=false" in unsaid.err, unsaid.err
