@@ -204,13 +204,13 @@ def _load_labels(path: str | os.PathLike[str], how: Decoding, sealed: bool = Tru
         mask.numbers = painted.objects.astype(np.int32) if mask.numbered else None
         return mask
     picture.seal = picture.seal if sealed else None
-    is_layer = picture.seal is None and picture.transparent is not None and picture.transparent.any()
-    if not (how.partial and is_layer):
+    clear = picture.transparent if how.partial and picture.seal is None else None
+    if clear is None or not clear.any():
         return _as_mask(picture, path, how)
     colors = picture.pixels[..., :-1] if picture.alpha else picture.pixels
     mask = _as_mask(replace(picture, pixels=colors, alpha=False), path, how)
     mask.layered = True
-    mask.keep(np.logical_not(picture.transparent))
+    mask.keep(~clear)
     return mask
 
 

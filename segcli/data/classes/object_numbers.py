@@ -93,7 +93,7 @@ def _consistency(files: Census) -> tuple[bool, bool]:
     groups = [np.array(rows) for label, rows in seen.items() if label != 0 and len(rows) > 1]
     if len(groups) < 2:
         return False, False
-    within = sum(group.var(0) * len(group) for group in groups) / sum(len(group) - 1 for group in groups)
+    within = np.concatenate([group - group.mean(0) for group in groups]).var(0, ddof=len(groups))
     total = np.concatenate(groups).var(0, ddof=1)
     size, place, look = (
         bool(within[part].sum() + 1e-9 < (1 - _MIN_EXPLAINED) * total[part].sum())

@@ -277,7 +277,7 @@ def _number(
     numbers = {name: index for index, name in enumerate(names)}
     aliases = {name: numbers.get(final, IGNORE) for name, final in finals.items()}
     table = {label: aliases[row.name] for label, row in rows.items()}
-    targets: dict[Label, int] = {**table, **numbers}
+    targets: dict[Label, int] = dict([*table.items(), *numbers.items()])
     spans = [(value_range(source), targets.get(as_label(target), IGNORE)) for source, target in remap.rules]
     ranges = tuple((*span, index) for span, index in spans if span)
     rest_class = None if rest is None else numbers.get(rest, IGNORE)
