@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from segcli.data import DataSpec, match_classes
+from tests.conftest import TINY
 from tests.data.helpers import (
     assert_stripes,
     mask_of,
@@ -108,3 +109,15 @@ def test_what_lies_between_shapes_is_not_a_class_that_they_outline(tmp_path):
     save(tmp_path / "other/a.png", photo())
     save(tmp_path / "other/a.json", labelme([CAT, SOFA]))
     np.testing.assert_array_equal(mask_of(read(tmp_path / "other", spec)), nested().astype(int) - 1)
+
+
+def test_init_and_teacher_know_a_class_in_any_spelling(tmp_path, cli):
+    data, first = write_pairs(tmp_path / "data", [stripes([0, 1, 2])] * 6), tmp_path / "first"
+    common = "train", "--data", data, "train.max_steps=1"
+    assert cli(*common, *TINY, "data.classes=[Sky,Road,dry_grass]", "--out", first).code == 0
+    respelt = "data.classes=[sky,road,Dry Grass]"
+    tuned = cli(*common, respelt, "--init", first, "--out", tmp_path / "tuned")
+    assert "knows 3 of the 3" in tuned.out + tuned.err
+    assert cli(*common, *TINY, respelt, "--teacher", first, "--out", tmp_path / "taught").code == 0
+    other = cli(*common, *TINY, "data.classes=[sky,road,car]", "--teacher", first, "--out", tmp_path / "no")
+    assert other.code == 2 and "lacks car" in other.err

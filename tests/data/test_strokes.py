@@ -17,6 +17,7 @@ from tests.data.helpers import (
     block,
     mask_of,
     paletted,
+    photo,
     pixels_of,
     read,
     refusal,
@@ -170,7 +171,7 @@ def test_two_rounds_on_the_command_line(tmp_path, cli):
     )
     assert cli("train", "--resume", "--out", second, "train.max_steps=3").code == 0
 
-    full = write_pairs(tmp_path / "full", [stripes([0, 1])])
+    full = write_pairs(tmp_path / "full", [stripes([0, 1])], [photo(99)])
     scores = cli("eval", second, "--data", full, "data.partial=false", "--json").json()
     assert not scores["partial"] and np.sum(scores["confusion"]) == H * W
 
