@@ -61,6 +61,9 @@ def test_lists_of_splits_that_go_unread_stop_the_run(tmp_path, monkeypatch):
 def test_splits_that_contradict_the_folders_or_fit_no_numbering(tmp_path):
     save(six_pairs(tmp_path / "a") / "split.yaml", "train: [1, 2, 3, 4]\ntest: [5, 6]")
     assert "split.yaml seems to give" in refusal(tmp_path / "a")
+    rows = "".join(f"00{n}.png,{'train' if n else 'holdout'}\n" for n in range(6))
+    save(six_pairs(tmp_path / "c") / "meta.csv", "image,split\n" + rows)
+    assert "meta.csv seems to give" in refusal(tmp_path / "c")
     for n, split in enumerate(("train", "train", "val")):
         save(tmp_path / f"b/{split}/images/p{n}.png", photo(n))
         save(tmp_path / f"b/{split}/masks/p{n}.png", block(n))

@@ -86,6 +86,7 @@ def test_a_list_that_a_spreadsheet_edited(tmp_path, delimiter, encoding):
     assert header[:4] == ["image", "labels", "split", "group"] and rows[0][3] == "'=Zoë+1"
     for row, split in zip(rows, ("Test", "train", "validation", "train"), strict=True):
         row[2] = split
+    rows[2][header.index("folder")] = ""
     with path.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([header, *rows[2::-1], [""] * len(header)])
     dataset, edited = read(path), path.read_bytes()

@@ -106,12 +106,13 @@ def _gives_labels(tree: Tree, file: str, text: str, words: set[str], names: Name
 
 
 def _gives_splits(stem: str, splits: int, words: set[str], samples: list[Sample], names: Names) -> bool:
-    if len({sample.split for sample in samples}) > 1 or not (splits > 1 or split_of(stem)):
+    divides = splits > 1 or any(word.lower() in ("split", "subset", "partition") for word in words)
+    if len({sample.split for sample in samples}) > 1 or not (divides or split_of(stem)):
         return False
     # Among measurements, whole numbers are not those of images.
     has_fractions = any(re.fullmatch(r"-?\d*\.\d+", word) for word in words)
     named = set().union(*(names[word] for word in words if not (has_fractions and word.isdigit())))
-    if splits > 1:
+    if divides:
         return len(named) > len(samples) / 2 or (len(named) > 1 and "split" in stem.lower())
     return 0 < len(named) < len(samples) and not has_fractions
 

@@ -75,6 +75,8 @@ def read_rows(path: Path) -> list[ListRow]:
         rows.append(_row(named, base, where))
     if not rows:
         raise UserError(f"{path}: lists no image. Add a row for each.")
+    # Rows that were added by hand lack it.
+    rows[0].folder = next((row.folder for row in rows if row.folder), "")
     return rows
 
 

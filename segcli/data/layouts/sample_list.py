@@ -38,7 +38,7 @@ def save_list(samples: Sequence[Sample], root: str | Path, path: str | Path) -> 
     def cell(*files: str | Path) -> str:
         return as_text(SEPARATOR.join(_relative(file, path.parent.resolve()) for file in files))
 
-    folder = cell(root) if root.is_dir() else next((cell(r.folder) for r in read_rows(root) if r.folder), "")
+    folder = cell(root) if root.is_dir() else cell(*filter(None, [read_rows(root)[0].folder]))
     no_labels = BACKGROUND if any(sample.labels.files for sample in samples) else ""
     rows = []
     for sample in samples:

@@ -1,12 +1,11 @@
 """Splits that a table's column gives, or the lists under train, val and test in a YAML or JSON file."""
 
-import csv
 import re
 from collections import defaultdict
 from contextlib import suppress
 
 from segcli.data.io.decoding import IMAGE_SUFFIXES
-from segcli.data.io.text import read_json, read_lines, read_yaml
+from segcli.data.io.text import cells_of, read_json, read_lines, read_yaml
 from segcli.data.layouts.tree import Tree, parts_of
 from segcli.data.layouts.words import SPLIT_WORDS, folded
 from segcli.data.notes import Notes
@@ -38,9 +37,7 @@ class Names:
 
 def _columns(path: str) -> list[Column]:
     if not path.lower().endswith((".json", ".yaml", ".yml")):
-        lines = [line for line in read_lines(path) if line.strip()]
-        delimiter = max(",;\t", key="".join(lines[:5]).count)
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+        rows = [cells_of(line) for line in read_lines(path)]
         stated = [(row, {SPLIT_WORDS.get(cell.lower()) for cell in row} - {None}) for row in rows]
         columns = defaultdict(list)
         for row, splits in stated:
@@ -56,7 +53,7 @@ def _columns(path: str) -> list[Column]:
 def apply_split_table(tree: Tree, file: str, samples: list[Sample], names: Names, notes: Notes) -> bool:
     """Whether the file is such a table, and leaves no doubt which image has which split."""
     columns: list[Column] = []
-    with suppress(UserError, csv.Error):
+    with suppress(UserError):
         columns = _columns(tree.path(file))
     # Numbers may count rows rather than images, so names come first, and no number may be left over.
     for column in sorted(filter(None, columns), key=lambda column: column[0][0].isdigit()):

@@ -50,11 +50,7 @@ def _folder_of(rows: list[ListRow], base: Path) -> Path:
         common = Path(os.path.commonpath([Path(f).parent for row in rows for f in row.images + row.labels]))
     except ValueError:  # They are on several drives.
         common = Path(rows[0].images[0]).parent
-    if (
-        rows[0].folder
-        and Path(rows[0].folder).is_dir()
-        and Path(rows[0].images[0]).is_relative_to(rows[0].folder)
-    ):
+    if rows[0].folder and any(Path(row.images[0]).is_relative_to(rows[0].folder) for row in rows):
         return Path(rows[0].folder)
     return base if common.is_relative_to(base) else common
 
