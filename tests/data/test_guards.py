@@ -99,8 +99,10 @@ def test_an_edited_list_and_predictions_in_the_folder_draw_no_stop(tmp_path):
     features = [feature(RINGS)]
     seal = {"classes": ["background", "a"], "digest": geojson.digest(features)}
     save(tmp_path / "out/000.geojson", {"features": features, "segcli": seal})
-    dataset = read(tmp_path)
-    assert dataset.layout == "folders" and "test" not in dataset.splits
+    save(tmp_path / "out/.segcli/manifest.jsonl", "")
+    save(tmp_path / "out/more.png", block())
+    dataset = read(tmp_path, unpaired="background")
+    assert len(dataset.everything) == 6 and dataset.layout == "folders" and "test" not in dataset.splits
     assert said(dataset.guesses, "list.csv", "--data") and said(dataset.guesses, "uncorrected", "000.geojson")
 
 

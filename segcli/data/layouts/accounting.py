@@ -22,7 +22,7 @@ _PROSE = re.compile(
 _READ_LATER = re.compile(
     r"(?i).*(class|label_?(map|name|colou?r)|labels\.|names|colou?r|palette|\.(..w|wld|aux\.xml)$)"
 )
-_OWN_OUTPUT = re.compile(r'"segcli"|"guesses"|segcli list')
+_OWN_OUTPUT = re.compile(r'"(segcli|guesses|miou)"')
 _RUN_FILES = ("metrics.jsonl", "folds.json")
 _GEOMETRY = re.compile(
     r"(?i)polygon|points|segmentation|vert(ex|ices)|contour|outline|coordinates|\brle\b|wkt"

@@ -322,7 +322,9 @@ def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Sample]:
         folder, stem, _ = tree.files[file]
         if not selects(tree.chosen_images, file) or not VISUALISATION_WORDS.isdisjoint(words_of(stem)[-1:]):
             continue
-        if folder in places or _FLAWLESS.search(folder):
+        if file.startswith(tree.results) and folder not in places:
+            unlabelled.add(folder)
+        elif folder in places or _FLAWLESS.search(folder):
             lone.append(file)
         elif split_of(folder) in ("val", "test") or is_mask_folder(folder):
             unlabelled.add(folder)

@@ -79,6 +79,8 @@ class Tree:
         """Lists, tables and annotation files that have been read, or passed over for a reason."""
         self.without_outlines: set[str] = set()
         """Annotation files of boxes or key points alone."""
+        self.results: tuple[str, ...] = ()
+        """Folders within that segcli wrote predictions to, each with a closing slash."""
         self._linked: set[str] = set()
         self._hidden: set[str] = set()
         self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
@@ -189,6 +191,8 @@ class Tree:
                 return
             raise UserError(f"Cannot list {self.path(folder)}: {error.strerror}.") from None
         for entry in entries:
+            if entry.name == ".segcli" and folder:
+                self.results += (folder,)
             if entry.name.startswith((".", "~$")) or entry.name.lower() in _CLUTTER:
                 continue
             name, is_link = folder + entry.name, entry.is_symlink()
