@@ -6,6 +6,7 @@ argmaxes, each of which must name a maximum, and then every logit must match.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -54,8 +55,24 @@ class Comparison:
 @torch.no_grad()
 def compare(model: SegNet, spec: DataSpec, runner: Runner, samples: Samples) -> Comparison:
     """Raises Mismatch unless the file gives the model's logits for all the samples."""
-    error = max(logit_error(WholeImage(model, spec), runner, batch) for batch in samples.batches)
-    return Comparison(error, equal_pixels(model, spec, runner.run, samples.images))
+    whole, segmenter = (
+        WholeImage(model, spec),
+        Segmenter(Network.from_model(model, torch.device("cpu")), spec),
+    )
+    errors, equal = (
+        [logit_error(whole, runner, batch) for batch in samples.batches[len(samples.images) :]],
+        [],
+    )
+    for image in samples.images:
+        found = like(runner.run(image), image)
+        expected = torch.empty(1, len(spec.classes), *image.shape[2:])
+        for region, logits in segmenter.blocks(image[0].to(torch.uint8 if spec.eight_bit else torch.float32)):
+            expected[0, :, *region] = logits
+        # Mostly no argmax differs, and this one pass of each is proof enough.
+        error = _share(found - expected, expected) if found.shape == expected.shape else math.inf
+        errors.append(error if error <= LIMIT else logit_error(whole, runner, image))
+        equal.append((argmax(found[0]) == argmax(expected[0])).flatten())
+    return Comparison(max(errors), float(torch.cat(equal).double().mean()))
 
 
 @torch.no_grad()

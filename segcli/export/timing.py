@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-FEWEST_TURNS, MOST_TURNS, ENOUGH_SECONDS = 3, 25, 1.0
+MIN_TURNS, MAX_TURNS, ENOUGH_SECONDS = 1, 25, 1.0
 
 
 @torch.no_grad()
@@ -25,5 +25,5 @@ def median_seconds(
         return times
 
     affordable = int(ENOUGH_SECONDS / sum(turn()))
-    measured = [turn() for _ in range(turns or min(max(affordable, FEWEST_TURNS), MOST_TURNS))]
+    measured = [turn() for _ in range(turns or min(max(affordable, MIN_TURNS), MAX_TURNS))]
     return [statistics.median(times) for times in zip(*measured, strict=True)]

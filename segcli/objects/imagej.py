@@ -6,6 +6,8 @@ import numpy as np
 import roifile
 import shapely
 
+from segcli.data import class_names
+from segcli.data.formats.imagej import add_seal
 from segcli.objects.annotations import Annotated
 from segcli.objects.outlines import outline
 
@@ -30,6 +32,7 @@ def write_rois(path: Path, image: Annotated) -> None:
             roi.shape_roi_size = len(roi.multi_coordinates)
         rois.append(roi)
     roifile.roiwrite(path, rois, name=[f"{number:06}" for number in range(1, len(rois) + 1)], mode="w")
+    add_seal(path, class_names(image.spec))
 
 
 def _path(ring: np.ndarray) -> np.ndarray:

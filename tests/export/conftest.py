@@ -1,8 +1,9 @@
 import functools
-import gc
 import sys
 
 import pytest
+
+from segcli.startup import rare_collections
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -16,12 +17,9 @@ def one_operator_table():
 
 
 @pytest.fixture(scope="package", autouse=True)
-def rare_collections():
-    """Tracing makes so many objects that each export would spend a second looking for cycles."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000)
-    yield
-    gc.set_threshold(*usual)
+def quick_tracing():
+    with rare_collections():
+        yield
 
 
 @pytest.fixture(scope="session")
