@@ -17,16 +17,17 @@ import numpy as np
 from PIL import Image
 
 from segcli.config.data import DataConfig
-from segcli.data import Split, dataset, open_dataset, tile_cache, tiles
+from segcli.data import Split, TiledImage, dataset, open_dataset
 from segcli.training import job
 from segcli.training.planning.request import Request
+from segcli.training.sampling import tiles
 
 HEIGHT, WIDTH = 4000, 6000
 # None of these calls another, so their times add up.
 PARTS = {
-    "Scan": (dataset, "scan"),
-    "Decoding": (Split, "_open"),  # with the writing and the opening of tile files
-    "Reading tiles": (tiles.TileFile, "window"),
+    "Scan": (dataset, "scanned"),
+    "Decoding": (tiles.TiledSplit, "_open"),  # with the writing and the opening of tile files
+    "Reading tiles": (TiledImage, "__getitem__"),
 }
 # Validation would lower the share, and the time of loader processes would be missed.
 SETTINGS = ("device=cpu", "data.val_share=0", "train.workers=0")
@@ -90,9 +91,9 @@ def main() -> None:
         if not root.exists():
             write_photos(root, open_dataset(DataConfig(root=options.data)).splits["train"], options.count)
         memory = f"data.cache_mb={MEGABYTES_PER_PHOTO * len(list(root.glob('images/*')))}"
-        cases = {"Without tiles": math.inf, "With tiles": tile_cache.LEAST_PIXELS}
+        cases = {"Without tiles": math.inf, "With tiles": tiles.MIN_PIXELS}
         for (name, least), seconds in zip(cases.items(), options.seconds, strict=True):
-            with mock.patch.object(tile_cache, "LEAST_PIXELS", least):
+            with mock.patch.object(tiles, "MIN_PIXELS", least):
                 cells = measure(
                     root, Path(scratch, name), [f"train.time={seconds}s", memory, *options.settings]
                 )

@@ -45,7 +45,7 @@ from segcli.data.notes import Notes
 from segcli.data.painted import MAX_OBJECTS, Painted, read_header
 from segcli.data.samples import Sample, Source
 from segcli.data.scan import scan_samples
-from segcli.data.spec import IGNORE, REVISION, DataSpec, LabelRules, color_label
+from segcli.data.spec import IGNORE, DataSpec, LabelRules, color_label
 from segcli.data.summary import object_count, summary
 from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
 from segcli.data.unlabelled import unlabelled_samples
@@ -59,7 +59,6 @@ __all__ = [
     "NODATA_TAG",
     "NUMBER",
     "PIXELS",
-    "REVISION",
     "SEARCH_STEP",
     "SOFTWARE",
     "VIDEO_SUFFIXES",

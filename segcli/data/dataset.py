@@ -60,10 +60,6 @@ class Dataset:
     """How it differs from the data of the model that it was opened for. Empty if it does not."""
     groups: str | None
 
-    @property
-    def pinned_val(self) -> bool:
-        return True
-
     def unlearnt(self, split: Split, model: DataSpec | None = None) -> Split:
         """Without what a model has learnt from. By default, that for which the data was opened."""
         learnt = learnt_by(model or self.spec, self.found, self.groups)
@@ -209,11 +205,13 @@ class _Reading:
         finding = find_pairs(tree, config, strict=self.model is None)
         notes.extend(finding.notes)
         samples = scanned(tree.path(""), finding.pairs, self.how, notes)
-        judge_remarks(samples, self.how.partial, notes)
+        # Doubts wait until it is known whether these are the files that the model has trained on.
+        doubts = Notes(notes.guesses, notes.warnings, finding.doubts.problems)
+        judge_remarks(samples, self.how.partial, doubts)
         return (
             tree,
             finding,
-            _without_empty(predictions.one_label_each(samples, notes), finding, config, notes),
+            _without_empty(predictions.one_label_each(samples, notes), finding, config, doubts),
         )
 
     def _channels(self, samples: list[Sample], finding: Finding, own_data: bool) -> int:

@@ -10,8 +10,6 @@ from segcli.migration import migrate
 IGNORE = -1
 GROUP_KEY = "group:"
 _MAX_STORED_THUMBNAILS = 10_000  # 5 MB
-REVISION = 3
-"""Raised when the same files come out with other labels or splits. Checkpoints keep their own."""
 
 Color = tuple[int, int, int]
 Label = int | str
@@ -115,8 +113,6 @@ class DataSpec:
     guesses: tuple[str, ...] = ()
     fingerprint: str = ""
     """That of the data set that this spec was made from."""
-    revision: int = REVISION
-    """The REVISION of the reading rules that the training data was read by."""
     line_width: int | None = None
     band_files: tuple[str, ...] = ()
     """The bands in order, if each came in a file of its own."""
@@ -137,7 +133,6 @@ class DataSpec:
     split_settings: str = ""
     """The settings by which the splits were drawn."""
     groups: str | None = None
-    uncorrected = False
 
     @property
     def validation_keys(self) -> frozenset[str]:
@@ -169,7 +164,6 @@ class DataSpec:
     def to_json(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
         fields = asdict(replace(self, listing=(), learnt=None))
-        del fields["revision"]
         # Pairs, since JSON would turn the value 1 and the name "1" into the same key.
         fields["labels"]["table"] = list(self.labels.table.items())
         learnt = self.learnt and {
