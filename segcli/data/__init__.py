@@ -6,12 +6,13 @@ from segcli.data.classes.masks import MaskFiles, read_mask
 from segcli.data.classes.names import background_of, class_names, match_classes
 from segcli.data.classes.tables import is_background
 from segcli.data.dataset import Dataset, inspect, open_dataset, with_list, write_list
+from segcli.data.formats.imagej import add_seal
 from segcli.data.io import seals, statistics
 from segcli.data.io.bands import bands_of, transparent_pixels, valid_pixels
 from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decoding, Picture, decode
 from segcli.data.io.facts import ImageFacts, image_facts
 from segcli.data.io.frames import VIDEO_SUFFIXES, frames
-from segcli.data.io.georeference import Georeference, georeference, world_file
+from segcli.data.io.georeference import PLACING_TAGS, Georeference, georeference, world_file
 from segcli.data.io.images import (
     as_picture,
     check_range,
@@ -59,6 +60,7 @@ __all__ = [
     "NODATA_TAG",
     "NUMBER",
     "PIXELS",
+    "PLACING_TAGS",
     "SEARCH_STEP",
     "SOFTWARE",
     "VIDEO_SUFFIXES",
@@ -80,6 +82,7 @@ __all__ = [
     "TiledImage",
     "TiledMask",
     "Tree",
+    "add_seal",
     "among",
     "as_picture",
     "background_of",
