@@ -3,7 +3,6 @@
 import importlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from os import PathLike
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -60,12 +59,12 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """Train every combination of `choices`, with the options of `train`, and return the runs, best first."""
     from segcli import api
-    from segcli.training.planning.sweep import combinations_of, rank
+    from segcli.training.planning.sweep import combinations_of, compared
     from segcli.training.series import Series
 
     request = api.request(data, **options)
     api.train_series(series := Series.sweep(request, combinations_of(request.overrides, choices)))
-    return [asdict(entry) for entry in rank(series.finished)]
+    return compared(series.finished)
 
 
 def cross_validate(data: str | PathLike[str] | None, folds: int = 5, **options: Any) -> dict[str, Any]:

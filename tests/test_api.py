@@ -31,10 +31,8 @@ def test_the_answers_are_those_of_the_commands(cli, tiny_data, tiny_run, tmp_pat
         segcli.check(tiny_data, {"data.val_share": 0.5})
         == cli("check", "--data", tiny_data, "--json", "data.val_share=0.5").json()
     )
-    assert (
-        model.evaluate(split="all", objects=True)
-        == cli("eval", tiny_run, "--flip", "--split", "all", "--objects", "--json").json()
-    )
+    printed = cli("eval", tiny_run, "--flip", "--split", "all", "--objects", "--json").json()
+    assert {"warnings": printed["warnings"]} | model.evaluate(split="all", objects=True) == printed
     assert (
         cli("predict", tiny_run, photo, "--out", tmp_path, "--flip", "--objects", "--pixel-size", "2mm").code
         == 0
@@ -49,7 +47,7 @@ def test_the_answers_are_those_of_the_commands(cli, tiny_data, tiny_run, tmp_pat
 
 def test_transparent_pixels_are_no_data(tiny_run):
     model, clear = segcli.load(tiny_run), Image.new("RGBA", (9, 9))
-    assert (model.predict(clear, no_data=-1) == -1).all() and model.predict(clear).max() < len(model.classes)
+    assert (model.predict(clear, no_data=-1) == -1).all() and (model.predict(clear) == 255).all()
     assert model.objects(clear) == []
 
 

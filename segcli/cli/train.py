@@ -4,7 +4,6 @@ import inspect
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
@@ -208,14 +207,15 @@ def _train_series(request: "Request", folds: int | None, as_json: bool) -> int:
 
 
 def _compare(runs: list[Path], as_json: bool) -> None:
-    """Runs of other classes or splits are sound, although they cannot be ranked."""
-    from segcli.training.planning.sweep import rank
+    from segcli.training.planning.sweep import compared
 
+    if as_json:
+        console.json_result(compared(runs))
+        return
     try:
-        compare(runs, as_json)
-    except UserError as error:
+        compare(runs)
+    except UserError as error:  # The runs themselves are sound.
         console.warn(f"The runs are in {runs[0].parent}, but their scores do not compare. {error}")
-        console.json_result([asdict(entry) for entry in rank(runs)])
 
 
 def _show_folds(folder: Path, result: dict[str, Any]) -> None:

@@ -5,14 +5,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from segcli import checkpoint
+from segcli import checkpoint, console
 from segcli.config import flatten
 from segcli.config.values import SWEEP_CALLS, as_typed
 from segcli.errors import UserError, first_line
+from segcli.evaluation.several_runs import on_the_same_images
 from segcli.files import expand_home
 
 MAX_RUNS = 10_000
@@ -83,6 +84,18 @@ def rank(paths: Sequence[Path]) -> list[Entry]:
     keys = _differing([entry.settings for entry in entries])
     entries = [replace(entry, settings={key: entry.settings[key] for key in keys}) for entry in entries]
     return sorted(entries, key=lambda entry: -(entry.scores.get("mean_iou") or 0))
+
+
+def compared(paths: Sequence[Path]) -> list[dict[str, Any]]:
+    """Best first, scored anew on the same images. Runs of other classes or splits keep their own scores."""
+    entries = [asdict(entry) for entry in rank(paths)]
+    try:
+        results = on_the_same_images([Path(entry["run"]) for entry in entries], None, None)
+    except UserError as error:
+        console.warn(f"These runs' scores do not compare. {error}")
+        return entries
+    entries = [entry | result for entry, result in zip(entries, results, strict=True)]
+    return sorted(entries, key=lambda entry: -entry["scores"]["mean_iou"])
 
 
 def _runs_in(path: Path) -> list[Path]:
