@@ -183,7 +183,7 @@ def test_gpu_memory_that_runs_out(cli, command, reference, run):
 
 def test_a_second_process_is_kept_out_until_the_first_is_dead(cli, command, reference, run):
     with start(*command, "--out", run, hooks=[(STEP, 5, time.sleep, 600)]) as first:
-        wait_until(lambda: "best" in first.output, "the first validation")
+        wait_until(lambda: "kept" in first.output, "the first validation")
         second = cli("train", "--out", run, "--resume")
         assert second.code == 2 and f"Another process is training in {run}" in second.err
         assert cli(*command, "--out", run).code == 2

@@ -104,8 +104,10 @@ def test_time_spent_carries_over_and_counts_against_the_budget(cli, stopped):
     assert metrics(stopped)[-1]["step"] == 5 and metrics(stopped)[-1]["seconds"] > 3600
 
 
-def test_a_worse_score_after_resuming_does_not_replace_the_best(cli, stopped):
+def test_a_worse_score_after_resuming_does_not_replace_the_best(cli, stopped, monkeypatch):
+    monkeypatch.setattr("segcli.evaluation.intervals.MIN_PAIRED_IMAGES", 5)
     saved = last(stopped)
+    saved.progress["peak"]["hits"] = saved.progress["peak"]["totals"]
     saved.progress["history"][0]["mean_iou"] = 1.0
     checkpoint.save(saved, saved.path)
     assert cli("train", "--out", stopped, "--resume").code == 0
@@ -166,9 +168,9 @@ def mirror(file):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (remove_a_pair, "in place of 16 train, 5 val"),
-        (lambda data: mirror(data / "masks/train/0003.png"), "the same number of images"),
-        (lambda data: mirror(data / "images/train/0003.png"), "the same number of images"),
+        (remove_a_pair, "missing (images/train/0003.png)"),
+        (lambda data: mirror(data / "masks/train/0003.png"), "with other labels"),
+        (lambda data: mirror(data / "images/train/0003.png"), "with other pixels"),
     ],
 )
 def test_changed_data_is_refused(cli, stopped, own_data, change, named):
