@@ -186,7 +186,7 @@ def test_two_torchrun_nodes_go_on_from_the_checkpoint_after_a_killed_rank(comman
 def test_devices_starts_two_processes_and_ctrl_c_leaves_none(command, run):
     endless = ("train.max_steps=100000", "train.workers=1")
     with start(*command, *endless, "--out", run, "--devices", "2", env=LOOPBACK) as child:
-        wait_until(lambda: "best" in child.output or not child.running(), "the first validation")
+        wait_until(lambda: "kept" in child.output or not child.running(), "the first validation")
         assert len(child.session()) == 5, child.output
         child.signal_group(signal.SIGINT)
         assert child.wait() == 130 and child.session() == []

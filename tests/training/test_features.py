@@ -239,7 +239,8 @@ def test_short_of_time_it_uses_part_of_the_data_and_says_so(cli, train, monkeypa
     monkeypatch.setattr(sharing, "monotonic", lambda: 0)
     told = train("--resume", "train.max_steps=32", "--time", "40m").err
     assert "6 views of 6" in told and "validation on 2 of" in told and "--init" in told
-    assert checkpoint.load(tmp_path / "run").scores["images"] == 2
+    scores = checkpoint.load(tmp_path / "run").scores
+    assert (scores["images"], scores["share_scored"]) == (2, 0.5)
 
 
 def test_it_resumes_to_the_same_bits_without_its_cache(cli, train, tmp_path, cache_folder):

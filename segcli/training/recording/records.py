@@ -83,6 +83,8 @@ class Records:
     def _snapshot(self, progress: Progress) -> Checkpoint:
         line = progress.history[-1] if progress.history and progress.validated_step == progress.step else {}
         scores = {name: line[name] for name in (*SCORES, *EVIDENCE) if name in line}
+        if scores and 0 < progress.val_images < progress.images["val"]:
+            scores["share_scored"] = progress.val_images / progress.images["val"]
         return replace(
             self.template, weights=self.learner.result.state_dict(), step=progress.step, scores=scores
         )
