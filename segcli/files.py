@@ -4,8 +4,7 @@ import errno
 import os
 import re
 import secrets
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -60,7 +59,7 @@ def sync_folder(folder: Path) -> None:
 def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     # The suffix stays last, since libraries choose the format by it.
-    temporary = Path(f"{_partial_stem(path)}-{secrets.token_hex(6)}{path.suffix}")
+    temporary = path.parent / f"{PARTIAL_PREFIX}{secrets.token_hex(4)}-{secrets.token_hex(6)}{path.suffix}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()
@@ -74,18 +73,3 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
-
-
-def remove_partials(paths: Iterable[Path]) -> None:
-    """Delete what a killed process left of its attempts to write `paths`."""
-    stems = set(map(_partial_stem, paths))
-    for folder in {stem.parent for stem in stems}:
-        for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
-            if partial.with_name(partial.name.rpartition("-")[0]) in stems:
-                with suppress(OSError):
-                    partial.unlink()
-
-
-def _partial_stem(path: Path) -> Path:
-    # A checksum, since the name itself may leave no room for more.
-    return path.parent / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(path.name)):08x}"

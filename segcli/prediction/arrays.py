@@ -14,7 +14,8 @@ Array: TypeAlias = Any
 def like(values: Array, other: Array) -> Array:
     """`values` in the library of `other`. A tensor stays on its device."""
     if isinstance(other, np.ndarray):
-        return values if isinstance(values, np.ndarray) else values.numpy(force=True)
+        # NumPy is several times slower on the channels-last maps that the models give.
+        return values if isinstance(values, np.ndarray) else values.contiguous().numpy(force=True)
     import torch
 
     return torch.as_tensor(values)

@@ -13,9 +13,7 @@ from segcli.data import SOFTWARE, world_file
 from segcli.errors import UserError
 from segcli.files import PARTIAL_PREFIX
 from segcli.prediction import released
-from segcli.prediction.manifest import Manifest, file_hash, source_key, taking_turns
-
-__all__ = ["Destination", "is_predicted_mask", "not_a_result", "taking_turns"]
+from segcli.prediction.manifest import Manifest, file_hash, source_key
 
 # An image's extra files, by the sub-folder that each goes in.
 EXTRA_SUFFIXES = {

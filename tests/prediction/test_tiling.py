@@ -3,8 +3,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from segcli import models
 from segcli.data import rescale
 from segcli.errors import UserError
+from segcli.models import vit
 from segcli.models.dense import FullSize
 from segcli.prediction import Network, Options, Segmenter
 from segcli.prediction import segmenter as segmenter_module
@@ -101,3 +103,14 @@ def test_arrays_and_tensors_get_the_same_logits():
     image = random_image(70, 90)
     for array, tensor in zip(segmenter.blocks(image.numpy()), segmenter.blocks(image), strict=True):
         np.testing.assert_allclose(array.logits, tensor.logits.numpy(), atol=1e-5)
+
+
+def test_each_tile_of_a_transformer_is_one_window_and_leaves_its_precision(monkeypatch):
+    monkeypatch.setattr(segmenter_module, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(segmenter_module, "MIN_TILE_BYTES", 100_000_000)
+    torch.manual_seed(0)
+    model, seen = models.build("dinov2", 3, pretrained=False, encoder="test_vit").eval(), []
+    model.encoder.register_forward_pre_hook(lambda _, given: seen.append(max(given[0].shape[2:])))
+    assert not all_logits(segmenter_of(model), random_image(300, 1500)).isnan().any()
+    assert len(seen) == 4 and max(seen) <= vit.WINDOW * model.feature_stride
+    assert model.encoder.cpu_precision == "float32"
