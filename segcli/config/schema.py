@@ -94,8 +94,8 @@ class TrainConfig:
     unlabelled: str | None = None  # a folder of images without labels
     precision: str = "auto"
     freeze_batch_norm: bool = False
-    recalibrate: bool = True  # measure batch norm's statistics afresh at the end
-    fit_biases: bool | None = None  # and then move the classifier's biases to the best mIoU
+    recalibrate: bool = True  # learn with batch norm's running statistics in the run's last part
+    fit_biases: bool | None = None  # move the classifier's biases until each class gets its true area
     sync_batch_norm: bool = False
     workers: int | None = None  # loader processes
 

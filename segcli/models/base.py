@@ -52,6 +52,9 @@ class Outputs(NamedTuple):
     logits: Tensor
     coarse: list[Tensor]  # one for each `CoarseOutput`, in training mode only
 
+    def shifted(self, offsets: Tensor) -> "Outputs":
+        return self._replace(logits=self.logits + offsets.to(self.logits)[:, None, None])
+
 
 class SegNet(nn.Module):
     """Maps N×C×H×W pixel values to logits.

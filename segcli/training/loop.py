@@ -86,7 +86,8 @@ class Loop:
         progress = self.progress
         with self._saving_on_failure(), self.learner.cluster.together():
             batches = [next(self.batches) for _ in range(self.schedule.config.accumulate)]
-        self._unread_losses.append(self.learner.step(batches, self._rate(), progress.step))
+        loss = self.learner.step(batches, self._rate(), progress.step, self.schedule.share(progress))
+        self._unread_losses.append(loss)
         progress.step += 1
         progress.samples += len(batches[0].image) * len(batches) * self.learner.cluster.size
         if self.learner.device.type == "cpu" or len(self._unread_losses) >= STEPS_PER_LOSS_READ:
@@ -183,7 +184,7 @@ class Loop:
             showing = self.learner.cluster.showing("recalibrating", count)
             with self._saving_on_failure(), showing as bar, suppress(_Stopped):
                 offsets = recalibration.recalibrate(
-                    self.learner.result, self._undistorted_batches(count, bar), count, config
+                    self.learner.result, self._undistorted_batches(count, bar), count
                 )
                 self.learner.cluster.copy_from_leader([offsets])
                 return offsets

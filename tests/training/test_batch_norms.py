@@ -36,7 +36,7 @@ def test_shared_statistics_leave_the_model_the_same_function(monkeypatch):
 @pytest.mark.parametrize(("device", "channels_first"), [("mps", True), ("cuda", False)])
 def test_on_mps_no_batch_norm_gets_a_channels_last_map(monkeypatch, device, channels_first):
     model, seen = model_on_timms_norms().double(), []  # In float64, every layer is torch's own.
-    batch_norms.prepare(model, torch.device(device), frozen=False)
+    batch_norms.prepare(model, torch.device(device))
     batch_norm = nn.functional.batch_norm
 
     def watching(x, *others):

@@ -2,29 +2,12 @@ import pytest
 import torch
 from torch import nn
 
+from scripts.reliability.kill_check import differences
 from segcli.data import IGNORE
-from segcli.training.learning import biases
-from segcli.training.learning.recalibration import fresh_statistics
+from segcli.training.learning import batch_norms, biases
 from tests.conftest import TINY
-from tests.reliability.helpers import last
-
-
-def test_the_statistics_become_the_mean_over_the_batches():
-    model = nn.Sequential(nn.Dropout(), nn.BatchNorm2d(1))
-    with fresh_statistics(model):
-        for value in (1.0, 2.0, 6.0):
-            model(torch.full((2, 1, 2, 2), value))
-    assert model[1].running_mean.item() == pytest.approx(3)
-    assert model[0].training and model[1].training and model[1].momentum == 0.1
-
-
-def test_a_failure_leaves_the_statistics_alone():
-    norm = nn.BatchNorm2d(1).eval()
-    norm.running_mean.fill_(2)
-    with pytest.raises(OSError), fresh_statistics(norm):
-        norm(torch.full((2, 1, 2, 2), 5.0))
-        raise OSError
-    assert norm.running_mean.item() == 2 and not norm.training
+from tests.reliability.helpers import last, stopping_after
+from tests.training.test_recipe_effects import learner_and_batch
 
 
 def overeager(crops_with_class_2):
@@ -43,7 +26,7 @@ def test_the_offsets_undo_a_planted_bias():
 
 
 def test_a_class_in_few_crops_gets_no_offset():
-    offsets = overeager(biases.FEWEST_CROPS - 1)
+    offsets = overeager(biases.MIN_CROPS - 1)
     assert offsets[2] == 0 and offsets[:2].min() > 0
 
 
@@ -52,20 +35,53 @@ def test_crops_without_labels_give_no_offsets():
     assert not biases.fit([sample]).any()
 
 
-def test_a_run_ends_with_both_and_reports_what_it_saved(cli, tiny_data, tmp_path):
-    command = "train", "--data", tiny_data, *TINY, "train.max_steps=160", "train.val_every=160"
-    assert cli(*command, "--out", tmp_path / "with").code == 0
-    assert (
-        cli(*command, "--out", tmp_path / "without", "train.recalibrate=false", "train.fit_biases=false").code
-        == 0
+def test_each_class_gets_its_area_also_where_the_model_is_unsure():
+    torch.manual_seed(0)
+    target = torch.multinomial(torch.tensor([0.8, 0.15, 0.05]), 8 * 32 * 32, True).view(8, 32, 32)
+    right = nn.functional.one_hot(target).movedim(-1, 1)
+    logits = 2 * right + torch.randn(right.shape)
+    offsets = biases.fit([biases.sample(logits, target, stride=1, batches=1)])
+    before, after = (
+        (each.argmax(1).flatten().bincount() / target.flatten().bincount()).tolist()
+        for each in (logits, logits + offsets[:, None, None])
     )
-    saved, plain = last(tmp_path / "with"), last(tmp_path / "without").weights
-    differing = {
-        key.rsplit("norms.")[-1].lstrip("0123456789.")
-        for key in plain
-        if not plain[key].equal(saved.weights[key])
-    }
-    assert differing == {"running_mean", "running_var", "num_batches_tracked", "classifier.bias"}
-    assert cli("eval", tmp_path / "with", "--json").json()["mean_iou"] == pytest.approx(
-        saved.scores["mean_iou"]
-    )
+    assert before[2] > 2 and after == pytest.approx([1, 1, 1], abs=0.02)
+
+
+def test_the_class_weights_leave_the_biases_and_learning_goes_on_as_before():
+    weights, states = torch.tensor([0.5, 1, 8]), []
+    for fit_biases in ("true", "false"):
+        learner, batch = learner_and_batch(f"train.fit_biases={fit_biases}", widths=[4])
+        learner.criterion.weight = weights
+        for step in range(biases.UNWEIGHTED_FROM - 2, biases.UNWEIGHTED_FROM + 3):
+            learner.step([batch], 0.01, step)
+        states.append(learner.model.state_dict())
+    states[0]["classifier.bias"] += biases.INFLATION * weights.log()
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("recalibrate", "as_in_prediction"), [("true", True), ("false", False)])
+def test_the_last_steps_teach_the_function_that_will_predict(recalibrate, as_in_prediction):
+    learner, batch = learner_and_batch(f"train.recalibrate={recalibrate}", widths=[4])
+    learner.step([batch], 0.01, 60, fraction_done=0.5)
+    assert not torch.allclose(learner.model(batch.image)[:1], learner.model(batch.image[:1]), atol=1e-4)
+    learner.step([batch], 0.01, 61, fraction_done=0.95)
+    together, alone = learner.model(batch.image)[:1], learner.model(batch.image[:1])
+    assert torch.allclose(together, alone, atol=1e-4) == as_in_prediction
+
+
+def test_a_run_settles_resumes_exactly_and_reports_what_it_saved(cli, tiny_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_norms, "MIN_STEPS", 1)
+    monkeypatch.setattr(biases, "UNWEIGHTED_FROM", 5)
+    monkeypatch.setattr("segcli.training.learning.recalibration.batch_count", lambda *_: 4)
+    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+    command = "train", "--data", tiny_data, *TINY, "train.max_steps=20", "train.val_every=20", "--resume"
+    assert cli(*command, "--out", whole).code == 0
+    for steps in (5, 18):
+        with stopping_after(steps):
+            assert cli(*command, "--out", stopped).code == 1
+    assert cli(*command, "--out", stopped).code == 0
+    assert differences(stopped, whole) == []
+    saved = last(whole)
+    assert saved.weights["encoder.0.block.norms.0.num_batches_tracked"] == 20 * batch_norms.FREEZE_AFTER
+    assert cli("eval", whole, "--json").json()["mean_iou"] == pytest.approx(saved.scores["mean_iou"])

@@ -1,4 +1,4 @@
-"""Offsets to the classifier's biases that give the best mIoU on training crops.
+"""Offsets to the classifier's biases that give each class its true area.
 
 Class weights make a model learn the rare classes, but also guess them too often. The offsets undo that.
 """
@@ -16,9 +16,13 @@ from segcli.data import IGNORE, Split
 from segcli.models.base import SegNet
 
 LOGITS_KEPT = 1 << 22  # over all batches
-FEWEST_CROPS, FEWEST_PIXELS = 4, 50  # with less of a class, its offset would fit accidents
-MARGIN, LARGEST_MARGIN = 400.0, 4.0
-MOVES = ((-1.2, -0.8, -0.4, 0.4, 0.8, 1.2), (-0.4, -0.2, 0.2, 0.4))  # tried for each class, in two rounds
+MIN_CROPS, MIN_PIXELS = 4, 50  # with less of a class, its offset would fit accidents
+ROUNDS = 8
+MAX_OFFSET = 1.6  # A class that was not learnt would otherwise get its area in the wrong places.
+MARGIN, MAX_MARGIN = 400.0, 6.0
+# A weight adds its logarithm to a class's logit. Taking all of that off draws small objects too small,
+# and taking it off in the first steps would hide the classes that are still being learnt.
+INFLATION, UNWEIGHTED_FROM = 0.75, 100
 
 
 class Sample(NamedTuple):
@@ -38,37 +42,20 @@ def sample(logits: Tensor, target: Tensor, stride: int, batches: int) -> Sample:
 
 
 def fit(samples: Sequence[Sample]) -> Tensor:
-    """Moves one class at a time, and only where that raises the mIoU."""
+    """The offsets with which each class is predicted on as many pixels as it has."""
     logits, labels = torch.cat([s.logits for s in samples]), torch.cat([s.labels for s in samples])
     classes = logits.shape[1]
-    offsets, truth = torch.zeros(classes), torch.bincount(labels, minlength=classes)
-    known = (sum(s.crops for s in samples) >= FEWEST_CROPS) & (truth >= FEWEST_PIXELS)
-
-    def tally(predicted: Tensor, right: Tensor) -> Tensor:
-        """Each class's hits and guesses."""
-        hits = right[predicted == right]
-        return torch.stack([torch.bincount(chosen, minlength=classes) for chosen in (hits, predicted)])
-
-    def mean_iou(counts: Tensor) -> float:
-        hits, guesses = counts
-        return float((hits / (truth + guesses - hits))[truth > 0].mean())
-
-    top, predicted = logits.max(1)
-    counts = tally(predicted, labels)
-    for moves in MOVES:
+    offsets, areas = torch.zeros(classes), torch.bincount(labels, minlength=classes)
+    known = (sum(s.crops for s in samples) >= MIN_CROPS) & (areas >= MIN_PIXELS)
+    for _ in range(ROUNDS):
+        moved = logits + offsets
+        top = moved.topk(min(classes, 2)).values
         for label in known.nonzero().flatten().tolist():
-            # Only these pixels can change. Looking at all would take seconds when there are many classes.
-            near = (logits[:, label] + max(moves) > top).nonzero().flatten()
-            own, others, right = logits[near, label], logits[near], labels[near]
-            others[:, label] = -torch.inf
-            rival, rival_label = others.max(1)
-            rest = counts - tally(predicted[near], right)
-            outcomes = {move: torch.where(own + move > rival, label, rival_label) for move in (0, *moves)}
-            tallies = {move: rest + tally(outcome, right) for move, outcome in outcomes.items()}
-            best = max(tallies, key=lambda move: mean_iou(tallies[move]))
-            top[near], predicted[near], counts = rival.maximum(own + best), outcomes[best], tallies[best]
-            logits[:, label] += best
-            offsets[label] += best
+            own = moved[:, label]
+            needed_to_win = torch.where(own == top[:, 0], top[:, -1], top[:, 0]) - own
+            # Half of it, since the class on the other side of an edge moves too.
+            offsets[label] += needed_to_win.kthvalue(int(areas[label])).values / 2
+        offsets.clamp_(-MAX_OFFSET, MAX_OFFSET)
     return offsets
 
 
@@ -79,7 +66,7 @@ def margins(split: Split) -> Tensor:
     """
     pixels = torch.from_numpy(split.class_pixels) * split.spec.scale**2
     evidence = (pixels.sum(0) * (pixels > 0).sum(0)).sqrt()
-    return torch.where(evidence > 0, (MARGIN / evidence).clamp(max=LARGEST_MARGIN), 0).float()
+    return torch.where(evidence > 0, (MARGIN / evidence).clamp(max=MAX_MARGIN), 0).float()
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from segcli.checkpoint import Checkpoint, load_weights, subset
 from segcli.config import Config, TrainConfig
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
-from segcli.training.learning import batch_norms
+from segcli.training.learning import batch_norms, biases
 from segcli.training.learning.objectives import objectives_for
 from segcli.training.learning.optimizers import make_optimizers
 from segcli.training.learning.supervision import Supervised
@@ -74,7 +74,9 @@ class Learner:
         group = cluster.gradient_group(device) if cluster.size > 1 else None
         if train.sync_batch_norm and cluster.size > 1:
             batch_norms.synchronise(model, group)
-        batch_norms.prepare(model, device, train.freeze_batch_norm)
+        batch_norms.prepare(model, device)
+        self.norms_frozen = train.freeze_batch_norm
+        batch_norms.freeze(model, self.norms_frozen)
         self.parallel = _distribute(self.network, group) if cluster.size > 1 else None
 
         # Timing can pick other algorithms in another run, and so other last bits.
@@ -93,8 +95,15 @@ class Learner:
         """The model that is validated and saved for use."""
         return self.model if self.averaged is None else self.averaged
 
-    def step(self, batches: Sequence[Batch], lr: float, number: int) -> Tensor:
+    def step(self, batches: Sequence[Batch], lr: float, number: int, fraction_done: float = 0.0) -> Tensor:
         """Learn from `batches` as from one. Returns this process's part of the loss, still on the device."""
+        if (frozen := batch_norms.frozen_at(self.config.train, number, fraction_done)) != self.norms_frozen:
+            self.cluster.copy_from_leader(self.model.buffers())  # Each process has kept its own statistics.
+            batch_norms.freeze(self.model, frozen)
+            self.norms_frozen = frozen
+        if number == biases.UNWEIGHTED_FROM and (inflation := self._inflation(number)) is not None:
+            for model in {self.model, self.result}:
+                biases.shift(model, -inflation)
         with _timing_convolutions(self.tunes_convolutions):
             loss = self.backward(batches, number)
         for optimizer in self.optimizers:
@@ -110,18 +119,30 @@ class Learner:
     def backward(self, batches: Sequence[Batch], number: int) -> Tensor:
         count = self._divisor(batches)
         generator = self._seed_step(number)
-        total = torch.zeros((), device=self.device)
+        total, inflation = torch.zeros((), device=self.device), self._inflation(number)
         for position, batch in enumerate(batches, 1):
             batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
             with self.parallel.no_sync() if self.parallel and position < len(batches) else nullcontext():
                 with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                     outputs = (self.parallel or self.network)(batch)
+                    if inflation is not None:
+                        outputs = outputs.shifted(inflation)
                     loss, *others = (term(outputs, batch, generator) for term in self.objectives)
                     del outputs  # The backward pass can then free each map as it is done with it.
                 # DistributedDataParallel averages the gradients; their sum is what we want.
                 self.scaler.scale(sum(others, loss) * torch.div(self.cluster.size, count)).backward()
             total += loss.detach() / count
         return total
+
+    def _inflation(self, number: int) -> Tensor | None:
+        """What the class weights add to the logits. At one step, it moves from the biases into the loss.
+
+        Learning goes on just as it would have, but no later checkpoint draws the heavier classes too large.
+        """
+        weight = self.criterion.weight
+        if weight is None or not self.config.train.fit_biases or number < biases.UNWEIGHTED_FROM:
+            return None
+        return biases.INFLATION * torch.where(weight > 0, weight.log(), 0)
 
     def _divisor(self, batches: Sequence[Batch]) -> Tensor:
         """One for all batches and processes, since each may ignore a different number of pixels.
