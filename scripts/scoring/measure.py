@@ -14,7 +14,7 @@ from PIL import Image
 import segcli
 from scripts.scoring.results import DataSet, Result, Row
 from scripts.scoring.strokes import draw_strokes
-from scripts.scoring.table import CALIBRATION, INT8, OBJECT_F1, SCORES
+from scripts.scoring.table import AREA, CALIBRATION, INT8, OBJECT_F1, SCORES
 from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import Split, open_dataset
@@ -50,9 +50,8 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
         quantised = segcli.load(segcli.load(run).export(int8=True))
         scores[INT8] = round(quantised.evaluate(folder, split)["mean_iou"], 4)
     if data_set.objects:
-        scores[OBJECT_F1] = round(
-            objects.of_class(dataset.spec.classes.index(data_set.objects))["objects"]["f1"], 4
-        )
+        of_class = objects.of_class(data_set.objects)
+        scores[OBJECT_F1], scores[AREA] = round(of_class["objects"]["f1"], 4), round(of_class["area_bias"], 4)
     name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
     cpu = f"{name} with {vectors}{' and bfloat16' * cpu_has_bfloat16()}, {torch.get_num_threads()} threads"
     return Result(row.name, seed, cpu, torch.__version__.partition("+")[0], steps, peak_gb, split, scores)
@@ -92,13 +91,15 @@ def _folder(row: Row, data_set: DataSet, data: Path, out: Path) -> Path:
     return _thinned(whole, data_set.every, out / row.data) if data_set.every > 1 else whole
 
 
-def _thinned(camvid: Path, every: int, target: Path) -> Path:
-    """A copy of a folder in CamVid's layout, with few of its training images and all of its test images."""
+def _thinned(source: Path, every: int, target: Path) -> Path:
+    """A copy of a data folder, with few of its training images and all of its test images."""
     shutil.rmtree(target, ignore_errors=True)
-    for name, step in {"train": every, "trainannot": every, "test": 1, "testannot": 1}.items():
-        (target / name).mkdir(parents=True)
-        for file in sorted((camvid / name).iterdir())[::step]:
-            shutil.copy(file, target / name)
+    for pattern, step in {"train*/**/": every, "test*/**/": 1}.items():
+        for folder in source.glob(pattern):
+            copy = target / folder.relative_to(source)
+            copy.mkdir(parents=True, exist_ok=True)
+            for file in sorted(filter(Path.is_file, folder.iterdir()))[::step]:
+                shutil.copy(file, copy)
     return target
 
 

@@ -13,8 +13,8 @@ RUNS, RESULTS = Path(__file__).with_name("runs.yaml"), Path(__file__).with_name(
 class DataSet:
     folder: str
     settings: list[str] = field(default_factory=list)
-    every: int = 1  # Above 1, only every such training image is kept, and no validation split.
-    objects: str | None = None  # the class whose object F1 is scored too
+    every: int = 1  # Above 1, only every such training image is kept, and no validation images.
+    objects: int | None = None  # the index of the class whose object F1 and total area are scored too
     strokes: int = 0  # Above 0, so many simulated strokes on each class replace each training mask.
 
 

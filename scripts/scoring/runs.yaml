@@ -3,8 +3,9 @@ sets:
   CamVid: {folder: camvid, settings: [data=camvid]}
   CamVid-10: {folder: camvid, every: 37, settings: [data=camvid, data.val_share=0]}
   CamVid-10-3-strokes: {folder: camvid, every: 37, strokes: 3, settings: [data=camvid, data.val_share=0]}
-  leaves: {folder: leaves}
-  pores: {folder: pores, objects: defect}
+  leaves: {folder: leaves, objects: 2}
+  pores: {folder: pores, objects: 1}
+  nuclei-15: {folder: nuclei, every: 27, objects: 1}
   membrane: {folder: membrane}
 runs:
   - {data: CamVid, model: dinov2, time: 10m, seeds: [0, 1, 2]}
@@ -26,8 +27,10 @@ runs:
   - {data: leaves, model: dinov2, time: 4m}
   - {data: leaves, model: resnet18, time: 4m}
   - {data: pores, model: dinov2, time: 4m}
-  - {data: pores, model: resnet18, time: 4m}
+  - {data: pores, model: resnet18, time: 4m, seeds: [0, 1, 2]}
   - {data: pores, model: mobile, time: 4m}
+  - {data: nuclei-15, model: dinov2, time: 4m}
+  - {data: nuclei-15, model: resnet18, time: 4m}
   - {data: membrane, model: dinov2, time: 4m}
   - {data: membrane, model: resnet18, time: 4m}
   - {data: membrane, model: unet, time: 4m}

@@ -8,7 +8,7 @@ from scripts.scoring.results import Result, Row
 PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
 START, END = "<!-- scripts/accuracy writes this table -->\n", "<!-- end of the table -->\n"
 SCORES = {"mean_iou": "mIoU", "pixel_accuracy": "G", "mean_accuracy": "C", "boundary_f1": "BF"}
-OBJECT_F1, CALIBRATION, INT8 = "object_f1", "calibration_error", "int8_mean_iou"
+OBJECT_F1, AREA, CALIBRATION, INT8 = "object_f1", "area_error", "calibration_error", "int8_mean_iou"
 
 
 def table(rows: list[Row], results: list[Result]) -> str:
@@ -21,6 +21,7 @@ def table(rows: list[Row], results: list[Result]) -> str:
         "Steps",
         *SCORES.values(),
         "OF",
+        "Area",
         "CE",
         "int8",
         "GB",
@@ -39,7 +40,7 @@ def table(rows: list[Row], results: list[Result]) -> str:
             row.time,
             str(len(runs)),
             f"{fmean(run.steps for run in runs):,.0f}",
-            *(_score(runs, name) for name in (*SCORES, OBJECT_F1, CALIBRATION, INT8)),
+            *(_score(runs, name) for name in (*SCORES, OBJECT_F1, AREA, CALIBRATION, INT8)),
             f"{max(peaks):.1f}" if peaks else "",
             letter,
         ]
@@ -54,8 +55,12 @@ def with_table(page: str, rows: list[Row], results: list[Result]) -> str:
 def _score(runs: list[Result], name: str) -> str:
     if not (values := [100 * run.scores[name] for run in runs if name in run.scores]):
         return ""
-    spread = f" ({min(values):.1f}–{max(values):.1f})" if len(values) > 1 and name == "mean_iou" else ""
-    return f"{fmean(values):.1f}{spread}"
+    spread = (
+        f" ({min(values):.1f}–{max(values):.1f})"
+        if len(values) > 1 and name in ("mean_iou", OBJECT_F1)
+        else ""
+    )
+    return f"{fmean(values):{'+' * (name == AREA)}.1f}{spread}"
 
 
 def _line(cells: list[str]) -> str:
