@@ -34,7 +34,8 @@ def repository(encoder: str) -> str | None:
 
 def at_hand(config: ModelConfig) -> bool:
     """Whether the model needs no download."""
-    return _to_download(config) is None
+    place = repository(str(config.encoder))
+    return not (config.pretrained and config.weights is None and place and not _downloaded(place))
 
 
 def available(config: ModelConfig) -> bool:
@@ -48,7 +49,7 @@ def available(config: ModelConfig) -> bool:
 
 def check_early(config: ModelConfig) -> None:
     """Fails now if the model's weights would turn out to be out of reach."""
-    if place := _to_download(config):
+    if not at_hand(config) and (place := repository(str(config.encoder))):
         _download_size(place)
 
 
@@ -63,13 +64,6 @@ def fetch(repository: str) -> str:
         return hf_hub_download(repository, WEIGHTS, revision=REVISIONS.get(repository))
     except Exception as error:  # The hub and its HTTP client share no base class.
         raise _unavailable(repository, error) from error
-
-
-def _to_download(config: ModelConfig) -> str | None:
-    place = repository(str(config.encoder))
-    return (
-        place if config.pretrained and config.weights is None and place and not _downloaded(place) else None
-    )
 
 
 def _downloaded(repository: str) -> str | None:

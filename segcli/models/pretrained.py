@@ -102,16 +102,12 @@ def _timm_model(name: str, **options: Any) -> Any:
     return timm.create_model(name, **options)
 
 
-def _repository(name: str) -> str:
+def _weights_file(config: ModelConfig) -> Path:
     import timm
 
-    published = timm.get_pretrained_cfg(name)
-    return hub.repository(name) or (published and published.hf_hub_id) or f"timm/{name}"
-
-
-def _weights_file(config: ModelConfig) -> Path:
     if config.weights is None:
-        return Path(hub.fetch(_repository(str(config.encoder))))
+        published = timm.get_pretrained_cfg(name := str(config.encoder))
+        return Path(hub.fetch(hub.repository(name) or (published and published.hf_hub_id) or f"timm/{name}"))
     file = expand_home(config.weights)
     if not file.is_file():
         raise UserError(f"model.weights={file} is not a file. Point it at the encoder's {hub.WEIGHTS}.")

@@ -77,7 +77,7 @@ def test_a_run_settles_resumes_exactly_and_reports_what_it_saved(cli, tiny_data,
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     command = "train", "--data", tiny_data, *TINY, "train.max_steps=20", "train.val_every=20", "--resume"
     assert cli(*command, "--out", whole).code == 0
-    for steps in (5, 18):
+    for steps in (5, 13):  # at each of the two changes
         with stopping_after(steps):
             assert cli(*command, "--out", stopped).code == 1
     assert cli(*command, "--out", stopped).code == 0
