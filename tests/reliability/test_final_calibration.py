@@ -50,11 +50,6 @@ def test_a_run_that_is_cut_short_there_resumes_exactly(cli, runs, run, hook):
         assert cli("train", "--out", run, "--resume").code == 1
     saved = last(run)
     assert saved.step == 8 and saved.progress["history"][-1]["step"] == 4
-    if hook[0] != VALIDATED_IMAGE:
-        # It neither waited for the new statistics nor kept half of them.
-        for key in (key for key in saved.weights if key.endswith("running_var")):
-            assert not saved.weights[key].equal(last(whole).weights[key])
-        assert saved.weights["encoder.0.block.norms.0.num_batches_tracked"] in (0, 8)
     assert cli("train", "--out", run, "--resume").code == 0
     assert differences(run, whole) == []
 

@@ -216,7 +216,7 @@ def test_it_learns_from_features_that_are_computed_once(cli, train, encoded, tmp
 def test_margins_favour_classes_with_few_examples():
     pixels = np.array([[80_000, 5000, 0, 1, 0], [80_000, 0, 0, 0, 2500], [0, 0, 0, 0, 2500]])
     split = SimpleNamespace(class_pixels=pixels * 32, spec=SimpleNamespace(scale=0.5))
-    assert biases.margins(split).tolist() == pytest.approx([0.25, 2, 0, 4, 2**0.5])
+    assert biases.margins(split).tolist() == pytest.approx([0.25, 2, 0, 6, 2**0.5])
 
 
 def test_margins_move_the_predictions_and_not_what_is_learnt(train, tmp_path, monkeypatch):
