@@ -63,9 +63,9 @@ def test_the_class_weights_leave_the_biases_and_learning_goes_on_as_before():
 @pytest.mark.parametrize(("recalibrate", "as_in_prediction"), [("true", True), ("false", False)])
 def test_the_last_steps_teach_the_function_that_will_predict(recalibrate, as_in_prediction):
     learner, batch = learner_and_batch(f"train.recalibrate={recalibrate}", widths=[4])
-    learner.step([batch], 0.01, 60, fraction_done=0.5)
+    learner.step([batch], 0.01, 160, fraction_done=0.5)
     assert not torch.allclose(learner.model(batch.image)[:1], learner.model(batch.image[:1]), atol=1e-4)
-    learner.step([batch], 0.01, 61, fraction_done=0.95)
+    learner.step([batch], 0.01, 161, fraction_done=0.95)
     together, alone = learner.model(batch.image)[:1], learner.model(batch.image[:1])
     assert torch.allclose(together, alone, atol=1e-4) == as_in_prediction
 

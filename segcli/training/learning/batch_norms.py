@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from segcli.config import TrainConfig
 
 FREEZE_AFTER = 0.9  # of the run
-MIN_STEPS = 50  # Before that, the running statistics still remember their start.
+MIN_STEPS = 100  # A shorter run has too few steps left to adapt to the change.
 
 
 def synchronise(model: nn.Module, group: Any) -> None:
