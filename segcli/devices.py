@@ -11,10 +11,10 @@ from segcli.errors import UserError
 
 
 def available() -> list[str]:
-    """The usable devices, best first."""
+    """The usable devices, best first. MPS has never been checked, so it must be asked for."""
     unusable = unusable_gpus()
     gpus = [name for name in _gpus() if name not in unusable]
-    return [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+    return [*gpus, "cpu", *(["mps"] if torch.backends.mps.is_available() else [])]
 
 
 def unusable_gpus() -> dict[str, str]:

@@ -4,10 +4,13 @@ import errno
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
+from segcli import console
 from segcli.errors import JobError, UserError
 
 PARTIAL_PREFIX = ".partial-"
@@ -68,8 +71,23 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
             if durable:
                 with temporary.open("rb+") as written:
                     os.fsync(written.fileno())
-            temporary.replace(path)
+            _replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    """Windows cannot replace a file that a program such as Excel holds. The new one then goes beside it."""
+    for pause in (0.1, 0.5, 0):  # A virus scanner lets go soon.
+        try:
+            temporary.replace(path)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in (5, 32) or not os.access(path, os.W_OK):
+                raise
+            time.sleep(pause)
+    names = (path.with_stem(f"{path.stem}-new{number}") for number in count(1))
+    beside = temporary.replace(next(name for name in names if not name.exists()))
+    console.warn(f"{path} is open in another program, so it is unchanged. The new version is {beside.name}.")

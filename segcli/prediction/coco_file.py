@@ -10,6 +10,7 @@ from typing import IO, Any
 from segcli.data import DataSpec, background_of, class_names, seals
 from segcli.prediction.manifest import text_hash
 
+_EMPTY = '{"info": {"description": "Predicted by segcli"}, "categories": [], "images": [], "annotations": []}'
 Part = tuple[dict[str, Any], list[dict[str, Any]]]
 """An image's entry, and its annotations."""
 
@@ -19,8 +20,7 @@ class CocoFile:
 
     def __init__(self, path: Path) -> None:
         """Raises ValueError, KeyError or TypeError if it is no COCO file."""
-        empty = {"info": {"description": "Predicted by segcli"}, "categories": [], "images": []}
-        self._document: Any = json.loads(path.read_bytes()) if path.exists() else empty | {"annotations": []}
+        self._document: dict[str, Any] = json.loads(path.read_bytes() if path.exists() else _EMPTY)
         self._ids = {each["name"]: int(each["id"]) for each in self._document["categories"]}
         by_image = defaultdict(list)
         for annotation in self._document["annotations"]:

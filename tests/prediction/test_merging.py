@@ -108,3 +108,14 @@ def test_a_folder_from_the_release_is_recognised_with_its_edits(predict):  # noq
     assert f"{edited} exists" in predict("in/b.png", *flags).err
     edited.unlink()
     assert predict("in/b.png", *flags).code == 0
+
+
+def test_a_table_that_excel_holds_gets_a_new_version_beside_it(run, monkeypatch):
+    assert run("in/a.png", "--areas").code == 0
+    mine, replace = save(Path("out/areas/areas-new1.csv"), "mine"), Path.replace
+    held = PermissionError("in use")
+    held.winerror = 32
+    monkeypatch.setattr(Path, "replace", lambda a, b: fail(held) if b.name == "areas.csv" else replace(a, b))
+    done = run("in/b.png", "--areas")
+    assert (done.code, "areas-new2.csv" in done.err, mine.read_text()) == (0, True, "mine")
+    assert (stems(TABLES[2]), stems("out/areas/areas-new2.csv")) == (["a"], ["a", "b"])
