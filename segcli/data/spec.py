@@ -124,6 +124,8 @@ class DataSpec:
     """Whether the labels are strokes, outside of which every pixel is ignored."""
     bands: tuple[int, ...] = ()
     """The file's bands that the model sees, counted from 1. Empty for all."""
+    value_scaling: str | None = None
+    """The scale and offset that the training images state, if any. None for a model that did not look."""
     instances: bool = False
     """Whether the labels hold separate objects."""
     listing: tuple[Listed, ...] = ()
