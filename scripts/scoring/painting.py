@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from skimage.feature import multiscale_basic_features
@@ -69,7 +70,7 @@ class Forest:
 
 
 def curve(
-    method: Page | Forest, pool: Sequence[Example], scored: Sequence[Example], steps: Sequence[int]
+    method: Any, pool: Sequence[Example], scored: Sequence[Example], steps: Sequence[int]
 ) -> Iterator[tuple[int, float]]:
     random, painted = np.random.default_rng(0), 0
     features_of = cache(lambda index: method.features(scored[index][0]))

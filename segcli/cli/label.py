@@ -24,7 +24,7 @@ def label(
         Path | None, typer.Option("--model", metavar="MODEL", help="Start from this model's answers.")
     ] = None,
     classes: Annotated[str, typer.Option(metavar="a,b", help="Or name them on the page.")] = "",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 is any free one.")] = 0,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, metavar="N", help="On 127.0.0.1.")] = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address.")] = False,
 ) -> None:
     """Paint labels in the browser, with a prediction that follows the brush."""

@@ -4,7 +4,7 @@ It fits in seconds, so it serves where a whole model would take too long: behind
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -102,6 +102,14 @@ def sample(tile: Tile, mask: Tensor, count: int, random: np.random.Generator) ->
     return Sample(upper.lerp(lower, down).half(), colours, torch.from_numpy(classes[chosen]).long())
 
 
+def sample_tiles(tiles: Iterable[Tile], mask: Tensor, count: float, random: np.random.Generator) -> Sample:
+    """About `count` labelled pixels of a whole image."""
+    labelled = stepped(mask) != IGNORE
+    per_pixel = count / max(int(labelled.sum()), 1)
+    counted = ((tile, math.ceil(per_pixel * int(labelled[tile.region].sum()))) for tile in tiles)
+    return joined([sample(tile, mask, wanted, random) for tile, wanted in counted])
+
+
 def stepped(mask: Tensor) -> Tensor:
     """The labels of the classified pixels. One that has none takes a neighbour's, so no thin line is lost."""
     labels = mask[::STEP, ::STEP]
@@ -141,10 +149,12 @@ class Probe(nn.Module):
         rate: float = RATE,
         dropout: float = DROPOUT,
         start: "Probe | None" = None,
+        colour_gain: float = 1,
     ) -> "Probe":
         """Takes a fraction of the steps from a `start` that has the same classes."""
         random, steps = torch.Generator().manual_seed(0), STEPS
         probe = cls(sample, classes, random)
+        probe.spread /= colour_gain
         if start is not None and len(start.shares) == classes:
             probe.load_state_dict({name: WARM_SHRINK * value for name, value in start.state_dict().items()})
             steps = WARM_STEPS

@@ -11,7 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segcli.data import IGNORE
-from segcli.features.probe import MAX_SAMPLED, STEP, Probe, Sample, Tile, joined, sample, stepped, tiles_of
+from segcli.features.probe import (
+    MAX_SAMPLED,
+    STEP,
+    Probe,
+    Sample,
+    Tile,
+    joined,
+    sample_tiles,
+    stepped,
+    tiles_of,
+)
 from segcli.models.base import SegNet
 
 ANYWHERE_SAMPLED = 10_000
@@ -30,19 +40,9 @@ class Samples(NamedTuple):
 
 def samples_of(image: Tensor, mask: Tensor, model: SegNet, images: int, seed: int) -> Samples:
     """One image's part of the samples from that many."""
-    return sample_tiles(tiles_of(image, model), mask, (MAX_SAMPLED / images, ANYWHERE_SAMPLED / images), seed)
-
-
-def sample_tiles(tiles: Iterable[Tile], mask: Tensor, totals: tuple[float, float], seed: int) -> Samples:
-    """About `totals` pixels: of the labelled ones, and from anywhere."""
-    random, everywhere, parts = np.random.default_rng(seed), torch.zeros_like(mask), []
-    drawn = stepped(mask) != IGNORE
-    for tile in tiles:
-        here = drawn[tile.region]
-        shares = int(here.sum()) / max(int(drawn.sum()), 1), here.numel() / drawn.numel()
-        counts = np.ceil(np.multiply(shares, totals)).astype(int).tolist()
-        parts.append([sample(tile, *each, random) for each in zip((mask, everywhere), counts, strict=True)])
-    return Samples._make(map(joined, zip(*parts, strict=True)))
+    random, tiles = np.random.default_rng(seed), list(tiles_of(image, model))
+    drawn = sample_tiles(tiles, mask, MAX_SAMPLED / images, random)
+    return Samples(drawn, sample_tiles(tiles, torch.zeros_like(mask), ANYWHERE_SAMPLED / images, random))
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,9 @@ class Spreader:
     offsets: Tensor
 
     @classmethod
-    def fit(
-        cls, samples: Sequence[Samples], model: SegNet, classes: int = 0, start: Probe | None = None
-    ) -> "Spreader":
-        """For the model's classes, unless `classes` gives their number."""
+    def fit(cls, samples: Sequence[Samples], model: SegNet) -> "Spreader":
         drawn, anywhere = map(joined, zip(*samples, strict=True))
-        probe = Probe.fit(drawn, classes or model.num_classes, RATE, DROPOUT, start)
+        probe = Probe.fit(drawn, model.num_classes, RATE, DROPOUT)
         shares = probe.sample_logits(anywhere).softmax(1).mean(0)
         return cls(model, probe, SHARE_CORRECTION * probe.offsets(shares))
 

@@ -1,14 +1,14 @@
 """What each image's labels should be, going by the labels of the other images."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from segcli import console
-from segcli.data import IGNORE, Split
-from segcli.features.probe import MAX_SAMPLED, Probe, Sample, joined, sample, stepped, tiles_of
+from segcli.data import Split
+from segcli.features.probe import MAX_SAMPLED, Probe, joined, sample_tiles, stepped, tiles_of
 from segcli.models.base import SegNet
 
 FOLDS = 4
@@ -37,7 +37,10 @@ class Expectations:
         self.samples = {}
         with console.progress("Reading features", len(self.teachers)) as bar:
             for index in self.teachers:
-                self.samples[index] = joined(list(self._samples(index, each)))
+                image, mask = split.load_scaled(index)
+                self.samples[index] = sample_tiles(
+                    tiles_of(image, model), mask, each, np.random.default_rng(index)
+                )
                 bar.advance()
 
     def learn(self, without: Collection[int] = ()) -> None:
@@ -50,13 +53,6 @@ class Expectations:
                 others = [self.samples[index] for index in teachers if self.fold_of[index] != fold]
                 self.probes.append(Probe.fit(joined(others), len(pixels)))
                 bar.advance()
-
-    def _samples(self, index: int, count: int) -> Iterator[Sample]:
-        image, mask = self.split.load_scaled(index)
-        random, labelled = np.random.default_rng(index), stepped(mask) != IGNORE
-        for tile in tiles_of(image, self.model):
-            share = float(labelled[tile.region].sum() / labelled.sum().clamp(min=1))
-            yield sample(tile, mask, int(np.ceil(count * share)), random)
 
     def of(self, index: int) -> Expectation:
         image, mask = self.split.load_scaled(index)

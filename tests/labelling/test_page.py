@@ -125,7 +125,7 @@ def test_no_stroke_is_lost_without_weights_to_a_second_tab_or_to_a_killed_server
     first.drag("1", [(0.2, 0.85), (0.8, 0.85)])
     first.wait("document.getElementById('alert').textContent.startsWith('Cannot save')")
     first.page.close()
-    with server(photos, "--port", address.split(":")[2].split("/")[0], env=environment) as (_, address):
+    with server(photos, env=environment) as (_, address):
         Painter(tabs.new_page(), address).wait("!localStorage.length")
     assert set(rows()) == {0, 1, 3}
 
@@ -206,11 +206,14 @@ def test_namesakes_stay_apart_and_a_renamed_class_outlasts_a_restart(photos):
     paint(store, "0.jpg", "b", [(50, 50)])
     store.rename_class("tpyo", "typo")
     out = store.out
-    del store
+    store.ownership.release()
     store = store_of(photos)
     assert (store.classes, store.complete) == (["typo", "b"], {"0.png": False, "0.jpg": False})
     assert (out / "images/0-2.jpg").read_bytes() == (photos / "0.jpg").read_bytes()
     assert store.labels("0.jpg").classes[50, 50] == 2
+    stones(8, (96, 96)).save(photos / "0.png")
+    with pytest.raises(UserError, match="painted on another image"):
+        paint(store, "0.png", "b", [(5, 5)])
 
 
 def test_accept_drops_specks_and_fringes_and_keeps_strokes_and_objects():

@@ -139,9 +139,9 @@ class Assistant:
             ]
         return small
 
-    def _read_tiles(self, name: str) -> "list[Tile]":
+    def _read_tiles(self, name: str, in_passing: bool = False) -> "list[Tile]":
         assert self.learner is not None
-        photo = self.source.photo(name)
+        photo = self.source.read(name) if in_passing else self.source.photo(name)
         pixels = photo.draw(photo.fitted(MAX_PIXELS), self._display)
         self._thumbnails[name] = image_facts(Picture(pixels)).thumbnail
         return self.learner.tiles(pixels)
@@ -294,7 +294,7 @@ class Assistant:
         if len(candidates) == MAX_CANDIDATES or (fresh := next(waiting, None)) is None:
             return False
         self._visited.add(fresh)  # likewise
-        tiles = [tile.thinned(DOUBT_STRIDE) for tile in self._read_tiles(fresh)]
+        tiles = [tile.thinned(DOUBT_STRIDE) for tile in self._read_tiles(fresh, in_passing=True)]
         doubts = None
         if self.segmenter and not self.segmenter.network.mask_file:
             doubts = doubts_of(self.segmenter, read_input(self.source.path(fresh), self.segmenter.spec))

@@ -7,13 +7,14 @@ import torch
 
 from segcli.config import Config
 from segcli.data import DataSpec
-from segcli.features.probe import Sample, Tile, tiles_of
-from segcli.features.spreading import Samples, Spreader, sample_tiles
+from segcli.features.probe import Probe, Sample, Tile, joined, sample_tiles, tiles_of
+from segcli.features.spreading import DROPOUT, RATE, Spreader
 from segcli.labelling.choosing import Doubts
 from segcli.labelling.features import pretrained_model
 
-SAMPLED = (1500, 300)  # pixels of each image: labelled ones, and any
+SAMPLED = 1500  # labelled pixels of each image
 OTHERS_SAMPLED = 8000  # from all images but the open one, whose newest stroke would drown among more
+COLOUR_GAIN = 8  # A few steps would otherwise learn only the features, which miss small things.
 SMOOTHING_ROUNDS = 4
 DOUBT_STRIDE = 8  # pixels
 _SPEC = DataSpec(("a", "b"), ((0, 0, 0),) * 2, channels=3, mean=(128.0,) * 3, std=(64.0,) * 3)
@@ -23,7 +24,7 @@ class Learner:
     def __init__(self, config: Config, size: tuple[int, int]) -> None:
         """`size` is that of a typical image."""
         self.model = pretrained_model(config, _SPEC, [size])
-        self.samples: dict[str, Samples] = {}
+        self.samples: dict[str, Sample] = {}
         self.spreader: Spreader | None = None
         self._fits = 0
 
@@ -32,22 +33,24 @@ class Learner:
 
     def see(self, name: str, tiles: Sequence[Tile], labels: np.ndarray) -> None:
         """Replaces what was known of that image."""
-        self.samples[name] = sample_tiles(tiles, _mask(labels), SAMPLED, seed=0)
+        self.samples[name] = sample_tiles(tiles, _mask(labels), SAMPLED, np.random.default_rng(0))
 
     def fit(self, classes: int, open_image: str) -> None:
         """Leaves no `spreader` until two classes have labels."""
-        samples, start = dict(self.samples), self.spreader and self.spreader.probe
-        every = 1 + sum(len(each.drawn.labels) for each in samples.values()) // OTHERS_SAMPLED
+        samples, start = dict(self.samples), self.spreader.probe if self.spreader else None
+        every = 1 + sum(len(each.labels) for each in samples.values()) // OTHERS_SAMPLED
         self._fits += 1
         some = slice(self._fits % every, None, every)
         chosen = [
-            each
-            if name == open_image
-            else Samples._make(Sample._make(t[some] for t in part) for part in each)
+            each if name == open_image else Sample._make(part[some] for part in each)
             for name, each in samples.items()
         ]
-        present = {label for each in chosen for label in each.drawn.labels.unique().tolist()}
-        self.spreader = Spreader.fit(chosen, self.model, classes, start) if len(present) > 1 else None
+        if not chosen or len((sample := joined(chosen)).labels.unique()) < 2:
+            self.spreader = None
+            return
+        probe = Probe.fit(sample, classes, RATE, DROPOUT, start, COLOUR_GAIN)
+        # Strokes on mistakes say little about the classes' shares, so this only rules out the unpainted.
+        self.spreader = Spreader(self.model, probe, probe.offsets(probe.shares))
 
     def predict(self, tiles: Sequence[Tile], labels: np.ndarray) -> np.ndarray | None:
         if self.spreader is None:

@@ -4,6 +4,7 @@ import inspect
 import json
 import secrets
 import socket
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -63,7 +64,8 @@ class Actions:
         }
 
     def open(self, image: str) -> tuple[int, ...]:
-        self.store.labels(image)
+        with self.source.passing_over(image):
+            self.store.open(image)
         return self.source.photo(image).pixels.shape
 
     def picture(self, image: str, view: View, display: Display) -> bytes:
@@ -153,11 +155,14 @@ def application(actions: Actions, token: str) -> Starlette:
     )
 
 
-def serve(actions: Actions, port: int, announce: Callable[[str], object]) -> None:
-    """Until Ctrl-C. Port 0 is any free one."""
+def serve(actions: Actions, port: int | None, announce: Callable[[str], object]) -> None:
+    """Until Ctrl-C. A folder keeps its port if it can, since the browser files unsaved edits under that."""
+    own_port = 20_000 + zlib.crc32(bytes(actions.store.out.resolve())) % 10_000
     try:
-        listener = socket.create_server((HOST, port))
+        listener = socket.create_server((HOST, own_port if port is None else port))
     except OSError as error:
+        if port is None:
+            return serve(actions, 0, announce)
         raise UserError(f"Cannot listen on port {port}: {error.strerror}. Give another --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     token = secrets.token_urlsafe(24)

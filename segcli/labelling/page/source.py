@@ -1,5 +1,7 @@
 """The folder that is being labelled. It is only ever read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -23,7 +25,7 @@ class Source:
         self.classes: list[str] = []
         self.labelled: dict[str, Sample] = {}
         """The images that came with labels."""
-        self.unreadable: dict[str, str] = {}
+        self.unreadable: set[str] = set()
         self._has_splits = False
         self.photo = lru_cache(3)(self.read)
         masks = self._find_labels(tree, config)
@@ -63,11 +65,17 @@ class Source:
         return path
 
     def read(self, name: str) -> Photo:
-        try:
+        with self.passing_over(name):
             return Photo.of(decode(self.path(name), Decoding()))
+
+    @contextmanager
+    def passing_over(self, name: str) -> Iterator[None]:
+        """Marks the image as unreadable if the block fails."""
+        try:
+            yield
         except UserError as error:
             if name in self.names and name not in self.unreadable:
-                self.unreadable[name] = str(error)
+                self.unreadable.add(name)
                 console.warn(f"Passed over: {error}")
             raise
 

@@ -1,5 +1,6 @@
 """The --out folder: a copy of each labelled image in images/, and its labels in masks/."""
 
+import filecmp
 import io
 import os
 import shutil
@@ -16,11 +17,10 @@ from filelock import FileLock, Timeout
 from segcli.config.data import DataConfig
 from segcli.data import Painted, read_header
 from segcli.errors import UserError
-from segcli.files import PARTIAL_PREFIX, atomic_write, write_failure
+from segcli.files import atomic_write, write_failure
 from segcli.labelling.page.source import Source
 
 MAX_CLASSES, MAX_UNDO = 80, 200
-LOCK = ".lock"
 
 
 class Store:
@@ -33,20 +33,6 @@ class Store:
             raise UserError(
                 f"{self.out} and {config.root} lie within each other. Give an --out beside the images."
             )
-        try:
-            if (
-                not (self.out / LOCK).exists()
-                and any(self.out.glob("[!.]*"))
-                and not (self.out / "masks").is_dir()
-            ):
-                raise UserError(f"{self.out} holds other files. Give a new folder with --out.")
-            self._owner = FileLock(self.out / LOCK, thread_local=False).acquire(timeout=0)
-        except Timeout:
-            raise UserError(
-                f"Another segcli label is writing to {self.out}. Use its page, or end it."
-            ) from None
-        except OSError as error:
-            raise write_failure(self.out, error) from error
         self.classes: list[str] = []
         self.complete = {name: not sample.is_strokes for name, sample in source.labelled.items()}
         """For each image that has labels, in the order of their last change."""
@@ -60,17 +46,27 @@ class Store:
         self._lock = threading.RLock()
         self._read_headers()
         self.add_classes(source.classes)
+        self._stems = {file.stem.casefold() for file in self.out.glob("**/[!.]*") if file.is_file()}
+        if self._stems and not self._files:
+            raise UserError(f"{self.out} holds other files. Give a new folder with --out.")
+        self.ownership = FileLock(self.out / ".lock", thread_local=False)
+        try:
+            self.ownership.acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another segcli label writes to {self.out}. Use its page, or end it.") from None
+        except OSError as error:
+            raise write_failure(self.out, error) from error
 
     def _read_headers(self) -> None:
-        files = (file for file in self.out.glob("masks/**/*.png") if not file.name.startswith(PARTIAL_PREFIX))
         known = set(self.source.names)
-        for file in sorted(files, key=lambda file: file.stat().st_mtime_ns):
+        for file in sorted(self.out.glob("masks/**/[!.]*.png"), key=lambda file: file.stat().st_mtime_ns):
             if (header := read_header(file)) is None:
                 raise UserError(f"{file} was not written by segcli label. Give another folder with --out.")
             self.add_classes(header.classes)
             self._files[header.image] = file
             if header.image in known:
                 self.complete[header.image] = header.complete
+                self._copy_image(header.image)  # if a kill came between the two
 
     def add_classes(self, names: list[str]) -> None:
         with self._lock:
@@ -99,19 +95,21 @@ class Store:
             self.classes[index], self._open = new, None
             self._history.clear()
 
+    def open(self, name: str) -> None:
+        """Keeps its labels in memory."""
+        with self._lock:
+            self._open = self.labels(name)
+
     def labels(self, name: str) -> Painted:
         """Never changed afterwards: an edit works on a copy."""
-        with self._lock:
-            if self._open is not None and self._open.image == name:
-                return self._open
-            file = self._files.get(name)
-        return self._in_own_classes(Painted.decode(file) if file else self.source.labels(name))
-
-    def _in_own_classes(self, labels: Painted) -> Painted:
-        if labels.classes.shape != self.source.photo(labels.image).size:
-            raise UserError(f"{labels.image} has another size than when it was labelled. Give another --out.")
-        if labels.names != self.classes[: len(labels.names)]:
-            labels.classes = np.array([0, *map(self.value_of, labels.names)], np.uint8)[labels.classes]
+        if (labels := self._open) is not None and labels.image == name:
+            return labels
+        file = self._files.get(name)
+        if file and not filecmp.cmp(self.source.path(name), self._copy_image(name), shallow=False):
+            raise UserError(f"{file} was painted on another image called {name}. Give another --out.")
+        labels = Painted.decode(file) if file else self.source.labels(name)
+        labels.classes = np.array([0, *map(self.value_of, labels.names)], np.uint8)[labels.classes]
+        labels.names = list(self.classes)
         return labels
 
     def edit(self, name: str, edit_id: str, change: Callable[[Painted], object], again: bool = False) -> None:
@@ -151,27 +149,32 @@ class Store:
 
     def _save(self, labels: Painted) -> None:
         name, labels.names = labels.image, list(self.classes)
-        file = self._files.get(name) or self._new_file(name)
-        copy = self.out / "images" / file.relative_to(self.out / "masks").with_suffix(Path(name).suffix)
         if labels.classes.any() or name in self.source.labelled:
+            file = self._files.get(name) or self._new_file(name)
             _write(file, labels.encode())
             self._files[name] = file
-            if not copy.exists():
-                with atomic_write(copy) as temporary:
-                    shutil.copyfile(self.source.path(name), temporary)
+            self._stems.add(file.stem.casefold())
+            self._copy_image(name)
             self.complete.pop(name, None)
             self.complete[name] = labels.complete
-        elif self._files.pop(name, None):
-            file.unlink()
-            copy.unlink(missing_ok=True)
+        elif name in self._files:
+            self._copy_image(name).unlink()
+            (file := self._files.pop(name)).unlink()
+            self._stems.discard(file.stem.casefold())
             del self.complete[name]
         self._open = labels
         self.versions[name] += 1
 
+    def _copy_image(self, name: str) -> Path:
+        copy = self.out / "images" / self._files[name].relative_to(self.out / "masks")
+        if not (copy := copy.with_suffix(Path(name).suffix)).exists():
+            with atomic_write(copy) as temporary:
+                shutil.copyfile(self.source.path(name), temporary)
+        return copy
+
     def _new_file(self, name: str) -> Path:
-        taken = {file.stem.casefold() for file in self.out.glob("*/**/*")}
         stems = (Path(name).stem + f"-{number}" * (number > 1) for number in count(1))
-        stem = next(stem for stem in stems if stem.casefold() not in taken)
+        stem = next(stem for stem in stems if stem.casefold() not in self._stems)
         return self.out / "masks" / self.source.split_of(name) / f"{stem}.png"
 
 

@@ -141,7 +141,7 @@ canvas.onpointerup = canvas.onpointercancel = (event) => {
 // The controls
 
 function render() {
-  const problem = outbox.problem && `Cannot save, so keep this tab open. ${outbox.problem}`;
+  const problem = outbox.problem && `Cannot save. ${outbox.problem} Your strokes wait in this browser.`;
   $("alert").textContent = problem || notice;
   $("alert").hidden = !(problem || notice);
   $("saved").textContent = problem ? "Not saved" : outbox.waiting.length ? "Saving…" : "Saved";
