@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shapely.geometry
-from scipy import ndimage
 
 import segcli
 from tests.conftest import TINY
@@ -94,24 +93,29 @@ def test_mapping(follow):
     assert [frame.contains(shapely.geometry.shape(feature["geometry"])) for feature in found] == [True] * 3
 
 
-def test_from_strokes_to_a_small_model(follow):
+def test_from_strokes_to_a_small_model(follow, monkeypatch):
+    masks = {}
     for number in range(26):
         image, mask = scene(number)
         # Turned, so that they are no near-duplicates of each other.
-        image, mask = (np.roll(np.rot90(each, number), 5 * (number // 4), 1) for each in (image, mask))
+        image, masks[f"{number}.png"] = (
+            np.roll(np.rot90(each, number), 5 * (number // 4), 1) for each in (image, mask)
+        )
         save(Path(f"photos/{number}.png"), image)
-        if number < 6:
-            row = int(ndimage.distance_transform_edt(mask).argmax()) // 48
-            shapes = [
-                {"label": ("background", "disc")[mask[row, x]], "shape_type": "point", "points": [[x, row]]}
-                for x in range(48)
-                if np.ptp(mask[row, max(x - 4, 0) : x + 5]) == 0
-            ]
-            save(Path(f"data/{number}.png"), image)
-            size = {"imageHeight": 48, "imageWidth": 48}
-            save(Path(f"data/{number}.json"), {"imagePath": f"{number}.png", "shapes": shapes, **size})
-    follow("how-to/afternoon.md", steps=40)
-    assert len(list(Path("data/round2").glob("*.json"))) == 15
+
+    def label_six(actions, *_):
+        """Stands in for the browser, which has its own tests. Every second image gets only strokes."""
+        for number, name in enumerate([name for name in masks if name not in actions.store.complete][:6]):
+            classes = np.array([*map(actions.store.value_of, ("background", "disc"))], np.uint8)[masks[name]]
+            classes[np.arange(48) % 8 > 1] *= number % 2
+            drawn = {"classes": classes, "complete": bool(number % 2)}
+            actions.store.edit(name, name, lambda labels, drawn=drawn: vars(labels).update(drawn))
+        actions.store.ownership.release()
+        raise SystemExit
+
+    monkeypatch.setattr("segcli.labelling.page.server.serve", label_six)
+    follow("how-to/afternoon.md")
+    assert len(list(Path("photos-labels/masks").iterdir())) == 12
     image, mask = scene(99)
     found = segcli.load("runs/small/model-int8-mask.onnx").predict(image)
     assert found[mask == 1].mean() > 0.8 > 0.2 > found[mask == 0].mean()
