@@ -64,7 +64,7 @@ def measure(folder: Path, images: int) -> dict[str, list[float]]:
                 seconds["Next to its prediction"].append(
                     user.seconds("picture", "prediction") + seconds["Next to image"][-1]
                 )
-            heights = np.linspace(0.03, 0.15, 10)
+            heights = np.linspace(0.03, 0.15, 10).tolist()
             seconds[f"brush to prediction, {images} painted"] += [stroke("1", y) for y in heights]
             page.keyboard.press("2")
             for number in range(6):

@@ -2,7 +2,6 @@
 
 import filecmp
 import io
-import os
 import shutil
 import threading
 from collections import defaultdict
@@ -28,7 +27,8 @@ class Store:
 
     def __init__(self, config: DataConfig, out: Path | None) -> None:
         self.source = source = Source(config)
-        self.out = out or Path(os.path.relpath(f"{source.root}-labels"))
+        named = source.root if Path(str(config.root)).name in ("", "..") else Path(str(config.root))
+        self.out = out or Path(f"{named}-labels")
         if self.out.resolve().is_relative_to(source.root) or source.root.is_relative_to(self.out.resolve()):
             raise UserError(
                 f"{self.out} and {config.root} lie within each other. Give an --out beside the images."
