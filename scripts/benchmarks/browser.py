@@ -11,10 +11,15 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 OFFLINE = ("gpu", "quic", "background-networking", "component-update", "sync")
-# When the page last drew each of the server's pictures, and when the pointer was last lifted.
+# When the page last drew each of the server's pictures, when the pointer was last lifted, and when
+# each kind of request was last answered.
 CLOCK = """window.times = {};
 for (const name of ["picture", "labels", "prediction", "pointerup", "keydown"])
-  addEventListener(name, () => (times[name] = performance.now()), true);"""
+  addEventListener(name, () => (times[name] = performance.now()), true);
+new PerformanceObserver((list) => {
+  for (const { name, responseEnd } of list.getEntries())
+    times[`${name.split("/").pop()}Answer`] = responseEnd;
+}).observe({ type: "resource" });"""
 Point = tuple[float, float]
 
 
@@ -48,8 +53,9 @@ class Painter:
     def wait(self, condition: str) -> None:
         self.page.wait_for_function(f"() => {condition}", polling=20, timeout=120_000)
 
-    def seconds(self, since: str, until: str) -> float:
-        self.wait(f"times.{until} > times.{since}")
+    def seconds(self, since: str, until: str, after: str = "") -> float:
+        """`until` counts only once `after` has happened too."""
+        self.wait(f"times.{after or since} >= times.{since} && times.{until} > times.{after or since}")
         return self.page.evaluate(f"() => (times.{until} - times.{since}) / 1000")
 
     def place(self, point: Point) -> Point:

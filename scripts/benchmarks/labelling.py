@@ -48,7 +48,7 @@ def measure(folder: Path, images: int) -> dict[str, list[float]]:
             def stroke(key: str, height: float) -> float:
                 time.sleep(THINKING_SECONDS)
                 user.drag(key, [(x, height) for x in np.linspace(0.46, 0.54, 8)])
-                return user.seconds("pointerup", "prediction")
+                return user.seconds("pointerup", "prediction", after="strokeAnswer")
 
             for number in range(images):
                 stroke("1", 0.05), stroke("2", 0.5)
@@ -69,7 +69,7 @@ def measure(folder: Path, images: int) -> dict[str, list[float]]:
             page.keyboard.press("2")
             for number in range(6):
                 user.drag("o", [(0.5 + number / 200, 0.5)])
-                spent = user.seconds("pointerup", "labels")
+                spent = user.seconds("pointerup", "labels", after="outlineAnswer")
                 seconds["click to outline" if number else "first outline, with loading"].append(spent)
                 time.sleep(THINKING_SECONDS)
             print(f"The server holds {psutil.Process(process.pid).memory_info().rss / 1e9:.2f} GB.")

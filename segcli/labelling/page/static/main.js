@@ -240,11 +240,14 @@ const loadThumbnails = coalesced(async () => {
   }
 }, warn);
 const watcher = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) inView[isIntersecting ? "add" : "delete"](target.title);
+  for (const { target, isIntersecting } of entries) {
+    inView[isIntersecting ? "add" : "delete"](target.title);
+    if (isIntersecting && !target.firstChild) target.append(make("canvas"), make("span", {}, target.title));
+  }
   render();
   loadThumbnails();
 });
-for (const name of names) tiles.set(name, make("button", { title: name, onclick: () => open(name) }, make("canvas"), make("span", {}, name)));
+for (const name of names) tiles.set(name, make("button", { title: name, onclick: () => open(name) }));
 for (const tile of tiles.values()) $("strip").append(tile), watcher.observe(tile);
 
 await loadState();
