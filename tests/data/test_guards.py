@@ -1,10 +1,8 @@
 """Guards that know no format. Each is shown to stop the run once the rule for a format is switched off."""
 
-from dataclasses import make_dataclass
-
 import pytest
 
-from segcli.data.formats import FORMATS, cvat, geojson, via
+from segcli.data.formats import FORMATS, cvat, geojson, records, via
 from segcli.data.formats import coco as coco_format
 from segcli.data.layouts import accounting, lists
 from segcli.data.layouts.sample_list import save_list
@@ -168,18 +166,16 @@ def turned_ellipse(root):
 
 
 @pytest.mark.parametrize(
-    ("write", "module", "record", "field"),
-    [
-        (turned_coco, coco_format, "_Box", "rotation"),
-        (stepped_video, cvat, "_Video", "step"),
-        (turned_ellipse, via, "_Round", "theta"),
-    ],
+    ("write", "module", "field"),
+    [(turned_coco, coco_format, "rotation"), (stepped_video, cvat, "step"), (turned_ellipse, via, "theta")],
 )
-def test_stated_geometry_is_applied_or_refused(tmp_path, monkeypatch, write, module, record, field):
+def test_stated_geometry_is_applied_or_refused(tmp_path, monkeypatch, write, module, field):
+    def without_the_field(data, **fields):
+        return records.geometry(data, **{name: kind for name, kind in fields.items() if name != field})
+
     write(tmp_path / "known")
     assert len(read(tmp_path / "known").everything) == 1
-    others = [(name, object, None) for name in getattr(module, record).__annotations__ if name != field]
-    monkeypatch.setattr(module, record, make_dataclass(record, others))
+    monkeypatch.setattr(module, "geometry", without_the_field)
     write(tmp_path / "unknown")
     assert f"states {field}=" in refusal(tmp_path / "unknown")
 

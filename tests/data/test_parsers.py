@@ -259,9 +259,7 @@ VALID = {
 def painted(layout, path):
     with reading(str(path)):
         entries = FORMATS[layout].read(str(path), painting.Options()).entries
-    labels = [
-        geojson.laid_over(e.labels, "a.png", True) if layout == "geojson" else e.labels for e in entries
-    ]
+    labels = [geojson.laid_over(e, "a.png", True) if layout == "geojson" else e for e in entries]
     return sum(np.count_nonzero(each.read((10, 10), Decoding()).codes) for each in labels)
 
 

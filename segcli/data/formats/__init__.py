@@ -18,7 +18,7 @@ from segcli.data.formats import (
     via,
     yolo,
 )
-from segcli.data.formats.painting import Document, Options
+from segcli.data.formats.painting import Document, Options, one_image
 from segcli.data.io.text import head
 
 
@@ -45,7 +45,9 @@ _Listing = partial(Format, names_images=True)
 FORMATS = {
     entry.name: entry
     for entry in (
-        Format("labelme", "LabelMe JSON", _JSON, labelme.SIGN.search, labelme.read, _LINES),
+        Format(
+            "labelme", "LabelMe JSON", _JSON, labelme.SIGN.search, partial(one_image, labelme.draw), _LINES
+        ),
         _Listing("via", "VIA JSON", _JSON, via.SIGN.search, via.read, _NAMED, ("name", "type", "*")),
         _Listing(
             "labelstudio", "Label Studio JSON", _JSON, label_studio.SIGN.search, label_studio.read, _LINES
@@ -65,8 +67,8 @@ FORMATS = {
             run_length_csv.CLASS_TITLES,
         ),
         Format("imagej", "ImageJ ROI", (".roi", ".zip"), imagej.SIGN.match, imagej.read, _NAMED),
-        Format("cellpose", "Cellpose", (".npy",), cellpose.SIGN.search, cellpose.read),
-        Format("matlab", "MATLAB", (".mat",), lambda start: True, matlab.read),
+        Format("cellpose", "Cellpose", (".npy",), cellpose.SIGN.search, partial(one_image, cellpose.draw)),
+        Format("matlab", "MATLAB", (".mat",), lambda start: True, partial(one_image, matlab.draw)),
     )
 }
 SUFFIXES = frozenset(suffix for entry in FORMATS.values() for suffix in entry.suffixes)

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
 from segcli.data.formats.records import MalformedError, Shape, Size, geometry
 from segcli.data.io.decoding import Decoding
 
@@ -15,18 +15,17 @@ SIGN = re.compile(r"<Annotations\b[^>]*(MicronsPerPixel|>\s*<Annotation\s[^>]*\b
 _POLYGON, _RECTANGLE, _ELLIPSE, _ARROW, _RULER = range(5)
 
 
-@dataclass
-class _Region:
-    Type: int = _POLYGON
-    NegativeROA: bool = False
-    Text: str = ""
+def _class_name(layer: Element) -> str | None:
+    """Its own name, or that of its attribute, as in MoNuSAC. ImageScope's own is a description."""
+    titles = (attribute.get("Name") for attribute in layer.iterfind("Attributes/Attribute"))
+    return layer.get("Name") or next((title for title in titles if title != "Description"), None)
 
 
 def _shapes(path: str) -> Iterator[Shape]:
     for layer in records.read_xml(path).iterfind("Annotation"):
         shapes, holes = [], []
         for element in layer.iterfind("Regions/Region"):
-            region = geometry(_Region, element.attrib)
+            region = geometry(element.attrib, Type=_POLYGON, NegativeROA=0, Text="")
             points = records.points_of(
                 [(v.get("X"), v.get("Y")) for v in element.iterfind("Vertices/Vertex")]
             )
@@ -42,7 +41,11 @@ def _shapes(path: str) -> Iterator[Shape]:
             if region.NegativeROA:
                 holes.append(points)
             else:
-                named = {"class": layer.get("Name"), "layer": f"layer {layer.get('Id')}", "text": region.Text}
+                named = {
+                    "class": _class_name(layer),
+                    "layer": f"layer {layer.get('Id')}",
+                    "text": region.Text,
+                }
                 shapes.append(
                     Shape("", "polygon", [points], attributes={k: v for k, v in named.items() if v})
                 )
@@ -61,6 +64,6 @@ def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
 
 
 def read(path: str, options: Options) -> Document:
-    document = of_one_image(path, draw)
-    document.attributes = [shape.attributes or {} for shape in _shapes(path)]
-    return document
+    return Document(
+        [Shapes((path,), draw, path)], attributes=[shape.attributes or {} for shape in _shapes(path)]
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from segcli.data.classes.tables import clean_name
+from segcli.data.formats.csv_table import squeezed
 from segcli.data.notes import Notes
 from segcli.errors import UserError
 from segcli.wording import some
@@ -13,11 +14,6 @@ from segcli.wording import some
 CLASS_TITLES = ("classification", "class", "classname", "label", "category")
 _NEVER_CLASSES = re.compile(r"(osm|uu|gu|f|object|image)?id|objecttype|islocked|colou?r|measurements|area")
 _MAX_VALUES = 30
-
-
-def squeezed(title: str) -> str:
-    """The same for ClassName, class_name and "Class name"."""
-    return re.sub(r"[\W_]", "", title).lower()
 
 
 def class_attribute(

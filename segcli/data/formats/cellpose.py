@@ -10,7 +10,7 @@ import numpy as np
 
 from segcli.data.classes.masks import numbered_mask
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
+from segcli.data.formats.painting import Drawn
 from segcli.data.formats.records import MalformedError, Size
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_bytes
@@ -52,7 +52,3 @@ def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
     except Exception:  # A damaged pickle can raise anything.
         raise MalformedError("not a file of Cellpose's with `masks` in it") from None
     yield numbered_mask(records.label_map(masks[0] if masks.shape[:-2] == (1,) else masks, size))
-
-
-def read(path: str, options: Options) -> Document:
-    return of_one_image(path, draw)

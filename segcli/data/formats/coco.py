@@ -3,15 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from segcli.data.classes.tables import Row
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes, decode_runs
-from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError, geometry, parse
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes, decode_runs
+from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError, geometry, record
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_json
@@ -19,48 +19,6 @@ from segcli.wording import counted, some
 
 SIGN = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 _COMPRESSED_RUNS = re.compile(r"(?:[P-o]{0,6}+[0-O])*+")
-
-
-@dataclass
-class _Category:
-    id: Any
-    name: Any
-    supercategory: Any = None
-
-
-@dataclass
-class _Image:
-    id: Any
-    file_name: str
-    height: Any = None
-    width: Any = None
-    segcli: dict[str, Any] | None = None
-
-
-@dataclass
-class _File:
-    images: list[_Image]
-    categories: list[_Category]
-    segcli: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class _Runs:
-    size: tuple[int, int]
-    counts: Any
-
-
-@dataclass
-class _Box:
-    bbox: tuple[float, float, float, float]
-    rotation: float | None = None
-    """In degrees about its centre. CVAT writes it among the attributes."""
-
-
-@dataclass
-class _Outline:
-    segmentation: list[Any] | dict[str, Any]
-    iscrowd: Any = None
 
 
 @dataclass(eq=False)
@@ -87,22 +45,29 @@ def draw(objects: Objects, size: Size, how: Decoding) -> Iterator[Drawn]:
     records.check_stated_size(*objects.size, size)
     for name, item in objects.annotations:
         if item.get("segmentation"):
-            outline = geometry(_Outline, item)
+            outline = geometry(item, segmentation=list | dict, iscrowd=None)
             if isinstance(shape := outline.segmentation, dict):
                 yield replace(records.cropped(name, _covered(shape, size)), one_object=not outline.iscrowd)
             else:
                 yield Shape(name, "polygon", _polygons(shape))
         elif item.get("bbox"):
-            attributes = item.get("attributes")
-            box = geometry(_Box, {**attributes, **item} if isinstance(attributes, dict) else item)
-            left, top, width, height = box.bbox
-            corners = records.box_corners(left, top, left + width, top + height)
+            # CVAT writes the rotation, in degrees about the centre, among the attributes.
+            attributes = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
+            box = geometry(attributes | item, bbox=list, rotation=0.0)
+            corner, sides = _pair(records.points_of(box.bbox), "bbox")
+            corners = records.box_corners(*corner, *corner + sides)
             yield Shape(name, "box", [records.turned(corners, box.rotation) if box.rotation else corners])
 
 
+def _pair(values: Any, name: str) -> tuple[Any, Any]:
+    if len(values) != 2:
+        raise MalformedError(f"'{name}' has the wrong number of values")
+    return values[0], values[1]
+
+
 def _covered(segmentation: dict[str, Any], size: Size) -> np.ndarray:
-    runs = parse(_Runs, segmentation)
-    records.check_stated_size(*runs.size, size)
+    runs = record(segmentation, size=list, counts=list | str)
+    records.check_stated_size(*_pair(runs.size, "size"), size)
     if not isinstance(runs.counts, str):
         return records.from_runs(runs.counts, size[0] * size[1]).reshape(size[::-1]).T
     if not _COMPRESSED_RUNS.fullmatch(runs.counts):
@@ -141,9 +106,10 @@ def read(path: str, options: Options) -> Document:
                 "or choose other files with data.masks."
             )
         return Document()
-    file, document = parse(_File, raw), Document()
-    names = {_id(category.id): records.class_name(category.name) for category in file.categories}
-    if len(names) < len({(_id(category.id), str(category.name)) for category in file.categories}):
+    file, document = record(raw, images=list, categories=list, segcli={}), Document()
+    categories = [record(item, id=object, name=object, supercategory=None) for item in file.categories]
+    names = {_id(category.id): records.class_name(category.name) for category in categories}
+    if len(names) < len({(_id(category.id), str(category.name)) for category in categories}):
         raise UnusableError("several categories have the same id. Give each its own.")
     by_image = defaultdict(list)
     for item in annotations:
@@ -154,20 +120,21 @@ def read(path: str, options: Options) -> Document:
             raise UnusableError(f"an object has {lacking}. Mend the file or export it again.")
         by_image[_id(item["image_id"])].append((names[category], item))
     # Roboflow adds the project itself as a category, the parent of the real ones.
-    parents = {str(c.supercategory) for c in file.categories if c.supercategory != c.name}
+    parents = {str(c.supercategory) for c in categories if c.supercategory != c.name}
     parents -= {name for group in by_image.values() for name, _ in group}
     document.classes = [
         Row(name, int(key) if key.isdecimal() else None) for key, name in names.items() if name not in parents
     ]
-    images: dict[str, _Image] = {}
+    images: dict[str, Any] = {}
     first_of_name: dict[str, tuple[str, Objects]] = {}
-    for image in file.images:
+    for item in file.images:
+        image = record(item, id=object, file_name=str, height=None, width=None, segcli={})
         if (other := images.setdefault(key := _id(image.id), image)) is not image:
             raise UnusableError(
                 f"{other.file_name} and {image.file_name} have the same id, {key}. Give each its own."
             )
         objects = Objects(by_image.pop(key, []), (image.height, image.width))
-        if image.segcli is not None:
+        if image.segcli:
             drawn = digest((name, item.get("segmentation")) for name, item in objects.annotations)
             objects.seal = records.seal_of({"classes": [], **file.segcli, **image.segcli}, drawn)
         first_key, first = first_of_name.setdefault(image.file_name, (key, objects))
@@ -176,7 +143,7 @@ def read(path: str, options: Options) -> Document:
                 f"lists {image.file_name} twice, under the ids {first_key} and {key}, with other objects. "
                 "If they are two images, give each its own file_name. Otherwise, keep one id."
             )
-        document.entries.append(Entry(Shapes((path,), draw, objects, image.file_name), [image.file_name]))
+        document.entries.append(Shapes((path,), draw, objects, [image.file_name]))
     document.untouched = all(o.seal and o.seal.untouched for _, o in first_of_name.values())
     if by_image:
         document.guesses.append(

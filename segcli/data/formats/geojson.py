@@ -11,8 +11,8 @@ import numpy as np
 
 from segcli.data.formats import records
 from segcli.data.formats.attributes import class_of
-from segcli.data.formats.painting import Document, Drawn, Options, Shapes, of_one_image
-from segcli.data.formats.records import MalformedError, Size, UnusableError, geometry
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
+from segcli.data.formats.records import MalformedError, Size, UnusableError, geometry, record
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.georeference import Georeference, georeference, world_file
@@ -20,34 +20,6 @@ from segcli.data.io.text import read_json
 
 SIGN = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
 _MARGIN = 64
-
-
-@dataclass
-class _Named:
-    name: str
-
-
-@dataclass
-class _System:
-    properties: _Named
-
-
-@dataclass
-class _File:
-    features: list[dict[str, Any]]
-    crs: _System | None = None
-    segcli: Any = None
-
-
-@dataclass
-class _Feature:
-    geometry: dict[str, Any] | None
-    properties: dict[str, Any] | None = None
-
-
-@dataclass
-class _Geometry:
-    type: str
 
 
 @dataclass(frozen=True)
@@ -61,13 +33,14 @@ class Layer:
     seal: seals.Seal | None
 
 
-def _load(path: str) -> tuple[_File, list[dict[str, Any]]]:
+def _load(path: str) -> tuple[Any, list[dict[str, Any]]]:
     """The file with the features that have a geometry, and their properties."""
     raw = read_json(path)
     if not isinstance(raw, dict) or "features" not in raw:
         raw = {**raw, "features": [raw]} if isinstance(raw, dict) else {"features": raw}
-    file = geometry(_File, raw)
-    file.features = [feature for feature in file.features if geometry(_Feature, feature).geometry]
+    file = geometry(raw, features=list, crs={}, segcli=None)
+    file.features = [each for each in file.features if geometry(each, geometry={}, properties={}).geometry]
+    file.crs = record(file.crs.get("properties"), name=str).name if file.crs else None
     return file, [_edited(feature.get("properties") or {}) for feature in file.features]
 
 
@@ -82,7 +55,9 @@ def _edited(properties: dict[str, Any]) -> dict[str, Any]:
 def _figure(stated: dict[str, Any]) -> Any:
     import shapely.geometry
 
-    geometry(_Geometry, stated)
+    plane = geometry(stated, type=str, plane={}).plane  # QuPath's.
+    if plane.get("z") or plane.get("t"):
+        raise UnusableError("holds the shapes of a stack. Save each slice, and its shapes, as its own file.")
     try:
         return shapely.geometry.shape(stated)
     except (shapely.errors.ShapelyError, ValueError, TypeError, LookupError, AttributeError) as error:
@@ -97,7 +72,7 @@ def _layer(path: str, modified: int) -> Layer:
     file, properties = _load(path)
     index = shapely.STRtree([_figure(feature["geometry"]) for feature in file.features])
     seal = None if file.segcli is None else records.seal_of(file.segcli, digest(file.features))
-    return Layer(index, properties, file.crs.properties.name if file.crs else None, seal)
+    return Layer(index, properties, file.crs, seal)
 
 
 def digest(features: list[dict[str, Any]]) -> str:
@@ -146,10 +121,10 @@ def _on_map(layer: Layer, place: Georeference, size: Size) -> dict[int, Any]:
     }
 
 
-def draw(record: tuple[str, str, bool], size: Size, how: Decoding) -> Iterator[Drawn]:
+def draw(placement: tuple[str, str, bool], size: Size, how: Decoding) -> Iterator[Drawn]:
     import shapely
 
-    path, image, own = record
+    path, image, own = placement
     layer, place = _layer(path, Path(path).stat().st_mtime_ns), georeference(image)
     if layer.seal is not None:
         yield layer.seal
@@ -183,7 +158,7 @@ def laid_over(labels: Shapes, image: str, own: bool) -> Shapes:
 
 
 def read(path: str, options: Options) -> Document:
-    document = of_one_image(path, draw)
+    document = Document([Shapes((path,), draw, path)])
     file, document.attributes = _load(path)
     if file.segcli is not None:
         document.untouched = records.seal_of(file.segcli, digest(file.features)).untouched

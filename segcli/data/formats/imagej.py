@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
 from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
@@ -43,12 +43,9 @@ def _load(path: str) -> tuple[list[Any], seals.Seal | None]:
             members = [m for m in archive.infolist() if re.search(r"(^|/)[^./][^/]*\.roi$", m.filename)]
             if sum(member.file_size for member in members) > MAX_ANNOTATION_BYTES:
                 raise ValueError(f"it unpacks to over {MAX_ANNOTATION_BYTES >> 20:,} MiB")
-            is_sealed = archive.comment.startswith(f'{{"{seals.KEY}"'.encode())
-            seal = (
-                records.seal_of(json.loads(archive.comment)[seals.KEY], _digest(archive))
-                if is_sealed
-                else None
-            )
+            seal = None
+            if archive.comment.startswith(f'{{"{seals.KEY}"'.encode()):
+                seal = records.seal_of(json.loads(archive.comment)[seals.KEY], _digest(archive))
             return [ImagejRoi.frombytes(archive.read(member)) for member in members], seal
     except Exception as error:  # Neither library has one exception for damage.
         raise MalformedError(error) from None
@@ -82,10 +79,8 @@ def _shapes(roi: Any) -> Iterator[Shape]:
     import shapely
     from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE
 
-    if (
-        roi.subtype in (ROI_SUBTYPE.TEXT, ROI_SUBTYPE.ARROW, ROI_SUBTYPE.IMAGE)
-        or roi.roitype == ROI_TYPE.ANGLE
-    ):
+    is_note = roi.subtype in (ROI_SUBTYPE.TEXT, ROI_SUBTYPE.ARROW, ROI_SUBTYPE.IMAGE)
+    if is_note or roi.roitype == ROI_TYPE.ANGLE:
         return
     if roi.rounded_rect_arc_size or roi.options & ROI_OPTIONS.SPLINE_FIT:
         raise UnusableError(
@@ -114,8 +109,8 @@ def _shapes(roi: Any) -> Iterator[Shape]:
 
 
 def read(path: str, options: Options) -> Document:
-    document = of_one_image(path, draw)
     rois, seal = _load(path)
-    document.attributes = [_attributes(roi) for roi in rois]
-    document.untouched = seal is not None and seal.untouched
-    return document
+    attributes = [_attributes(roi) for roi in rois]
+    return Document(
+        [Shapes((path,), draw, path)], attributes=attributes, untouched=bool(seal and seal.untouched)
+    )

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes
-from segcli.data.formats.records import MalformedError, Patch, Shape, Size, geometry, parse
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
+from segcli.data.formats.records import MalformedError, Patch, Shape, Size, geometry, record, typed
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_json
 from segcli.wording import counted
@@ -18,84 +17,42 @@ SIGN = re.compile(r'^\W*\[.*"(annotations|completions)"\s*:\s*\[', re.DOTALL)
 _SHAPES = ("polygon", "brush", "magicwand", "rectangle", "ellipse", "keypoint")
 
 
-@dataclass
-class _Annotation:
-    result: list[dict[str, Any]] = field(default_factory=list)
-    was_cancelled: bool | None = None
-    ground_truth: bool | None = None
-    updated_at: str | None = None
-
-
-@dataclass
-class _Task:
-    data: dict[str, Any]
-    annotations: list[_Annotation] | None = None
-    completions: list[_Annotation] | None = None
-
-
-@dataclass
-class _Result:
-    type: str
-    value: dict[str, Any] = field(default_factory=dict)
-    id: str | int | None = None
-    original_height: Any = None
-    original_width: Any = None
-    image_rotation: Any = None
-    """This only turns the annotator's view."""
-
-
-@dataclass
-class _Polygon:
-    points: list[Any]
-
-
-@dataclass
-class _Brush:
-    rle: list[int]
-
-
-@dataclass
-class _Placed:
-    """`x` and `y` are a rectangle's top left corner and an ellipse's centre, and each turns about it."""
-
-    x: float
-    y: float
-    width: float = 0
-    height: float = 0
-    radiusX: float = 0
-    radiusY: float = 0
-    rotation: float | None = None
-
-
-def draw(record: list[dict[str, Any]], size: Size, how: Decoding) -> Iterator[Drawn]:
-    results = [geometry(_Result, result) for result in record]
+def draw(results: list[Any], size: Size, how: Decoding) -> Iterator[Drawn]:
+    # `image_rotation` only turns the annotator's view.
+    optional = dict.fromkeys(("original_height", "original_width", "image_rotation"))
+    results = [geometry(result, type=str, value={}, id=None, **optional) for result in results]
     # A region is several results with one id: its shape, and any labels or choices that have own controls.
-    labels = {result.id: result.value.get("labels") for result in results if result.type == "labels"}
-    drawn = {result.id for result in results if result.type.removesuffix("labels") in _SHAPES}
+    labels = {str(result.id): result.value.get("labels") for result in results if result.type == "labels"}
+    drawn = {str(result.id) for result in results if result.type.removesuffix("labels") in _SHAPES}
     for result in results:
         if (kind := result.type.removesuffix("labels")) in _SHAPES:
             records.check_stated_size(result.original_height, result.original_width, size)
-            names = parse(list[Any], result.value.get(f"{kind}labels") or labels.get(result.id) or [])
+            names = typed(
+                list, result.value.get(f"{kind}labels") or labels.get(str(result.id)) or [], "labels"
+            )
             shape = _shape(records.class_name(names[0] if names else "object"), kind, result.value, size)
             if len(names) > 1:
                 shape.remark = "Of a region's several labels, the first is its class"
             elif not names:
                 shape.remark = "Regions without a label are read as the class `object`"
             yield shape
-        elif result.original_width and not (result.id and result.id in drawn):
+        elif result.original_width and not (result.id and str(result.id) in drawn):
             yield records.left_out(result.type)
 
 
 def _shape(name: str, kind: str, value: dict[str, Any], size: Size) -> Shape | Patch:
     across, down = size[1] / 100, size[0] / 100  # Coordinates are percentages.
     if kind == "polygon":
-        return Shape(name, "polygon", [records.points_of(geometry(_Polygon, value).points) * (across, down)])
+        return Shape(
+            name, "polygon", [records.points_of(geometry(value, points=list).points) * (across, down)]
+        )
     if kind in ("brush", "magicwand"):
-        packed = bytes(byte & 255 for byte in geometry(_Brush, value).rle)
+        packed = bytes(typed(int, byte, "rle") & 255 for byte in geometry(value, rle=list).rle)
         alpha = _unpack(packed, 4 * size[0] * size[1])[3::4].reshape(size)
         return records.cropped(name, alpha > alpha.max() // 2)
-    placed = geometry(_Placed, value)
-    x, y, degrees = placed.x * across, placed.y * down, placed.rotation or 0
+    # `x` and `y` are a rectangle's top left corner and an ellipse's centre, and each turns about it.
+    placed = geometry(value, x=float, y=float, width=0.0, height=0.0, radiusX=0.0, radiusY=0.0, rotation=0.0)
+    x, y, degrees = placed.x * across, placed.y * down, placed.rotation
     if kind == "keypoint":
         return Shape(name, "points", [[x, y]])
     if kind == "ellipse":
@@ -136,16 +93,19 @@ def _unpack(packed: bytes, length: int) -> np.ndarray:
 
 def read(path: str, options: Options) -> Document:
     document, disputed = Document(), 0
-    for task in parse(list[_Task], read_json(path)):
-        if done := [entry for entry in task.annotations or task.completions or [] if not entry.was_cancelled]:
+    for item in typed(list, read_json(path), "the file"):
+        task = record(item, data=dict, annotations=[], completions=[])
+        versions = [
+            record(version, result=[], was_cancelled=None, ground_truth=None, updated_at="")
+            for version in task.annotations or task.completions
+        ]
+        if done := [version for version in versions if not version.was_cancelled]:
             disputed += len(done) > 1
-            best = max(reversed(done), key=lambda entry: (bool(entry.ground_truth), entry.updated_at or ""))
+            best = max(reversed(done), key=lambda version: (bool(version.ground_truth), version.updated_at))
             # The project chooses the name of the image's field.
             texts = [task.data[key] for key in sorted(task.data, key=lambda key: key != "image")]
-            names = [t.partition("?d=")[2] or t.partition("?")[0] for t in texts if isinstance(t, str)] or [
-                ""
-            ]
-            document.entries.append(Entry(Shapes((path,), draw, best.result, names[0]), names))
+            names = [t.partition("?d=")[2] or t.partition("?")[0] for t in texts if isinstance(t, str)]
+            document.entries.append(Shapes((path,), draw, best.result, names or [""]))
     if disputed:
         document.guesses.append(
             f"Of several annotations, the ground truth or else the latest is used: "

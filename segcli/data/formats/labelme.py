@@ -3,20 +3,19 @@
 import base64
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from segcli.data.classes.tables import is_background
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
-from segcli.data.formats.records import MalformedError, Patch, Shape, Size, geometry, parse
+from segcli.data.formats.painting import Drawn
+from segcli.data.formats.records import Kind, MalformedError, Patch, Shape, Size, geometry, record
 from segcli.data.io import seals
 from segcli.data.io.bands import bands_of
 from segcli.data.io.decoding import Decoding, decode
 from segcli.data.io.text import read_json
 
 SIGN = re.compile(r'"(shapes|imageData|imagePath)"\s*:')
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("polygon", "rotation", "oriented_rectangle"), "polygon"),
     **dict.fromkeys(("point", "points"), "points"),
     **dict.fromkeys(("line", "linestrip"), "line"),
@@ -25,37 +24,28 @@ _KINDS: dict[str, Any] = {
 }
 
 
-@dataclass
-class File:
-    shapes: list[dict[str, Any]]
-    imagePath: str | None = None
-    imageData: Any = None
-    imageHeight: Any = None
-    imageWidth: Any = None
-    flags: dict[str, Any] | None = None
-    segcli: Any = None
-
-
-@dataclass
-class _Shape:
-    label: Any
-    points: list[Any]
-    shape_type: str | None = None
-    group_id: Any = None
-    mask: str | None = None
-
-
-def load(path: str) -> File:
-    return parse(File, read_json(path))
+def load(path: str) -> Any:
+    return record(
+        read_json(path),
+        shapes=list,
+        imagePath="",
+        imageData=None,
+        imageHeight=None,
+        imageWidth=None,
+        flags={},
+        segcli=None,
+    )
 
 
 def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
     file = load(path)
     records.check_stated_size(file.imageHeight, file.imageWidth, size)
-    shapes, layer = [geometry(_Shape, shape) for shape in file.shapes], 0
+    shapes = [
+        geometry(s, label=object, points=list, shape_type="", group_id=None, mask="") for s in file.shapes
+    ]
+    layer = 0
     if file.segcli is not None:
-        approved = (file.flags or {}).get(seals.CHECKED) is True
-        yield records.seal_of(file.segcli, digest(file.shapes), approved)
+        yield records.seal_of(file.segcli, digest(file.shapes), file.flags.get(seals.CHECKED) is True)
     for shape in shapes:
         if file.segcli is not None and shape.shape_type == "polygon" and len(shape.points) < 3:
             shape.points *= 3  # LabelMe drops the repeated corners of a predicted pixel or line.
@@ -66,14 +56,14 @@ def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
         yield part
 
 
-def _part(shape: _Shape, path: str, how: Decoding) -> Shape | Patch:
+def _part(shape: Any, path: str, how: Decoding) -> Shape | Patch:
     name, kind = records.class_name(shape.label), shape.shape_type or "polygon"
     points = records.points_of(shape.points)
     if len(points) < {"mask": 1, "circle": 2}.get(kind, 0):
         raise MalformedError(f"a {kind} lacks its points")
     if kind == "mask":
         try:
-            content = base64.b64decode(shape.mask or "")
+            content = base64.b64decode(shape.mask)
         except ValueError:
             raise MalformedError("a mask is damaged") from None
         covered = bands_of(decode(path, how, content))[..., 0] > 0
@@ -85,7 +75,3 @@ def _part(shape: _Shape, path: str, how: Decoding) -> Shape | Patch:
 
 def digest(shapes: list[dict[str, Any]]) -> str:
     return seals.shapes_digest((shape["label"], records.points_of(shape["points"])) for shape in shapes)
-
-
-def read(path: str, options: Options) -> Document:
-    return of_one_image(path, draw)

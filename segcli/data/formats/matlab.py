@@ -7,8 +7,8 @@ import numpy as np
 
 from segcli.data.classes.masks import RawMask, numbered_mask
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, of_one_image
-from segcli.data.formats.records import MalformedError, Patch, Size, UnusableError
+from segcli.data.formats.painting import Drawn
+from segcli.data.formats.records import MalformedError, Patch, Size, UnusableError, typed
 from segcli.data.io.decoding import Decoding
 from segcli.wording import some
 
@@ -72,11 +72,5 @@ def _classes(named: dict[str, np.ndarray], numbers: np.ndarray) -> dict[int, str
         ids = named.get("id", np.arange(1, len(kinds) + 1)).ravel()
     else:
         return None
-    pairs = zip(
-        records.parse(list[int], ids.tolist()), records.parse(list[int], kinds.tolist()), strict=False
-    )
-    return {number: f"class {kind}" for number, kind in pairs}
-
-
-def read(path: str, options: Options) -> Document:
-    return of_one_image(path, draw)
+    pairs = zip(ids.tolist(), kinds.tolist(), strict=False)
+    return {typed(int, number, "id"): f"class {typed(int, kind, 'class')}" for number, kind in pairs}

@@ -14,13 +14,13 @@ from segcli.data.classes.tables import Row, is_background
 from segcli.data.formats import remarks
 from segcli.data.formats.attributes import class_of
 from segcli.data.formats.records import MalformedError, Patch, Shape, Size, left_out, points_of, reading
-from segcli.data.formats.records import cropped as cropped
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.seals import Seal
 from segcli.data.limits import MAX_OUTLINE
 
 Drawn = Shape | Patch | Seal | RawMask
 """A seal comes with labels that began as a prediction, and a whole mask from a file of class values."""
+Draw = Callable[[Any, Size, Decoding], Iterable[Drawn]]
 _LINE_WIDTH = 3
 # As LabelMe's own converters draw them.
 _TRACED_LINE_WIDTH = 10
@@ -32,16 +32,21 @@ class Shapes:
     """One image's part of an annotation file, and the format's function that gives its shapes."""
 
     files: tuple[str, ...]
-    draw: Callable[[Any, Size, Decoding], Iterable[Drawn]]
+    draw: Draw
     record: Any
-    image: str = ""
-    """What the file calls the image, if it labels several."""
+    references: Sequence[str] = ()
+    """What a file of several images calls this one, the likeliest name first."""
+    subset: str = ""
     settings: str = ""
     """Whatever else `record` depends on."""
     attribute: str | None = None
     """The one that names a shape's class, in formats that leave that to the user."""
     file_classes: tuple[str, ...] = ()
     """The class of each file, where each holds one."""
+
+    @property
+    def image(self) -> str:
+        return self.references[0] if self.references else ""
 
     @property
     def signature(self) -> str:
@@ -71,18 +76,10 @@ class Shapes:
 
 
 @dataclass
-class Entry:
-    labels: Shapes
-    references: Sequence[str] = ()
-    """The names by which to seek the image, the likeliest first. Without any, the file's name tells."""
-    subset: str = ""
-
-
-@dataclass
 class Document:
     """What a reader makes of one file, before any image is looked at."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Shapes] = field(default_factory=list)
     classes: list[Row] = field(default_factory=list)
     """Those that it lists, with the values that order them."""
     attributes: list[dict[str, Any]] = field(default_factory=list)
@@ -105,9 +102,9 @@ class Options:
     """Bounds the unlabelled frames that a video's file may claim."""
 
 
-def of_one_image(path: str, draw: Callable[[Any, Size, Decoding], Iterable[Drawn]]) -> Document:
-    """For a file that is only parsed when its image is."""
-    return Document([Entry(Shapes((path,), draw, path))])
+def one_image(draw: Draw, path: str, options: Options) -> Document:
+    """The reader of a file that is only parsed when its image is."""
+    return Document([Shapes((path,), draw, path)])
 
 
 def joined(parts: Sequence[Shapes], classes: Sequence[str] = ()) -> Shapes:

@@ -1,11 +1,13 @@
 """The records that readers give, and the validation of what they read."""
 
+import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any, Literal, TypeVar, cast
+from functools import lru_cache
+from types import SimpleNamespace, UnionType
+from typing import Any, Literal
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,7 +18,7 @@ from segcli.data.io.text import read_text
 from segcli.errors import UserError
 
 Size = tuple[int, int]
-T = TypeVar("T")
+Kind = Literal["polygon", "box", "circle", "line", "points"]
 _GEOMETRY_WORD = re.compile(
     r"(^|_)(rotat\w*|angle|theta|scale|offset|origin|transform|matrix|flip\w*|mirror\w*|shear|skew|step"
     r"|radius|holes?|interiors?|negative\w*|plane|arc|spline)($|_)",
@@ -50,7 +52,7 @@ class Part:
 @dataclass
 class Shape(Part):
     name: str
-    kind: Literal["polygon", "box", "circle", "line", "points"]
+    kind: Kind
     outlines: Sequence[Any]
     """Each is x and y in turn, in pixels. A circle has its centre and a point on it."""
     holes: Sequence[Any] = ()
@@ -74,12 +76,6 @@ class Patch(Part):
     """For a line or a point, its class, also where it is left out."""
 
 
-@dataclass
-class _Stamp:
-    classes: list[str]
-    digest: str
-
-
 @contextmanager
 def reading(where: str) -> Iterator[None]:
     try:
@@ -90,21 +86,29 @@ def reading(where: str) -> Iterator[None]:
         raise UserError(f"{where}: malformed ({error}). Mend the file or export it again.") from None
 
 
-@cache
-def _validator(kind: Any) -> Any:
-    from pydantic import TypeAdapter
+def typed(kind: type | UnionType, value: Any, name: str) -> Any:
+    """Numbers may be written as text."""
+    if kind is int or kind is float:
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(number := float(value)) and kind(number) == number:
+                return kind(number)
+    elif value is not None and isinstance(value, kind):
+        return value
+    raise MalformedError(f"'{name}' is missing" if value is None else f"'{name}' cannot be {value!r:.40}")
 
-    return TypeAdapter(kind)
 
-
-def parse(kind: type[T], data: Any) -> T:
-    try:
-        return _validator(cast(Hashable, kind)).validate_python(data)
-    except ValueError as error:  # pydantic's, which is not imported for folders of masks.
-        first = cast(Any, error).errors()[0]
-        place = ".".join(map(str, first["loc"])) or "an entry"
-        cause = " is missing" if first["type"] == "missing" else f": {first['msg'].lower()}"
-        raise MalformedError(f"'{place}'{cause}") from None
+def record(data: Any, /, **fields: Any) -> Any:
+    """The named fields of an object. Each is given by its type, or by its default if it may be missing."""
+    typed(dict, data, "an entry")
+    found = {}
+    for name, kind in fields.items():
+        if isinstance(kind, type | UnionType):
+            found[name] = typed(kind, data.get(name), name)
+        elif (value := data.get(name)) is None:
+            found[name] = kind
+        else:
+            found[name] = value if kind is None else typed(type(kind), value, name)
+    return SimpleNamespace(**found)
 
 
 @lru_cache(maxsize=1024)
@@ -112,17 +116,17 @@ def _is_about_geometry(key: str) -> bool:
     return _GEOMETRY_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", key)) is not None
 
 
-def geometry(kind: type[T], data: Any) -> T:
-    """Parses a shape, and refuses whatever else it states about its geometry, so that none is dropped."""
-    record = parse(kind, data)
-    for key in filter(_is_about_geometry, data.keys() - vars(record).keys()):
+def geometry(data: Any, /, **fields: Any) -> Any:
+    """A shape's record. Whatever else it states about its geometry is refused, so that none is dropped."""
+    shape = record(data, **fields)
+    for key in filter(_is_about_geometry, data.keys() - fields):
         neutral = ("1", "1.0") if "scale" in key.lower() or "step" in key.lower() else ("0", "0.0", "false")
         if data[key] and str(data[key]).lower() not in neutral:
             raise UnusableError(
                 f"states {key}={str(data[key])[:40]}, which segcli cannot apply. Export the labels as plain "
                 "polygons or masks, or remove that field if it does not change the shapes."
             )
-    return record
+    return shape
 
 
 def class_name(name: object) -> str:
@@ -144,7 +148,9 @@ def points_of(coordinates: Any) -> np.ndarray:
 
 
 def seal_of(stored: Any, digest: str, approved: bool = False) -> Seal:
-    return Seal.read(vars(parse(_Stamp, stored)), digest, approved)
+    stamp = record(stored, classes=list, digest=str)
+    stamp.classes = [typed(str, name, "classes") for name in stamp.classes]
+    return Seal.read(vars(stamp), digest, approved)
 
 
 def check_stated_size(height: Any, width: Any, size: Size) -> None:
@@ -198,9 +204,9 @@ def shapes_of(figure: Any) -> Iterator[Shape]:
         yield Shape("", "points" if figure.geom_type == "Point" else "line", [get_coordinates(figure)])
 
 
-def from_runs(lengths: Any, area: int) -> np.ndarray:
+def from_runs(lengths: list[Any], area: int) -> np.ndarray:
     """Alternating runs of uncovered and covered pixels, as a flat array."""
-    counts = parse(list[int], lengths)
+    counts = [typed(int, length, "a run length") for length in lengths]
     if min(counts, default=0) < 0 or sum(counts) > area:
         raise MalformedError("the run lengths do not add up to the image's size")
     flat = np.repeat(np.arange(len(counts)) % 2 == 1, counts)

@@ -1,8 +1,6 @@
 """Run lengths in a CSV file, as Kaggle's competitions give them: a start and a length for each run."""
 
-import csv
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,11 +8,10 @@ import numpy as np
 
 from segcli.data.classes.tables import parse_integer
 from segcli.data.formats import attributes, records, remarks
-from segcli.data.formats.attributes import squeezed
-from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes
+from segcli.data.formats.csv_table import find_header, read_table, squeezed
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
 from segcli.data.formats.records import MalformedError, Size
 from segcli.data.io.decoding import Decoding
-from segcli.data.io.text import lines_of, read_lines
 from segcli.errors import UserError
 
 _RUNS = ("encodedpixels", "rle", "rlemask", "encoding", "segmentation", "annotation")
@@ -22,7 +19,6 @@ _IMAGES = ("imageid", "image", "img", "filename", "file", "imagename", "id", "im
 CLASS_TITLES = ("classid", "categoryid", "celltype", "organ")
 _NAME_AND_CLASS = re.compile(r"(.+\.(?:jpe?g|png|tiff?|bmp))_(.+)", re.IGNORECASE)
 _PAIRS_OF_NUMBERS = re.compile(r"(?:[0-9]{1,18}+ ++[0-9]{1,18}+(?: ++|$))*+")
-_MAX_TITLE_LINES = 5
 
 
 class _Object(NamedTuple):
@@ -55,59 +51,50 @@ def draw(record: tuple[str, list[_Object]], size: Size, how: Decoding) -> Iterat
         yield patch
 
 
-def _header(lines: list[str]) -> tuple[int, str, int, int] | None:
-    """The header's line, the delimiter, and the columns of the image and of the runs."""
-    for number, line in enumerate(lines[: _MAX_TITLE_LINES + 1]):
-        for delimiter in ",;\t|":
-            words = [squeezed(cell) for cell in line.split(delimiter)]
-            images, runs = ([words.index(h) for h in kind if h in words] for kind in (_IMAGES, _RUNS))
-            if images and runs:
-                return number, delimiter, images[0], runs[0]
-    return None
+def _is_header(titles: set[str]) -> bool:
+    return not titles.isdisjoint(_IMAGES) and not titles.isdisjoint(_RUNS)
 
 
 def is_table_of_runs(start: str) -> bool:
-    return _header(lines_of(start)) is not None
+    return find_header(start, _is_header) is not None
 
 
 def read(path: str, options: Options) -> Document:
-    lines, document = read_lines(path), Document(is_complete=True)
-    if (header := _header(lines)) is None:
-        return document
-    first, delimiter, *columns = header
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-    others = {title.strip(): n for n, title in enumerate(next(reader)) if n not in columns and title.strip()}
-    titles = {re.sub("^(img|image)", "", squeezed(title)): title for title in others}
-    # Beside an x, they are the sides of the object's box.
-    sides = [others.pop(titles[s]) if s in titles and "x" not in titles else -1 for s in ("height", "width")]
-    required = [
-        n for title, n in others.items() if squeezed(title) in (*attributes.CLASS_TITLES, *CLASS_TITLES)
-    ]
-    objects: dict[str, list[_Object]] = {}
-    for cells in reader:
-        line = delimiter.join(cells)
-        if not any(map(str.strip, cells)) or line.startswith("#") or _header([line[:1000]]):
-            continue
-        cell = defaultdict(str, enumerate(map(str.strip, cells)))
-        image, runs = cell[columns[0]], cell[columns[1]]
-        named = {title: cell[column] for title, column in others.items()}
+    titles, rows = read_table(path, _is_header)
+    by_word = {squeezed(title): title for title in reversed(titles)}
+    image_title, runs_title = (
+        next((by_word[w] for w in words if w in by_word), "") for words in (_IMAGES, _RUNS)
+    )
+    # Beside an x, a height and a width are those of the object's box.
+    sides = {re.sub("^(img|image)", "", word): title for word, title in by_word.items() if "x" not in by_word}
+    required = [title for word, title in by_word.items() if word in (*attributes.CLASS_TITLES, *CLASS_TITLES)]
+    document, objects, faulty = Document(is_complete=True), dict[str, list[_Object]](), []
+    for where, cells in rows.items():
+        named = {title: cell for title, cell in zip(titles, cells, strict=False) if title}
+        image, runs = named.pop(image_title, ""), " ".join(named.pop(runs_title, "").split())
+        height, width = (named.pop(sides.get(side, ""), "") for side in ("height", "width"))
         if joined := _NAME_AND_CLASS.fullmatch(image):
             image, named["class"] = joined.groups()
         runs = "" if runs.lower() in ("-1", "nan", "na") else runs
-        lacks_class = runs and required and not any(cell[column] for column in required)
-        if not image or not _PAIRS_OF_NUMBERS.fullmatch(runs) or lacks_class:
-            raise UserError(
-                f"{path}, line {first + reader.line_num}: expected an image, its class if there is such a "
-                "column, and a start and a length for each run. Mend or remove that line."
-            )
         listed = objects.setdefault(image, [])
-        if runs:
+        lacks_class = runs and required and not any(map(named.get, required))
+        if not image or not _PAIRS_OF_NUMBERS.fullmatch(runs) or lacks_class:
+            faulty.append((where, runs))
+        elif runs:
             document.attributes.append(named)
             names = {k: v if (n := parse_integer(v)) is None else f"class {n}" for k, v in named.items()}
-            listed.append(_Object(runs, names, cell[sides[0]], cell[sides[1]]))
+            listed.append(_Object(runs, names, height, width))
+    # Under such a title, other tables hold remarks or paths.
+    if faulty and not document.attributes and not any(re.match(r"\W*\d+\W+\d", runs) for _, runs in faulty):
+        return Document()
+    if faulty:
+        raise UserError(
+            f"{faulty[0][0]}: expected an image, its class if there is such a column, and a start and a "
+            "length for each run. Mend or remove that line."
+        )
     for image, listed in objects.items():
-        labels = Shapes((path,), draw, (options.run_order, listed), image, options.run_order)
-        document.entries.append(Entry(labels, [image]))
+        document.entries.append(
+            Shapes((path,), draw, (options.run_order, listed), [image], settings=options.run_order)
+        )
     document.guesses.append(f"Runs count from 1, and follow the {options.run_order} (data.run_order).")
     return document

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Entry, Options, Shapes
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
 from segcli.data.formats.records import MalformedError, Shape, Size
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.text import read_lines
@@ -38,16 +38,12 @@ def _object(fields: list[str], names: dict[int, str], size: Size) -> Shape:
         raise MalformedError("coordinates must be fractions of the image's size, not pixels")
     name = names.get(int(category), f"class {category:g}")
     if len(points) == 2:
-        centre, sides = points
-        return Shape(
-            name, "box", [records.box_corners(*centre - sides / 2, *centre + sides / 2) * size[::-1]]
-        )
+        corners = records.box_corners(*points[0] - points[1] / 2, *points[0] + points[1] / 2)
+        return Shape(name, "box", [corners * size[::-1]])
     # Ultralytics cuts coordinates down to whole pixels, and fills them with their outline.
     return Shape(name, "polygon", [np.floor((points + _ROUNDING) * size[::-1])], traced=True)
 
 
 def read(path: str, options: Options) -> Document:
     settings = str(zlib.crc32(ascii(options.names).encode()))
-    return Document(
-        [Entry(Shapes((path,), draw, (path, options.names), settings=settings))], is_complete=True
-    )
+    return Document([Shapes((path,), draw, (path, options.names), settings=settings)], is_complete=True)

@@ -90,8 +90,8 @@ def read_documents(
         attribute = class_attribute(
             shapes, config.class_from, min(documents), finding.doubts, kind.class_titles
         )
-        for entry in (entry for document in documents.values() for entry in document.entries):
-            entry.labels = replace(entry.labels, attribute=attribute)
+        for document in documents.values():
+            document.entries = [replace(entry, attribute=attribute) for entry in document.entries]
     return documents
 
 
@@ -120,11 +120,11 @@ def _pair_listed(documents: dict[str, Document], tree: Tree, finding: Finding) -
                 continue
             in_a_split.update([image] if own_split else [])
             split = split_of(entry.subset) or own_split or split_of(parts_of(image)[0])
-            other = first.setdefault((image, split), entry.labels)
-            if other is entry.labels:
-                finding.pairs.append(Sample(image, entry.labels, split))
+            other = first.setdefault((image, split), entry)
+            if other is entry:
+                finding.pairs.append(Sample(image, entry, split))
                 used[file] = True
-            elif other.record != entry.labels.record:
+            elif other.record != entry.record:
                 raise _labelled_twice(image, tree.relative(other.files[0]), file)
     finding.notes.guesses.append(f"The labels are the objects in {some(used)} (data.masks).")
 
@@ -161,7 +161,7 @@ def _pair_by_name(
     for image, files in sources.items():
         if paired and len(files) > 1 and not classes and not all(file.endswith(".roi") for file in files):
             raise _labelled_twice(image, *files[:2])
-        parts = [documents[file].entries[0].labels for file in files]
+        parts = [documents[file].entries[0] for file in files]
         if kind.name == "geojson":
             parts = [geojson.laid_over(part, tree.path(image), own) for part in parts]
         split = split_of(parts_of(image)[0]) or split_of(parts_of(files[0])[0])
@@ -185,7 +185,7 @@ def _file_classes(
             folder, stem, _ = parts_of(file)
             place = folder.rpartition("/")[2] if by_name else stem
             names[file] = class_in(place, f"{image.replace('/', ' ') * by_name} geojson json roi rois")
-    has_attribute = any(documents[file].entries[0].labels.attribute for file in names)
+    has_attribute = any(documents[file].entries[0].attribute for file in names)
     if has_attribute or "" in names.values() or len(set(names.values())) < 2:
         return {}
     finding.doubts.problems.clear()
@@ -241,7 +241,7 @@ def _labelme_image(tree: Tree, file: str) -> str | None:
         stated = labelme.load(tree.path(file))
     copy = file if stated.imageData else None
     try:
-        return tree.locate(stated.imagePath or "", file) or tree.locate(tree.files[file][1], file) or copy
+        return tree.locate(stated.imagePath, file) or tree.locate(tree.files[file][1], file) or copy
     except UserError:
         if copy is None:
             raise

@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from segcli.data.classes.masks import RawMask, load_mask
-from segcli.data.formats import painting
+from segcli.data.formats.painting import Shapes
+from segcli.data.formats.records import Patch, Size, cropped
 from segcli.data.io.decoding import Decoding
 from segcli.data.layouts.keys import Match
 from segcli.data.layouts.object_files import SEPARATORS
@@ -35,11 +36,11 @@ _SAMPLES = 3
 
 def class_masks(
     named_paths: Iterable[tuple[str, str]], objects: bool = False, guessed: bool = False
-) -> painting.Shapes:
+) -> Shapes:
     """The labels of one image, from each file's class and path. With `objects`, each file is one."""
     names, paths = zip(*named_paths, strict=True)
     record = names, paths, objects, guessed
-    return painting.Shapes(paths, _draw, record, settings=f"{objects}:{guessed}", file_classes=names)
+    return Shapes(paths, _draw, record, settings=f"{objects}:{guessed}", file_classes=names)
 
 
 def _levels(mask: RawMask) -> tuple[np.ndarray, list[int]]:
@@ -52,8 +53,8 @@ def _is_blurred(mask: RawMask, levels: list[int]) -> bool:
 
 
 def _draw(
-    record: tuple[tuple[str, ...], tuple[str, ...], bool, bool], size: painting.Size, how: Decoding
-) -> Iterator[painting.Patch]:
+    record: tuple[tuple[str, ...], tuple[str, ...], bool, bool], size: Size, how: Decoding
+) -> Iterator[Patch]:
     names, paths, objects, guessed = record
     for name, path in zip(names, paths, strict=True):
         mask = load_mask(path, how)
@@ -66,7 +67,7 @@ def _draw(
         cut = max(levels) / 2 if _is_blurred(mask, levels) else 0
         drawn = codes[np.array(levels) > cut]
         if cut or objects or len(drawn) < 2:
-            yield replace(painting.cropped(name, np.isin(mask.codes, drawn)), one_object=objects)
+            yield replace(cropped(name, np.isin(mask.codes, drawn)), one_object=objects)
         elif guessed:
             raise UserError(
                 f"{path} holds several values, but masks like it hold only the class {name}. If they "
@@ -74,7 +75,7 @@ def _draw(
                 "data.class_from=folder or data.class_from=name."
             )
         else:  # Its values number the objects of that class.
-            yield from (painting.cropped(name, mask.codes == code) for code in drawn)
+            yield from (cropped(name, mask.codes == code) for code in drawn)
 
 
 def are_binary(paths: list[str]) -> bool:

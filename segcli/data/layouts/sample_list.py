@@ -147,7 +147,7 @@ def _documents(tree: Tree, config: DataConfig, finding: Finding) -> dict[str, _I
         for file in files:
             index = indices[tree.path(file)] = defaultdict(list)
             for entry in documents.get(file, Document()).entries:
-                index[_stem(entry.labels.image)].append(entry.labels)
+                index[_stem(entry.image)].append(entry)
     return indices
 
 
