@@ -4,7 +4,7 @@ import pytest
 
 from segcli.data.formats import FORMATS, cvat, geojson, records, via
 from segcli.data.formats import coco as coco_format
-from segcli.data.layouts import accounting, lists
+from segcli.data.layouts import given_splits
 from segcli.data.layouts.sample_list import save_list
 from tests.data.helpers import (
     block,
@@ -44,7 +44,7 @@ def six_pairs(root):
 def test_a_file_that_gives_splits_is_used_or_stops_the_run(tmp_path, monkeypatch, file, content):
     save(six_pairs(tmp_path) / file, content)
     assert read(tmp_path).splits["test"].names == ["images/001.png", "images/004.png"]
-    monkeypatch.setattr(accounting, "apply_split_table", lambda *arguments: False)
+    monkeypatch.setattr(given_splits, "apply_table", lambda *arguments: False)
     assert said([refusal(tmp_path)], file, f"data.exclude={file}", "--save-list")
     assert "test" not in read(tmp_path, exclude=file).splits
 
@@ -52,7 +52,7 @@ def test_a_file_that_gives_splits_is_used_or_stops_the_run(tmp_path, monkeypatch
 def test_lists_of_splits_that_go_unread_stop_the_run(tmp_path, monkeypatch):
     save(six_pairs(tmp_path) / "val.txt", "001\n004")
     assert sizes(read(tmp_path)) == {"train": 4, "val": 2}
-    monkeypatch.setattr(lists, "apply_split_lists", lambda tree, pairs, notes: pairs)
+    monkeypatch.setattr(given_splits, "apply_lists", lambda tree, pairs, notes: pairs)
     assert "val.txt seems to give the images splits" in refusal(tmp_path)
 
 

@@ -26,9 +26,7 @@ def _shapes(path: str) -> Iterator[Shape]:
         shapes, holes = [], []
         for element in layer.iterfind("Regions/Region"):
             region = geometry(element.attrib, Type=_POLYGON, NegativeROA=0, Text="")
-            points = records.points_of(
-                [(v.get("X"), v.get("Y")) for v in element.iterfind("Vertices/Vertex")]
-            )
+            points = records.points_of([(v.get("X"), v.get("Y")) for v in element.iterfind("Vertices/*")])
             if region.Type > _RULER:
                 raise MalformedError(f"unknown region Type {region.Type}")
             if region.Type in (_ARROW, _RULER) or not len(points):

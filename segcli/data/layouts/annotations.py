@@ -15,7 +15,7 @@ from segcli.data.io.georeference import georeference
 from segcli.data.layouts import ultralytics
 from segcli.data.layouts.class_files import class_in
 from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.keys import match_to_images
+from segcli.data.layouts.keys import UNRELATED, Matcher, entries_of
 from segcli.data.layouts.tree import Tree, parts_of, selects
 from segcli.data.layouts.words import split_of
 from segcli.data.samples import Sample
@@ -113,7 +113,7 @@ def _pair_listed(documents: dict[str, Document], tree: Tree, finding: Finding) -
                 finding.notes.problems.append(str(error))
                 continue
             if image is None:
-                finding.orphans.append(entry.references[0])
+                finding.orphans.append(entry.image)
                 continue
             tree.used.add(file)
             if own_split is None and image in in_a_split:
@@ -202,35 +202,36 @@ def _beside(tree: Tree, file: str) -> list[str]:
 
 
 def _images_of(kind: Format, files: list[str], tree: Tree, finding: Finding) -> dict[str, str]:
-    images: dict[str, str | None] = {}
-    if kind.name == "labelme":
-        for file in files:
-            try:
-                images[file] = _labelme_image(tree, file)
-            except UserError as error:
-                finding.notes.problems.append(str(error))
-        return {file: image for file, image in images.items() if image}
-    # RoiSet.zip and 0012-0034.roi are named after no image, but their folder is, or holds only that one.
-    in_folder = defaultdict(list)
-    for image in tree.images if kind.name == "imagej" else ():
-        in_folder[tree.files[image][0]].append(image)
-    for file in files if in_folder else ():
-        folder = tree.files[file][0]
-        near = in_folder[folder] or tree.same_stem(folder.rpartition("/")[2])
-        is_unnamed = re.fullmatch(r"RoiSet|\d{4}(-\d+)+", tree.files[file][1]) or not in_folder[folder]
-        images |= {file: near[0]} if len(near) == 1 and is_unnamed else {}
-    named = [file for file in files if file not in images]
+    images = _images_of_folders(files, tree) if kind.name == "imagej" else {}
+    for file in files if kind.name == "labelme" else ():
+        try:
+            images |= {file: image} if (image := _labelme_image(tree, file)) else {}
+        except UserError as error:
+            finding.notes.problems.append(str(error))
     # Loose matching would give a README.txt to an image.
-    named = [file for file in named if kind.name != "yolo" or tree.same_stem(tree.files[file][1])]
-    for match in match_to_images(tree, named) if named else ():
-        first, *others = match.images
-        images[match.mask.file] = first.file
-        if others:
-            finding.notes.problems.append(
-                f"{tree.path(match.mask.file)} fits {first.file} and {others[0].file}. "
-                "Choose with data.images."
-            )
-    return {file: image for file, image in images.items() if image}
+    named = [
+        f for f in files if f not in images and (kind.name != "yolo" or tree.same_stem(tree.files[f][1]))
+    ]
+    if not named or kind.name == "labelme":
+        return images
+    entries = entries_of(tree, named + [file for file in tree.images if selects(tree.chosen_images, file)])
+    pictures = [entry for entry in entries[len(named) :] if entry.folder.role != "mask"]
+    for match in Matcher(pictures, UNRELATED).match(entries[: len(named)]):
+        images[match.mask.file] = match.only_image(tree, finding.notes).file
+    return images
+
+
+def _images_of_folders(files: list[str], tree: Tree) -> dict[str, str]:
+    """RoiSet.zip and 0012-0034.roi are named after no image, but their folder is, or holds only that one."""
+    in_folder, images = defaultdict(list), {}
+    for image in tree.images:
+        in_folder[tree.files[image][0]].append(image)
+    for file in files:
+        folder, stem, _ = tree.files[file]
+        near = in_folder[folder] or tree.same_stem(folder.rpartition("/")[2])
+        if len(near) == 1 and (re.fullmatch(r"RoiSet|\d{4}(-\d+)+", stem) or not in_folder[folder]):
+            images[file] = near[0]
+    return images
 
 
 def _labelme_image(tree: Tree, file: str) -> str | None:

@@ -21,7 +21,7 @@ class Finding:
     """On labels or splits that may have been missed. They stop no model that was trained on this reading."""
     layout: str = ""
     band_names: tuple[str, ...] = ()
-    rivals: list[Sample] = field(default_factory=list)
+    predicted: list[Sample] = field(default_factory=list)
     """Predicted files for images that have other labels. Only the scan can tell which to use."""
     is_complete: bool = False
     """Whether an image without shapes shows background by the format's convention."""

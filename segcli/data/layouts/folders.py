@@ -14,9 +14,8 @@ from segcli.data.layouts import class_files, object_files
 from segcli.data.layouts.bands import join_bands
 from segcli.data.layouts.beside import match_beside
 from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.keys import UNRELATED, Entry, Match, Matcher, by_folder, describe_folders
-from segcli.data.layouts.object_files import images_in
-from segcli.data.layouts.tree import Tree, selects
+from segcli.data.layouts.keys import UNRELATED, Entry, Match, Matcher, by_folder, entries_of, images_in
+from segcli.data.layouts.tree import Tree, name_key, selects
 from segcli.data.layouts.words import MASK_WORDS, VISUALISATION_WORDS, rank, words_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
@@ -39,8 +38,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
 def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     chosen = [pattern for pattern in (tree.chosen_images, tree.chosen_masks) if pattern]
     chosen_words = frozenset(word for pattern in chosen for word in words_of(pattern.rpartition("/")[2]))
-    folders = describe_folders({tree.files[file][0] for file in files}, chosen_words)
-    entries = [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in files]
+    entries = entries_of(tree, files, chosen_words)
     finding = Finding()
     entries = [entry for entry in entries if VISUALISATION_WORDS.isdisjoint(entry.words[-1:])] or entries
     entries = entries if config.image_pattern else join_bands(entries, finding)
@@ -100,22 +98,14 @@ def _select(entries: list[Entry], folder: str | None, pattern: str | None, role:
     if folder:
         entries = [entry for entry in entries if selects(folder, entry.file)]
     if pattern:
-        expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.IGNORECASE)
-        named = []
-        for entry in entries:
-            match = expression.fullmatch(entry.stem + entry.suffix)
-            if not match or pattern.endswith("*"):
-                match = expression.fullmatch(entry.stem) or match
-            if match:
-                named.append(replace(entry, stem=match[1]))
+        named = [replace(e, stem=key) for e in entries if (key := name_key(pattern, e.file)) is not None]
         in_role = [entry for entry in named if entry.folder.role == role]
         entries = in_role if in_role and not folder else named
     return entries
 
 
 def _match(masks: list[Entry], images: list[Entry], reach: int) -> list[Match]:
-    matcher = Matcher(images, reach)
-    matches = [match for group in by_folder(masks).values() for match in matcher.match(group)]
+    matches = Matcher(images, reach).match(masks)
     twins = {f for m in matches if m.distance == 0 for f in (m.mask.folder, m.images[0].folder)}
     # A stray mask must not take an image from a folder that has its own masks.
     return [m for m in matches if m.distance == 0 or not twins >= {m.mask.folder, m.images[0].folder}]
@@ -212,12 +202,7 @@ def _settle(
     """Gives each image its labels: its best mask, or its files for each class or object."""
     by_image = defaultdict(list)
     for match in matches:
-        if len(match.images) > 1:
-            finding.notes.problems.append(
-                f"{tree.path(match.mask.file)} fits {some(image.file for image in match.images)}. "
-                "Choose with data.images or data.image_pattern."
-            )
-        by_image[match.images[0]].append(match)
+        by_image[match.only_image(tree, finding.notes)].append(match)
     groups = list(by_image.values()) if classes else _best_kinds(by_image.values(), finding.notes)
     objects = any(group[0].is_object or len({classes.get(m) for m in group}) < len(group) for group in groups)
     for group in groups:

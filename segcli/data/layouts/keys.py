@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
-from segcli.data.layouts.tree import Tree, selects
+from segcli.data.layouts.tree import Tree, shared_parts
 from segcli.data.layouts.words import (
     MARKER_WORDS,
     MASK_WORDS,
@@ -18,6 +18,8 @@ from segcli.data.layouts.words import (
     split_words,
     words_of,
 )
+from segcli.data.notes import Notes
+from segcli.wording import some
 
 Words = tuple[str, ...]
 UNRELATED = 6
@@ -37,13 +39,9 @@ class Folder:
     """The path without the folders that have such words."""
 
 
-def describe_folders(paths: Iterable[str], chosen_words: frozenset[str]) -> dict[str, Folder]:
+def _describe_folders(paths: Iterable[str], chosen_words: frozenset[str]) -> dict[str, Folder]:
     parts = {path: path.split("/") if path else [] for path in paths}
-    shared = 0
-    while parts and len({tuple(names[shared : shared + 1]) for names in parts.values()}) == 1:
-        if shared >= len(next(iter(parts.values()))):
-            break
-        shared += 1
+    shared = shared_parts(*parts.values())
     # In crack_segmentation/{train,trainannot}, the outer name says nothing about roles.
     containers = {
         tuple(names[:depth])
@@ -135,6 +133,11 @@ class Entry:
         return core[:-1] if len(core) > 1 and core[-1] in SPLIT_WORDS else core
 
 
+def entries_of(tree: Tree, files: list[str], chosen_words: frozenset[str] = frozenset()) -> list[Entry]:
+    folders = _describe_folders({tree.files[file][0] for file in files}, chosen_words)
+    return [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in files]
+
+
 Keys = Callable[[list[Entry]], list[Hashable]]
 """Gives the keys of the files in one folder."""
 
@@ -161,25 +164,10 @@ def _constant_words(entries: list[Entry]) -> set[str]:
     return {w for w, count in counts.items() if count >= 0.8 * len(entries) and not w.isdigit()}
 
 
-def _without_endings(count: int) -> Keys:
-    def keys(entries: list[Entry]) -> list[Hashable]:
-        constant = _constant_words(entries)
-        return [
-            e.core[:-count] if len(e.core) > count and constant.issuperset(e.core[-count:]) else e.core
-            for e in entries
-        ]
-
-    return keys
-
-
-def _without_constants(start: int) -> Keys:
-    def keys(entries: list[Entry]) -> list[Hashable]:
-        constant = _constant_words(entries)
-        return [
-            e.core[:start] + tuple(w for w in e.core[start:] if w not in constant) or e.core for e in entries
-        ]
-
-    return keys
+def _without_constants(start: int, entries: list[Entry]) -> list[Hashable]:
+    """Drops them from the word at `start` on, which counts from the end if it is negative."""
+    constant = _constant_words(entries)
+    return [e.core[:start] + tuple(w for w in e.core[start:] if w not in constant) or e.core for e in entries]
 
 
 def _first_channels(entries: list[Entry]) -> list[Hashable]:
@@ -202,31 +190,18 @@ def _numbers(entries: list[Entry]) -> list[Hashable]:
     return [tuple(word.lstrip("0") for word in e.core if word not in constant) or e.core for e in entries]
 
 
-_INNER_CONSTANTS = _without_constants(1)
 # (keys of masks, keys of images), from the strictest to the loosest.
 _RULES: list[tuple[Keys, Keys]] = [
     (_stems, _stems),
     (_cores, _cores),
     (_numbered_masks, _cores),
-    (_without_endings(1), _cores),
-    (_without_endings(2), _cores),
-    (_INNER_CONSTANTS, _INNER_CONSTANTS),
-    (_cores, _without_constants(0)),
+    (partial(_without_constants, -1), _cores),
+    (partial(_without_constants, -2), _cores),
+    (partial(_without_constants, 1), partial(_without_constants, 1)),
+    (_cores, partial(_without_constants, 0)),
     (_cores, _first_channels),
 ]
 _LOOSE_RULES: list[tuple[Keys, Keys]] = [(_without_last_part, _without_last_part), (_numbers, _numbers)]
-
-
-def match_to_images(tree: Tree, files: list[str]) -> list["Match"]:
-    """Pairs annotation files that each label one image."""
-    images = [file for file in tree.images if selects(tree.chosen_images, file)]
-    folders = describe_folders({tree.files[file][0] for file in files + images}, frozenset())
-    labels, pictures = (
-        [Entry(file, folders[tree.files[file][0]], *tree.files[file][1:]) for file in group]
-        for group in (files, images)
-    )
-    matcher = Matcher([entry for entry in pictures if entry.folder.role != "mask"], UNRELATED)
-    return [match for group in by_folder(labels).values() for match in matcher.match(group)]
 
 
 @dataclass(eq=False)
@@ -237,6 +212,24 @@ class Match:
     distance: int
     is_object: bool = False
     """Whether the mask is one of a file for each object."""
+
+    def only_image(self, tree: Tree, notes: Notes) -> Entry:
+        if len(self.images) > 1:
+            notes.problems.append(
+                f"{tree.path(self.mask.file)} fits {some(image.file for image in self.images)}. "
+                "Choose with data.images or data.image_pattern."
+            )
+        return self.images[0]
+
+
+def images_in(matches: list[Match]) -> int:
+    return len({match.images[0] for match in matches})
+
+
+def nearest(mask: Entry, gaps: dict[Entry, int | None], reach: int = UNRELATED - 1) -> list[Match]:
+    """The match with the images at the least distance, if that is within reach."""
+    gap = min((gap for gap in gaps.values() if gap is not None), default=reach + 1)
+    return [Match(mask, [image for image in gaps if gaps[image] == gap], gap)] if gap <= reach else []
 
 
 def by_folder(entries: Iterable[Entry]) -> dict[Folder, list[Entry]]:
@@ -253,7 +246,10 @@ class Matcher:
         self._indices: dict[Keys, dict[Hashable, list[Entry]]] = {}
 
     def match(self, masks: list[Entry]) -> list[Match]:
-        """Matches one folder's masks by the one rule that pairs the most images."""
+        return [match for group in by_folder(masks).values() for match in self._match_folder(group)]
+
+    def _match_folder(self, masks: list[Entry]) -> list[Match]:
+        """By the one rule that pairs the most images."""
         best: list[Match] = []
         best_score = (0, 0)
         for mask_keys, image_keys in _RULES + _LOOSE_RULES:
@@ -261,9 +257,10 @@ class Matcher:
             if (mask_keys, image_keys) in _LOOSE_RULES and best_score[0] > len(masks) / 2:
                 break
             index = self._index(image_keys)
-            tried = (self._nearest(m, key, index) for m, key in zip(masks, mask_keys(masks), strict=True))
-            matches = [match for match in tried if match]
-            score = (len({match.images[0] for match in matches if len(match.images) == 1}), len(matches))
+            matches = [
+                m for pair in zip(masks, mask_keys(masks), strict=True) for m in self._best(*pair, index)
+            ]
+            score = (images_in([match for match in matches if len(match.images) == 1]), len(matches))
             if score > best_score:
                 best, best_score = matches, score
             if score[0] == len(masks):
@@ -279,18 +276,13 @@ class Matcher:
                     index[key, None].append(entry)
         return self._indices[keys]
 
-    def _nearest(self, mask: Entry, key: Hashable, index: dict[Hashable, list[Entry]]) -> Match | None:
-        images, gap = index.get((key, mask.folder.split, mask.folder.place)), 0
-        if not images:
-            gaps = {image: distance(mask.folder, image.folder) for image in index.get((key, None), ())}
-            gap = min((gap for gap in gaps.values() if gap is not None), default=UNRELATED + 1)
-            if gap > self._reach:
-                return None
-            images = [image for image in gaps if gaps[image] == gap]
-        if len(images) > 1:
-            merits = [_merit(image, mask) for image in images]
-            images = [image for image, merit in zip(images, merits, strict=True) if merit == max(merits)]
-        return Match(mask, images, gap)
+    def _best(self, mask: Entry, key: Hashable, index: dict[Hashable, list[Entry]]) -> list[Match]:
+        images = index.get((key, mask.folder.split, mask.folder.place)) or index.get((key, None), [])
+        matches = nearest(mask, {image: distance(mask.folder, image.folder) for image in images}, self._reach)
+        if matches and len(images := matches[0].images) > 1:
+            best = max(_merit(image, mask) for image in images)
+            matches[0].images = [image for image in images if _merit(image, mask) == best]
+        return matches
 
 
 def _merit(image: Entry, mask: Entry) -> tuple[bool, bool, bool, bool, bool]:

@@ -1,14 +1,13 @@
 """The rows of a CSV file that is given as --data, as editors and spreadsheets save it."""
 
-import csv
-import io
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from segcli.data.classes.tables import clean_name, parse_integer
-from segcli.data.io.text import read_text
+from segcli.data.formats.csv_table import read_table, squeezed
 from segcli.data.layouts.words import SPLIT_WORDS
 from segcli.errors import UserError
 
@@ -42,37 +41,22 @@ def as_text(cell: str) -> str:
     return "'" + cell if re.match(_FORMULA, cell) else cell
 
 
-def _titles(cells: list[str]) -> list[str]:
-    return [_SYNONYMS.get(title := cell.strip('\ufeff\u200b\xa0\t "').lower(), title) for cell in cells]
+def _columns(titles: Iterable[str]) -> list[str]:
+    return [_SYNONYMS.get(word, word) for word in map(squeezed, titles)]
 
 
 def read_rows(path: Path) -> list[ListRow]:
-    lines = io.StringIO(read_text(str(path)).rstrip("\x1a"), newline=None).readlines()
-    headers = (
-        (number, delimiter, _titles(line.rstrip("\n").split(delimiter)))
-        for number, line in enumerate(lines[:20])
-        for delimiter in ",;\t|"
-    )
-    if not (header := next((h for h in headers if {"image", "labels"} <= set(h[2])), None)):
+    titles, table = read_table(str(path), lambda titles: {"image", "labels"} <= set(_columns(titles)))
+    if not (titles := _columns(titles)):
         raise UserError(f"{path}: not a list of images. Its first line must be image,labels,split,group.")
-    first, delimiter, titles = header
     if twice := [title for title in COLUMNS if titles.count(title) > 1]:
         raise UserError(f"{path}: two columns are called {twice[0]}. Rename one.")
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True)
     base, rows = path.parent.resolve(), []
-    for cells in reader:
-        where = f"{path}, line {first + 1 + reader.line_num}"
-        values = [re.sub(f"^'(?={_FORMULA})", "", cell.strip().strip("\u200b\ufeff")) for cell in cells]
-        named = dict.fromkeys(COLUMNS, "") | dict(zip(titles, values, strict=False))
-        is_comment = "".join(values[:1]).startswith("#") and not os.path.lexists(base / values[0][:255])
-        if not any(values) or is_comment or _titles(cells) == titles:
-            continue
-        if any(values[len(titles) :]):
-            raise UserError(
-                f"{where}: has more cells than the header. Quote a cell that holds a {delimiter!r}."
-            )
-        rows.append(_row(named, base, where))
+    for where, cells in table.items():
+        if any(cells[len(titles) :]):
+            raise UserError(f"{where}: has more cells than the header. Quote a cell that holds a delimiter.")
+        values = (re.sub(f"^'(?={_FORMULA})", "", cell) for cell in cells)
+        rows.append(_row(dict.fromkeys(COLUMNS, "") | dict(zip(titles, values, strict=False)), base, where))
     if not rows:
         raise UserError(f"{path}: lists no image. Add a row for each.")
     # Rows that were added by hand lack it.
@@ -93,10 +77,7 @@ def _row(cells: dict[str, str], base: Path, where: str) -> ListRow:
         return tuple(paths)
 
     is_background, split, page = cells["labels"].lower() == BACKGROUND, cells["split"].lower(), cells["page"]
-    images, labels = (
-        files(cells["image"]),
-        files(cells["labels"]) if cells["labels"] and not is_background else (),
-    )
+    labels = files(cells["labels"]) if cells["labels"] and not is_background else ()
     classes = tuple(clean_name(name) for name in cells["class"].split(SEPARATOR) if name.strip() and labels)
     classes *= len(labels) if len(classes) == 1 else 1
     if classes and len(classes) != len(labels):
@@ -108,7 +89,7 @@ def _row(cells: dict[str, str], base: Path, where: str) -> ListRow:
     folder = cells["folder"] and os.path.normpath(base / cells["folder"].replace("\\", "/"))
     return ListRow(
         where,
-        images,
+        files(cells["image"]),
         labels,
         is_background,
         SPLIT_WORDS.get(split),

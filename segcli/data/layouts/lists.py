@@ -1,8 +1,7 @@
-"""List files: lines of an image and its mask, or lines of names that make up a split."""
+"""List files whose lines name an image and its masks."""
 
 import re
-from collections import Counter, defaultdict
-from dataclasses import replace
+from collections import Counter
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.masks import MaskFiles
@@ -24,7 +23,7 @@ from segcli.data.layouts.words import (
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.errors import UserError
-from segcli.wording import counted, some
+from segcli.wording import some
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _ENDING = "(?:" + "|".join(re.escape(suffix) for suffix in sorted(IMAGE_SUFFIXES)) + ")"
@@ -43,10 +42,8 @@ def paths_in(line: str) -> list[str]:
 
 def _paths_by_column(line: str) -> dict[Column, str]:
     """The picture paths on a line. They may hold spaces, since their suffixes show where they end."""
-    paths = {}
-    for index, cell in enumerate(
-        [] if line.lstrip().startswith("#") or len(line) > _MAX_LINE else cells_of(line)
-    ):
+    paths, is_plain = {}, len(line) <= _MAX_LINE and not line.lstrip().startswith("#")
+    for index, cell in enumerate(cells_of(line) if is_plain else []):
         position, place = 0, 0
         while match := _PATH.match(cell, position):
             paths[index, place] = match[1]
@@ -54,7 +51,7 @@ def _paths_by_column(line: str) -> dict[Column, str]:
     return paths
 
 
-def _list_files(tree: Tree) -> list[str]:
+def list_files(tree: Tree) -> list[str]:
     files = tree.with_suffix(*_SUFFIXES)
     crowds = Counter(tree.files[file][0] for file in files)
     return [
@@ -62,10 +59,11 @@ def _list_files(tree: Tree) -> list[str]:
     ]
 
 
-def _specific_first(file: str) -> tuple[bool, int, int]:
+def specific_first(file: str) -> tuple[bool, int, int, str]:
     """train.txt and val.txt speak before trainval.txt, and that before all.txt."""
     stem = parts_of(file)[1]
-    return split_of(stem) is None, len(split_words(stem)) + ("trainval" in stem.lower()), len(words_of(stem))
+    splits = len(split_words(stem)) + ("trainval" in stem.lower())
+    return split_of(stem) is None, splits, len(words_of(stem)), file
 
 
 def _mask_likeness(path: str) -> int:
@@ -73,17 +71,12 @@ def _mask_likeness(path: str) -> int:
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
-    finding = Finding()
-    if config.layout == "auto" and (
-        config.mask_pattern or config.image_pattern or config.class_from != "auto"
-    ):
+    finding, used = Finding(), []
+    names_files = config.mask_pattern or config.image_pattern or config.class_from != "auto"
+    if config.layout == "auto" and names_files:
         return finding
-    chosen = set(tree.annotation_files(*_SUFFIXES))
     seen: dict[str, tuple[str, str | None]] = {}
-    used = []
-    for file in sorted(
-        chosen.intersection(_list_files(tree)), key=lambda file: (_specific_first(file), file)
-    ):
+    for file in sorted(set(tree.annotation_files(*_SUFFIXES)) & set(list_files(tree)), key=specific_first):
         if any(len(paths_in(line)) >= 2 for line in lines_of(head(tree.path(file)))):
             before = len(finding.pairs)
             tree.used.add(file)
@@ -116,11 +109,8 @@ def _choose_columns(
     chosen = dict.fromkeys(multiclass, "") or {
         n: class_in(titles[n].replace("/", " "), "path file") for n in masks
     }
-    if (
-        len(multiclass) > 1
-        or len(set(chosen.values())) < len(chosen)
-        or (not multiclass and "" in chosen.values())
-    ):
+    are_named = "" not in chosen.values() and len(set(chosen.values())) == len(chosen)
+    if len(multiclass) != 1 and not are_named:
         raise UserError(
             f"{tree.path(file)}: several columns hold masks ({some(titles[n] for n in masks)}). "
             "Choose the folder of one with data.masks."
@@ -147,26 +137,22 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
     if any(len(paths) > 2 for paths in pairs):
         columns = _choose_columns(tree, file, header, list(rows.values()), finding.notes)
     stem_split = split_of(tree.files[file][1])
-    broad = _specific_first(file)[:2] != (False, 1)
+    broad = specific_first(file)[:2] != (False, 1)
     for line, paths in rows.items():
         image_column, mask_columns = columns or (list(paths)[swapped], {list(paths)[not swapped]: ""})
         named = [(name, paths[column]) for column, name in mask_columns.items() if column in paths]
         if not named or image_column not in paths:
             continue
-        mask_path = named[0][1]
         try:
             image = tree.locate(paths[image_column], file)
-            masks = [(name, tree.locate(path, file, mask=True)) for name, path in named]
+            masks = [(name, found) for name, path in named if (found := tree.locate(path, file, mask=True))]
         except UserError as error:
             finding.notes.problems.append(str(error))
             continue
-        mask = masks[0][1]
-        if image is None or mask is None or any(found is None for _, found in masks) or image == mask:
-            finding.orphans += [mask_path] * (image is None)
+        if image is None or len(masks) < len(named) or image == (mask := masks[0][1]):
+            finding.orphans += [named[0][1]] * (image is None)
             continue
-        stated = next(
-            (SPLIT_WORDS[cell] for cell in map(folded, cells_of(line)) if cell in SPLIT_WORDS), None
-        )
+        stated = next(filter(None, map(SPLIT_WORDS.get, map(folded, cells_of(line)))), None)
         split = stated or stem_split or split_of(tree.files[file][0]) or split_of(parts_of(image)[0])
         if image in seen and seen[image][0] != mask:
             finding.notes.problems.append(
@@ -176,73 +162,6 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
         elif image not in seen or not (broad or seen[image][1] == split):
             seen[image] = mask, split
             finding.accounted.add(mask)
-            by_class = class_masks((name, tree.path(str(found))) for name, found in masks)
-            finding.pairs.append(
-                Sample(image, by_class if named[0][0] else MaskFiles((tree.path(mask),)), split)
-            )
-
-
-def apply_split_lists(tree: Tree, pairs: list[Sample], notes: Notes) -> list[Sample]:
-    """Splits the pairs by lists such as ImageSets/Segmentation/val.txt, unless they have splits."""
-    if len({pair.split for pair in pairs}) > 1:
-        return pairs
-    labels = {file for pair in pairs for file in pair.labels.files}
-    lists = [f for f in _list_files(tree) if _is_split_list(tree, f) and tree.path(f) not in labels]
-    if any("imagesets/" in file.lower() for file in lists):
-        lists = [file for file in lists if not re.search("imagesets/(main|layout|action)/", file.lower())]
-    stated: dict[str, str] = {}
-    for path, stated_split in tree.project.splits:
-        ending = folded(f"/{path}")
-        stated |= {f: stated_split for f in tree.with_suffix(".txt") if folded(f"/{f}").endswith(ending)}
-    lists = list(stated) or lists
-    by_stem, by_folder = defaultdict(list), defaultdict(list)
-    for index, pair in enumerate(pairs if lists else []):
-        folder, stem, _ = parts_of(folded(pair.name))
-        by_stem[stem].append(index)
-        by_folder[folder.rpartition("/")[2]].append(index)
-    splits: dict[int, list[str | None]] = defaultdict(list)
-    used = []
-    for file in sorted(lists, key=_specific_first):
-        lines = read_lines(tree.path(file))
-        listed = {index for line in lines for index in _named(line, file, by_stem, pairs)}
-        # DAVIS lists videos, each a folder of frames.
-        listed = listed or {i for line in lines if line.strip() for i in by_folder[folded(line.strip())]}
-        split, broad = split_of(tree.files[file][1]), _specific_first(file)[1:] != (1, 1)
-        split, broad = (stated[file], False) if stated else (split, broad)
-        fresh = [index for index in listed if index not in splits or not (broad or split in splits[index])]
-        for index in fresh:
-            splits[index].append(split)
-        used += [file] * bool(fresh)
-        tree.used.update([file] if listed else [])
-    if not used:
-        return pairs
-    notes.guesses.append(f"The splits are those listed in {some(used)}.")
-    unlisted = [pair for index, pair in enumerate(pairs) if index not in splits]
-    if unlisted and any("train" in names for names in splits.values()):
-        names = some(pair.name for pair in unlisted)
-        notes.warnings.append(
-            f"Left out, being in no split's list: {counted(len(unlisted), 'pair')} ({names})."
-        )
-        unlisted = []
-    listed_pairs = [replace(pairs[i], split=split) for i in sorted(splits) for split in splits[i]]
-    return listed_pairs + [replace(pair, split="train") for pair in unlisted]
-
-
-def _is_split_list(tree: Tree, file: str) -> bool:
-    stem = tree.files[file][1].removeprefix("autosplit_")
-    others = set(words_of(stem)) - SPLIT_WORDS.keys()
-    fillers = {"list", "set", "split", "ids", "files", "names", "images", "aug"}
-    return split_of(stem) is not None and others <= fillers
-
-
-def _named(line: str, file: str, by_stem: dict[str, list[int]], pairs: list[Sample]) -> list[int]:
-    cells = [] if line.lstrip().startswith("#") else list(filter(None, cells_of(line)))
-    for name in (*paths_in(line)[:1], *cells[:1], *"".join(cells[:1]).split()[:1]):
-        name = folded(name.replace("\\", "/"))
-        folder, stem, suffix = parts_of(name)
-        found = by_stem.get(stem if suffix in IMAGE_SUFFIXES else name.rpartition("/")[2])
-        if found:
-            clues = {*folder.split("/"), *folded(file).split("/")}
-            fits = [len(clues.intersection(folded(pairs[index].name).split("/"))) for index in found]
-            return [index for index, fit in zip(found, fits, strict=True) if fit == max(fits)]
-    return []
+            files = [(name, tree.path(found)) for name, found in masks]
+            labels = class_masks(files) if named[0][0] else MaskFiles((tree.path(mask),))
+            finding.pairs.append(Sample(image, labels, split))

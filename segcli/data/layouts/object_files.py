@@ -2,18 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from segcli.data.classes.tables import clean_name
-from segcli.data.io.text import cells_of, head, lines_of, read_lines
-from segcli.data.layouts.keys import UNRELATED, Entry, Match, by_folder, distance
+from segcli.data.formats.csv_table import find_header, read_table, squeezed
+from segcli.data.io.text import head
+from segcli.data.layouts.keys import Entry, Match, by_folder, distance, images_in, nearest
 from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import folded, words_of
+from segcli.data.layouts.words import folded
 from segcli.errors import UserError
 
 SEPARATORS = re.compile(r"[\s_.()-]+")
-_MASK_COLUMN, _CLASS_COLUMN = ("mask", "id"), ("class", "name")
+_DARWIN_TITLES = {"maskid", "classname"}
 
 
 def _by_stem(images: list[Entry]) -> dict[str, list[Entry]]:
@@ -21,11 +21,6 @@ def _by_stem(images: list[Entry]) -> dict[str, list[Entry]]:
     for image in images:
         index[folded(image.stem)].append(image)
     return index
-
-
-def _nearest(mask: Entry, gaps: dict[Entry, int | None]) -> list[Match]:
-    gap = min((gap for gap in gaps.values() if gap is not None), default=UNRELATED)
-    return [Match(mask, [image for image in gaps if gaps[image] == gap], gap)] if gap < UNRELATED else []
 
 
 def match_by_prefix(entries: list[Entry], images: list[Entry]) -> list[Match]:
@@ -36,7 +31,7 @@ def match_by_prefix(entries: list[Entry], images: list[Entry]) -> list[Match]:
         for cut in reversed([found.start() for found in SEPARATORS.finditer(stem)]):
             named = by_stem.get(stem[:cut], ())
             near = (image for image in named if mask.folder.role == "mask" or image.folder is mask.folder)
-            if found := _nearest(mask, {image: distance(mask.folder, image.folder) for image in near}):
+            if found := nearest(mask, {image: distance(mask.folder, image.folder) for image in near}):
                 matches += found
                 break
     return matches
@@ -64,7 +59,7 @@ def match_by_folder(masks: list[Entry], images: list[Entry], by_name: list[Match
             for image in by_stem[name]
         }
         matches += [
-            replace(match, mask=mask, is_object=True) for match in _nearest(group[0], gaps) for mask in group
+            replace(match, mask=mask, is_object=True) for match in nearest(group[0], gaps) for mask in group
         ]
         counted_up &= all(mask.stem.isdecimal() and int(mask.stem) <= len(group) for mask in group)
     # In masks/1/7.png, 1 may be a class and 7 the image. Objects are counted up from 0 or 1.
@@ -79,26 +74,20 @@ def _without(words: tuple[str, ...], name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word != name)
 
 
-def images_in(matches: list[Match]) -> int:
-    return len({match.images[0] for match in matches})
-
-
-def _darwin_rows(path: str) -> Iterator[tuple[str, str]]:
-    """Each mask's name and class, if this is the table that V7 Darwin exports."""
-    for number, line in enumerate(lines_of(head(path))[:10]):
-        titles = [words_of(cell) for cell in cells_of(line)]
-        if {_MASK_COLUMN, _CLASS_COLUMN} <= set(titles):
-            for cells in map(cells_of, read_lines(path)[number + 1 :]):
-                # Darwin does not quote a last cell that holds a comma.
-                cells[len(titles) - 1 :] = [", ".join(filter(None, cells[len(titles) - 1 :]))]
-                row = dict(zip(titles, cells, strict=False))
-                yield folded(row.get(_MASK_COLUMN, "")), row.get(_CLASS_COLUMN, "")
+def _darwin_classes(path: str) -> dict[str, str]:
+    """Each mask's class, if this is the table that V7 Darwin exports."""
+    if not find_header(head(path), _DARWIN_TITLES.issubset):
+        return {}
+    titles, rows = read_table(path, _DARWIN_TITLES.issubset)
+    mask, name = (list(map(squeezed, titles)).index(title) for title in ("maskid", "classname"))
+    end = None if name == len(titles) - 1 else name + 1  # It does not quote a last cell that holds a comma.
+    return {folded(cells[mask]): ", ".join(filter(None, cells[name:end])) for cells in rows.values()}
 
 
 def listed_classes(matches: list[Match], tree: Tree) -> dict[Match, str]:
     """The class of each object's file, if a table beside the masks' folder lists them."""
     files = tree.with_suffix(".csv") if any(match.is_object for match in matches) else []
-    tables = {file: rows for file in files if (rows := dict(_darwin_rows(tree.path(file))))}
+    tables = {file: rows for file in files if (rows := _darwin_classes(tree.path(file)))}
     tree.used.update(tables)
     by_place = {tree.files[file][0]: rows for file, rows in tables.items()}
     names = {}

@@ -12,12 +12,22 @@ from segcli.data.classes.masks import MaskFiles
 from segcli.data.formats import FORMATS
 from segcli.data.formats.records import NoOutlinesError
 from segcli.data.io.decoding import shared_pages
-from segcli.data.layouts import annotations, cityscapes, corrections, folders, lists, sample_list, unread, voc
+from segcli.data.layouts import (
+    annotations,
+    cityscapes,
+    folders,
+    given_splits,
+    lists,
+    sample_list,
+    second_labels,
+    unread,
+    voc,
+)
 from segcli.data.layouts.accounting import account_for_files
 from segcli.data.layouts.finding import Finding, part_name
 from segcli.data.layouts.project import Project
 from segcli.data.layouts.tree import Tree, excludes, has_name, parts_of, selects
-from segcli.data.layouts.words import SPLIT_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
+from segcli.data.layouts.words import MASK_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.errors import UserError
@@ -36,6 +46,7 @@ _SETTINGS = {name: keys for name, (_, keys) in _MASK_LAYOUTS.items()} | {
 }
 _BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
 _PROBED_FOR_STACKS = 50
+_TIFF = re.compile(r"\.tiff?$", re.IGNORECASE)
 _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
 
 
@@ -48,23 +59,17 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
 
 
 def _in_folder(tree: Tree, config: DataConfig, strict: bool) -> Finding:
-    for key, pattern in (("images", tree.chosen_images), ("masks", tree.chosen_masks)):
-        if pattern and not any(selects(pattern, file) for file in tree.files):
-            raise UserError(
-                f"data.{key}={getattr(config, key)} selects no file in {tree.root}. {unread.contents(tree)}"
-            )
-    for key in ("image_pattern", "mask_pattern") if strict else ():
-        if (written := getattr(config, key)) and not any(has_name(written, file) for file in tree.files):
-            raise UserError(f"data.{key}={written} selects no file in {tree.root}. {unread.contents(tree)}")
+    choices = [("images", tree.chosen_images, selects), ("masks", tree.chosen_masks, selects)]
+    choices += [(key, getattr(config, key), has_name) for key in ("image_pattern", "mask_pattern") if strict]
+    for key, pattern, fits in choices:
+        if pattern and not any(fits(pattern, file) for file in tree.files):
+            setting = f"data.{key}={getattr(config, key)}"
+            raise UserError(f"{setting} selects no file in {tree.root}. {unread.contents(tree)}")
     project = tree.project if config.classes == "auto" else Project()
     if project.masks_dir and not tree.chosen_masks:
-        fitting = (
-            pattern
-            for pattern in (project.masks_dir, f"*/{project.masks_dir}")
-            if any(selects(pattern, f) for f in tree.images)
-        )
-        tree.chosen_masks = next(fitting, None)
-    sealed = corrections.sealed_files(tree, config)
+        patterns = (project.masks_dir, f"*/{project.masks_dir}")
+        tree.chosen_masks = next((p for p in patterns if any(selects(p, file) for file in tree.images)), None)
+    sealed = second_labels.sealed_files(tree, config)
     best, *others = _findings(tree, config, bool(sealed))
     if strict:
         _check_settings(tree, best, config, bool(sealed))
@@ -79,24 +84,23 @@ def _in_folder(tree: Tree, config: DataConfig, strict: bool) -> Finding:
         best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
     if tree.saved_lists:
         best.notes.guesses.append(f"Not read, unless it is given as --data: {some(tree.saved_lists)}.")
-    corrections.add_other_kind(tree, best, sealed, config)
+    second_labels.join_labelme(tree, best, sealed, config)
     _drop_unwanted(tree, best, config)
     for other in others:
-        _refuse_rival(tree, best, other)
+        second_labels.skip_or_refuse(tree, best, other)
     for pair in best.pairs if (tree.project if best.layout == "yolo" else project).splits else ():
         pair.split = tree.project.split_of(pair.name) or pair.split
     unpaired = _unpaired(tree, best, config)
-    best.pairs = lists.apply_split_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
-    _split_by_file_names(best.pairs, best.notes)
+    best.pairs = given_splits.apply_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
+    given_splits.apply_file_names(best.pairs, best.notes)
     account_for_files(tree, best, config)
     splits = {pair.name: pair.split for pair in best.pairs}
-    best.pairs += [replace(pair, split=splits[pair.name]) for pair in best.rivals if pair.name in splits]
+    best.pairs += [replace(pair, split=splits[pair.name]) for pair in best.predicted if pair.name in splits]
     best.pairs.sort(key=lambda pair: pair.name)
     for pair in best.pairs:
         pair.images = tuple(map(tree.path, pair.images or (pair.name,)))
     best.pairs = _as_pages(tree, best.pairs, config, best.notes)
-    if best.orphans:
-        orphans = list(dict.fromkeys(best.orphans))
+    if orphans := list(dict.fromkeys(best.orphans)):
         best.notes.warnings.append(
             f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
         )
@@ -159,12 +163,13 @@ def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
     usable = [finding for finding in (masks, *shapes) if finding.pairs]
     if masks.pairs and not _explains_most(tree, masks) and len(usable) > 1:
         # A few pictures that merely pair up are no labels.
-        files = (tree.relative(path) for pair in masks.pairs for path in pair.labels.files)
+        files = tree.label_files(masks.pairs)
         usable = usable if masks.layout != "folders" or any(map(tree.is_named_as_mask, files)) else usable[1:]
     # Corrected files are added to the older labels, however far they outnumber those.
     usable.sort(
         key=lambda finding: (
             finding.untouched or (corrected and finding.layout == "labelme"),
+            finding.layout != "cellpose",  # Its own file is the one that corrections are saved to.
             not (finding is masks and _explains_most(tree, masks)),
             -len(finding.pairs),
         )
@@ -184,33 +189,6 @@ def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
     if not usable:
         raise UserError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
     return usable
-
-
-def _refuse_rival(tree: Tree, best: Finding, other: Finding) -> None:
-    used = {path for pair in best.pairs + best.rivals for path in pair.labels.files}
-    pairs = (
-        pair
-        for pair in other.pairs
-        if pair.name not in tree.excluded and selects(tree.chosen_images, pair.name)
-    )
-    files = dict.fromkeys(
-        tree.relative(path) for pair in pairs for path in pair.labels.files if path not in used
-    )
-    tree.used.update(files)
-    which = counted(
-        len(files), (FORMATS[other.layout].title if other.layout in FORMATS else "mask") + " file"
-    )
-    if files and other.untouched:
-        best.notes.guesses.append(f"Skipped, as uncorrected predictions: {which}, such as {min(files)}.")
-    elif files:
-        example = tree.relative(min(used))
-        best.doubts.doubt(
-            f"The images have two sets of labels: {example} and the like, and {which}, such as {min(files)}.",
-            {
-                "to use the first": f"data.layout={best.layout}",
-                "for the second": f"data.layout={other.layout}",
-            },
-        )
 
 
 def _check_settings(tree: Tree, finding: Finding, config: DataConfig, corrected: bool) -> None:
@@ -249,9 +227,10 @@ def _as_pages(tree: Tree, pairs: list[Sample], config: DataConfig, notes: Notes)
     paged: list[Sample] = []
     stacks: list[str] = []
     for number, pair in enumerate(pairs):
-        count = (
-            _shared_pages(tree, pair) if pair.page is None and (stacks or number < _PROBED_FOR_STACKS) else 1
-        )
+        paths = (tree.path(pair.name), *pair.labels.files)
+        may_be_stacks = pair.page is None and isinstance(pair.labels, MaskFiles) and len(paths) == 2
+        is_probed = may_be_stacks and (stacks or number < _PROBED_FOR_STACKS)
+        count = shared_pages(*paths) if is_probed and all(map(_TIFF.search, paths)) else 1
         if count in (1, config.channels):
             paged.append(pair)
         else:
@@ -260,12 +239,6 @@ def _as_pages(tree: Tree, pairs: list[Sample], config: DataConfig, notes: Notes)
     if stacks:
         notes.guesses.append(f"Each page is an image: {counted(len(stacks), 'stack')}, such as {stacks[0]}.")
     return paged
-
-
-def _shared_pages(tree: Tree, pair: Sample) -> int:
-    paths = (*pair.labels.files, tree.path(pair.name))
-    are_tiffs = len(paths) == 2 and all(path.lower().endswith((".tif", ".tiff")) for path in paths)
-    return shared_pages(paths[1], paths[0]) if are_tiffs and isinstance(pair.labels, MaskFiles) else 1
 
 
 def _in_one_format(pairs: list[Sample], notes: Notes) -> list[Sample]:
@@ -291,22 +264,6 @@ def _in_one_format(pairs: list[Sample], notes: Notes) -> list[Sample]:
     return [pair for pair in pairs if pair.name not in spare]
 
 
-def _split_by_file_names(pairs: list[Sample], notes: Notes) -> None:
-    """GlaS keeps train_1.bmp and testA_1.bmp in one folder."""
-    if any(pair.split for pair in pairs):
-        return
-    splits = []
-    for pair in pairs:
-        first_word = "".join(words_of(parts_of(pair.name)[1])[:1])
-        if first_word not in SPLIT_WORDS:
-            return
-        splits.append(SPLIT_WORDS[first_word])
-    if "train" in splits and len(set(splits)) > 1:
-        notes.guesses.append("The splits are those that the file names start with.")
-        for pair, split in zip(pairs, splits, strict=True):
-            pair.split = split
-
-
 def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Sample]:
     """Reports the images without labels, and returns those that serve as background."""
     paired = {pair.name for pair in finding.pairs}
@@ -322,14 +279,15 @@ def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Sample]:
         folder, stem, _ = tree.files[file]
         if not selects(tree.chosen_images, file) or not VISUALISATION_WORDS.isdisjoint(words_of(stem)[-1:]):
             continue
-        if file.startswith(tree.results) and folder not in places:
+        if config.layout in FORMATS and not MASK_WORDS.isdisjoint(words_of(stem)[-1:]):
+            continue  # A mask, where other labels were chosen.
+        # The same photos again, at another size or from another sensor, are no background.
+        is_copy = copies[folder] == elsewhere[folder] and config.unpaired == "background" and len(places) == 1
+        is_apart = is_copy or split_of(folder) in ("val", "test") or is_mask_folder(folder)
+        if folder not in places and (
+            file.startswith(tree.results) or (is_apart and not _FLAWLESS.search(folder))
+        ):
             unlabelled.add(folder)
-        elif folder in places or _FLAWLESS.search(folder):
-            lone.append(file)
-        elif split_of(folder) in ("val", "test") or is_mask_folder(folder):
-            unlabelled.add(folder)
-        elif copies[folder] == elsewhere[folder] and config.unpaired == "background" and len(places) == 1:
-            unlabelled.add(folder)  # The same photos again, at another size or from another sensor.
         else:
             lone.append(file)
     if unlabelled:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from segcli.data.layouts.words import (
     split_of,
     words_of,
 )
+from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.files import expand_home
 
@@ -40,8 +42,8 @@ def parts_of(file: str) -> tuple[str, str, str]:
     return (folder, stem, "." + suffix.lower()) if dot else (folder, name, "")
 
 
-def shared_parts(first: list[str], second: list[str]) -> int:
-    return len(posixpath.commonprefix([first, second]))
+def shared_parts(*paths: list[str]) -> int:
+    return len(posixpath.commonprefix(paths))
 
 
 def _folder_of(rows: list[ListRow], base: Path) -> Path:
@@ -88,19 +90,22 @@ class Tree:
         if self.rows and self.rows[0].folder != str(self.root):
             self._add_folders_above(self.rows)
         else:
-            self._walk("", frozenset({self._real_root}), linked=False)
+            self._walk("", frozenset({self._real_root}))
         self.saved_lists = [file for file in self.with_suffix(".csv") if MARK in head(self.path(file))]
         for file in self.saved_lists:
             del self.files[file]
-        for chosen in (self.chosen_images, self.chosen_masks):
-            if chosen and chosen.startswith("../"):
-                self._add_outside(chosen)
+        for chosen in (
+            path for path in (self.chosen_images, self.chosen_masks) if path and path[:3] == "../"
+        ):
+            if Path(self.path(chosen)).is_dir():
+                self._walk(chosen + "/", frozenset())
+            elif Path(self.path(chosen)).is_file():
+                self.files[chosen] = parts_of(chosen)
         self.exclusions = {
             item: self._relative(item) or "" for item in items_of(config.exclude or [], "exclude")
         }
-        self.excluded = {
-            file for file in self.files if any(excludes(p, file) for p in self.exclusions.values())
-        }
+        patterns = self.exclusions.values()
+        self.excluded = {file for file in self.files if any(excludes(pattern, file) for pattern in patterns)}
         # Excluded images are paired and dropped afterwards, or their labels would seek a namesake.
         for file in self.excluded:
             if self.files[file][2] not in IMAGE_SUFFIXES or self.is_named_as_mask(file):
@@ -136,6 +141,9 @@ class Tree:
     def relative(self, path: str) -> str:
         return path.removeprefix(self._prefix).replace(os.sep, "/")
 
+    def label_files(self, samples: Iterable[Sample]) -> set[str]:
+        return {self.relative(path) for sample in samples for path in sample.labels.files}
+
     def with_suffix(self, *suffixes: str) -> list[str]:
         return [file for file, parts in self.files.items() if parts[2] in suffixes]
 
@@ -162,9 +170,7 @@ class Tree:
         listed = {Path(path).parent for row in rows for path in row.images + row.labels}
         for folder in sorted({above for place in listed for above in (place, *place.parents)}):
             if folder.is_relative_to(self.root):
-                self._walk(
-                    (folder.relative_to(self.root).as_posix() + "/").removeprefix("./"), None, linked=False
-                )
+                self._walk(f"{folder.relative_to(self.root).as_posix()}/".removeprefix("./"), None)
 
     def _relative(self, setting: str | None) -> str | None:
         if setting is None:
@@ -175,13 +181,7 @@ class Tree:
         except ValueError:
             raise UserError(f"{setting} is on another drive than {self.root}. Move it there.") from None
 
-    def _add_outside(self, chosen: str) -> None:
-        if Path(self.path(chosen)).is_dir():
-            self._walk(chosen + "/", frozenset(), linked=False)
-        elif Path(self.path(chosen)).is_file():
-            self.files[chosen] = parts_of(chosen)
-
-    def _walk(self, folder: str, ancestors: frozenset[Path] | None, linked: bool) -> None:
+    def _walk(self, folder: str, ancestors: frozenset[Path] | None, linked: bool = False) -> None:
         """Without `ancestors`, the folders within are left alone."""
         try:
             with os.scandir(self.path(folder)) as listing:
@@ -285,12 +285,17 @@ class Tree:
         return best[0] if best else None
 
 
+def name_key(pattern: str, file: str) -> str | None:
+    """What the first * stands for, if the pattern fits the file's name with or without its suffix."""
+    expression = "(.*)".join(map(re.escape, pattern.split("*"))) + "()"
+    names = [file.rpartition("/")[2], parts_of(file)[1]][:: -1 if pattern.endswith("*") else 1]
+    return next(
+        (match[1] for name in names if (match := re.fullmatch(expression, name, re.IGNORECASE))), None
+    )
+
+
 def has_name(pattern: str | None, file: str) -> bool:
-    """Whether a pattern fits the file's name, with or without its suffix. No pattern fits everything."""
-    if pattern is None:
-        return True
-    expression = ".*".join(map(re.escape, pattern.split("*")))
-    return re.fullmatch(rf"{expression}(\.[^.]+)?", file.rpartition("/")[2], re.IGNORECASE) is not None
+    return pattern is None or name_key(pattern, file) is not None
 
 
 def excludes(pattern: str, file: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from segcli.data.io.text import head
@@ -13,56 +13,45 @@ from segcli.wording import counted
 class Kind(NamedTuple):
     title: str
     suffixes: tuple[str, ...]
-    is_one: Callable[[str], object] | None
-    """Tells from the start of a file. None goes by the suffix alone."""
+    sign: str
+    """A regular expression to seek in the start of a file, if the suffix does not tell."""
     cure: str
-
-
-def _sign(pattern: str) -> Callable[[str], object]:
-    return re.compile(pattern, re.DOTALL).search
-
-
-def _json(title: str, pattern: str, cure: str) -> Kind:
-    return Kind(title, (".json",), _sign(pattern), cure)
 
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".7z", ".rar")
 _VOLUMES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
-_AS_PNG = "Save each image's labels as a PNG mask."
 WAY_OUT = (
     "Any layout can be given to --data as a CSV file with the columns image,labels,split,group. "
     "`segcli check --save-list FILE.csv` writes one to edit."
 )
 _EXPORT = "Export the labels as CVAT for images, COCO or masks."
-_UNKNOWN = Kind("annotation", (), None, _EXPORT)
-SUPERVISELY = _json(
-    "Supervisely JSON", '"(classTitle|geometryType)"', "Export the project as masks or as COCO."
-)
+_UNKNOWN = Kind("annotation", (), "", _EXPORT)
+_JSON = (".json",)
+SUPERVISELY = Kind("Supervisely JSON", _JSON, '"(classTitle|geometryType)"', "Export as masks or as COCO.")
 _KINDS = (
     SUPERVISELY,
-    _json("ISAT JSON", r'"description"\s*:\s*"ISAT"', "Convert them to COCO or VOC in ISAT."),
-    _json("Label Studio JSON-MIN", r'^\W*\[(?!.*"result").*"(polygon|brush)labels"', "Export as full JSON."),
-    Kind("VIA CSV", (".csv",), _sign("region_shape_attributes"), "Export the annotations as JSON."),
-    Kind("LabelMe 3 XML", (".xml",), _sign("<annotation>.*<(polygon|segm)>"), _EXPORT),
-    Kind("Pascal VOC box", (".xml",), _sign("<bndbox>"), "Boxes have no outlines: use polygons or a brush."),
-    Kind("archive", _ARCHIVES, None, "Unpack it, and give --data that folder."),
-    Kind("NIfTI or other volume", _VOLUMES, None, "Save the slices as PNG or as TIFF stacks."),
-    Kind("DICOM", (".dcm",), None, "Save the images as 16-bit PNG or TIFF."),
-    Kind("HDF5 or NumPy archive", (".h5", ".hdf5", ".npz"), None, _AS_PNG),
-    Kind("GIS layer", (".shp", ".gpkg", ".kml"), None, "Save the layer as GeoJSON."),
+    Kind("ISAT JSON", _JSON, r'"description"\s*:\s*"ISAT"', "Convert them to COCO or VOC in ISAT."),
+    Kind("Label Studio JSON-MIN", _JSON, r'^\W*\[(?!.*"result").*"(polygon|brush)labels"', "Export as JSON."),
+    Kind("VIA CSV", (".csv",), "region_shape_attributes", "Export the annotations as JSON."),
+    Kind("LabelMe 3 XML", (".xml",), "<annotation>.*<(polygon|segm)>", _EXPORT),
+    Kind("ASAP XML", (".xml",), "<ASAP_Annotations", "Convert them to GeoJSON or masks."),
+    Kind("Pascal VOC box", (".xml",), "<bndbox>", "Boxes have no outlines: use polygons or a brush."),
+    Kind("archive", _ARCHIVES, "", "Unpack it, and give --data that folder."),
+    Kind("NIfTI or other volume", _VOLUMES, "", "Save the slices as PNG or as TIFF stacks."),
+    Kind("DICOM", (".dcm",), "", "Save the images as 16-bit PNG or TIFF."),
+    Kind("HDF5 or NumPy archive", (".h5", ".hdf5", ".npz"), "", "Save each image's labels as a PNG mask."),
+    Kind("GIS layer", (".shp", ".gpkg", ".kml"), "", "Save the layer as GeoJSON."),
 )
 _BY_TASK = re.compile(r"(^|/)task-\d+-annotation-\d+-by-[^/]*$")
 
 
 def kinds_of(tree: Tree, files: Iterable[str], or_unknown: bool = False) -> dict[Kind, list[str]]:
-    by_suffix, found = defaultdict(list), defaultdict(list)
-    for kind in _KINDS:
-        for suffix in kind.suffixes:
-            by_suffix[suffix].append(kind)
+    found = defaultdict(list)
     for file in files:
         suffix = ".nii.gz" if file.endswith(".nii.gz") else tree.files[file][2]
-        start = head(tree.path(file)) if any(kind.is_one for kind in by_suffix[suffix]) else ""
-        if match := next((k for k in by_suffix[suffix] if k.is_one is None or k.is_one(start)), None):
+        kinds = [kind for kind in _KINDS if suffix in kind.suffixes]
+        start = head(tree.path(file)) if any(kind.sign for kind in kinds) else ""
+        if match := next((kind for kind in kinds if re.search(kind.sign, start, re.DOTALL)), None):
             found[match].append(file)
         elif or_unknown:
             found[_UNKNOWN].append(file)
@@ -80,10 +69,10 @@ def contents(tree: Tree) -> str:
     readable = {file: kind for file, kind in tree.formats.items() if kind.name != "coco"}
     kinds = kinds_of(tree, (file for file in tree.files if file not in readable))
     for file, its in readable.items():
-        kinds[Kind(its.title, (), None, "No image that they label was found.")].append(file)
+        kinds[Kind(its.title, (), "", "No image that they label was found.")].append(file)
     if by_task := [file for file in tree.files if _BY_TASK.search(file)]:
         cure = "They are named by task, not by image. Label Studio's JSON export links the two: use that."
-        kinds[Kind("Label Studio brush", (), None, cure)] = by_task
+        kinds[Kind("Label Studio brush", (), "", cure)] = by_task
     lines = [f"{describe(kind, files)}. {kind.cure}" for kind, files in kinds.items()]
     named = {file for files in kinds.values() for file in files}
     others = {file: (parts[0], parts[2]) for file, parts in tree.files.items() if file not in named}

@@ -28,7 +28,7 @@ SPLIT_WORDS = {
 _SHORT_SPLIT_WORDS = {"tr": "train", "ts": "test", "te": "test"}
 VISUALISATION_WORDS = _words(
     "visualization visualizations visualisation visualisations visualized visualised viz vis overlay "
-    "overlays preview previews thumbnail thumbnails thumbs superpixels predictions"
+    "overlays preview previews thumbnail thumbnails thumbs superpixels predictions flows"
 )
 # Where an image has several masks, the one whose words add up to the least holds its classes.
 RANKS = {
