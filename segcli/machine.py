@@ -1,16 +1,23 @@
-"""The cores and the memory that this process may use: in a container, fewer than the machine has."""
+"""The cores and the memory that this process may use, in a container or beside other programs."""
 
+import ctypes
 import math
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from time import monotonic, process_time, sleep
+
+import psutil
 
 PROC = Path("/proc/self")
 THREADS_VARIABLE = "OMP_NUM_THREADS"
+SPIN_VARIABLE, SPIN_COUNT = "GOMP_SPINCOUNT", "10000"
+LOAD_SECONDS = 0.5  # between looks at what other programs take
 _threads_are_ours = False
 
 
@@ -21,9 +28,8 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes. Where the system does not tell, there is taken to be plenty."""
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 62
-    return int(min(present, _tightest(PROC, "memory", _memory_limit)))
+    """In bytes."""
+    return int(min(psutil.virtual_memory().total, _tightest(PROC, "memory", _memory_limit)))
 
 
 def decoding_threads() -> int:
@@ -40,18 +46,81 @@ def limit_threads() -> None:
     """Keeps torch, BLAS and onnxruntime to the usable cores, unless the user chose a number of threads."""
     global _threads_are_ours
     cores, chosen = usable_cores(), os.environ.get(THREADS_VARIABLE, "")
+    if sys.platform == "linux" and os.environ.get(SPIN_VARIABLE) == SPIN_COUNT:
+        _start_watching(os.getpid())
     beyond_limit = chosen.isdecimal() and int(chosen) > _thread_limit()
-    if not beyond_limit and (chosen or cores >= (os.cpu_count() or 1)):
+    if by_torchrun := chosen == "1" and _torchrun_chose():
+        cores = max(cores // local_processes(), 1)
+    elif not beyond_limit and (chosen or cores >= (os.cpu_count() or 1)):
         return
     os.environ[THREADS_VARIABLE], _threads_are_ours = str(cores), True
     if torch := sys.modules.get("torch"):  # It has read the variable already.
-        torch.set_num_threads(min(torch.get_num_threads(), cores))
+        torch.set_num_threads(cores if by_torchrun else min(torch.get_num_threads(), cores))
 
 
 def thread_setting(processes: int) -> dict[str, str]:
     """The environment in which that many child processes share the cores."""
     chosen = None if _threads_are_ours else os.environ.get(THREADS_VARIABLE)
     return {THREADS_VARIABLE: chosen or str(max(usable_cores() // processes, 1))}
+
+
+def shorten_spinning() -> None:
+    """OpenMP's threads spin for milliseconds before they sleep. It reads this when torch is imported."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault(SPIN_VARIABLE, SPIN_COUNT)
+
+
+def openmp() -> ctypes.CDLL | None:
+    """The functions of the OpenMP runtime that torch has loaded, if they go by GNU's names."""
+    file = getattr(sys.modules.get("torch._C"), "__file__", None)
+    return library if file and hasattr(library := ctypes.CDLL(file), "GOMP_parallel") else None
+
+
+@cache
+def _start_watching(pid: int) -> None:
+    threading.Thread(target=_give_way, name="segcli-load", daemon=True).start()
+
+
+def _give_way() -> None:
+    """Stops the spinning while cores are short, when it takes one from the very thread that is waited for.
+
+    GNU's OpenMP hardly spins while it has more threads than cores, so we park idle ones there. They end
+    with the thread that made them. The threads that compute stay the same, and so do the results.
+    """
+
+    def park(runtime: ctypes.CDLL) -> None:
+        runtime.GOMP_parallel(runtime.omp_get_thread_num, None, runtime.omp_get_num_procs() + 1, 0)
+        while _cores_are_short():
+            pass
+
+    with suppress(OSError, RuntimeError):  # no /proc, or no more threads
+        while True:
+            if _cores_are_short() and (runtime := openmp()):
+                (parker := threading.Thread(target=park, args=(runtime,), daemon=True)).start()
+                parker.join()
+
+
+def _cores_are_short() -> bool:
+    """Whether, in the next moment, other programs leave fewer cores than torch has threads."""
+
+    def left_seconds() -> float:
+        cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+        return sum(times.idle + times.iowait + times.steal for times in cores) + process_time()
+
+    allowed, began = os.sched_getaffinity(0), monotonic()
+    before = left_seconds()
+    sleep(LOAD_SECONDS)
+    left = (left_seconds() - before) / (monotonic() - began)
+    threads = getattr(sys.modules.get("torch"), "get_num_threads", int)()
+    return threads > 1 and left < min(threads, len(allowed)) - 0.4
+
+
+def _torchrun_chose() -> bool:
+    """It gives each of several processes one thread, unless it was itself started with a number."""
+    with suppress(psutil.Error):
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return THREADS_VARIABLE not in psutil.Process(os.getppid()).environ()
+    return False
 
 
 def _thread_limit() -> float:

@@ -1,15 +1,18 @@
 """Quotas and memory limits, read from cgroup files that the tests write."""
 
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+from types import FunctionType, SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 import segcli
-from segcli import machine
+from segcli import checkpoint, machine
 from segcli.config.data import DataConfig
 from segcli.data import open_dataset
 from segcli.data.loading import MemoryBudget
@@ -177,3 +180,106 @@ def test_a_batch_past_the_limit_is_refused(contain, cli, tiny_data, tmp_path):
     big = ("train.crop=1024", "train.max_steps=1")
     finished = cli("train", "--data", tiny_data, "--out", tmp_path / "run", *TINY, *big)
     assert finished.code == 2 and "may use 0.1 GB" in finished.err
+
+
+def test_memory_is_known_without_sysconf(contain, monkeypatch):
+    contain(("no groups",), {})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 << 30))
+    monkeypatch.delattr(os, "sysconf")
+    assert machine.usable_memory() == 8 << 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chosen", "threads"), [({}, "4"), ({"OMP_NUM_THREADS": "1"}, "1")])
+def test_torchruns_one_thread_is_not_the_users_choice(contain, chosen, threads):
+    folder = contain(V2, {"unified/pod/cpu.max": "800000 100000"})
+    (script := folder / "rank.py").write_text(
+        "import os, pathlib, sys; from segcli import machine; os.sched_getaffinity = lambda _: range(64);"
+        "machine.PROC = pathlib.Path(sys.argv[1]); machine.limit_threads(); machine.limit_threads();"
+        "pathlib.Path(sys.argv[1], 'rank' + os.environ['RANK']).write_text(os.environ['OMP_NUM_THREADS'])"
+    )
+    inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    subprocess.run([*torchrun, "--nproc-per-node=2", script, folder], env=inherited | chosen, check=True)
+    assert [file.read_text() for file in folder.glob("rank?")] == [threads] * 2
+
+
+@pytest.mark.parametrize(
+    ("threads", "idle", "own", "short"),
+    [(2, 0, 2, False), (2, 1, 1, False), (2, 0, 1.3, True), (2, 0.5, 0.5, True), (1, 0, 0.5, False)],
+)
+def test_cores_are_short_when_others_take_what_torch_needs(contain, monkeypatch, threads, idle, own, short):
+    """A third core is idle, but this process may not use it."""
+    clock = []
+
+    def core_times(percpu):
+        return [SimpleNamespace(idle=len(clock) * rate, iowait=0, steal=0) for rate in (idle, 0, 1)]
+
+    # A copy, since a thread may be running the module's own.
+    check = machine._cores_are_short
+    fakes = {
+        "sleep": clock.append,
+        "monotonic": clock.__len__,
+        "process_time": lambda: len(clock) * own,
+        "psutil": SimpleNamespace(cpu_times=core_times),
+    }
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    torch.set_num_threads(threads)
+    assert FunctionType(check.__code__, check.__globals__ | fakes)() == short
+
+
+FROZEN_DINOV2 = (
+    *("model=dinov2", "model.encoder=test_vit", "model.pretrained=false", "model.widths=[8,8,8,8]"),
+    *("train.freeze=[embedding,stage1,stage2,stage3,stage4]", "train.crop=32", "device=cpu"),
+)
+GIVING_WAY = """
+import os, time, psutil, torch
+from segcli import machine
+
+def threads():
+    return {thread.id for thread in psutil.Process().threads()}
+
+def comes_to(status):
+    for _ in range(200):
+        x.sin()
+        if all(time.sleep(0.03) or psutil.Process(worker).status() == status for _ in range(5)):
+            return True
+
+short, x = False, torch.empty(1 << 18)
+machine._cores_are_short = lambda: time.sleep(0.01) or short
+torch.set_num_threads(2)
+before = threads()
+x.sin()
+(worker,) = threads() - before
+machine._start_watching(os.getpid())
+for short, status in ((False, "running"), (True, "sleeping"), (False, "running")):
+    assert comes_to(status), (short, status)
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or machine.usable_cores() < 2, reason="needs GNU's OpenMP to spin"
+)
+def test_threads_stop_spinning_while_cores_are_short():
+    """Left alone, this waiting thread would spin for ever."""
+    subprocess.run(
+        [sys.executable, "-c", GIVING_WAY], env=os.environ | {"GOMP_SPINCOUNT": "INFINITE"}, check=True
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cached_features", [False, True])
+def test_spawned_loaders_give_the_same_run(cli, tiny_data, tmp_path, monkeypatch, cached_features):
+    """macOS and Windows do not fork, so all that a loader process needs must be pickled."""
+    spawn = multiprocessing.get_context("spawn")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda *_: spawn)
+    for workers in "01":
+        settings = (
+            *(FROZEN_DINOV2 if cached_features else TINY),
+            "train.max_steps=3",
+            f"train.workers={workers}",
+        )
+        finished = cli("train", "--data", tiny_data, "--out", tmp_path / workers, *settings)
+        assert finished.code == 0, finished.err
+    ours, spawned = (checkpoint.load(tmp_path / workers).weights for workers in "01")
+    assert all(torch.equal(ours[name], spawned[name]) for name in ours)

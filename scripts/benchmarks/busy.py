@@ -7,17 +7,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from pathlib import Path
 
-from scripts.benchmarks.contenders import STOCK_WAITING
 from scripts.benchmarks.steps import print_table
 from scripts.generated_data import write_data
+from segcli.machine import SPIN_COUNT, SPIN_VARIABLE
 
-WAITING = {"OpenMP's default": STOCK_WAITING, "segcli": {}}
+RUNS = {
+    "mini": ["model=mini", "train.max_steps=200"],
+    # Random weights cost what published ones do, and need no download.
+    "dinov2": [
+        "model=dinov2",
+        "model.pretrained=false",
+        "train.freeze=[embedding,stage1,stage2,stage3,stage4]",
+        "train.max_steps=100",
+    ],
+}
+# segcli leaves a count of the user's own alone, and this one is as good as its own.
+FIXED_WAITING = {SPIN_VARIABLE: str(int(SPIN_COUNT) + 1)}
 
 
 @contextmanager
@@ -46,23 +55,25 @@ def time_run(data: Path, settings: list[str], variables: dict[str, str]) -> floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark busy", description=__doc__)
-    parser.add_argument("--model", default="resnet18")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--turns", type=int, default=2, help="how often each run is timed (default: 2)")
+    parser.add_argument("--model", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--turns", type=int, default=1, help="how often each run is timed (default: 1)")
     options = parser.parse_args()
-    settings = [f"model={options.model}", f"train.max_steps={options.steps}", "device=cpu"]
-    seconds = defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch:
-        write_data(Path(scratch), train_images=40, val_images=4)
-        for _, taken, name in product(range(options.turns), (0, 1), WAITING):
-            with cores_taken(taken):
-                seconds[name, taken].append(time_run(Path(scratch), settings, WAITING[name]))
     rows = []
-    for name in WAITING:
-        quiet, busy = (statistics.median(seconds[name, taken]) for taken in (0, 1))
-        rows.append([name, f"{quiet:.1f}", f"{busy:.1f}", f"{busy / quiet:.2f}×"])
-    title = f"{options.steps} steps of `{options.model}` (s)"
-    print_table(title, ["Threads wait as in", "quiet", "one core taken", "ratio"], rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_data(data := Path(scratch), train_images=12, val_images=2)
+
+        def seconds(model: str, taken: int, variables: dict[str, str]) -> float:
+            with cores_taken(taken):
+                return time_run(data, [*RUNS[model], "device=cpu"], variables)
+
+        for model in options.model:
+            cases: list[tuple[int, dict[str, str]]] = [(0, FIXED_WAITING), (0, {}), (1, {})]
+            turns = [[seconds(model, *case) for case in cases] for _ in range(options.turns)]
+            fixed, quiet, busy = map(statistics.median, zip(*turns, strict=True))
+            rows.append(
+                [f"`{model}`", *(f"{one:.1f}" for one in (fixed, quiet, busy)), f"{busy / quiet:.2f}×"]
+            )
+    print_table("A whole run (s)", ["", "quiet, load not watched", "quiet", "one core taken", "ratio"], rows)
 
 
 if __name__ == "__main__":
