@@ -30,7 +30,7 @@ ISA_FLAGS = {
     "portable": [],
 }
 
-_FLAGS = ["-std=c++17", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
+_FLAGS = ["-std=c++17", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
 _OPTIMIZED = ["-O3", "-ffp-contract=fast"]
 _SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
@@ -50,7 +50,9 @@ HOST_ISAS = machine_isas(platform.machine())
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
+    """CXX may hold arguments. On Windows, its backslashes are those of a path."""
+    command = os.environ.get("CXX") or "c++"
+    return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
 
 
 def library_path(name: str, isa: str, sanitize: bool = False, folder: Path | None = None) -> Path:
@@ -138,13 +140,13 @@ def _compile(arguments: Iterable[str | Path]) -> None:
 def _missing_compiler(scratch: Path) -> str | None:
     """Tells a machine without the tools, which falls back, from an error in our sources."""
     probe = scratch / "probe.cpp"
-    probe.write_text("#include <omp.h>\n#include <vector>\nint f() { return omp_in_parallel(); }\n")
+    probe.write_text("#include <thread>\nvoid f() { std::thread([] {}).join(); }\n")
     try:
         _compile([*_FLAGS, "-shared", probe, "-o", scratch / "probe.so"])
     except OSError:
-        return f"no C++ compiler `{compiler()[0]}` was found; install g++ or set CXX"
+        return f"no C++ compiler `{compiler()[0]}` was found; install g++ or clang, or set CXX"
     except CompileError:
-        return f"`{compiler()[0]}` cannot build C++17 with OpenMP; install g++ or set CXX"
+        return f"`{compiler()[0]}` cannot build C++17; install g++ or clang, or set CXX"
     return None
 
 

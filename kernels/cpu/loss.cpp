@@ -1,6 +1,8 @@
-// Focal loss and NLL, one pass each way. Lanes are pixels in both layouts, and the backward pass
-// recomputes the softmax rather than read a stored one.
+// Focal loss and NLL. One pass gives the loss, the gradient or both, and no softmax is stored.
+// Lanes are pixels in both layouts.
 #include <algorithm>
+#include <atomic>
+#include <type_traits>
 #include <vector>
 
 #include "late_writer.h"
@@ -134,8 +136,9 @@ struct TileSum {
 // One thread's pass over blocks. In either layout, it sees a block as one row of scores for each class.
 template <bool ChannelsLast, bool Backward> class Pass {
  public:
-  Pass(const LossShape& shape, const float* scores, const void* target, const float* weight, Writer write)
-      : shape_(shape), area_(shape.height * shape.width), scores_(scores), tile_(shape, target, weight),
+  Pass(const LossShape& shape, const float* scores, const void* target, const float* weight, Writer write, bool losses)
+      : shape_(shape), needs_log_p_(losses || shape.gamma != 0.0f), area_(shape.height * shape.width),
+        scores_(scores), tile_(shape, target, weight),
         copies_(block_floats()), last_pixels_(block_floats() + transpose::kOverhang),
         packed_(block_floats() + transpose::kOverhang), write_(write), late_(write, packed_.data()) {}
   ~Pass() { late_.finish(); }
@@ -151,9 +154,9 @@ template <bool ChannelsLast, bool Backward> class Pass {
       length_ = smaller(kBlockPixels, length - at);
       labels_ = tile_.labels(at), weights_ = tile_.weights(at);
       tile_.fetch_next(at);
-      needs_log_p() ? read<true>() : read<false>();
+      needs_log_p_ ? read<true>() : read<false>();
       if (shape_.softmax) sum_exponentials();
-      if (needs_log_p()) find_probabilities();
+      if (needs_log_p_) find_probabilities();
       body();
     }
   }
@@ -184,7 +187,6 @@ template <bool ChannelsLast, bool Backward> class Pass {
  private:
   Index block_floats() const { return shape_.classes * kBlockPixels; }
   Index pixel_step() const { return ChannelsLast ? shape_.classes : 1; }
-  bool needs_log_p() const { return !Backward || shape_.gamma != 0.0f; }
 
   // Finds the rows, each pixel's largest score and, if `Pick`, its label's score.
   template <bool Pick> STAGE void read() {
@@ -353,6 +355,7 @@ template <bool ChannelsLast, bool Backward> class Pass {
   }
 
   const LossShape shape_;
+  const bool needs_log_p_;
   const Index area_;
   const float* const scores_;
   Labels tile_;
@@ -370,27 +373,58 @@ template <bool ChannelsLast, bool Backward> class Pass {
 
 template <bool Backward, class Body>
 void for_tiles(const LossShape& shape, const float* scores, const void* target, const float* weight, int threads,
-               Writer write, Body body) {
+               float* grad, bool losses, Body body) {
+  const Index pitch = shape.height * shape.width * (shape.channels_last ? shape.classes : 1);
+  const Writer write(grad, score_floats(shape), pitch);
   parallel_for(shape.images * tiles_per_image(shape), score_floats(shape), threads, [&](Index begin, Index end) {
     const auto run = [&](auto pass) {
       for (Index tile = begin; tile < end; ++tile) body(pass, tile);
     };
-    shape.channels_last ? run(Pass<true, Backward>(shape, scores, target, weight, write))
-                        : run(Pass<false, Backward>(shape, scores, target, weight, write));
+    shape.channels_last ? run(Pass<true, Backward>(shape, scores, target, weight, write, losses))
+                        : run(Pass<false, Backward>(shape, scores, target, weight, write, losses));
   });
 }
 
+int32_t add_up(IntVec counts) { return int32_t(sum_lanes(__builtin_convertvector(counts, Vec))); }
+
 }  // namespace
 
-SEG_EXPORT void seg_loss(const LossShape* shape, const float* scores, const void* target, const float* weight,
-                         int32_t* bad_label, float* pixel_losses, float* total, int64_t* count, int threads) {
-  std::vector<TileSum> sums(shape->images * tiles_per_image(*shape));
-  for_tiles<false>(*shape, scores, target, weight, threads, Writer(nullptr, 0, 0), [&](auto& pass, Index tile) {
-    LaneSums lanes{};
-    pass.for_blocks(tile, [&] { pass.add_losses(lanes, pixel_losses); });
-    const auto add_up = [](IntVec counts) { return int32_t(sum_lanes(__builtin_convertvector(counts, Vec))); };
-    sums[tile] = {sum_lanes(lanes.loss), add_up(lanes.counted), add_up(lanes.bad) > 0};
+// The pixels that are not ignored. A mean's gradient needs that number before the scores are read.
+SEG_EXPORT void seg_count_labels(const LossShape* shape, const void* target, int64_t* count, int threads) {
+  const Index area = shape->height * shape->width, tiles = tiles_per_image(*shape);
+  std::atomic<int64_t> counted{0};
+  parallel_for(shape->images * tiles, shape->images * area, threads, [&](Index begin, Index end) {
+    Labels labels(*shape, target, nullptr);
+    int64_t own = 0;
+    for (Index tile = begin; tile < end; ++tile) {
+      const Index start = tile % tiles * kTilePixels;
+      labels.read(tile / tiles, start, smaller(kTilePixels, area - start));
+      IntVec lanes{};
+      for (Index at = 0; at < kTilePixels; at += kLanes) lanes -= *labels.labels(at) != kIgnored;
+      own += add_up(lanes);
+    }
+    counted += own;
   });
+  *count = counted;
+}
+
+// If `grad` is not null, it receives what seg_loss_backward would give for the one value of `upstream`.
+SEG_EXPORT void seg_loss(const LossShape* shape, const float* scores, const void* target, const float* weight,
+                         int32_t* bad_label, float* pixel_losses, float* total, int64_t* count, const float* upstream,
+                         float* grad, int threads) {
+  std::vector<TileSum> sums(shape->images * tiles_per_image(*shape));
+  const auto run = [&](auto backward) {
+    constexpr bool kBackward = decltype(backward)::value;
+    for_tiles<kBackward>(*shape, scores, target, weight, threads, grad, true, [&](auto& pass, Index tile) {
+      LaneSums lanes{};
+      pass.for_blocks(tile, [&] {
+        pass.add_losses(lanes, pixel_losses);
+        if constexpr (kBackward) pass.write_gradient(upstream, false, grad);
+      });
+      sums[tile] = {sum_lanes(lanes.loss), add_up(lanes.counted), add_up(lanes.bad) > 0};
+    });
+  };
+  grad ? run(std::true_type{}) : run(std::false_type{});
   double loss = 0;
   *count = 0;
   for (const TileSum& sum : sums) {
@@ -403,9 +437,7 @@ SEG_EXPORT void seg_loss(const LossShape* shape, const float* scores, const void
 
 SEG_EXPORT void seg_loss_backward(const LossShape* shape, int per_pixel, const float* upstream, const float* scores,
                                   const void* target, const float* weight, float* grad, int threads) {
-  const Index pitch = shape->height * shape->width * (shape->channels_last ? shape->classes : 1);
-  const Writer write(grad, score_floats(*shape), pitch);
-  for_tiles<true>(*shape, scores, target, weight, threads, write, [&](auto& pass, Index tile) {
+  for_tiles<true>(*shape, scores, target, weight, threads, grad, false, [&](auto& pass, Index tile) {
     pass.for_blocks(tile, [&] { pass.write_gradient(upstream, per_pixel, grad); });
   });
 }

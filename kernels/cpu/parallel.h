@@ -1,11 +1,10 @@
 // Threads, scratch space and output stores for memory-bound kernels.
 #pragma once
 
-#include <omp.h>
-
 #include <vector>
 
 #include "simd.h"
+#include "threads.h"
 
 namespace seg {
 
@@ -15,13 +14,11 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 // An item's result must not depend on the split, so that the thread count changes nothing.
 template <class Body> void parallel_for(Index items, Index floats, int threads, Body body) {
   constexpr Index kWorthThreads = 1 << 15;
-#pragma omp parallel num_threads(threads) if (items > 1 && floats >= kWorthThreads)
-  {
-    const Index thread = omp_get_thread_num(), team = omp_get_num_threads();
-    const Index begin = items * thread / team, end = items * (thread + 1) / team;
-    if (begin < end) body(begin, end);
+  in_parallel(items > 1 && floats >= kWorthThreads ? threads : 1, [&] {
+    const Share own = Team::everyone().share(items);
+    if (own.size() > 0) body(own.begin, own.end);
     stream_fence();
-  }
+  });
 }
 
 // An output too large for the cache is written around it, which saves reading each line first.

@@ -10,6 +10,7 @@ import torch
 from segcli.kernels import build
 
 from scripts.arm64 import remote
+from segcli import machine
 from segcli.backends.cpu import library
 
 COMPILER = "aarch64-linux-gnu-g++"
@@ -31,6 +32,7 @@ def pytest_load_initial_conftests() -> None:
     qemu = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu", str(server)]
     patch = pytest.MonkeyPatch()
     patch.setattr(torch.Tensor, "data_ptr", remote.data_ptr)
+    patch.setattr(machine, "openmp", lambda: None)  # Torch's threads are in another process.
     patch.setattr(library, "CDLL", functools.cache(functools.partial(remote.Library, qemu)))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from segcli import backends
 from segcli.backends import memory
+from segcli.backends.cpu.launch import CpuBackend
 from segcli.backends.interface import Loss
 from segcli.backends.reference import compute_dtype, pick_labels
 from segcli.errors import JobError
@@ -112,42 +113,45 @@ def _map_shape(scores: Tensor, wanted: bool = True) -> tuple[int, ...]:
     return (scores.shape[0], *scores.shape[2:]) if wanted else (0,)
 
 
+def pixel_loss(scores: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """The loss and the per-pixel losses. A compiled graph cannot choose between two backward passes."""
+    _, _, chosen, _, with_map = arguments[:5]
+    early = scores.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return _forward(scores, *arguments, early and chosen is None and not with_map)
+
+
 @torch.library.custom_op(
     "segcli::pixel_loss",
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor? chosen, str normalization, bool with_map, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor)",
+    schema=f"({_INPUTS}, Tensor? chosen, str normalization, bool with_map, {_OPTIONS}, bool early=False)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
 )
-def pixel_loss(
-    scores: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    chosen: Tensor | None,
-    normalization: str,
-    with_map: bool,
-    *options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, the per-pixel losses (empty unless `with_map`) and the divisor.
+def _forward(scores: Tensor, target: Tensor, weight: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    """The loss, the per-pixel losses (empty unless `with_map`), the divisor and the loss's gradient.
 
     `chosen` marks the pixels that receive gradient, so only the backward pass reads it.
+    The gradient is empty unless it is wanted `early` and the C++ kernels run.
     """
-    scores, target, weight, loss = _prepare(scores, target, weight, Options(*options))
+    _, normalization, with_map, *options = arguments
+    scores, target, weight, loss = _prepare(scores, target, weight, Options(*options[:5]))
     dtype, device = compute_dtype(scores.dtype), scores.device
-    pixel_losses = memory.empty(_map_shape(scores, with_map), dtype, device)
-    if not scores.numel():
-        return scores.new_zeros((), dtype=dtype), pixel_losses, scores.new_ones((), dtype=dtype)
-    flag = _bad_label_flag(device)
-    total, count = backends.select(scores).loss(
-        scores, target, weight, flag, pixel_losses if with_map else None, loss
+    pixel_losses, grad = (
+        memory.empty(shape, dtype, device) for shape in (_map_shape(scores, with_map), (0,))
     )
+    if not scores.numel():
+        return scores.new_zeros((), dtype=dtype), pixel_losses, scores.new_ones((), dtype=dtype), grad
+    flag, backend = _bad_label_flag(device), backends.select(scores)
+    fixed = {"full": math.prod(_map_shape(scores)), "batch_size": len(scores), "none": 1}.get(normalization)
+    if any(options[5:]) and isinstance(backend, CpuBackend):
+        count = backend.count_labels(scores, target, loss) if fixed is None else torch.tensor(fixed)
+        grad, upstream = output(scores, scores.shape, loss.channels_last), 1 / count.clamp(min=1).to(dtype)
+        total, count = backend.loss(scores, target, weight, flag, None, loss, upstream, grad)
+    else:
+        total, count = backend.loss(scores, target, weight, flag, pixel_losses if with_map else None, loss)
     if device.type == "cpu" and flag.item():
         raise _bad_label_error(scores, target, loss)
-    if normalization == "valid":
-        divisor = count.clamp(min=1).to(dtype)
-    else:
-        counts = {"full": math.prod(_map_shape(scores)), "batch_size": len(scores), "none": 1}
-        divisor = total.new_full((), counts[normalization])
-    return total / divisor, pixel_losses, divisor
+    divisor = count.clamp(min=1).to(dtype) if fixed is None else total.new_full((), fixed)
+    return total / divisor, pixel_losses, divisor, grad
 
 
 @torch.library.custom_op(
@@ -167,18 +171,10 @@ def _backward(
     return grad
 
 
-@pixel_loss.register_fake
-def _fake(
-    scores: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    chosen: Tensor | None,
-    normalization: str,
-    with_map: bool,
-    *options: Any,
-) -> tuple[Tensor, ...]:
-    _check(scores, target, weight, Options(*options))
-    shapes = (), _map_shape(scores, with_map), ()
+@_forward.register_fake
+def _fake(scores: Tensor, target: Tensor, weight: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    _check(scores, target, weight, Options(*arguments[3:8]))
+    shapes = (), _map_shape(scores, arguments[2]), (), (0,)
     return tuple(scores.new_empty(shape, dtype=compute_dtype(scores.dtype)) for shape in shapes)
 
 
@@ -191,21 +187,23 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     if inputs[2] is not None and inputs[2].requires_grad:
         raise ValueError("class weights receive no gradient; detach them")
     ctx.save_for_backward(*inputs[:4], output[2])
-    ctx.with_map, ctx.options = inputs[5], inputs[6:]
+    ctx.with_map, ctx.options, ctx.early = inputs[5], inputs[6:11], output[3] if output[3].dim() > 1 else None
     ctx.mark_non_differentiable(*output[2 if ctx.with_map else 1 :])
     ctx.set_materialize_grads(False)
 
 
-def _gradient(
-    ctx: Any, grad_loss: Tensor | None, grad_map: Tensor | None, _: Any
-) -> tuple[Tensor | None, ...]:
+def _gradient(ctx: Any, grad_loss: Tensor | None, grad_map: Tensor | None, *_: Any) -> tuple[Any, ...]:
     scores, target, weight, chosen, divisor = ctx.saved_tensors
+    early, ctx.early, others = ctx.early, None, [None] * (len(ctx.needs_input_grad) - 1)
+    # It serves once, since it is changed in place. An infinite factor would spoil the ignored pixels' zeros.
+    if early is not None and grad_loss is not None and not torch.is_grad_enabled() and grad_loss.isfinite():
+        return early if grad_loss == 1 else early.mul_(grad_loss), *others
     upstream = torch.zeros_like(divisor) if grad_loss is None else grad_loss / divisor
     if ctx.with_map and grad_map is not None:
         upstream = upstream + grad_map
     if chosen is not None:
         upstream = upstream * chosen
-    return _backward(upstream, scores, target, weight, *ctx.options), *[None] * 10
+    return _backward(upstream, scores, target, weight, *ctx.options), *others
 
 
-pixel_loss.register_autograd(_gradient, setup_context=_remember)
+_forward.register_autograd(_gradient, setup_context=_remember)

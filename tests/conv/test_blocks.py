@@ -201,6 +201,7 @@ def test_steps_repeat_exactly(isa, name, widths):
 
 
 @pytest.mark.parametrize("name", ["mini", "basic"])
+@pytest.mark.slow
 def test_a_training_curve_follows_the_reference(name):
     images = F.interpolate(torch.randn(4, 3, 6, 6), size=(29, 31), mode="bilinear")
     target, start = images.argmax(1), models.build(name, 3, widths=[8, 12], encoder_addition=True)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from segcli.kernels import build
 
-from segcli import ops
+from segcli import machine, ops
 from segcli.backends import conv
 from segcli.backends.conv import Activation, Parts
 from segcli.backends.cpu import library
@@ -105,7 +105,9 @@ def test_any_shape_thread_count_and_weight_layout(kernel, stride, depthwise, sha
 
 
 def test_openmp_may_grant_fewer_threads_than_asked():
-    openmp, x = conv.library(), random_map(2, 5, 9, 7)
+    openmp, x = machine.openmp(), random_map(2, 5, 9, 7)
+    if openmp is None:
+        pytest.skip("the kernels have threads of their own")
     levels = openmp.omp_get_max_active_levels()
     openmp.omp_set_max_active_levels(0)  # every team gets one thread
     try:
@@ -165,6 +167,7 @@ def test_tensors_that_do_not_fit_are_refused():
             conv.convolve(x.shape, source, before, filters, 0)
 
 
+@pytest.mark.slow
 def test_convolutions_are_clean_under_asan_and_ubsan():
     isas = library.usable_isas()
     assert build.build(["conv"], isas, sanitize=True) is None

@@ -4,13 +4,16 @@ from timm.models.vision_transformer import VisionTransformer
 
 from segcli import backends
 from segcli.backends import conv
+from segcli.backends.conv import launch
 from segcli.features.cache import FeatureCache
 from segcli.models import fused, vit
 
 
 @pytest.fixture(autouse=True)
 def without_bfloat16(monkeypatch):
-    monkeypatch.setattr(vit, "cpu_has_bfloat16", lambda: False)
+    found = {name: has for name, has in torch.cpu.get_capabilities().items() if "bf16" not in name}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+    return found
 
 
 def encoders(width=64, heads=2, **options):
@@ -58,6 +61,27 @@ def test_features_do_not_depend_on_threads_or_neighbours_in_the_batch():
     together = quick.through(quick.stage1, tokens)
     torch.set_num_threads(3)
     assert torch.equal(quick.through(quick.stage1, tokens[1:2]), together[1:2])
+
+
+@torch.no_grad()
+def test_vnni_changes_no_bit(isa, monkeypatch):
+    if not (conv.has_transformer() and launch.has_vnni()):
+        pytest.skip("this processor or build has no VNNI")
+    # Heads of 12 and of 32 take the kernels for 4 and for 8 rows.
+    cases = [(encoders(96, heads)[1], torch.randn(1, 3, 80, 112)) for heads in (8, 3)]
+    found = [quick(image) for quick, image in cases]
+    monkeypatch.setattr(launch, "has_vnni", lambda: False)
+    assert all(torch.equal(quick(image), one) for (quick, image), one in zip(cases, found, strict=True))
+
+
+@pytest.mark.parametrize("instructions", ["avx512_bf16", "amx_bf16"])
+def test_bfloat16_serves_with_amx_and_for_learning(without_bfloat16, instructions):
+    without_bfloat16[instructions] = True
+    (exact, quick), image = encoders(), torch.randn(1, 3, 32, 32)
+    integers = instructions != "amx_bf16" and conv.has_transformer()
+    assert quick.cpu_precision == ("int16" if integers else "bfloat16")
+    features = quick(image)
+    assert features.requires_grad and 0 < gap(features.detach(), exact(image).detach()) < 0.1
 
 
 def test_an_encoder_that_learns_stays_in_float():

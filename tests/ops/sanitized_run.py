@@ -61,6 +61,10 @@ def run_losses(backend, x, channels_last):
         loss = Loss(softmax, 1.0, 0.5 * softmax, -1, Sampling(1, 1, step, per), channels_last)
         weight, pixel_losses = torch.ones(classes), torch.empty(images, height, width)
         total, _ = backend.loss(x, target, weight, torch.zeros(1, dtype=torch.int32), pixel_losses, loss)
+        backend.count_labels(x, target, loss)
+        backend.loss(
+            x, target, weight, torch.zeros(1, dtype=torch.int32), None, loss, total, torch.empty_like(x)
+        )
         for upstream in (total, pixel_losses):
             backend.loss_backward(upstream, x, target, weight, torch.empty_like(x), loss)
 

@@ -1,10 +1,12 @@
 """Dispatch, the loader, the build and the allocator."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,7 +38,8 @@ def project(tmp_path, monkeypatch):
     """A tiny "ops" library with its own folders."""
     (tmp_path / "answer.h").write_text("constexpr int kAnswer = 42;\n")
     (tmp_path / "main.cpp").write_text(
-        '#include "answer.h"\nextern "C" [[gnu::visibility("default")]] int answer() { return kAnswer; }\n'
+        f'#include "{build.SOURCE_DIR}/threads.h"\n'
+        '#include "answer.h"\nSEG_EXPORT int answer() { return kAnswer; }\n'
     )
     monkeypatch.setattr(build, "LIBRARIES", {"ops": tmp_path})
     monkeypatch.setattr(build, "LIBRARY_DIR", tmp_path / "lib")
@@ -101,6 +104,32 @@ def test_an_outdated_library_is_refused_and_a_compile_error_is_shown(project):
         library.open_library("ops")
 
 
+def test_a_compiler_on_windows_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr(build, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setenv("CXX", r'"C:\Program Files\LLVM\clang++.exe" -IC:\include')
+    assert build.compiler() == [r"C:\Program Files\LLVM\clang++.exe", r"-IC:\include"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_the_kernels_run_on_torchs_threads():
+    """Threads of their own would be gone after the call, and torch would then add one."""
+    program = (
+        "import os, torch; from segcli import ops; torch.set_num_threads(3); x = torch.empty(1, 8, 128, 128);"
+        "count = lambda: print(len(os.listdir('/proc/self/task')));"
+        "count(); ops.lrn(x, 3); count(); x.sin(); count()"
+    )
+    before, ours, both = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert before + 2 == ours == both
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="clang++ is not installed")
+def test_the_kernels_pass_with_clang_and_no_openmp():
+    script = Path(__file__).parents[2] / "scripts/clang-check"
+    subprocess.run([script], env=os.environ | {"PYTHON": sys.executable}, check=True)
+
+
+@pytest.mark.slow
 def test_the_kernels_are_clean_under_asan_and_ubsan():
     assert build.build(["ops"], library.usable_isas(), sanitize=True) is None
     runtimes = [

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from segcli import ops
+from segcli.backends.cpu.launch import CpuBackend
 from tests.ops import oracles
 from tests.ops.oracles import assert_close, assert_equal
 
@@ -211,3 +212,19 @@ def test_random_pixels_are_uniform_and_follow_the_generator():
     assert draw(1).equal(draw(1))
     assert not draw(1).equal(draw(2))
     assert_close(draw(1).float().mean(0), torch.full((3, 5), 3 / 15), atol=0.035)
+
+
+@pytest.mark.parametrize("loss", [ops.focal_loss, ops.cross_entropy, ops.spatial_nll])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("factor", [1.0, 0.25, math.inf])
+def test_the_forward_pass_makes_the_first_gradient(cpp_kernels, monkeypatch, loss, layout, factor):
+    """A graph that is kept gives the same again, from the backward kernel."""
+    calls, backward = [], CpuBackend.loss_backward
+    monkeypatch.setattr(CpuBackend, "loss_backward", lambda *call: calls.append(backward(*call)))
+    x = torch.randn(2, 5, 23, 31).contiguous(memory_format=layout).requires_grad_()
+    target = torch.randint(6, (2, 23, 31))
+    value = loss(x, target, ignore_index=5, weight=torch.rand(5))
+    first, second = (torch.autograd.grad(value, x, torch.tensor(factor), retain_graph=True)[0] for _ in "12")
+    assert len(calls) == 1 + math.isinf(factor)
+    torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+    assert not first.movedim(1, -1)[target == 5].any()

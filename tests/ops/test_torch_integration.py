@@ -110,6 +110,7 @@ def test_one_compiled_graph_serves_odd_and_even_sizes():
 INDUCTOR = torch.compile(lambda x, target: network(x, target), fullgraph=True, dynamic=False)
 
 
+@pytest.mark.slow
 def test_inductor(device):
     assert_same_as_eager(INDUCTOR, device, 5, 7)
 

@@ -81,7 +81,7 @@ class Forward : Planes {
   Index workspace_floats() const { return layer.threads * own_floats(); }
 
   void run(float* workspace) const {
-    float* sums = workspace + omp_get_thread_num() * own_floats();
+    float* sums = workspace + Team::everyone().member * own_floats();
     Vec *filter = reinterpret_cast<Vec*>(sums + Moments::floats(kLanes)), *input = filter + taps;
     Vec* result = input + in_size;
     std::fill_n(input, in_size, Vec{});
@@ -132,7 +132,7 @@ class Backward : Planes {
   Index workspace_floats() const { return layer.threads * own_floats(); }
 
   void run(float* workspace) const {
-    Vec *filter = reinterpret_cast<Vec*>(workspace + omp_get_thread_num() * own_floats()), *sums = filter + taps;
+    Vec *filter = reinterpret_cast<Vec*>(workspace + Team::everyone().member * own_floats()), *sums = filter + taps;
     Vec *upstream = sums + taps, *plane = upstream + out_size;
     std::fill_n(upstream, out_size, Vec{});
     each_channel_vector([&](const Channels& channels) CONV_LAMBDA {

@@ -1,8 +1,6 @@
 // Vectors across channels. A map is channels-last, so one vector holds neighbouring channels of one pixel.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -47,23 +45,6 @@ struct Channels {
 #endif
 };
 
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-};
-
-// Threads that work on the same data. Shares are fixed, so sums repeat exactly from run to run.
-struct Team {
-  int member = 0, size = 1;
-
-  static Team everyone() { return {omp_get_thread_num(), omp_get_num_threads()}; }
-  Range share(Index count) const { return {count * member / size, count * (member + 1) / size}; }
-  void wait() const {
-    if (size > 1) {
-#pragma omp barrier
-    }
-  }
-};
+using Range = Share;
 
 }  // namespace seg::conv

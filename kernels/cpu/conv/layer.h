@@ -40,10 +40,7 @@ struct Gradients {
 // Returns the size of the workspace in floats. With a null workspace, that is all it does.
 template <class Pass>
 Index launch(const Pass& pass, Index threads, float* workspace) {
-  if (workspace) {
-#pragma omp parallel num_threads(threads)
-    pass.run(workspace);
-  }
+  if (workspace) in_parallel(threads, [&] { pass.run(workspace); });
   return pass.workspace_floats();
 }
 

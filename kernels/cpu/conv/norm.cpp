@@ -173,23 +173,16 @@ void activate(const Norm norm, const Parts output, float tolerance) {
 
 // Writes the input's means, then its variances.
 SEG_EXPORT Index segcli_norm_measure(const Norm* norm, float* result, float* workspace) {
-  if (workspace) {
-#pragma omp parallel num_threads(norm->threads)
-    measure(*norm, result, workspace);
-  }
+  if (workspace) in_parallel(norm->threads, [&] { measure(*norm, result, workspace); });
   return norm->threads * Moments::floats(norm->shape.channels);
 }
 
 SEG_EXPORT void segcli_norm_forward(const Norm* norm, const Parts* output, float tolerance) {
-#pragma omp parallel num_threads(norm->threads)
-  activate(*norm, *output, tolerance);
+  in_parallel(norm->threads, [&] { activate(*norm, *output, tolerance); });
 }
 
 SEG_EXPORT Index segcli_norm_backward(const Norm* norm, const NormGradients* gradients, float* workspace) {
-  if (workspace) {
-#pragma omp parallel num_threads(norm->threads)
-    backward(*norm, *gradients, workspace);
-  }
+  if (workspace) in_parallel(norm->threads, [&] { backward(*norm, *gradients, workspace); });
   return norm->threads * Moments::floats(norm->shape.channels);
 }
 

@@ -5,6 +5,7 @@
 // neighbouring tokens, and a thread takes a panel of tokens through the block while they are in its cache.
 #if defined(__AVX2__)
 
+#include <atomic>
 #include <cmath>
 
 #include "../vector_math.h"
@@ -18,7 +19,7 @@ struct Affine {
 
 // Widths are multiples of 32, and a head's of 4.
 struct Block {
-  Index sequences, tokens, width, hidden, heads, threads;
+  Index sequences, tokens, width, hidden, heads, threads, vnni;
   Affine norm1, qkv, projection, norm2, expand, contract;
   const float *gain1, *gain2;
   float epsilon;
@@ -26,7 +27,7 @@ struct Block {
 
 namespace {
 
-constexpr int kVectors = 2, kTokens = kVectors * kLanes, kRows = 4;
+constexpr int kVectors = 2, kTokens = kVectors * kLanes;
 constexpr float kLength = 32000, kShortest = 1e-30f;
 
 // One feature of a panel's tokens.
@@ -40,11 +41,27 @@ SEG_INLINE IntVec paired(Vec low, Vec high) {
   return IntVec((BitsVec(low + kRounder) & 0xffff) | BitsVec(high + kRounder) << 16);
 }
 
-SEG_INLINE IntVec pair_products(IntVec a, IntVec b) {
+// Adds the products of both halves of each word. VNNI does that in one instruction, with the same result.
+// It is written out, so that one build serves processors with and without it.
+template <bool Vnni> SEG_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec b) {
 #if defined(__AVX512F__)
-  return IntVec(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  if (!Vnni) return sum + IntVec(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif __GNUC__ >= 12 || __clang_major__ >= 14  // Older assemblers lack the 256-bit form.
+  if (!Vnni) return sum + IntVec(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else
-  return IntVec(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  sum += IntVec(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#endif
+  return sum;
+}
+
+// Left to itself, the compiler fuses this in some copies of a loop and not in others.
+SEG_INLINE Vec multiply_add(Vec a, float b, float c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, splat(b), splat(c));
+#else
+  return _mm256_fmadd_ps(a, splat(b), splat(c));
 #endif
 }
 
@@ -98,8 +115,9 @@ void round_tokens(const Line* lines, Index count, Line* to) {
 }
 
 // result (rows × tokens) = a (rows × depth) · b (depth × tokens), plus a bias for each row if there is one.
-__attribute__((noinline)) void multiply(const Rows a, Index rows, Index depth, const Line* b, const float* bias,
-                                        Line* result) {
+template <bool Vnni, int kRows>
+__attribute__((noinline)) void multiply_rows(const Rows a, Index rows, Index depth, const Line* b, const float* bias,
+                                             Line* result) {
   const Line* units = b + depth / 2;
   for (Index first = 0; first < rows; first += kRows) {
     IntVec sums[kRows][kVectors] = {};
@@ -109,13 +127,15 @@ __attribute__((noinline)) void multiply(const Rows a, Index rows, Index depth, c
       prefetch(next + (line - b) * 4 * kRows, 4 * kRows * a.row_step);
       CONV_UNROLL for (int row = 0; row < kRows; ++row) {
         const IntVec factor = IntVec{} + words[row * a.row_step];
-        CONV_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += pair_products(factor, IntVec(line->part[v]));
+        CONV_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[row][v] = add_products<Vnni>(sums[row][v], factor, IntVec(line->part[v]));
+        }
       }
     }
     CONV_UNROLL for (int row = 0; row < kRows; ++row) {
       CONV_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Vec sum = __builtin_convertvector(sums[row][v], Vec) * units->part[v];
-        result[first + row].part[v] = sum * a.units[first + row] + (bias ? bias[first + row] : 0);
+        result[first + row].part[v] = multiply_add(sum, a.units[first + row], bias ? bias[first + row] : 0);
       }
     }
   }
@@ -190,12 +210,12 @@ class Pass {
     round_rows(block_.expand.weight, all.share(block_.hidden), space.expand);
     round_rows(block_.contract.weight, all.share(width_), space.contract);
     all.wait();
-#pragma omp for schedule(dynamic)
-    for (Index panel = 0; panel < block_.sequences * panels_; ++panel) start(panel, space);
+    const Index panels = block_.sequences * panels_;
+    for (Index panel; (panel = started_++) < panels;) start(panel, space);
+    all.wait();
     round_rows(space.values, all.share(block_.sequences * width_), space.rounded_values);
     all.wait();
-#pragma omp for schedule(dynamic) nowait
-    for (Index panel = 0; panel < block_.sequences * panels_; ++panel) finish(panel, space);
+    for (Index panel; (panel = finished_++) < panels;) finish(panel, space);
   }
 
  private:
@@ -251,6 +271,13 @@ class Pass {
       read_runs(input_ + offset, width_, tokens, 4, quad);
       for (int at = 0; at < 4; ++at) to[feature + at].part[v] = quad[at];
     });
+  }
+
+  void multiply(const Rows a, Index rows, Index depth, const Line* b, const float* bias, Line* result) const {
+    if (!block_.vnni) return multiply_rows<false, 4>(a, rows, depth, b, bias, result);
+    // Each sum now waits for a product, so more must be under way. Only AVX-512 has the registers.
+    if (kLanes == 16 && rows % 8 == 0) return multiply_rows<true, kLanes / 2>(a, rows, depth, b, bias, result);
+    multiply_rows<true, 4>(a, rows, depth, b, bias, result);
   }
 
   void linear(const Line* from, Index depth, Rows weights, const Affine& layer, Index count, const Space& space) const {
@@ -312,6 +339,7 @@ class Pass {
   const float* input_;
   float* output_;
   const Index width_, head_, padded_, panels_, longest_;
+  mutable std::atomic<Index> started_{0}, finished_{0};  // Threads take the panels as they come free.
 };
 
 }  // namespace

@@ -175,6 +175,13 @@ def has_transformer() -> bool:
     return hasattr(library(), "segcli_transformer_block")
 
 
+def has_vnni() -> bool:
+    """Whether the loaded build can add such products in the same instruction."""
+    return bool(
+        torch.cpu.get_capabilities().get("avx512_vnni" if "avx512-" in str(library()) else "avx_vnni")
+    )
+
+
 def transformer_block(
     x: Tensor, affines: Sequence[Sequence[Tensor]], gains: Sequence[Tensor], heads: int, epsilon: float
 ) -> Tensor:
@@ -193,7 +200,7 @@ def transformer_block(
         for (weight, bias), shape in zip(affines, shapes, strict=True)
         for address in (_address(weight, shape), _address(bias, shape[:1]))
     ] + [_address(gain, (width,)) for gain in gains]
-    sizes = sequences, tokens, width, hidden, heads, torch.get_num_threads()
+    sizes = sequences, tokens, width, hidden, heads, torch.get_num_threads(), has_vnni()
     block = structs.Block(*sizes, (ctypes.c_void_p * 14)(*addresses), epsilon)
     result = memory.empty(x.shape, torch.float32, _CPU)
     _call("segcli_transformer_block", block, _address(x, x.shape), result.data_ptr())

@@ -60,7 +60,7 @@ class NormGradients(Structure):
 
 class Block(Structure):
     _fields_ = (
-        *_fields(c_int64, "sequences tokens width hidden heads threads"),
+        *_fields(c_int64, "sequences tokens width hidden heads threads vnni"),
         ("parameters", c_void_p * 14),
         ("epsilon", c_float),
     )

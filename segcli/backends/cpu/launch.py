@@ -60,11 +60,21 @@ class CpuBackend:
         bad_label: Tensor,
         pixel_losses: Tensor | None,
         loss: Loss,
+        upstream: Tensor | None = None,
+        grad: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        """With a 0-D `upstream`, the same pass also writes what `loss_backward` would."""
         total, count = scores.new_empty(()), scores.new_empty((), dtype=torch.int64)
         shape = _loss_shape(scores, target, loss)
-        self._run("loss", shape, scores, target, weight, bad_label, pixel_losses, total, count)
+        self._run(
+            "loss", shape, scores, target, weight, bad_label, pixel_losses, total, count, upstream, grad
+        )
         return total, count
+
+    def count_labels(self, scores: Tensor, target: Tensor, loss: Loss) -> Tensor:
+        count = scores.new_empty((), dtype=torch.int64)
+        self._run("count_labels", _loss_shape(scores, target, loss), target, count)
+        return count
 
     def loss_backward(
         self,

@@ -3,15 +3,17 @@
 import functools
 import os
 import sys
-from ctypes import CDLL
+from ctypes import CDLL, c_void_p, cast
 
 import torch
 
+from segcli import machine
 from segcli.backends import announce_fallback
 from segcli.backends.interface import Unavailable
 from segcli.errors import UserError
 from segcli.kernels import build
 
+_OPENMP = "GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"  # see threads.h
 _USERS = {"ops": "layers on cpu", "conv": "convolutions on cpu"}
 
 
@@ -37,8 +39,7 @@ def open_library(name: str, isa: str | None = None) -> tuple[CDLL, str]:
         path = build.library_path(name, candidate, sanitize)
         if path.exists():
             try:
-                # torch is loaded, so the library binds to its OpenMP runtime and shares its threads.
-                return CDLL(str(path)), candidate
+                return _on_torchs_threads(CDLL(str(path))), candidate
             except OSError as error:
                 raise Unavailable(f"{path.name} does not load: {error}") from error
     if any(build.LIBRARY_DIR.glob(f"{name}-*.so")):
@@ -48,6 +49,12 @@ def open_library(name: str, isa: str | None = None) -> tuple[CDLL, str]:
     else:
         state = "are not built"
     raise Unavailable(f"the C++ kernels {state}; run `{sys.executable} -m segcli.kernels.build`")
+
+
+def _on_torchs_threads(library: CDLL) -> CDLL:
+    if runtime := machine.openmp():
+        library.seg_use_openmp((c_void_p * 4)(*(cast(runtime[name], c_void_p) for name in _OPENMP)))
+    return library
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A frozen transformer's blocks in 16-bit integers, for processors without bfloat16."""
+"""A frozen transformer's blocks in 16-bit integers, which only AMX's bfloat16 can beat."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from segcli.models.fused.rules import handles, observed
 class VitEncoder(vit.VitEncoder):
     def prefer_16_bits(self) -> None:
         super().prefer_16_bits()
-        if self.cpu_precision != "float32" or not backends.native_enabled():
+        if torch.cpu.get_capabilities().get("amx_bf16") or not backends.native_enabled():
             return
         blocks = (block for name in vit.STAGES for block in self.get_submodule(name).children())
         if all(map(_is_plain, blocks)) and kernels.has_transformer():
@@ -24,6 +24,9 @@ class VitEncoder(vit.VitEncoder):
 
     def through(self, stage: nn.Module, x: Tensor) -> Tensor:
         learns = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *stage.parameters()))
+        if self.cpu_precision == "int16" and learns and vit.cpu_has_bfloat16():
+            with torch.autocast("cpu", torch.bfloat16):
+                return stage(x)
         if self.cpu_precision != "int16" or learns or not handles(x[None]) or observed(*stage.modules()):
             return super().through(stage, x)
         for block in stage.children():
