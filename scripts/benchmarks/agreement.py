@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from scripts.benchmarks.runtimes import in_openvino
@@ -34,9 +33,7 @@ def flatten(image: Tensor, spec: DataSpec) -> Tensor:
 
 def with_openvino(path: Path, like: Segmenter) -> Segmenter:
     run = in_openvino(path)
-    return replace(
-        like, network=replace(like.network, run=lambda image: run(image.float().numpy()))
-    )
+    return replace(like, network=replace(like.network, run=lambda image: run(image.float().numpy())))
 
 
 def measure(

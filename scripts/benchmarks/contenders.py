@@ -81,7 +81,13 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor
     image = torch.rand(case.batch, 3, case.height, case.width) * 255
     target = torch.randint(CLASSES, (case.batch, case.height, case.width))
     target = target[:, :: ours.geometry.stride, :: ours.geometry.stride].contiguous()
-    model: nn.Module = Features(ours).eval() if case.model == "dinov2" else ours
+    model: nn.Module = Features(ours).eval() if case.model == "dinov2" and not case.training else ours
+    inputs = [image]
+    if case.model == "dinov2" and case.training:  # Its encoder is frozen, and the features are cached.
+        cells = (side // ours.feature_stride for side in (case.height, case.width))
+        layout = torch.contiguous_format if contender.endswith("NCHW") else torch.channels_last
+        features = torch.randn(case.batch, Features(ours).encoder.out_channels, *cells)
+        inputs.append(features.contiguous(memory_format=layout))
     loss: Callable[..., Any] = ops.cross_entropy
     if contender == OURS and conv.library() is None:
         raise SystemExit("The C++ kernels are needed for this benchmark.")
@@ -91,16 +97,20 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor
         layout = torch.contiguous_format if contender.endswith("NCHW") else torch.channels_last
         model, loss = stock_model(model, layout).train(case.training), F.cross_entropy
     network = _onnx_runner(ours, case) if contender == ONNX else model
+    if contender == OURS and len(inputs) > 1:
+        network = lambda *given: ours.outputs(*given).logits  # noqa: E731
 
     def forward() -> Tensor:
-        return loss(network(image), target) if case.training else network(image)
+        return loss(network(*inputs), target) if case.training else network(*inputs)
 
     if contender.startswith("compiled"):
         # Freezing folds batch norm and packs the weights once.
-        forward = torch.compile(forward, dynamic=False, options={"freezing": not case.training})
+        options: dict[str, Any] = {"freezing": not case.training, "fallback_random": True}
+        forward = torch.compile(forward, dynamic=False, options=options)
 
     def step() -> Tensor:
         model.zero_grad()
+        torch.default_generator.manual_seed(0)  # All drop the same channels.
         with nullcontext() if case.training else torch.no_grad():
             result = forward()
         if case.training:
@@ -136,6 +146,10 @@ def _go_idle(model: nn.Module) -> int:
 
 def _serve(case: Case, contender: str, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
+    if os.environ.get("SEGCLI_CPU_ISA") == "avx2":  # as on a processor that has nothing newer
+        newer = re.compile("avx512|amx|vnni")
+        found = {name: has for name, has in torch.cpu.get_capabilities().items() if not newer.search(name)}
+        mock.patch.object(torch.cpu, "get_capabilities", return_value=found).start()
     model, step = _prepare(case, contender)
     evidence = _evidence(model, step())
     idle = _go_idle(model)

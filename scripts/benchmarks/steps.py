@@ -21,6 +21,7 @@ ROWS = {
     "mini": Case("mini", True, 6, 224, 224),
     "resnet18": Case("resnet18", True, 6, 224, 224),
     "mobile": Case("mobile", True, 6, 320, 320),
+    "dinov2": Case("dinov2", True, 6, 224, 224),
     "dinov2-features": Case("dinov2", False, 1, 360, 480),
     "basic-inference": Case("basic", False, 1, 360, 480),
     "vgg16-inference": Case("vgg16", False, 1, 360, 480),

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from segcli.models.vit import VitEncoder
+from segcli.models.zoo.dinov2 import Dinov2
 from segcli.models.zoo.mobile import Mobile
 from segcli.models.zoo.resnet18 import PyramidSegNet
 
@@ -102,9 +103,36 @@ class _Mobile(_Pyramid):
         return self.classifier(x) + coarse
 
 
+class _Dinov2(_Stock):
+    """The decoder and the detail path, on features that are given."""
+
+    def __init__(self, model: Any, layout: torch.memory_format) -> None:
+        super().__init__(model, layout)
+        self.stem, self.dropout, self.heads = model.stem, model.dropout, model.coarse_classifiers
+        self.reduce, self.bottom, self.quarters = map(_layers, (model.reduce, model.bottom, model.quarters))
+        self.detail = nn.ModuleList(_layers(stage.block) for stage in model.detail)
+        self.narrow = nn.ModuleList(map(_layers, model.narrow))
+
+    def forward(self, image: Tensor, features: Tensor) -> Tensor:
+        x, switches = self.stem(self.standardize(image)), []
+        for stage in self.detail:
+            x, indices = _pool(kept := stage(x))
+            switches.append((indices, kept))
+        reduced = self.reduce(self.dropout(features))
+        x = self.bottom(torch.cat([reduced, x], 1))
+        logits, heads = self.heads[0](x), [*self.heads[1:], self.classifier]
+        for narrow, stage, head in zip(self.narrow, self.decoder, heads, strict=True):
+            indices, kept = switches.pop()
+            x = stage(F.max_unpool2d(narrow(x), indices, [2, 2], output_size=list(kept.shape[2:])) + kept)
+            if stage is self.decoder[0]:
+                x = x + F.pixel_shuffle(self.quarters(reduced), 2)
+            logits = head(x) + F.interpolate(logits, scale_factor=2, mode="bilinear")
+        return logits
+
+
 def stock_model(model: nn.Module, layout: torch.memory_format) -> nn.Module:
     """The same function as `model`, which must have the default options. It takes over `model`'s layers."""
-    forms: dict[type, type] = {PyramidSegNet: _Pyramid, Mobile: _Mobile, Features: Features}
+    forms: dict[type, type] = {PyramidSegNet: _Pyramid, Mobile: _Mobile, Dinov2: _Dinov2, Features: Features}
     stock = forms.get(type(model), _Symmetric)(model, layout)
     for module in stock.modules():
         # Back from segcli's subclasses to torch's and timm's own classes.
@@ -112,7 +140,7 @@ def stock_model(model: nn.Module, layout: torch.memory_format) -> nn.Module:
         if kind is not nn.Module:
             module.__class__ = kind
     if isinstance(stock, Features):
-        # Anyone can turn on autocast, so the baseline has bfloat16 wherever segcli does.
+        # Anyone can turn on autocast, so the baseline has bfloat16 wherever the processor does.
         stock.encoder.__class__ = VitEncoder
         stock.encoder.prefer_16_bits()
     return stock.to(memory_format=layout)

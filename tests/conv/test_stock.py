@@ -23,9 +23,19 @@ def test_a_baseline_gives_the_same_logits_from_none_of_our_layers(convolutions, 
     assert (found - logits).abs().median() < 1e-3 * logits.abs().median()  # Rounding may move an argmax.
 
 
+@torch.no_grad()
+def test_the_baseline_for_the_default_step_gives_the_same_logits(convolutions):
+    ours = models.build("dinov2", 3, encoder="test_vit", pretrained=False).eval()
+    inputs = torch.rand(1, 3, 64, 64) * 255, torch.randn(1, ours.encoder.out_channels, 4, 4)
+    stock = stock_model(copy.deepcopy(ours), torch.channels_last)
+    logits = stock(*inputs)
+    assert not convolutions
+    assert (ours.outputs(*inputs).logits - logits).abs().median() < 1e-3 * logits.abs().median()
+
+
 @pytest.mark.parametrize("has_bfloat16", [True, False])
 @torch.no_grad()
-def test_the_baseline_for_features_takes_bfloat16_wherever_we_do(monkeypatch, has_bfloat16):
+def test_the_baseline_for_features_takes_bfloat16_wherever_the_processor_has_it(monkeypatch, has_bfloat16):
     monkeypatch.setattr(vit, "cpu_has_bfloat16", lambda: has_bfloat16)
     model = models.build("dinov2", 3, encoder="test_vit", pretrained=False).eval()
     stock, products = stock_model(Features(model), torch.contiguous_format), []
