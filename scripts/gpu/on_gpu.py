@@ -12,26 +12,27 @@ import time
 
 import torch
 
-TOTAL_SECONDS = 460
+PART_SECONDS = 540  # With start-up, any one part fits a call of ten minutes.
 SKIPPED = 77  # a part's exit code
-# Each is a function in parts.py. The longest that it may take, if that much of the total is left.
-PARTS = {
-    "first_use": 90,
-    "parity": 90,
-    "large": 45,
-    "side_stream": 45,
-    "other_thread": 45,
-    "graph_capture": 45,
-    "compiled": 60,
-    "prediction": 30,
-    "training": 100,
-    "sanitizer": 100,
-    "benchmarks": 240,
-}
+# Each is a function in parts.py.
+PARTS = (
+    "first_use",
+    "parity",
+    "large",
+    "side_stream",
+    "other_thread",
+    "graph_capture",
+    "compiled",
+    "prediction",
+    "training",
+    "default_model",
+    "touching_objects",
+    "benchmarks",
+    "sanitizer",
+)
 
 
 def run(names: list[str]) -> int:
-    deadline = time.monotonic() + TOTAL_SECONDS
     if not torch.cuda.is_available():
         print(
             f"error: torch {torch.__version__} finds no CUDA GPU, so nothing was checked. "
@@ -45,18 +46,16 @@ def run(names: list[str]) -> int:
         print(f"\n== {name}", flush=True)
         started = time.monotonic()
         command = [sys.executable, "-P", "-m", "scripts.gpu.parts", name]
-        outcome = run_within(command, min(PARTS[name], deadline - started))
+        outcome = run_within(command, PART_SECONDS)
         outcomes[name] = outcome, time.monotonic() - started
     print()
     for name, (outcome, seconds) in outcomes.items():
-        print(f"{name:14}{seconds:4.0f} s  {outcome}")
+        print(f"{name:18}{seconds:4.0f} s  {outcome}")
     return int(any(outcome.startswith("FAILED") for outcome, _ in outcomes.values()))
 
 
 def run_within(command: list[str], seconds: float) -> str:
     """The outcome in words. The command's own children end with it."""
-    if seconds <= 0:
-        return "FAILED: no time was left to start it"
     process = subprocess.Popen(command, start_new_session=True)
     try:
         code = process.wait(seconds)

@@ -22,12 +22,15 @@ LEFT_OUT = (
     "onnx",
     "onnxscript",
     "onnxruntime",
-    "scikit-image",
+    "rasterio",
+    "starlette",
+    "uvicorn",
     "imagecodecs",
     "pycocotools",
     "pyproj",
     "hf-xet",
 )
+UNUSED = ("numpy/**/tests", "scipy/**/tests", "skimage/**/tests", "skimage/data", "shapely/tests")
 
 
 def listed_in(freeze: Path) -> set[str]:
@@ -70,8 +73,8 @@ def install(pins: list[str], folder: Path, python: str, processor: str) -> None:
         if pure := list(filter(_is_pure, pins)):
             _pip("wheel", f"--wheel-dir={wheels}", *pure)
         _pip("install", f"--target={folder}", f"--find-links={wheels}", "--no-compile", *target, *pins)
-    for tests in [*folder.glob("numpy/**/tests"), *folder.glob("scipy/**/tests")]:
-        shutil.rmtree(tests, ignore_errors=True)
+    for unused in [found for pattern in UNUSED for found in folder.glob(pattern)]:
+        shutil.rmtree(unused, ignore_errors=True)
 
 
 def _is_pure(pin: str) -> bool:

@@ -3,12 +3,10 @@
 They take the device as an argument, so that the emulator can run most of them on the CPU.
 """
 
-import json
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +17,7 @@ import torch
 from segcli import backends, models, ops
 from segcli.prediction import Network
 
-from . import timing
+from . import timing, workflow
 from .on_gpu import SKIPPED
 from .parity import (
     DTYPES,
@@ -164,14 +162,15 @@ def prediction(device: torch.device) -> None:
 
 
 def training(device: torch.device) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder, "run")
-        options = f"device={device.type}", "train.max_steps=200", "--out", str(run)
-        subprocess.run([sys.executable, "-P", "-m", "segcli", "train", *options], check=True)
-        history = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    first, last = history[0]["train_loss"], history[-1]["loss"]
-    print(f"Mean training loss up to the first validation: {first:.3f}. Last validation loss: {last:.3f}.")
-    assert last < first, "the loss did not fall"
+    workflow.train_mini(device.type)
+
+
+def default_model(device: torch.device) -> None:
+    workflow.segment_shapes(device.type)
+
+
+def touching_objects(device: torch.device) -> None:
+    workflow.count_discs(device.type)
 
 
 def sanitizer(device: torch.device) -> None:
@@ -181,6 +180,10 @@ def sanitizer(device: torch.device) -> None:
         _skip(f"compute-sanitizer is neither on the PATH nor in {toolkit}")
     # Torch's cache of GPU memory would hide an overrun inside one of its own large blocks.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    # This launches none of our kernels, so a failure is the machine's.
+    probe = sys.executable, "-c", "import torch; torch.ones(1, device='cuda').sum().item()"
+    if subprocess.call([str(program), "--error-exitcode=1", "--report-api-errors=no", *probe]):
+        _skip("compute-sanitizer cannot attach even to plain torch here, as in many sandboxes")
     # The first-use check launches every kernel.
     workload = sys.executable, "-P", "-m", "scripts.gpu.parts", "first_use"
     failed = []

@@ -4,13 +4,12 @@ import functools
 import json
 import os
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from scripts.gpu import on_gpu, parity, parts, timing
+from scripts.gpu import on_gpu, parity, parts, timing, workflow
 from segcli import backends
 from segcli.backends.reference import REFERENCE
 
@@ -54,18 +53,17 @@ def test_a_failed_part_does_not_stop_the_others(a_gpu, monkeypatch, capsys):
     assert on_gpu.run(["sanitizer", "training"]) == 0
 
 
-@pytest.mark.parametrize("seconds", [0, 0.1])
-def test_a_part_that_hangs_is_ended(seconds):
-    outcome = on_gpu.run_within([sys.executable, "-c", "import time; time.sleep(600)"], seconds)
+def test_a_part_that_hangs_is_ended():
+    outcome = on_gpu.run_within([sys.executable, "-c", "import time; time.sleep(600)"], 0.1)
     assert outcome.startswith("FAILED") and "time" in outcome
 
 
-def test_the_parts_share_one_deadline(a_gpu, monkeypatch):
+def test_a_slow_part_takes_no_time_from_the_others(a_gpu, monkeypatch):
     granted = []
     monkeypatch.setattr(on_gpu, "time", mock.Mock(monotonic=lambda: sum(granted)))
     monkeypatch.setattr(on_gpu, "run_within", lambda _, seconds: granted.append(seconds) or "passed")
     on_gpu.run(list(on_gpu.PARTS))
-    assert granted[0] == on_gpu.PARTS["first_use"] and sum(granted) == on_gpu.TOTAL_SECONDS < 8 * 60
+    assert granted == [on_gpu.PART_SECONDS] * len(on_gpu.PARTS) and on_gpu.PART_SECONDS < 600
 
 
 def test_a_part_leaves_no_process_behind(tmp_path):
@@ -138,12 +136,12 @@ def test_prediction_sees_the_rounding_of_tf32(monkeypatch):
 
 
 def test_training_fails_if_the_loss_does_not_fall(monkeypatch):
-    def train(command, check):
-        assert check and "device=cuda" in command
-        Path(command[-1]).mkdir()
-        Path(command[-1], "metrics.jsonl").write_text(json.dumps({"train_loss": 1.0, "loss": 1.1}))
+    def train(*arguments):
+        assert "device=cuda" in arguments
+        (run := arguments[-1]).mkdir()
+        (run / "metrics.jsonl").write_text(json.dumps({"train_loss": 1.0, "loss": 1.1}))
 
-    monkeypatch.setattr(parts, "subprocess", mock.Mock(run=train))
+    monkeypatch.setattr(workflow, "segcli", train)
     with pytest.raises(AssertionError, match="did not fall"):
         parts.training(torch.device("cuda"))
 
@@ -157,6 +155,9 @@ def test_the_sanitizer_is_skipped_if_missing_and_heeded_if_not(monkeypatch, tmp_
     program.write_text('#!/bin/sh\n[ "$1 $2" != "--tool=racecheck --error-exitcode=1" ]\n')
     program.chmod(0o755)
     with pytest.raises(AssertionError, match=r"objects: racecheck$"):
+        parts.sanitizer(CPU)
+    program.write_text("#!/bin/sh\necho Error: Device not supported; exit 255\n")
+    with pytest.raises(SystemExit, match=str(on_gpu.SKIPPED)):
         parts.sanitizer(CPU)
 
 
@@ -187,6 +188,7 @@ def test_a_time_includes_the_wait_for_the_device(monkeypatch):
     assert timing.seconds(lambda: clock.append(1), CPU, repeats=2) == 4
 
 
+@pytest.mark.slow
 def test_the_parts_that_compile_run_on_a_cpu(monkeypatch, capsys):
     """It is here because tracing is slow under the emulator's sanitizers."""
     graphs = []
