@@ -18,7 +18,8 @@ from segcli.files import expand_home
 if TYPE_CHECKING:
     from segcli.data import Dataset
 
-_MOST_ROWS = 40
+_MAX_ROWS = 40
+_PREVIEW_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def check(
@@ -43,13 +44,14 @@ def check(
     ] = None,
 ) -> None:
     """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
-    from segcli.cli.preview import check_preview_path, write_preview
     from segcli.config import compose
     from segcli.data import Notes, inspect, summary, write_list
 
     try:
-        if preview is not None:
-            check_preview_path(preview := expand_home(preview))
+        if preview is not None and preview.suffix.lower() not in _PREVIEW_SUFFIXES:
+            raise UserError(
+                f"--preview {preview}: the name must end in one of {', '.join(_PREVIEW_SUFFIXES)}."
+            )
         dataset, notes = inspect(config := compose(overrides or [], data_dir=data).data)
         if save_list is not None:
             write_list(config, dataset, save_list := expand_home(save_list))
@@ -67,7 +69,9 @@ def check(
     for warning in notes.warnings:
         console.warn(warning)
     if dataset is not None and dataset.spec.classes and preview is not None:
-        write_preview(dataset, preview)
+        from segcli.cli.preview import write_preview
+
+        write_preview(dataset, preview := expand_home(preview))
         console.note(f"Wrote {preview}")
     notes.raise_problems()
     if not as_json and not list_files:
@@ -124,9 +128,9 @@ def _show(dataset: Dataset) -> None:
         int((dataset.everything.ignored > 0).sum()),
     ]
     listed = list(range(len(spec.classes)))
-    if len(listed) > _MOST_ROWS:
+    if len(listed) > _MAX_ROWS:
         listed = sorted(
-            sorted(filter(images.__getitem__, listed), key=lambda index: -images[index])[:_MOST_ROWS]
+            sorted(filter(images.__getitem__, listed), key=lambda index: -images[index])[:_MAX_ROWS]
         )
     for index in [*listed, -1]:
         color = "#" + bytes(spec.colors[index]).hex() if index >= 0 else ""

@@ -7,22 +7,15 @@ from PIL import Image, ImageDraw, ImageFont
 
 from segcli.data import Dataset, Split
 from segcli.display import overlay, to_display
-from segcli.errors import UserError
 from segcli.files import atomic_write
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-_MOST_IMAGES = 12
+_MAX_IMAGES = 12
 _PAIRS_ACROSS = 3
 _CELL = 260
 _GAP = 12
 _LINE = 22
-_MOST_CLASSES = 60
+_MAX_CLASSES = 60
 _PAPER, _INK = (250, 250, 250), (30, 30, 30)
-
-
-def check_preview_path(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise UserError(f"--preview {path}: the name must end in one of {', '.join(_SUFFIXES)}.")
 
 
 def _choose(dataset: Dataset) -> list[tuple[str, Split, int]]:
@@ -33,8 +26,8 @@ def _choose(dataset: Dataset) -> list[tuple[str, Split, int]]:
     for column in np.argsort(pixels.sum(0), kind="stable"):
         if pixels[:, column].any() and not pixels[chosen, column].any():
             chosen.append(int(pixels[:, column].argmax()))
-    chosen += np.linspace(0, len(places) - 1, _MOST_IMAGES).round().astype(int).tolist()
-    return [places[place] for place in sorted(list(dict.fromkeys(chosen))[:_MOST_IMAGES])]
+    chosen += np.linspace(0, len(places) - 1, _MAX_IMAGES).round().astype(int).tolist()
+    return [places[place] for place in sorted(list(dict.fromkeys(chosen))[:_MAX_IMAGES])]
 
 
 def _thumbnails(split: Split, index: int) -> list[Image.Image]:
@@ -46,9 +39,9 @@ def _thumbnails(split: Split, index: int) -> list[Image.Image]:
     return [picture.resize((size[1], size[0]), Image.Resampling.BILINEAR) for picture in pictures]
 
 
-def _shortened(text: str, most: int) -> str:
+def _shortened(text: str, length: int) -> str:
     text = " ".join(text.encode("utf-8", "replace").decode().split())
-    return text if len(text) <= most else f"{text[: most // 2]}...{text[-(most // 2 - 3) :]}"
+    return text if len(text) <= length else f"{text[: length // 2]}...{text[-(length // 2 - 3) :]}"
 
 
 def write_preview(dataset: Dataset, path: Path) -> None:
@@ -64,10 +57,10 @@ def write_preview(dataset: Dataset, path: Path) -> None:
 
     shown = np.flatnonzero(dataset.everything.class_pixels.any(0))
     entries = [
-        (_shortened(dataset.spec.classes[i], 30), dataset.spec.colors[i]) for i in shown[:_MOST_CLASSES]
+        (_shortened(dataset.spec.classes[i], 30), dataset.spec.colors[i]) for i in shown[:_MAX_CLASSES]
     ]
-    if len(shown) > _MOST_CLASSES:
-        entries.append((f"and {len(shown) - _MOST_CLASSES} more", _PAPER))
+    if len(shown) > _MAX_CLASSES:
+        entries.append((f"and {len(shown) - _MAX_CLASSES} more", _PAPER))
     legend, x, y = [], _GAP, _GAP
     for name, color in entries:
         length = round(font.getlength(name)) + 36

@@ -2,23 +2,20 @@
 `classes` decides what labels mean, and `io` turns files into pixels."""
 
 from segcli.data.classes.colors import default_color
-from segcli.data.classes.masks import MaskFiles, read_mask
+from segcli.data.classes.masks import read_mask
 from segcli.data.classes.names import background_of, class_names, match_classes
 from segcli.data.classes.tables import is_background
 from segcli.data.dataset import Dataset, inspect, open_dataset, with_list, write_list
 from segcli.data.formats.imagej import add_seal
-from segcli.data.io import seals, statistics
+from segcli.data.io import seals
 from segcli.data.io.bands import bands_of, transparent_pixels, valid_pixels
 from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decoding, Picture, decode
-from segcli.data.io.facts import ImageFacts, image_facts
+from segcli.data.io.facts import image_facts
 from segcli.data.io.frames import VIDEO_SUFFIXES, frames
-from segcli.data.io.georeference import PLACING_TAGS, Georeference, georeference, world_file
+from segcli.data.io.georeference import Georeference, georeference, world_file
 from segcli.data.io.images import (
     as_picture,
-    check_range,
-    conform,
     decoding_for,
-    for_model,
     model_input,
     read_image,
     rescale,
@@ -38,13 +35,12 @@ from segcli.data.io.pixel_size import (
 from segcli.data.io.seals import CLASSES_HEADER
 from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import is_mask_folder, split_of
 from segcli.data.learnt import among, learnt_from
 from segcli.data.loading import MemoryBudget, Split
 from segcli.data.lookalikes import near_duplicates
 from segcli.data.notes import Notes
 from segcli.data.painted import MAX_OBJECTS, Painted, read_header
-from segcli.data.samples import Sample, Source
+from segcli.data.samples import Sample
 from segcli.data.scan import scan_samples
 from segcli.data.spec import IGNORE, DataSpec, LabelRules, color_label
 from segcli.data.summary import object_count, summary
@@ -60,7 +56,6 @@ __all__ = [
     "NODATA_TAG",
     "NUMBER",
     "PIXELS",
-    "PLACING_TAGS",
     "SEARCH_STEP",
     "SOFTWARE",
     "VIDEO_SUFFIXES",
@@ -68,16 +63,13 @@ __all__ = [
     "Dataset",
     "Decoding",
     "Georeference",
-    "ImageFacts",
     "LabelRules",
-    "MaskFiles",
     "MemoryBudget",
     "Notes",
     "Painted",
     "Picture",
     "PixelSize",
     "Sample",
-    "Source",
     "Split",
     "TiledImage",
     "TiledMask",
@@ -87,21 +79,17 @@ __all__ = [
     "as_picture",
     "background_of",
     "bands_of",
-    "check_range",
     "class_names",
     "color_label",
-    "conform",
     "decode",
     "decoding_for",
     "default_color",
     "find_pairs",
-    "for_model",
     "frames",
     "georeference",
     "image_facts",
     "inspect",
     "is_background",
-    "is_mask_folder",
     "known_unit",
     "learnt_from",
     "match_classes",
@@ -119,9 +107,7 @@ __all__ = [
     "scaled_size",
     "scan_samples",
     "seals",
-    "split_of",
     "stated_in_tiff",
-    "statistics",
     "summary",
     "transparent_pixels",
     "unlabelled_samples",

@@ -1,13 +1,11 @@
 """Opens a data set: finds its samples, scans them, settles the classes and draws the splits."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
-
-import numpy as np
 
 from segcli.config.data import DataConfig
 from segcli.data import evidence, listing, predictions, shapes
@@ -19,20 +17,19 @@ from segcli.data.classes.tables import ClassTable, Row
 from segcli.data.formats.remarks import judge_remarks
 from segcli.data.io import statistics
 from segcli.data.io.decoding import Decoding
-from segcli.data.io.images import check_range, decoding_for
+from segcli.data.io.images import decoding_for
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.sample_list import save_list
 from segcli.data.layouts.search import find_pairs
 from segcli.data.layouts.tree import Tree
-from segcli.data.learnt import group_of, learnt_by, learnt_from
+from segcli.data.learnt import group_of, learnt_by, learnt_from, learnt_of
 from segcli.data.loading import MemoryBudget, Split
-from segcli.data.lookalikes import Look
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.scan import scanned
 from segcli.data.scenes import cut_lone_scene
 from segcli.data.spec import DataSpec, Label
-from segcli.data.split import Indices, Splitter, has_own_validation, split_settings
+from segcli.data.split import has_own_validation, split_for_training, split_settings
 from segcli.errors import UserError
 from segcli.machine import usable_memory
 from segcli.wording import counted, some
@@ -87,7 +84,7 @@ def inspect(
     """As much of the data set as can be read, and all that there is to say about it."""
     notes = Notes()
     try:
-        dataset = _Reading(config, spec, () if spec else parents, notes).dataset()
+        dataset = _read(config, spec, () if spec else parents, notes)
     except UserError as error:
         dataset = None
         notes.problems.append(str(error))
@@ -98,9 +95,7 @@ def inspect(
 def with_list(spec: DataSpec, config: DataConfig) -> DataSpec:
     """For a model that was saved without its list, the one that its data gives, if that is as it was."""
     dataset = inspect(config, spec)[0] if spec.learnt is None else None
-    return (
-        spec if dataset is None else replace(spec, listing=dataset.spec.listing, learnt=dataset.spec.learnt)
-    )
+    return replace(spec, listing=dataset.spec.listing, learnt=dataset.spec.learnt) if dataset else spec
 
 
 def write_list(config: DataConfig, dataset: Dataset | None, path: Path) -> None:
@@ -117,205 +112,99 @@ def write_list(config: DataConfig, dataset: Dataset | None, path: Path) -> None:
     return save_list(samples, config.root, path)
 
 
-class _Reading:
-    def __init__(
-        self, config: DataConfig, model: DataSpec | None, parents: Sequence[DataSpec], notes: Notes
-    ) -> None:
-        self.config, self.model, self.parents, self.notes = config, model, parents, notes
-        exif, bands = config.exif is not False, config.band_numbers
-        self.how = Decoding(exif, pages=config.channels, line_width=config.line_width, bands=bands)
-        if model is not None:
-            self.model = replace(
-                model.with_bands(bands),
-                exif=model.exif and exif,
-                line_width=config.line_width or model.line_width,
-            )
-            self.how = decoding_for(self.model)
-        self.how = replace(self.how, max_pixels=config.max_pixels, partial=bool(config.partial))
-        # Groups that a model was trained with hold for what starts from it.
-        self.groups = config.groups or next((each.groups for each in parents if each.groups), None)
+def _read(
+    config: DataConfig, model: DataSpec | None, parents: Sequence[DataSpec], notes: Notes
+) -> Dataset | None:
+    exif, bands = config.exif is not False, config.band_numbers
+    how = Decoding(exif, pages=config.channels, line_width=config.line_width, bands=bands)
+    if model is not None:
+        line_width = config.line_width or model.line_width
+        model = replace(model.with_bands(bands), exif=model.exif and exif, line_width=line_width)
+        how = decoding_for(model)
+    how = replace(how, max_pixels=config.max_pixels, partial=bool(config.partial))
 
-    def dataset(self) -> Dataset | None:
-        config, model, notes = self.config, self.model, self.notes
-        tree, finding, samples = self._scanned()
-        content = listing.content_digest(samples)
-        own_data = model is not None and model.fingerprint.startswith(content)
-        samples = predictions.sort_out(samples, config, model is not None and not own_data, notes)
-        if not samples:
-            return None
-        if not own_data:
-            notes.problems += finding.doubts.problems
-            if not str(config.threshold).isdigit():  # Then the user has said that the masks are soft.
-                evidence.refuse_photos(samples)
-            evidence.refuse_mispairs(samples, notes)
-        channels = self._channels(samples, finding, own_data)
-        classes = self._classes(samples, self._tables(tree, finding, own_data), own_data)
-        samples, indices = self._divided(samples, finding, classes, content, own_data)
-        if tree is None:
-            notes.guesses.clear()
-        fingerprint, rows = (
-            listing.fingerprint_of(content, samples, indices),
-            listing.listing_of(samples, indices),
+    tree = None if config.root is None else Tree(config)
+    finding, samples = _find_and_scan(tree, config, how, model is None, notes)
+    content = listing.content_digest(samples)
+    own_data = model is not None and model.fingerprint.startswith(content)
+    if not (samples := predictions.sort_out(samples, config, model is not None and not own_data, notes)):
+        return None
+    if not own_data:  # What a model has trained on has passed these checks.
+        notes.problems += finding.doubts.problems
+        evidence.check_pairs(samples, config, notes)
+        _check_images(samples, finding, config, model, notes)
+
+    census = Census([sample.label_file for sample in samples], [sample.mask for sample in samples])
+    tables = _tables(tree, finding, config, model is not None, own_data, notes)
+    classes = solve_classes(census, tables, config, notes, model, next(iter(parents), None), own_data)
+
+    # Groups that a model was trained with hold for what starts from it.
+    groups = config.groups or next((each.groups for each in parents if each.groups), None)
+    samples = uncut = _counted(samples, classes, groups)
+    if config.val_share != 0 and (model is None or own_data):
+        blocks = finding.as_listed(cut_lone_scene(uncut, how, notes))
+        samples = uncut if len(blocks) == len(uncut) else _counted(blocks, classes, groups)
+    if model is None:
+        indices = split_for_training(samples, config, parents, groups, notes)
+    else:
+        samples, indices = listing.splits_of(model, samples, uncut, config, content)
+    fingerprint, rows = listing.fingerprint_of(content, samples, indices), listing.rows_of(samples, indices)
+    trained = [samples[index] for index in indices.get("train", ())]
+
+    if tree is None:
+        notes.guesses.clear()
+    if model is None:
+        _check_classes_occur(classes.names, samples, trained, notes)
+        learnt = reduce(or_, (learnt_of(each, groups) for each in parents), learnt_from(trained))
+        model = _new_spec(samples, trained, classes, finding, config, notes)
+        model = replace(model, fingerprint=fingerprint, listing=rows, learnt=learnt, groups=groups)
+    elif model.learnt is None and fingerprint == model.fingerprint:
+        model = replace(model, listing=rows, learnt=learnt_from(trained))
+    if any(each.learnt is None and not each.validation_keys for each in (model, *parents)):
+        notes.warnings.append(
+            "The model is from a release that kept no list of its images, and its data has changed or is "
+            "gone. Score it only on images that you know it has not learnt from."
         )
-        trained = [samples[index] for index in indices.get("train", ())]
-        if model is None:
-            _check_classes_occur(classes.names, samples, trained, notes)
-            learnt = reduce(or_, (each.learnt for each in self.parents if each.learnt), learnt_from(trained))
-            model = self._new_spec(samples, trained, classes, channels, finding)
-            model = replace(model, fingerprint=fingerprint, listing=rows, learnt=learnt)
-        elif model.learnt is None and fingerprint == model.fingerprint:
-            model = replace(model, listing=rows, learnt=learnt_from(trained))
-        if any(each.learnt is None and not each.validation_keys for each in (model, *self.parents)):
-            notes.warnings.append(
-                "The model is from a release that kept no list of its images, and its data has changed or is "
-                "gone. Score it only on images that you know it has not learnt from."
-            )
-        spec = replace(
-            model, labels=classes.rules, max_pixels=config.max_pixels, partial=bool(config.partial)
-        )
+    spec = replace(model, labels=classes.rules, max_pixels=config.max_pixels, partial=how.partial)
 
-        # The default gives way on a small machine. A size that the user chose holds.
-        ceiling = int(_MEMORY_SHARE * usable_memory()) if config.cache_mb == DataConfig.cache_mb else None
-        own_val = has_own_validation(samples, config)
-        found = [replace(sample, split=row.split or None) for sample, row in zip(samples, rows, strict=True)]
-        whole = Split(spec, found, MemoryBudget(config.cache_mb << 20, ceiling))
-        return Dataset(
-            spec,
-            finding.layout,
-            {name: whole.subset(members) for name, members in indices.items()},
-            whole.subset(sorted(index for members in indices.values() for index in members)),
-            found,
-            fingerprint,
-            notes.warnings,
-            notes.guesses,
-            own_val,
-            "" if fingerprint == spec.fingerprint else listing.changes(spec, rows),
-            self.groups,
-        )
+    own_val = has_own_validation(samples, config)
+    for sample, row in zip(samples, rows, strict=True):
+        sample.split = row.split or None
+    # The default gives way on a small machine. A size that the user chose holds.
+    ceiling = int(_MEMORY_SHARE * usable_memory()) if config.cache_mb == DataConfig.cache_mb else None
+    found = Split(spec, samples, MemoryBudget(config.cache_mb << 20, ceiling))
+    splits = {name: found.subset(members) for name, members in indices.items()}
+    everything = found.subset([index for index, row in enumerate(rows) if row.split])
+    changes = "" if fingerprint == spec.fingerprint else listing.changes(spec, rows)
+    return Dataset(
+        spec,
+        finding.layout,
+        splits,
+        everything,
+        samples,
+        fingerprint,
+        notes.warnings,
+        notes.guesses,
+        own_val,
+        changes,
+        groups,
+    )
 
-    def _scanned(self) -> tuple[Tree | None, Finding, list[Sample]]:
-        config, notes = self.config, self.notes
-        if config.root is None and config.partial:
-            raise UserError(
-                "The built-in set has full masks. Give your strokes with --data, or drop data.partial."
-            )
-        if config.root is None:
-            return None, Finding(layout="generated"), shapes.samples()
-        tree = Tree(config)
-        finding = find_pairs(tree, config, strict=self.model is None)
-        notes.extend(finding.notes)
-        samples = scanned(tree.path(""), finding.pairs, self.how, notes)
-        # Doubts wait until it is known whether these are the files that the model has trained on.
-        doubts = Notes(notes.guesses, notes.warnings, finding.doubts.problems)
-        judge_remarks(samples, self.how.partial, doubts)
-        return (
-            tree,
-            finding,
-            _without_empty(predictions.one_label_each(samples, notes), finding, config, doubts),
-        )
 
-    def _channels(self, samples: list[Sample], finding: Finding, own_data: bool) -> int:
-        images, model = [sample.image for sample in samples], self.model
-        channels = model.channels if model else statistics.choose_channels(images, self.config)
-        if model is None and finding.band_names and self.config.channels is None:
-            channels = images[0].bands
-        names = [sample.name for sample in samples]
-        statistics.check_images(names, images, channels, self.notes)
-        if model is None:
-            statistics.check_training_images(names, images, channels, self.config, self.notes)
-            # LabelMe and the tools that run in a browser show images upright.
-            if self.config.exif is None and finding.layout not in ("labelme", "labelstudio", "via"):
-                statistics.check_turns(names, images, self.notes)
-        elif not own_data:
-            for name, image in zip(names, images, strict=True):
-                check_range(image.dtype, image.largest, float(np.mean(image.mean)), model, name)
-        return channels
-
-    def _tables(self, tree: Tree | None, finding: Finding, own_data: bool) -> list[ClassTable]:
-        """The class table to train by, or those to hold against a checkpoint's."""
-        config = self.config
-        if tree is None:
-            return [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
-        if config.classes is None or str(config.classes).lower() == "none":
-            return []
-        if self.model is None:
-            tables = [chosen_table(config, tree.root) or _own_table(tree, finding, self.notes)]
-        else:
-            tables = [None if own_data else _own_table(tree, finding, self.notes)]
-            # A checkpoint carries the table that it was given, so that file need not exist any more.
-            with suppress(UserError):
-                tables.insert(0, chosen_table(config, tree.root))
-        return [table for table in tables if table]
-
-    def _classes(self, samples: list[Sample], tables: list[ClassTable], own_data: bool) -> Classes:
-        census = Census([sample.label_file for sample in samples], [sample.mask for sample in samples])
-        init = next(iter(self.parents), None)
-        return solve_classes(census, tables, self.config, self.notes, self.model, init, own_data)
-
-    def _divided(
-        self, samples: list[Sample], finding: Finding, classes: Classes, content: str, own_data: bool
-    ) -> tuple[list[Sample], Indices]:
-        config, model, notes = self.config, self.model, self.notes
-        earlier = [model] if model else list(self.parents) * (config.fold is None)
-        # Other settings ask for another split. Those that were left out do not.
-        earlier = [
-            m for m in earlier if split_settings(config) in (m.split_settings, split_settings(DataConfig()))
-        ]
-        whole = _counted(samples, classes, self.groups)
-        if config.val_share != 0 and (model is None or own_data):
-            samples = finding.as_listed(cut_lone_scene(whole, self.how, notes))
-        samples = whole if len(samples) == len(whole) else _counted(samples, classes, self.groups)
-        if model is None:
-            learnt = [np.flatnonzero(learnt_by(parent, samples, self.groups)) for parent in self.parents]
-            pinned = next((m.validation_keys for m in earlier if m.validation_keys), frozenset())
-            if len(earlier) > 1 and pinned.isdisjoint(sample.key for sample in samples):
-                pinned = earlier[-1].validation_keys
-            return samples, Splitter(
-                samples, config, notes, pinned, frozenset(int(i) for each in learnt for i in each)
-            ).divide()
-        if earlier and own_data:
-            for each in (samples, whole):
-                if indices := listing.stored_splits(model.listing, each):
-                    return each, indices
-        pinned = model.validation_keys if earlier else frozenset()
-        unlisted = own_data and model.learnt is None and not pinned
-        indices = Splitter(
-            samples, config, Notes(), pinned, new_run=False, trained_on=own_data, unlisted=unlisted
-        ).divide()
-        if unlisted and listing.fingerprint_of(content, samples, indices) != model.fingerprint:
-            # The first release neither cut scenes nor looked for near-duplicates.
-            plain = [replace(s, image=s.image._replace(thumbnail=""), look=Look(s.key)) for s in whole]
-            first = Splitter(plain, config, Notes(), new_run=False, trained_on=True, unlisted=True).divide()
-            if listing.fingerprint_of(content, whole, first) == model.fingerprint:
-                return whole, first
-        return samples, indices
-
-    def _new_spec(
-        self, samples: list[Sample], trained: list[Sample], classes: Classes, channels: int, finding: Finding
-    ) -> DataSpec:
-        config, images = self.config, [sample.image for sample in samples]
-        eight_bit = statistics.is_eight_bit(images)
-        mean, std = statistics.normalisation([sample.image for sample in trained], channels, eight_bit)
-        return DataSpec(
-            classes=classes.names,
-            instances=classes.instances,
-            colors=classes.colors,
-            channels=channels,
-            mean=mean,
-            std=std,
-            pixel_max=255.0 if eight_bit else max(image.largest for image in images) or 1.0,
-            scale=config.scale,
-            eight_bit=eight_bit,
-            exif=self.how.exif,
-            bands=self.how.bands,
-            pages_are_bands=config.channels is not None or bool(finding.band_names),
-            guesses=tuple(self.notes.guesses),
-            line_width=config.line_width,
-            band_files=finding.band_names if channels == images[0].bands else (),
-            mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
-            split_settings=split_settings(config),
-            groups=self.groups,
-        )
+def _find_and_scan(
+    tree: Tree | None, config: DataConfig, how: Decoding, strict: bool, notes: Notes
+) -> tuple[Finding, list[Sample]]:
+    if tree is None and config.partial:
+        raise UserError("The built-in set has full masks. Give strokes with --data, or drop data.partial.")
+    if tree is None:
+        return Finding(layout="generated"), shapes.samples()
+    finding = find_pairs(tree, config, strict=strict)
+    notes.extend(finding.notes)
+    samples = scanned(tree.path(""), finding.pairs, how, notes)
+    # Doubts wait until it is known whether these are the files that a model has trained on.
+    doubts = Notes(notes.guesses, notes.warnings, finding.doubts.problems)
+    judge_remarks(samples, how.partial, doubts)
+    return finding, _without_empty(predictions.one_label_each(samples, notes), finding, config, doubts)
 
 
 def _without_empty(samples: list[Sample], finding: Finding, config: DataConfig, notes: Notes) -> list[Sample]:
@@ -342,30 +231,86 @@ def _without_empty(samples: list[Sample], finding: Finding, config: DataConfig, 
     return samples
 
 
-def _own_table(tree: Tree, finding: Finding, notes: Notes) -> ClassTable | None:
-    if finding.table is None or finding.table.tentative:
-        return find_table(tree.root, tree.files, notes, by_content=finding.table is None) or finding.table
-    return finding.table
+def _channels(samples: list[Sample], finding: Finding, config: DataConfig) -> int:
+    if config.bands is not None or (finding.band_names and config.channels is None):
+        return samples[0].image.bands
+    return config.channels or statistics.choose_channels([sample.image for sample in samples])
 
 
-def _counted(samples: list[Sample], classes: Classes, groups: str | None) -> list[Sample]:
-    """With their groups, and the pixels of each class."""
-    counted_samples = []
-    found = [group_of(sample.name, groups) for sample in samples]
+def _check_images(
+    samples: list[Sample], finding: Finding, config: DataConfig, model: DataSpec | None, notes: Notes
+) -> None:
+    names, images = [sample.name for sample in samples], [sample.image for sample in samples]
+    if model is not None:
+        return statistics.check_for_model(names, images, model, notes)
+    statistics.check_for_training(names, images, _channels(samples, finding, config), config, notes)
+    # LabelMe and the tools that run in a browser show images upright.
+    if config.exif is None and finding.layout not in ("labelme", "labelstudio", "via"):
+        statistics.check_turns(names, images, notes)
+
+
+def _tables(
+    tree: Tree | None, finding: Finding, config: DataConfig, has_model: bool, own_data: bool, notes: Notes
+) -> list[ClassTable]:
+    """The class table to train by, or those to hold against a model's."""
+    if tree is None:
+        return [chosen_table(config) or ClassTable(tuple(map(Row, shapes.CLASSES)), "the built-in set")]
+    if str(config.classes).lower() == "none":
+        return []
+    chosen = own = None
+    # A model carries the table that it was given, so that file need not exist any more.
+    with suppress(UserError) if has_model else nullcontext():
+        chosen = chosen_table(config, tree.root)
+    if not own_data and (has_model or chosen is None) and ((own := finding.table) is None or own.tentative):
+        own = find_table(tree.root, tree.files, notes, by_content=own is None) or own
+    return [table for table in (chosen, own) if table]
+
+
+def _counted(samples: list[Sample], classes: Classes, pattern: str | None) -> list[Sample]:
+    """With their groups, and the pixels and objects of each class."""
+    groups = [group_of(sample.name, pattern) for sample in samples]
     # Roboflow's names tell nothing where every upload was called the same.
-    for sample, group in zip(
-        samples, found if groups or len(set(found)) > 1 else [""] * len(found), strict=True
-    ):
-        counts = classes.pixel_counts(sample.mask)
-        counted_samples.append(
-            replace(
-                sample,
-                counts=counts,
-                object_count=classes.object_count(sample.mask),
-                group=(not groups and sample.group) or group,
-            )
+    is_telling = len(set(groups)) > 1
+    for sample, group in zip(samples, groups, strict=True):
+        sample.group = group if pattern else sample.group or group * is_telling
+        sample.counts, sample.object_count = (
+            classes.pixel_counts(sample.mask),
+            classes.object_count(sample.mask),
         )
-    return counted_samples
+    return samples
+
+
+def _new_spec(
+    samples: list[Sample],
+    trained: list[Sample],
+    classes: Classes,
+    finding: Finding,
+    config: DataConfig,
+    notes: Notes,
+) -> DataSpec:
+    images, channels = [sample.image for sample in samples], _channels(samples, finding, config)
+    eight_bit = statistics.is_eight_bit(images)
+    mean, std = statistics.normalisation([sample.image for sample in trained], channels, eight_bit)
+    return DataSpec(
+        classes=classes.names,
+        instances=classes.instances,
+        colors=classes.colors,
+        channels=channels,
+        mean=mean,
+        std=std,
+        pixel_max=255.0 if eight_bit else max(image.largest for image in images) or 1.0,
+        value_scaling=images[0].scaling,
+        scale=config.scale,
+        eight_bit=eight_bit,
+        exif=config.exif is not False,
+        bands=config.band_numbers,
+        pages_are_bands=config.channels is not None or bool(finding.band_names),
+        guesses=tuple(notes.guesses),
+        line_width=config.line_width,
+        band_files=finding.band_names if channels == images[0].bands else (),
+        mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),
+        split_settings=split_settings(config),
+    )
 
 
 def _check_classes_occur(

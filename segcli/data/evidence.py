@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from segcli.config.data import DataConfig
 from segcli.data.lookalikes import correlations
-from segcli.data.notes import Notes
+from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
 from segcli.errors import UserError
-from segcli.wording import counted, some
+from segcli.wording import counted
 
 _CURE = "Choose the files with data.images and data.masks, or edit the list that `check --save-list` writes."
 _BLOCK = 512  # A mask that went astray is among its neighbours by name, and blocks keep the time linear.
@@ -16,17 +17,14 @@ _BLOCK = 512  # A mask that went astray is among its neighbours by name, and blo
 _GOOD_FIT, _FAINT_FIT = 0.6, 0.25
 
 
-def refuse_photos(samples: Sequence[Sample]) -> None:
-    photos = [s.label_file for s in samples if s.look.mask_is_photo]
-    if photos:
+def check_pairs(samples: Sequence[Sample], config: DataConfig, notes: Notes) -> None:
+    photos = [sample.label_file for sample in samples if sample.look.mask_is_photo]
+    if photos and not str(config.threshold).isdigit():  # With that, the user says that the masks are soft.
         raise UserError(
-            f"These hold photos, not labels: {counted(len(photos), 'file')} ({some(photos, 3)}). {_CURE} "
+            f"These hold photos, not labels: {named(photos, 'file')}. {_CURE} "
             "If they are masks that JPEG has blurred, export them again from the labelling tool, as PNG."
         )
-
-
-def refuse_mispairs(samples: Sequence[Sample], notes: Notes) -> None:
-    """One mask may suit another image by chance, but not while that image's mask suits a third."""
+    # One mask may suit another image by chance, but not while that image's mask suits a third.
     marked = [sample for sample in samples if sample.look.mask_thumbnail and sample.image.thumbnail]
     astray: list[tuple[Sample, Sample]] = []
     for start in range(0, len(marked), _BLOCK):

@@ -31,27 +31,33 @@ def learnt_from(samples: Sequence[Sample]) -> Learnt:
     return Learnt(tuple(sorted(keys - {""})), tuple(sample.image.thumbnail for sample in samples))
 
 
-def among(learnt: Learnt, samples: Sequence[Sample]) -> np.ndarray:
-    """For each sample, whether it, a copy of it or its group is there."""
-    keys = set(learnt.keys)
-    found = distances([sample.image.thumbnail for sample in samples], learnt.thumbnails) < COPY
+def gaps_to(learnt: Learnt, samples: Sequence[Sample]) -> np.ndarray:
+    """Each sample's distance to the nearest image that is there. 0 if its group is."""
+    keys, gaps = set(learnt.keys), distances([s.image.thumbnail for s in samples], learnt.thumbnails)
     for index, sample in enumerate(samples):
         # A scene is known by any of its windows, and a window by its whole scene.
         other = sample.scene.whole.look.hash if sample.scene else _PART_KEY + sample.look.hash
-        found[index] |= not keys.isdisjoint({sample.look.hash, other, *_group_keys([sample.group])})
-    return found
+        if not keys.isdisjoint({sample.look.hash, other, *_group_keys([sample.group])}):
+            gaps[index] = 0
+    return gaps
+
+
+def among(learnt: Learnt, samples: Sequence[Sample]) -> np.ndarray:
+    """For each sample, whether it, a copy of it or its group is there."""
+    return gaps_to(learnt, samples) < COPY
+
+
+def learnt_of(model: DataSpec, pattern: str | None) -> Learnt:
+    """With the groups that `pattern`, the `data.groups` in force now, finds in the model's list."""
+    groups = _group_keys(group_of(row.name, pattern) for row in model.listing if row.split == "train")
+    return (model.learnt or Learnt()) | Learnt(tuple(groups))
 
 
 def learnt_by(model: DataSpec, samples: Sequence[Sample], pattern: str | None) -> np.ndarray:
-    """For each sample, whether the model has learnt from it. `pattern` is the `data.groups` in force now."""
+    """For each sample, whether the model has learnt from it."""
     if model.learnt is not None:
-        groups = _group_keys(group_of(row.name, pattern) for row in model.listing if row.split == "train")
-        return among(model.learnt | Learnt(tuple(groups)), samples)
+        return among(learnt_of(model, pattern), samples)
     # A run from before the lists knows only its validation images. Any image beside them may have trained.
     validated = model.validation_keys
     held_out = np.array([sample.key in validated for sample in samples], bool)
-    return (
-        ~held_out
-        & np.array([sample.split not in ("val", "test") for sample in samples], bool)
-        & held_out.any()
-    )
+    return held_out.any() & ~held_out & np.array([s.split not in ("val", "test") for s in samples], bool)

@@ -3,14 +3,18 @@
 import json
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import sha256
 from os.path import basename
 
 import numpy as np
 
+from segcli.config.data import DataConfig
+from segcli.data.lookalikes import Look
+from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.spec import DataSpec, Listed
-from segcli.data.split import Indices
+from segcli.data.split import SPLITS, Indices, Splitter, keeps_split_of
 from segcli.wording import counted, some
 
 
@@ -26,7 +30,7 @@ def fingerprint_of(content: str, samples: Sequence[Sample], indices: Indices) ->
     return content + sha256(json.dumps(indices).encode() + counts.tobytes()).hexdigest()[:8]
 
 
-def listing_of(samples: Sequence[Sample], indices: Indices) -> tuple[Listed, ...]:
+def rows_of(samples: Sequence[Sample], indices: Indices) -> tuple[Listed, ...]:
     """An image that is in no split has its row too, so that it does not pass for a new one."""
     splits = {index: split for split, members in indices.items() for index in members}
     return tuple(
@@ -41,14 +45,31 @@ def listing_of(samples: Sequence[Sample], indices: Indices) -> tuple[Listed, ...
     )
 
 
-def stored_splits(listing: Sequence[Listed], samples: Sequence[Sample]) -> Indices | None:
-    """None unless these are the very images of the list."""
-    if [(row.name, row.image_digest) for row in listing] != [(s.name, s.key) for s in samples]:
-        return None
-    splits = {
-        name: [i for i, row in enumerate(listing) if row.split == name] for name in ("train", "val", "test")
-    }
-    return {name: members for name, members in splits.items() if members}
+def splits_of(
+    model: DataSpec, samples: list[Sample], uncut: list[Sample], config: DataConfig, content: str
+) -> tuple[list[Sample], Indices]:
+    """From the model's list, if these are its very images. `uncut` has a lone scene in one piece."""
+    own_data, keeps = model.fingerprint.startswith(content), keeps_split_of(model, config)
+    listed = [(row.name, row.image_digest) for row in model.listing]
+    for each in (samples, uncut) if keeps and own_data else ():
+        if listed == [(sample.name, sample.key) for sample in each]:
+            splits = {
+                name: [i for i, row in enumerate(model.listing) if row.split == name] for name in SPLITS
+            }
+            return each, {name: members for name, members in splits.items() if members}
+    pinned = model.validation_keys if keeps else frozenset()
+    unlisted = own_data and model.learnt is None and not pinned
+    splitter = Splitter(
+        samples, config, Notes(), pinned, new_run=False, trained_on=own_data, unlisted=unlisted
+    )
+    indices = splitter.divide()
+    if unlisted and fingerprint_of(content, samples, indices) != model.fingerprint:
+        # The first release neither cut scenes nor looked for near-duplicates.
+        plain = [replace(s, image=s.image._replace(thumbnail=""), look=Look(s.key)) for s in uncut]
+        first = replace(splitter, samples=plain).divide()
+        if fingerprint_of(content, uncut, first) == model.fingerprint:
+            return uncut, first
+    return samples, indices
 
 
 def changes(model: DataSpec, now: Sequence[Listed]) -> str:

@@ -11,6 +11,7 @@ _SIDE, _GRID = 16, 64
 # Distances are 1 minus the correlation of two thumbnails' edges.
 NEAR, COPY = 0.05, 0.01
 _COPY_LEVELS = 3  # Saving again moves no cell of a thumbnail by more. A thing that has moved does.
+_MAX_COPIES = 10  # More pictures that look the same come from a fixed camera.
 _BLOCK = 1024
 _ORDERS = 12
 _POSE_MARGIN = 0.02
@@ -39,10 +40,11 @@ def _poses(squares: np.ndarray) -> list[np.ndarray]:
 
 
 @lru_cache(maxsize=64)
-def _cells(length: int) -> np.ndarray:
-    """16×length, true in each sixteenth. A pixel on a border counts on both sides, from either end alike."""
-    steps, places = np.arange(_SIDE)[:, None], np.arange(length)
-    return (places >= steps * length // _SIDE) & (places < -(-(steps + 1) * length // _SIDE))
+def _cells(length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Length×16, 1 in each sixteenth, and their sizes. A pixel on a border counts on both sides."""
+    steps, places = np.arange(_SIDE), np.arange(length)[:, None]
+    cells = (places >= steps * length // _SIDE) & (places < -(-(steps + 1) * length // _SIDE))
+    return cells.astype(np.float64), cells.sum(0)
 
 
 def thumbnail(pixels: np.ndarray) -> str:
@@ -56,8 +58,8 @@ def thumbnail(pixels: np.ndarray) -> str:
     if pixels.dtype.kind == "f":
         strips = (np.nan_to_num(strip, posinf=0, neginf=0) for strip in strips)
     rows = np.array([np.add.reduce(strip, 0, kind) for strip in strips], np.float64)
-    grey = np.einsum("ijk->ij", rows.reshape(_SIDE, width, -1)) @ _cells(width).T
-    grey /= np.outer(_cells(height).sum(1), _cells(width).sum(1))
+    cells, widths = _cells(width)
+    grey = np.einsum("ijk->ij", rows.reshape(_SIDE, width, -1)) @ cells / np.outer(_cells(height)[1], widths)
     grey -= grey.min()
     return (grey * (255 / grey.max())).astype(np.uint8).tobytes().hex() if grey.max() > 1e-9 else ""
 
@@ -83,7 +85,7 @@ def look_of(pixels: np.ndarray, image_thumbnail: str, codes: np.ndarray) -> Look
     values, counts = np.unique(_grid(codes)[::2, ::2], return_counts=True)
     return Look(
         _pose_free_hash(pixels, image_thumbnail),
-        thumbnail(codes != values[counts.argmax()]),
+        thumbnail((codes != values[counts.argmax()]).view(np.uint8)),
         len(values) > _PHOTO_LEVELS and _is_photo(codes),
     )
 
@@ -179,10 +181,13 @@ def distances(thumbnails: Sequence[str], originals: Sequence[str]) -> np.ndarray
     for images, levels in _blocks(both):
         asked = images < len(thumbnails)
         if asked.any() and not asked.all():
-            ours, theirs = levels[asked], levels[~asked]
-            gaps = 1 - _correlations(_edges(ours), _edges(theirs))
-            moved = _largest_changes(ours, theirs[gaps.argmin(1)]) > _COPY_LEVELS
-            np.minimum.at(nearest, images[asked], gaps.min(1).clip(moved * 2 * COPY))
+            edges = _edges(levels)
+            gaps = 1 - _correlations(edges[asked], edges[~asked])
+            best, close = gaps.min(1), gaps.min(1) < COPY
+            alike = _correlations(edges[asked][close], edges[np.unique(images, return_index=True)[1]])
+            moved = _largest_changes(levels[asked][close], levels[~asked][gaps[close].argmin(1)])
+            best[close] += 2 * COPY * ((moved > _COPY_LEVELS) | ((alike > 1 - COPY).sum(1) > _MAX_COPIES))
+            np.minimum.at(nearest, images[asked], best)
     # Parts in one fixture all look alike, so a twin must also be far nearer than the images are as a rule.
     typical = 1 - np.median(correlations(spread, spread)[np.triu_indices(len(spread), 1)])
     return np.where(nearest < typical / 10, nearest, 1)

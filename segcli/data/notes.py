@@ -1,8 +1,14 @@
 """What a check has to say."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from segcli.errors import UserError
+from segcli.wording import counted, some
+
+
+def named(names: Collection[str], noun: str = "image") -> str:
+    return f"{counted(len(names), noun)} ({some(names, 3)})"
 
 
 @dataclass
@@ -22,12 +28,12 @@ class Notes:
         choices = "; ".join(f"{case}, set {setting}" for case, setting in answers.items())
         self.problems.append(f"{text} {choices[0].upper()}{choices[1:]}.")
 
-    def raise_problems(self, most: int | None = None) -> None:
+    def raise_problems(self, limit: int | None = None) -> None:
         problems = list(dict.fromkeys(self.problems))
         if len(problems) == 1:
             raise UserError(problems[0])
         if problems:
-            lines = problems[:most]
+            lines = problems[:limit]
             if len(lines) < len(problems):
                 lines.append(f"and {len(problems) - len(lines)} more, which `segcli check` lists.")
             raise UserError(f"{len(problems)} problems in the data:\n  " + "\n  ".join(lines))

@@ -3,22 +3,21 @@
 from collections import defaultdict
 
 from segcli.config.data import DataConfig
-from segcli.data.notes import Notes
+from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
 from segcli.errors import UserError
-from segcli.wording import counted, some
 
 
-def one_label_each(items: list[Sample], notes: Notes) -> list[Sample]:
+def one_label_each(samples: list[Sample], notes: Notes) -> list[Sample]:
     """Where an image or its copy has a predicted file and another, that of a person wins."""
     by_image = defaultdict(list)
-    for item in items:
-        by_image[item.image.digest].append(item)
+    for sample in samples:
+        by_image[sample.image.digest].append(sample)
     beaten: dict[int, str] = {}
     for group in by_image.values():
-        if len(group) < 2 or not any(item.mask.model_classes or item.mask.untouched for item in group):
+        if len(group) < 2 or not any(sample.mask.model_classes or sample.mask.untouched for sample in group):
             continue
-        first, *others = sorted(group, key=lambda item: item.mask.untouched)
+        first, *others = sorted(group, key=lambda sample: sample.mask.untouched)
         names = {first.name}
         for other in others:
             agree = (first.mask.digest, first.mask.labels) == (other.mask.digest, other.mask.labels)
@@ -35,30 +34,29 @@ def one_label_each(items: list[Sample], notes: Notes) -> list[Sample]:
             names.add(other.name)
     if files := [file for file in beaten.values() if file]:
         notes.guesses.append(
-            f"Not used, as their images have other labels: {counted(len(files), 'uncorrected prediction')} "
-            f"({some(files, 3)})."
+            f"Not used, as their images have other labels: {named(files, 'uncorrected prediction')}."
         )
-    return [item for item in items if id(item) not in beaten]
+    return [sample for sample in samples if id(sample) not in beaten]
 
 
-def sort_out(items: list[Sample], config: DataConfig, only_scoring: bool, notes: Notes) -> list[Sample]:
+def sort_out(samples: list[Sample], config: DataConfig, only_scoring: bool, notes: Notes) -> list[Sample]:
     """The images to use, with a word on those whose labels nobody has corrected."""
-    names = [item.name for item in items if item.mask.untouched]
-    which = f"{counted(len(names), 'image')} ({some(names, 3)})"
+    names = [sample.name for sample in samples if sample.mask.untouched]
+    which = named(names)
     if not names:
-        return items
+        return samples
     if config.predictions == "trust":
         notes.guesses.append(f"Uncorrected predictions count as true labels: {which} (data.predictions).")
-        return items
+        return samples
     if config.predictions != "skip" and not only_scoring:
         notes.guesses.append(
             f"Predictions that nobody has corrected train, and are never scored: {which} (data.predictions)."
         )
-        return items
-    if len(names) == len(items):
+        return samples
+    if len(names) == len(samples):
         raise UserError(
             f"Every label is a prediction that nobody has corrected, so none is left: {which}. Correct them, "
             "tick `checked` in LabelMe where they are right, or set data.predictions=trust."
         )
     notes.guesses.append(f"Skipped, as predictions that nobody has corrected: {which} (data.predictions).")
-    return [item for item in items if not item.mask.untouched]
+    return [sample for sample in samples if not sample.mask.untouched]

@@ -1,8 +1,14 @@
 """Decodes every pair once, in parallel, and keeps the few facts that the checks need."""
 
+import json
+import os
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from hashlib import sha1
 
+from segcli import __version__
 from segcli.console import progress
 from segcli.data.classes.mask_facts import MaskFacts, mask_facts
 from segcli.data.classes.masks import MaskFiles, RawMask
@@ -12,11 +18,13 @@ from segcli.data.io.facts import ImageFacts, image_facts
 from segcli.data.lookalikes import Look, look_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
-from segcli.data.scan_cache import ScanCache
-from segcli.errors import UserError
+from segcli.disk_cache import DiskCache
+from segcli.errors import JobError, UserError
+from segcli.files import atomic_write
 from segcli.machine import decoding_threads
 
 Facts = tuple[ImageFacts, MaskFacts, Look]
+_CACHE_FORMAT = 5  # Raise this when a file's facts would come out differently.
 
 
 def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Facts:
@@ -41,16 +49,27 @@ def _scan_pair(pair: Sample, how: Decoding) -> Facts | list[str]:
         return [str(error)]
 
 
+def _cache_key(pair: Sample, root: str) -> str:
+    try:
+        # A Path for each file would double a cached scan.
+        files = [(path.removeprefix(root), os.stat(path)) for path in pair.files]  # noqa: PTH116
+    except OSError:
+        return ""
+    return str([pair.labels.signature, pair.page, *((path, s.st_size, s.st_mtime_ns) for path, s in files)])
+
+
 def scan_samples(root: str, pairs: list[Sample], how: Decoding) -> list[Facts | list[str]]:
-    """For each pair, the facts or else the problems."""
-    cache = ScanCache(root, repr(how))
-    keys = [cache.key(f"{p.labels.signature}:{p.page}", *p.files) for p in pairs]
+    """For each pair, the facts or else the problems. Facts are kept in the user's cache folder."""
+    disk, keys = DiskCache("scans"), [_cache_key(pair, root) for pair in pairs]
+    path = disk.file(sha1(ascii((_CACHE_FORMAT, __version__, root, how)).encode()).hexdigest() + ".json")
     results: dict[int, Facts | list[str]] = {}
-    for index, key in enumerate(keys):
-        if stored := cache.get(key, len(ImageFacts._fields), len(MaskFacts._fields), len(Look._fields)):
-            results[index] = ImageFacts._make(stored[0]), MaskFacts._make(stored[1]), Look._make(stored[2])
-    pending = [index for index in range(len(pairs)) if index not in results]
-    if pending:
+    with suppress(OSError, ValueError, TypeError, zlib.error):  # Without a cache, the scan is merely slower.
+        stored = json.loads(zlib.decompress(path.read_bytes()))
+        for index, key in enumerate(keys):
+            if key and key in stored:
+                image, mask, look = stored[key]
+                results[index] = ImageFacts._make(image), MaskFacts._make(mask), Look._make(look)
+    if pending := [index for index in range(len(pairs)) if index not in results]:
         pool = ThreadPoolExecutor(decoding_threads())
         try:
             with progress("Checking the data", len(pending)) as bar:
@@ -60,7 +79,12 @@ def scan_samples(root: str, pairs: list[Sample], how: Decoding) -> list[Facts | 
                     bar.advance()
         finally:  # After Ctrl-C too, so that the next scan goes on from here.
             pool.shutdown(cancel_futures=True)
-            cache.save({keys[index]: facts for index, facts in results.items() if isinstance(facts, tuple)})
+            entries = {keys[index]: facts for index, facts in results.items() if isinstance(facts, tuple)}
+            content = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 1)
+            with suppress(UserError, JobError):
+                disk.make_room(len(content))
+                with atomic_write(path) as temporary:
+                    temporary.write_bytes(content)
     return [results[index] for index in range(len(pairs))]
 
 

@@ -5,19 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data.learnt import among, learnt_from
-from segcli.data.lookalikes import NEAR, distances, near_duplicates
-from segcli.data.notes import Notes
+from segcli.data.learnt import gaps_to, learnt_by, learnt_from
+from segcli.data.lookalikes import COPY, NEAR, near_duplicates
+from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
+from segcli.data.spec import DataSpec
 from segcli.errors import UserError
 from segcli.wording import counted, some
 
 DEFAULT_SHARE = 0.2
+SPLITS = ("train", "val", "test")
 
 Indices = dict[str, list[int]]
 """The places of each split's samples. An empty split has no entry."""
@@ -39,6 +42,28 @@ def split_settings(config: DataConfig) -> str:
 
 def has_own_validation(samples: Iterable[Sample], config: DataConfig) -> bool:
     return config.val_share is None and config.fold is None and any(s.split == "val" for s in samples)
+
+
+def keeps_split_of(model: DataSpec, config: DataConfig) -> bool:
+    """Other settings ask for another split. Those that were left out do not."""
+    return split_settings(config) in (model.split_settings, split_settings(DataConfig()))
+
+
+def split_for_training(
+    samples: Sequence[Sample],
+    config: DataConfig,
+    parents: Sequence[DataSpec],
+    groups: str | None,
+    notes: Notes,
+) -> Indices:
+    """Validates on what a parent was validated on, and never on what any has learnt."""
+    learnt = frozenset(int(i) for each in parents for i in np.flatnonzero(learnt_by(each, samples, groups)))
+    earlier = [
+        each.validation_keys for each in parents if keeps_split_of(each, config) and config.fold is None
+    ]
+    present = {sample.key for sample in samples}
+    pinned = max(earlier, key=lambda keys: (bool(keys & present), bool(keys)), default=frozenset[str]())
+    return Splitter(samples, config, notes, pinned, learnt).divide()
 
 
 @dataclass
@@ -65,7 +90,8 @@ class Splitter:
         only_train = [index for index in splits["train"] if index in unchecked - waiting]
         train, val, test = ([i for i in members if i not in unchecked] for members in splits.values())
         own = has_own_validation((self.samples[index] for index in val), self.config)
-        if own and self.new_run and train and not only_train and len(self._twins(train, val)) == len(train):
+        hashes = [{self.samples[index].look.hash for index in each} for each in (train + only_train, val)]
+        if own and self.new_run and train and hashes[0] <= hashes[1]:
             self.notes.guesses.append("The validation split repeats the training images, so one is drawn.")
             own, val = False, []
         if own:
@@ -75,8 +101,7 @@ class Splitter:
             train = sorted(set(pool).difference(val))
         train = sorted(train + only_train)
         if self.new_run:
-            train = self._without_twins(train, val + test)
-            self._mention_neighbours(train, val * own + test)
+            train = self._without_twins(train, given=val + test if own else test, drawn=[] if own else val)
             self._compare_validation({self.samples[index].key for index in val})
         return {name: members for name, members in zip(splits, (train, val, test), strict=True) if members}
 
@@ -85,19 +110,15 @@ class Splitter:
         return sum((self.samples[index].counts for index in indices), 0 * self.samples[0].counts)[:-1]
 
     def _names(self, indices: Iterable[int]) -> str:
-        names = [self.samples[index].name for index in indices]
-        return f"{counted(len(names), 'image')} ({some(names, 3)})"
+        return named([self.samples[index].name for index in indices])
 
     def _given(self) -> Indices:
         given: dict[str | None, list[int]] = defaultdict(list)
         for index, sample in enumerate(self.samples):
             given[sample.split].append(index)
-        splits, guesses = {name: given[name] for name in ("train", "val", "test")}, self.notes.guesses
-        if (
-            splits["test"]
-            and not self._pixels(splits["test"]).any()
-            and any(s.counts[:-1].any() for s in self.samples)
-        ):
+        others = [index for index, sample in enumerate(self.samples) if sample.split != "test"]
+        splits, guesses = {name: given[name] for name in SPLITS}, self.notes.guesses
+        if splits["test"] and not self._pixels(splits["test"]).any() and self._pixels(others).any():
             guesses.append("The test split is skipped: every pixel of its masks is ignored.")
             splits["test"] = []
         loose = given[None]
@@ -112,42 +133,36 @@ class Splitter:
         splits["train"] = train = sorted(splits["train"] + loose)
         # As in MVTec, where the only defects are under test/.
         donor = "val" if splits["val"] else "test"
-        if splits[donor] and (
-            donor == "test"
-            and np.count_nonzero(self._pixels(train)) < 2 <= np.count_nonzero(self._pixels(splits[donor]))
-            if train
-            else self.trained_on
-        ):
+        ours, theirs = (np.count_nonzero(self._pixels(each)) for each in (train, splits[donor]))
+        if splits[donor] and (donor == "test" and ours < 2 <= theirs if train else self.trained_on):
             guesses.append(
                 f"There are no other labels to train on, so the {donor} split is used for training."
             )
             splits["train"], splits[donor] = sorted(train + splits[donor]), []
         return splits
 
-    def _twins(self, train: list[int], held_out: list[int]) -> list[int]:
-        found = among(learnt_from([self.samples[i] for i in held_out]), [self.samples[i] for i in train])
-        return [index for index, is_twin in zip(train, found, strict=True) if is_twin]
+    def _gaps(self, train: list[int], held_out: list[int]) -> np.ndarray:
+        return gaps_to(learnt_from([self.samples[i] for i in held_out]), [self.samples[i] for i in train])
 
-    def _without_twins(self, train: list[int], held_out: list[int]) -> list[int]:
-        twins = self._twins(train, held_out) if held_out else []
-        why = "as copies of a validation or test image, or in its group"
-        if twins and len(twins) == len(train):
+    def _without_twins(self, train: list[int], given: list[int], drawn: list[int]) -> list[int]:
+        gaps = self._gaps(train, given)
+        is_twin = np.minimum(gaps, self._gaps(train, drawn)) < COPY
+        twins = self._names(compress(train, is_twin))
+        why = f"as copies of a validation or test image, or in its group: {twins}"
+        if train and is_twin.all():
             raise UserError(
-                f"No image is left to train on. These are left out, {why}: {self._names(twins)}. "
+                f"No image is left to train on. These are left out, {why}. "
                 "Add other images, correct data.groups, or leave the copies out with data.exclude."
             )
-        if twins:
-            self.notes.guesses.append(f"Left out of training, {why}: {self._names(twins)}.")
-        return sorted(set(train).difference(twins))
-
-    def _mention_neighbours(self, train: list[int], given: list[int]) -> None:
-        """Other frames of one scene are no copies, so the split of the data's owners stands."""
-        asked, trained = ([self.samples[index].image.thumbnail for index in each] for each in (given, train))
-        if near := [index for index, gap in zip(given, distances(asked, trained), strict=True) if gap < NEAR]:
+        if is_twin.any():
+            self.notes.guesses.append(f"Left out of training, {why}.")
+        # Other frames of one scene are no copies, so the split of the data's owners stands.
+        if near := list(compress(train, (gaps < NEAR) & ~is_twin)):
             self.notes.warnings.append(
-                f"The data's own splits score scenes that also train: {self._names(near)}. For a score on "
+                f"The data's own splits score scenes that also train, in {self._names(near)}. For a score on "
                 "new scenes, leave these out with data.exclude, or name each scene with data.groups."
             )
+        return list(compress(train, ~is_twin))
 
     def _unlearnt(self, units: list[Unit]) -> tuple[list[Unit], list[int]]:
         """The units that are fit to validate on, and their images."""
@@ -196,7 +211,7 @@ class Splitter:
             chosen = self._draw(units, sorted(set(pool).difference(images)))
             if in_order and self.new_run:  # The cut may have fallen between two copies.
                 rest = sorted(set(images).difference(chosen))
-                twins = self._twins(rest, chosen)
+                twins = list(compress(rest, self._gaps(rest, chosen) < COPY))
                 chosen = sorted(chosen + twins) if len(twins) < len(rest) else chosen
             among_full = ", from those with whole labels" * (len(candidates) < len(pool))
             self.notes.guesses.append(

@@ -1,15 +1,14 @@
 """Sorts a folder of unlabelled images into those that may train beside a data set, and the rest."""
 
-from dataclasses import replace
+from itertools import compress
 from pathlib import Path
-from statistics import fmean
 
 from segcli.data.dataset import Dataset
 from segcli.data.io import statistics
-from segcli.data.io.images import check_range, decoding_for
+from segcli.data.io.images import decoding_for
 from segcli.data.layouts.words import is_mask_folder, split_of
-from segcli.data.learnt import among, group_of, learnt_from
-from segcli.data.lookalikes import NEAR, distances
+from segcli.data.learnt import gaps_to, group_of, learnt_from
+from segcli.data.lookalikes import NEAR
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.data.scan import scanned
@@ -32,31 +31,17 @@ def unlabelled_samples(
     files = [Sample(name, images=(str(folder / name),)) for name in names if name not in unread]
     # A key of its own, or this scan would replace that of labelled data in the same folder.
     samples = scanned(f"{folder}/unlabelled", files, decoding_for(spec), notes)
-    for sample in samples:
-        check_range(
-            sample.image.dtype, sample.image.largest, fmean(sample.image.mean), spec, sample.images[0]
-        )
-    if samples:
-        statistics.check_images(
-            [s.images[0] for s in samples], [s.image for s in samples], spec.channels, notes
-        )
+    statistics.check_for_model([s.images[0] for s in samples], [s.image for s in samples], spec, notes)
     notes.raise_problems(20)
 
-    samples = [
-        replace(
-            s, group=group_of(s.name, dataset.groups) or group_of(f"{folder.name}/{s.name}", dataset.groups)
-        )
-        for s in samples
-    ]
+    for sample in samples:
+        paths = sample.name, f"{folder.name}/{sample.name}"
+        sample.group = group_of(paths[0], dataset.groups) or group_of(paths[1], dataset.groups)
     held_out = learnt_from([sample for sample in dataset.found if sample.split in _HELD_OUT])
-    alike = among(held_out, samples) | (
-        distances([s.image.thumbnail for s in samples], held_out.thumbnails) < NEAR
-    )
+    alike = list(compress((sample.name for sample in samples), gaps_to(held_out, samples) < NEAR))
     first = {s.key: s.name for s in reversed(samples)} | {s.key: "" for s in dataset.found}
     left_out |= {
-        "like a validation or test image, or in its group": [
-            s.name for s, flag in zip(samples, alike, strict=True) if flag
-        ],
+        "like a validation or test image, or in its group": alike,
         "a copy of another image": [s.name for s in samples if first[s.key] != s.name],
     }
     unused = set().union(*left_out.values())

@@ -6,10 +6,11 @@ import zlib
 import numpy as np
 import pytest
 import tifffile
+import torch
 from PIL import Image
 
 from segcli.config.data import DataConfig
-from segcli.data import open_dataset
+from segcli.data import as_picture, decode, decoding_for, model_input, open_dataset
 from segcli.errors import UserError
 
 H, W = 24, 32
@@ -75,6 +76,14 @@ def refusal(root, spec=None, **settings):
     with pytest.raises(UserError) as caught:
         open_dataset(DataConfig(root=str(root), **settings), spec)
     return str(caught.value)
+
+
+def read_image(path, spec):
+    return torch.from_numpy(model_input(decode(path, decoding_for(spec)), spec, path)[0])
+
+
+def conform(image, spec):
+    return torch.from_numpy(model_input(as_picture(image, spec), spec, "The image")[0])
 
 
 def mask_of(dataset, index=0):

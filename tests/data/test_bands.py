@@ -7,19 +7,21 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from segcli.data import conform, decode, model_input, read_image
+from segcli.data import decode, model_input
 from segcli.data.io import decoding
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
     W,
     block,
+    conform,
     image_of,
     mask_of,
     paletted,
     photo,
     pixels_of,
     read,
+    read_image,
     refusal,
     said,
     save,

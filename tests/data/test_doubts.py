@@ -8,19 +8,21 @@ import tifffile
 from PIL import Image
 
 from segcli.config import compose
-from segcli.data import conform, open_dataset, read_image
+from segcli.data import open_dataset
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
     W,
     assert_stripes,
     block,
+    conform,
     image_of,
     mask_of,
     paletted,
     photo,
     pixels_of,
     read,
+    read_image,
     refusal,
     said,
     save,
@@ -135,9 +137,38 @@ def test_some_masks_inverted_in_their_pixels(tmp_path):
 
 
 def test_strokes(tmp_path):
-    strokes, full = answers(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)]))
+    mask = block(side=0)
+    mask[2, 2:11], mask[8:17, 20] = 1, 2
+    strokes, full = answers(write_pairs(tmp_path, [mask]))
     assert pixels_of(strokes) == {"1": 9, "2": 9, None: 750} and pixels_of(full) == {"0": 750, "1": 9, "2": 9}
     assert list(pixels_of(read(tmp_path, ignore="0")).values()) == [9, 9, 750]
+
+
+def test_small_defects_are_no_strokes(tmp_path):
+    dataset = read(write_pairs(tmp_path, [block(side=3) + block(20, 2, 3, 2)]))
+    assert pixels_of(dataset) == {"0": 750, "1": 9, "2": 9}
+
+
+def test_a_third_class_of_small_areas_in_a_jpeg(tmp_path):
+    masks = [block(left, 3, 6, 255) + block(left + 11, 13, 6, 128) for left in range(1, 9)]
+    assert "does not look like two classes" in refusal(write_pairs(tmp_path, masks, suffix=".jpg"))
+
+
+def test_a_stated_scale_must_be_that_of_the_other_images(tmp_path):
+    def scaled(name, scale, pixels):
+        metadata = f'<GDALMetadata><Item name="SCALE" sample="0" role="scale">{scale}</Item></GDALMetadata>'
+        return save(tmp_path / name, pixels, extratags=[(42112, "s", 0, metadata)])
+
+    for seed in range(2):
+        scaled(f"images/{seed}.tif", 0.01, photo(seed)[..., 0] * np.uint16(9))
+        scaled(f"masks/{seed}.tif", 1, block())
+    spec, other = read(tmp_path).spec, scaled("images/1.tif", 0.1, photo()[..., 0] * np.uint16(9))
+    assert "scale 0.01 for its values, unlike 1 image (images/1.tif)" in refusal(tmp_path)
+    assert "states scale 0.1" in refusal(tmp_path, spec)
+    with pytest.raises(UserError, match="model's images stated scale"):
+        read_image(other, spec)
+    scaled("masks/1.tif", 2, block())
+    assert "a mask that states scale 2" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("gap", [1, 3])

@@ -10,16 +10,18 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from segcli.data import DataSpec, conform, read_image, rescale
+from segcli.data import DataSpec, rescale
 from segcli.display import to_display
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
     W,
     assert_stripes,
+    conform,
     image_of,
     photo,
     read,
+    read_image,
     refusal,
     said,
     save,

@@ -150,3 +150,22 @@ def test_a_run_of_format_1_on_data_that_has_grown(twelve):
     save(twelve / "images/new.png", photo(77))
     grown = read(twelve, as_format_1(first.spec))
     assert "changed" in grown.changes and grown.unlearnt(grown.everything).names == first.splits["val"].names
+
+
+def test_groups_named_later_hold_for_what_a_parent_learnt(tmp_path):
+    parent = read(patients(tmp_path / "first", [0]), val_share=0).spec
+    save(tmp_path / "second/images/patient_9_0.png", photo(99))
+    save(tmp_path / "second/masks/patient_9_0.png", MASK)
+    child = starting_from(tmp_path / "second", parent, groups=PATIENT, val_share=0).spec
+    later = read(patients(tmp_path / "third", [1]), child, groups=PATIENT)
+    assert not len(later.unlearnt(later.everything))
+
+
+def test_parts_under_fixed_cameras_are_no_twins(tmp_path):
+    random = np.random.default_rng(0)
+    for index in range(48):
+        scene = np.kron(photo(index % 3, (16, 16)) // 2, np.ones((4, 4, 1), np.uint8))
+        folder = tmp_path / ("train" if index < 42 else "val")
+        save(folder / f"images/{index}.png", scene + random.integers(0, 2, scene.shape, np.uint8))
+        save(folder / f"masks/{index}.png", stripes([0, 1], (64, 64)))
+    assert sizes(read(tmp_path)) == {"train": 42, "val": 6}

@@ -95,17 +95,32 @@ def test_classes_that_are_one_piece_each(tmp_path, sign):
 
 def test_the_look_alone_keeps_those_classes(tmp_path, monkeypatch):
     masks = counted_up(2, 3, 2, 3)
-    monkeypatch.setattr(object_numbers, "_consistency", lambda files: (False, False))
+    monkeypatch.setattr(object_numbers, "_consistency", lambda files: (0, 0))
     assert read(write_pairs(tmp_path, masks, lit(masks))).spec.instances
 
 
 @pytest.mark.parametrize(
-    "masks", [counted_up(4, 4, 4), [scattered(range(1, 13))] * 3], ids=["always four", "tracked, or teeth"]
+    "masks",
+    [
+        counted_up(4, 4, 4),
+        [scattered(range(1, 13))] * 3,
+        [scattered(range(1, count + 1)) for count in (4, 6, 5, 7)],
+        [scattered(range(first, first + 9), first) for first in (2, 4, 3, 5)],
+        [scattered([value], value) for value in range(1, 14)],
+        counted_up(*[1, 2, 2] * 8),
+    ],
+    ids=["always four", "tracked", "counted in place", "parts of a spine", "one an image", "one or two"],
 )
 def test_values_that_may_be_either(tmp_path, masks):
-    objects, classes = answers(write_pairs(tmp_path, masks), "data.partial=false")
-    assert objects.spec.instances and objects_of(objects) == [masks[0].max()] * 3
-    assert not classes.spec.instances and len(classes.spec.classes) == masks[0].max() + 1
+    objects, classes = answers(write_pairs(tmp_path, masks))
+    assert objects.spec.instances and objects_of(objects) == [len(np.unique(mask)) - 1 for mask in masks]
+    assert not classes.spec.instances and len(classes.spec.classes) == len(np.unique(masks))
+
+
+def test_teeth_of_which_some_are_missing(tmp_path):
+    full, random = scattered(range(1, 21)), np.random.default_rng(0)
+    masks = [full * ~np.isin(full, random.integers(1, 21, 4)) for _ in range(8)]
+    assert len(read(write_pairs(tmp_path, masks)).spec.classes) == 21
 
 
 def test_instances_need_objects(tmp_path):

@@ -162,7 +162,7 @@ def test_other_frames_of_a_scene_stay_in_their_given_splits(tmp_path):
         tmp_path, train_a_png=scene(0), train_b_png=scene(1), val_c_png=scene(0, 2), val_d_png=scene(2)
     )
     assert sizes(read(root)) == {"train": 2, "val": 2}
-    assert said(read(root).warnings, "1 image (val/images/c.png)", "data.exclude")
+    assert said(read(root).warnings, "1 image (train/images/a.png)", "data.exclude")
     assert not read(root, exclude="val/images/c.png").warnings
 
 

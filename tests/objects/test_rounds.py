@@ -183,10 +183,11 @@ def test_corrections_join_any_format(predict, write, folder):
 
 
 def test_strokes_are_still_suspected_beside_predictions(predict):
-    spec = read(
-        write_pairs(Path("data"), [block(side=2) + block(9, 9, 2, 2) + block(20, 9, 2, 3)]), partial=True
-    ).spec
-    assert said(read(next_round(predict, spec)).warnings, "data.partial=true")
+    mask = block(side=0)
+    mask[4, 2:14] = mask[20, 2:9] = 1
+    mask[10, 2:14] = 2
+    spec = read(write_pairs(Path("data"), [mask]), partial=True).spec
+    assert "data.partial=true" in refusal(next_round(predict, spec))
 
 
 def test_an_image_with_two_labels(predict):

@@ -1,7 +1,7 @@
 """Labels that can be read, but may not mean what they seem to. Each doubt names a setting for each answer."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import compress, pairwise
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.mask_census import Census
@@ -9,13 +9,14 @@ from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.classes.remap_settings import RemapSettings
 from segcli.data.classes.strokes import drawn_values
 from segcli.data.classes.tables import is_background
-from segcli.data.notes import Notes
+from segcli.data.notes import Notes, named
 from segcli.data.spec import IGNORE, DataSpec, LabelRules, brightness
-from segcli.wording import counted, some
+from segcli.wording import counted
 
 _MAX_SLIVERS = 0.15
 _MIN_UNDRAWN = 0.95
 _MIN_SURROUNDING = 0.75
+_MIN_ELONGATION = 2.2
 _AS_THEY_STAND = "data.class_from=values"
 
 
@@ -55,12 +56,13 @@ def _undrawn(census: Census, names: list[str], rules: LabelRules, after_strokes:
     undrawn = 1 - (totals.total() - totals[0]) / census.pixels
     drawn = {rules.class_of(label) for label in totals if label != 0} - {IGNORE}
     strokes = sum((Counter(mask.strokes) for mask in census.masks), Counter[str]())
-    # Small objects leave as much blank, so a table that calls 0 the background is believed.
-    unexplained = totals[0] and rules.threshold is None and not (rules.named and is_background(names[blank]))
+    # Cracks are as thin as strokes, so a table that calls 0 the background is believed.
+    unexplained = rules.threshold is None and not (rules.named and is_background(names[blank]))
+    like_strokes = unexplained and _are_thin(census) if totals[0] else blank in drawn
     answer = "data.partial=true"
     if len(strokes) > 1 and 2 * strokes.total() > sum(mask.objects for mask in census.masks):
         sign = "Most shapes are lines or points"
-    elif len(drawn) > 1 and undrawn > _MIN_UNDRAWN and (unexplained or (blank in drawn and not totals[0])):
+    elif len(drawn) > 1 and undrawn > _MIN_UNDRAWN and like_strokes:
         sign = "The labels look like strokes"
     elif after_strokes and undrawn > 0.5:
         sign = "The model of --init learnt from strokes"
@@ -74,6 +76,16 @@ def _undrawn(census: Census, names: list[str], rules: LabelRules, after_strokes:
     )
 
 
+def _are_thin(census: Census) -> bool:
+    """Outlines against areas: a square gives 1, a disc 1.3, and a line a quarter of its length in widths."""
+    outlines = area = 0.0
+    for mask in census.of_kind(drawn=False).masks:
+        if drawn := sorted(zip(mask.counts, mask.pieces, strict=True))[:-1]:
+            outlines += mask.outline**2 / 16 / sum(max(pieces, 1) for _, pieces in drawn)
+            area += sum(count for count, _ in drawn)
+    return outlines > _MIN_ELONGATION * area
+
+
 def _inverted(files: Census, rules: LabelRules, notes: Notes) -> None:
     """Objects lie in their background. A foreground that surrounds them was probably drawn as white paper."""
     totals = files.totals(rules.palette)
@@ -82,9 +94,7 @@ def _inverted(files: Census, rules: LabelRules, notes: Notes) -> None:
     white, black, mixed = [], [], 0
     for file, mask in zip(files.files, files.masks, strict=True):
         bright = [brightness(label) >= (rules.threshold or 1) for label in mask.read_by(rules.palette)]
-        share = sum(n for n, is_bright in zip(mask.counts, bright, strict=True) if is_bright) / max(
-            sum(mask.counts), 1
-        )
+        share = sum(compress(mask.counts, bright)) / max(sum(mask.counts), 1)
         has_holes = len(bright) == 2 and mask.pieces[bright[1]] < 1
         if 0.9 < share < 1 or (share > _MIN_SURROUNDING and has_holes):
             white.append(file)
@@ -104,7 +114,7 @@ def _inverted(files: Census, rules: LabelRules, notes: Notes) -> None:
     elif len(white) > 1 and len(black) > 1 and not mixed:
         fewer = min(white, black, key=len)
         notes.doubt(
-            f"{counted(len(fewer), 'mask')} ({some(fewer, 3)}) look inverted: white surrounds black in "
+            f"{named(fewer, 'mask')} look inverted: white surrounds black in "
             f"{len(white):,}, black surrounds white in {len(black):,}, and none lies between. "
             "Invert those that are wrong.",
             {"to leave them out": "data.exclude", "if all are right": f"data.remap={top}:1"},
@@ -116,11 +126,8 @@ def _close_greys(files: Census, rules: LabelRules, notes: Notes) -> None:
     totals = files.totals(rules.palette)
     greys = sorted(label for label in totals if isinstance(label, int) and rules.class_of(label) != IGNORE)
     for low, high in pairwise(greys) if greys and 16 * len(greys) < greys[-1] else ():
-        if (
-            32 <= low < high <= 255
-            and (high - low <= 2 or low >= 248)
-            and rules.class_of(low) != rules.class_of(high)
-        ):
+        is_close = 32 <= low < high <= 255 and (high - low <= 2 or low >= 248)
+        if is_close and rules.class_of(low) != rules.class_of(high):
             notes.doubt(
                 f"The greys {low} ({files.file_with(low, rules.palette)}) and {high} "
                 f"({files.file_with(high, rules.palette)}) are nearly the same.",

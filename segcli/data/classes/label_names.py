@@ -11,13 +11,12 @@ from segcli.data.classes.names import background_of
 from segcli.data.classes.object_numbers import are_numbered
 from segcli.data.classes.remap_settings import IGNORED, RemapSettings, as_label, is_name, value_range
 from segcli.data.classes.strokes import table_of_strokes
+from segcli.data.classes.table_fitting import label_order, void_labels
 from segcli.data.classes.tables import UNNAMED_BACKGROUND, ClassTable, Row, is_background, is_ignored
 from segcli.data.notes import Notes
 from segcli.data.spec import DataSpec, Label, LabelRules, brightness, color_label, label_color
 from segcli.errors import UserError
 from segcli.wording import counted, some
-
-_UNNAMED = {UNNAMED_BACKGROUND}
 
 
 @dataclass
@@ -45,7 +44,7 @@ class LabelNames:
 def name_values(
     census: Census, table: ClassTable | None, config: DataConfig, remap: RemapSettings, notes: Notes
 ) -> LabelNames:
-    if table and table.tentative and not any(is_name(as_label(name)) for name in set(table.names) - _UNNAMED):
+    if table and table.tentative and {n for n in table.names if is_name(as_label(n))} <= {UNNAMED_BACKGROUND}:
         table = None  # It came with the predictions of a model whose classes have no names.
     if table is None and (bands := max(mask.bands for mask in census.masks)):
         table = ClassTable(tuple(Row(f"band {band + 1}", band) for band in range(bands)), "the masks' bands")
@@ -85,7 +84,7 @@ def _before_remap(named: dict[Label, Row], labels: Counter[Label], remap: RemapS
         if label not in moved:
             rows[label] = row
         rows.update({source: row for source, target in moved.items() if target == label})
-    for source in sorted(moved, key=table_fitting.label_order):
+    for source in sorted(moved, key=label_order):
         if is_name(target := moved[source]):
             rows[source] = next((row for row in named.values() if row.name == target), Row(str(target)))
     return rows
@@ -119,7 +118,7 @@ def _name_objects(
     *others, objects = sorted(listed, key=is_background, reverse=True) or ["foreground"]
     background, labels = next(iter(others), "background"), set(census.totals("index"))
     objects = "foreground" if is_background(objects) else objects
-    void = table_fitting.void_labels(labels, indexed=False) if remap.auto_ignore else set()
+    void = void_labels(labels, indexed=False) if remap.auto_ignore else set()
     rows: dict[Label, Row] = {0: Row(background), 1: Row(objects), **_void_rows(void, notes)}
     rows |= {label: Row(IGNORED) for label in labels if remap.translate(label) == IGNORED}
     rim = f" The {RIM} pixels around each are background, and the rest is unknown." * bool(config.partial)
@@ -253,7 +252,7 @@ def _by_sorting(
     counts = counts - unknown if specks else counts
     void: set[Label] = set()
     if remap.auto_ignore:
-        void = table_fitting.void_labels(set(counts), indexed)
+        void = void_labels(set(counts), indexed)
         void_rows = [row for row in unfit.rows if is_ignored(row.name)] if unfit else []
         void |= counts.keys() & {color_label(row.color) for row in void_rows if row.color}
     in_color = not all(isinstance(label, int) for label in counts)
@@ -263,7 +262,7 @@ def _by_sorting(
             f"Ignored as blends along edges: {counted(len(blended), 'colour')} that never fill an area, "
             f"as in {census.file_with(min(blended, key=str), palette)}. data.classes can list the real ones."
         )
-    labels = sorted(counts.keys() - void - blended, key=table_fitting.label_order)
+    labels = sorted(counts.keys() - void - blended, key=label_order)
     names = [str(label) for label in labels]
     if labels[:1] == [0] and (len(labels) <= 2 or remap.rest):
         names[0] = "background"
@@ -281,7 +280,7 @@ def _by_sorting(
             "are the classes (data.classes)."
         )
     if specks:
-        strays = sorted(specks, key=table_fitting.label_order)
+        strays = sorted(specks, key=label_order)
         notes.warnings.append(
             f"Ignored as stray: {counted(unknown.total(), 'pixel')} labelled {some(strays, 8)}, as in "
             f"{census.file_with(strays[0], palette)}. If they are classes, list all with data.classes."
@@ -295,19 +294,15 @@ def _specks(census: Census, palette: str, counts: Counter[Label], indexed: bool)
     specks = census.specks(palette) & counts.keys()
     rest = counts.keys() - specks
     # Among hundreds of object numbers, a small one is no stray.
-    if (
-        len(rest) < 2
-        or len(rest) > 40
-        or sum(counts[label] for label in specks) >= STRAY_SHARE * counts.total()
-    ):
+    if not 2 <= len(rest) <= 40 or sum(counts[label] for label in specks) >= STRAY_SHARE * counts.total():
         return set()
     # Whether 255 is then the foreground or unlabelled is for the user to say.
-    return set() if rest == {0, 255} and 255 in table_fitting.void_labels(set(counts), indexed) else specks
+    return set() if rest == {0, 255} and 255 in void_labels(set(counts), indexed) else specks
 
 
 def _void_rows(void: set[Label], notes: Notes) -> dict[Label, Row]:
     if void:
         notes.guesses.append(
-            f"Pixels labelled {some(sorted(void, key=table_fitting.label_order))} are ignored (data.ignore)."
+            f"Pixels labelled {some(sorted(void, key=label_order))} are ignored (data.ignore)."
         )
     return dict.fromkeys(void, Row(IGNORED))

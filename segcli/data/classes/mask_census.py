@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _MIN_FILES = 10
 class Census:
     files: Sequence[str]
     masks: Sequence[MaskFacts]
+    _totals: dict[tuple[str, str], Counter[Label]] = field(default_factory=dict)
 
     def of_kind(self, drawn: bool) -> "Census":
         """Only the shapes, or only the mask files."""
@@ -29,6 +30,8 @@ class Census:
 
     def where(self, wanted: Callable[[MaskFacts], bool]) -> "Census":
         kept = [index for index, mask in enumerate(self.masks) if wanted(mask)]
+        if len(kept) == len(self.masks):
+            return self
         return Census([self.files[index] for index in kept], [self.masks[index] for index in kept])
 
     @property
@@ -54,12 +57,13 @@ class Census:
 
     def totals(self, palette: str, of: str = "counts") -> Counter[Label]:
         """Pixels per label. Images that serve as pure background have no say."""
-        totals: Counter[Label] = Counter()
-        for mask in self.masks:
-            for label, count in zip(mask.read_by(palette), getattr(mask, of), strict=True):
-                totals[label] += count
-        totals.pop(UNCOVERED, None)
-        return totals
+        if (palette, of) not in self._totals:
+            totals = self._totals[palette, of] = Counter[Label]()
+            for mask in self.masks:
+                for label, count in zip(mask.read_by(palette), getattr(mask, of), strict=True):
+                    totals[label] += count
+            totals.pop(UNCOVERED, None)
+        return self._totals[palette, of]
 
     def _files_with(self, palette: str) -> Counter[Label]:
         return Counter(label for mask in self.masks for label in set(mask.read_by(palette)))
@@ -78,27 +82,19 @@ class Census:
         """Rare labels that are only scattered pixels, or one dab of a brush."""
         totals, solids, files = self.totals(palette), self.totals(palette, "solid"), self._files_with(palette)
         rare, lone = STRAY_SHARE * totals.total(), self.lone(palette)
-        return {
-            label
-            for label, count in totals.items()
-            if count
-            < min(rare, _MAX_DAB if label in lone else _SPECK * files[label] * (1 if solids[label] else 4))
-        }
+        limits = {v: _MAX_DAB if v in lone else _SPECK * files[v] * (1 if solids[v] else 4) for v in totals}
+        return {label for label, count in totals.items() if count < min(rare, limits[label])}
 
     def file_with(self, label: Label, palette: str) -> str:
-        counts = [
-            dict(zip(mask.read_by(palette), mask.counts, strict=True)).get(label, 0) for mask in self.masks
-        ]
-        return self.files[int(np.argmax(counts))]
+        counts = (dict(zip(mask.read_by(palette), mask.counts, strict=True)) for mask in self.masks)
+        return self.files[int(np.argmax([found.get(label, 0) for found in counts]))]
 
     @property
     def has_palettes(self) -> bool:
         return any(mask.colors is not None for mask in self.masks)
 
     def palette_colors(self) -> dict[Label, Label]:
-        return {
-            i: c for mask in self.masks if mask.colors for i, c in zip(mask.labels, mask.colors, strict=True)
-        }
+        return {i: c for m in self.masks if m.colors for i, c in zip(m.labels, m.colors, strict=True)}
 
     def palette_modes(self, config: DataConfig) -> list[str]:
         """The ways in which the palette files can be read, best first."""
@@ -129,13 +125,12 @@ class Census:
 
     def soft_cut(self, palette: str) -> int | None:
         """The middle level, if these are two-class masks blurred by JPEG or anti-aliasing."""
-        totals = self.totals(palette)
+        totals, solids = self.totals(palette), self.totals(palette, "solid")
         lossy = any(mask.lossy for mask in self.masks)
         labels = list(totals)
         whites = {label for label in labels if min(label_color(label) or (0,)) >= 248}
         # Converters leave 254 beside 255. Other whites that fill areas may be codes.
         if len(whites) > 1 and totals.keys() - whites == {0}:
-            solids = self.totals(palette, "solid")
             codes = [v for v in whites - {254, 255} if isinstance(v, int) and 3 * solids[v] > totals[v]]
             return None if codes and not lossy else 128
         levels = np.array([brightness(label) for label in labels])
@@ -143,9 +138,7 @@ class Census:
             return None
         if not (64 <= levels.max() <= 255 or levels.max() == 65535):
             return None
-        counts, filled = (
-            np.array([of[label] for label in labels], float) for of in (totals, self.totals(palette, "solid"))
-        )
+        counts, filled = (np.array([of[label] for label in labels], float) for of in (totals, solids))
         # JPEG overshoots a foreground that is darker than white, so the commonest bright level is its own.
         peak = int(levels[np.argmax(filled * (levels >= 0.6 * levels.max()))])
         top = peak if lossy and 0.6 * levels.max() <= peak <= 0.9 * levels.max() else int(levels.max())
@@ -161,7 +154,10 @@ def _is_soft(levels: np.ndarray, counts: np.ndarray, solids: np.ndarray, lossy: 
         return False
     plateaus = solids[middle].sum() / max(counts[levels > 1 / 8].sum(), 1)
     if lossy:
-        return bool(plateaus <= 0.2)
+        # Small areas ring throughout, but still leave a peak between the two ends.
+        bins = np.histogram(levels.clip(max=1), 8, (0, 1), weights=counts)[0][1:]
+        valleys = np.maximum(np.minimum.accumulate(bins), np.minimum.accumulate(bins[::-1])[::-1])
+        return bool(plateaus <= 0.2 and (bins - 2 * valleys).max() < 0.15 * bins.sum() + 1)
     if not (levels[between] >= 0.5).any():
         return False
     ends = 1 - counts[between].sum() / counts.sum()

@@ -43,6 +43,8 @@ class MaskFacts(NamedTuple):
     """Whether it is a prediction that nobody has corrected or approved."""
     pieces: list[int] = []
     """For each value, its connected pieces less their holes. Empty for shapes."""
+    outline: int = 0
+    """The number of neighbouring pixels whose labels differ."""
     traits: list[list[float]] = []
     """For the first few values, if most are one piece: its row, its column, and the image under it."""
     shapes: list[list[int]] = []
@@ -100,6 +102,7 @@ def mask_facts(mask: RawMask, image: np.ndarray | None = None) -> MaskFacts:
         model_classes=list(mask.seal.classes) if mask.seal else [],
         untouched=mask.seal is not None and mask.seal.untouched,
         pieces=pieces,
+        outline=len(lengths) - 1 + int(np.count_nonzero(codes[1:] != codes[:-1])),
         traits=traits,
         shapes=[] if mask.numbers is None else _count_objects(mask.numbers, codes, distinct)[kept].tolist(),
         numbered=mask.numbered,

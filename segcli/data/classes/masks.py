@@ -169,8 +169,9 @@ def _pack(colors: np.ndarray) -> np.ndarray:
 def _as_colors(mask: RawMask) -> RawMask:
     if mask.packed:
         return mask
-    grey = mask.palette is None
-    codes = mask.codes.astype(np.int32) * 0x010101 if grey else _pack(mask.palette)[mask.codes]  # type: ignore[arg-type]
+    codes = (
+        mask.codes.astype(np.int32) * 0x010101 if mask.palette is None else _pack(mask.palette)[mask.codes]
+    )
     return RawMask(codes, packed=True, lossy=mask.lossy)
 
 
@@ -215,6 +216,8 @@ def _load_labels(path: str | os.PathLike[str], how: Decoding, sealed: bool = Tru
 
 
 def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
+    if picture.scaling:
+        raise UserError(f"{path}: a mask that states {picture.scaling}. Apply it: gdal_translate -unscale.")
     mask = _from_picture(picture, path)
     mask.valid = picture.valid
     if picture.no_data is not None and picture.no_data >= 0 and picture.no_data.is_integer():

@@ -7,10 +7,7 @@ from segcli.data.classes.label_names import LabelNames
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import UNCOVERED
 from segcli.data.classes.names import find_class
-from segcli.data.classes.remap_settings import (
-    IGNORED,
-    RemapSettings,
-)
+from segcli.data.classes.remap_settings import IGNORED, RemapSettings
 from segcli.data.classes.tables import ClassTable, Row, class_key, is_background, is_ignored
 from segcli.data.notes import Notes
 from segcli.data.spec import DataSpec, LabelRules

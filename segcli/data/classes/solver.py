@@ -206,6 +206,8 @@ def _check_count(census: Census, names: list[str], config: DataConfig, notes: No
         )
     if len(names) < 2:
         cure = "If one is ignored by mistake, set data.ignore=none; if these are no masks, set data.masks."
+        if any(mask.without_data for mask in census.masks):
+            cure += " Labels do not count where an image is transparent or has no data."
         if config.partial:
             cure = "Draw on the background too, or, if all the rest is background, set data.partial=false."
         notes.problems.append(f"The labels, such as {file}, hold {found}, but training needs two. {cure}")

@@ -58,26 +58,23 @@ def void_labels(labels: set[Label], indexed: bool) -> set[Label]:
 
 
 def _fits(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[TableFit]:
-    by_value = sorted(
-        ((value, row) for value, row in zip(table.values(), table.rows, strict=True) if value is not None),
-        key=lambda entry: entry[0],
-    )
-    if table.has_values:
-        yield TableFit(dict(by_value), BY_VALUE)
-    if table.has_colors:
-        rows: dict[Label, Row] = {}
-        for row in table.rows:
-            if row.color:
-                rows.setdefault(color_label(row.color), row)
-        yield TableFit(rows, BY_COLOR)
-    if not table.has_values:
-        yield TableFit(dict(by_value), BY_POSITION)
+    by_value = {
+        value: row for value, row in zip(table.values(), table.rows, strict=True) if value is not None
+    }
+    by_value = dict(sorted(by_value.items()))
+    by_color: dict[Label, Row] = {}
+    for row in table.rows:
+        if row.color:
+            by_color.setdefault(color_label(row.color), row)
+    yield TableFit(dict(by_value.items()), BY_VALUE if table.has_values else BY_POSITION)
+    if by_color:
+        yield TableFit(by_color, BY_COLOR)
     if not table.has_colors and not all(isinstance(label, int) for label in labels):
         palette = {index: color for color, index in VOC_INDICES.items()}
-        in_palette = {color_label(palette[value]): row for value, row in by_value if value in palette}
+        in_palette = {color_label(palette[value]): row for value, row in by_value.items() if value in palette}
         yield TableFit(in_palette, BY_VOC_COLOR)
     ordered = sorted(labels, key=label_order)
-    listed = [row for value, row in by_value if value >= 0]
+    listed = [row for value, row in by_value.items() if value >= 0]
     if len(listed) == 1 and len(ordered) == 2 and not is_background(listed[0].name):
         listed.insert(0, Row("background"))
     elif table.has_values or table.has_colors:
@@ -123,32 +120,21 @@ def best_fit(
     candidates = []
     explicit = any(target == IGNORED for _, target in remap.rules)
     for palette, counts in totals.items():
-        whole = max(sum(counts.values()), 1)
-        common = {label for label, count in counts.items() if count >= STRAY_SHARE * whole / 10}
+        pixels = max(counts.total(), 1)
+        common = {label for label, count in counts.items() if count >= STRAY_SHARE * pixels / 10}
         for labels in (set(counts), common):
             void = void_labels(labels, False) if remap.auto_ignore else set()
             for fit in (*_fits(table, labels - void, explicit), *_after_background(table, counts)):
-                share = sum(counts[label] for label in strays_of(fit, counts, remap)[1]) / whole
+                share = sum(counts[label] for label in strays_of(fit, counts, remap)[1]) / pixels
                 # A palette's indices are always small numbers, so they fit a list of colours by chance.
-                chance = (
-                    fit.how in (BY_POSITION, AFTER_BACKGROUND)
-                    and not table.has_values
-                    and table.has_colors
-                    and palette == "index"
-                    and len(totals) > 1
-                )
+                counts_rows = fit.how in (BY_POSITION, AFTER_BACKGROUND) and not table.has_values
+                chance = counts_rows and table.has_colors and palette == "index" and len(totals) > 1
                 misfit = max(share * (share >= STRAY_SHARE), 0.5 * chance)
                 # Tiny defects are under the stray share, but a fit that drops them leaves one class.
                 lone = len(counts.keys() & fit.rows.keys()) < 2
-                doubt = (
-                    misfit,
-                    lone,
-                    fit.how == AFTER_BACKGROUND,
-                    fit.how == BY_SORTING,
-                    share,
-                    _WAYS.index(fit.how),
-                )
-                candidates.append((doubt, (palette, fit, share)))
+                looseness = {BY_SORTING: 1, AFTER_BACKGROUND: 2}.get(fit.how, 0)
+                rank = misfit, lone, looseness, share, _WAYS.index(fit.how)
+                candidates.append((rank, (palette, fit, share)))
     return min(candidates, key=lambda candidate: candidate[0])[1]
 
 

@@ -38,7 +38,7 @@ _SPACED = [
     )
 ]
 _TITLE = re.compile(r"\b(classes|labels|legend|categories|names|list|table)\b|:$", re.IGNORECASE)
-_LONGEST_LINE = 1000
+_MAX_LINE = 1000
 _MAX_TITLES = 5
 
 
@@ -59,8 +59,6 @@ def parse_text_table(text_lines: list[str], source: str) -> ClassTable:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    if delimiter == " ":
-        return line.split()
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:
@@ -72,22 +70,20 @@ def _columns(cells: list[str]) -> dict[str, int]:
     words = [re.sub(r"\(.*\)|[\W_]", "", cell.casefold()[:100]) for cell in cells]
     columns: dict[str, int] = {}
     for kind, headings in _HEADINGS.items():
-        free = [
-            words.index(h) for h in headings.split() if h in words and words.index(h) not in columns.values()
-        ]
-        if free:
+        places = (words.index(heading) for heading in headings.split() if heading in words)
+        if free := [place for place in places if place not in columns.values()]:
             columns[kind] = free[0]
     return columns
 
 
 def _with_header(lines: list[Line], source: str) -> list[Row] | None:
     for position, (_, line) in enumerate(lines[: _MAX_TITLES + 1]):
-        for delimiter in ",;\t| ":
+        for delimiter in ",;\t|":
             cells = _cells(line, delimiter)
             columns = _columns(cells)
             if len(cells) < 2 or any(parse_integer(cell) is not None or parse_color(cell) for cell in cells):
                 continue
-            if delimiter == " " or len(columns) < 2 - (position == 0 and "name" in columns):
+            if len(columns) < 2 - (position == 0 and "name" in columns):
                 continue
             body = [(number, _cells(text, delimiter)) for number, text in lines[position + 1 :]]
             body = [(number, row) for number, row in body if row != cells]
@@ -148,7 +144,7 @@ def _by_columns(
 
 def _row(line: str) -> Row | None:
     """A line with a name and a value or colour, told apart by their looks."""
-    if len(line) > _LONGEST_LINE:
+    if len(line) > _MAX_LINE:
         return None
     if match := _LABELMAP.fullmatch(line.strip('"').rstrip(",;")):
         color = parse_color(match[2])
@@ -168,11 +164,8 @@ def _row(line: str) -> Row | None:
             color = parse_color(fields.get("color"))
             if "color" in fields and color is None:
                 return None
-            return Row(
-                clean_name(fields["name"].strip("\"'") or fields["name"]),
-                parse_integer(fields.get("value")),
-                color,
-            )
+            name = clean_name(fields["name"].strip("\"'") or fields["name"])
+            return Row(name, parse_integer(fields.get("value")), color)
     return None
 
 
@@ -219,7 +212,7 @@ def _names_only(lines: list[Line], source: str) -> list[Row]:
             lines = lines[index + 1 :]
             break
     for number, line in lines:
-        if len(line) > _LONGEST_LINE or re.search(r"[,;\t]\s*\d+\s*([,;\t]|$)", line):
+        if len(line) > _MAX_LINE or re.search(r"[,;\t]\s*\d+\s*([,;\t]|$)", line):
             raise NotATableError(
                 f"{source}, line {number}: cannot tell the columns apart. Head them name,value or name,r,g,b."
             )

@@ -69,7 +69,9 @@ def select_bands(picture: Picture, how: Decoding, source: object) -> Picture:
             f"{max(how.bands)}. Give a file with that band, or correct data.bands, which counts from 1."
         )
     chosen = pixels[:, :, np.subtract(how.bands, 1)]
-    return Picture(chosen, orientation=picture.orientation, valid=valid_pixels(picture))
+    return Picture(
+        chosen, orientation=picture.orientation, valid=valid_pixels(picture), scaling=picture.scaling
+    )
 
 
 def join_bands(pictures: Sequence[Picture], paths: Sequence[str], how: Decoding) -> Picture:
@@ -86,7 +88,8 @@ def join_bands(pictures: Sequence[Picture], paths: Sequence[str], how: Decoding)
         bands = [band[:, :, :1] if _is_grey(band) else band for band in bands]
     held = [valid_pixels(picture) for picture in pictures]
     valid = None if any(part is None for part in held) else np.any(np.array(held), 0)
-    return Picture(np.concatenate(bands, 2), valid=valid, composite=True)
+    scaling = ", ".join(dict.fromkeys(picture.scaling for picture in pictures if picture.scaling))
+    return Picture(np.concatenate(bands, 2), valid=valid, composite=True, scaling=scaling)
 
 
 def _is_grey(pixels: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "TIFF", "AVI
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NUMPY_MAGIC = b"\x93NUMPY"
 _ORIENTATION_TAG = 274
-NODATA_TAG = 42113
+_GDAL_TAG, NODATA_TAG = 42112, 42113
 SOFTWARE = "segcli"  # signs the pictures that prediction writes
 _ALPHA_SAMPLES = ((1,), (2,))
 _PILLOW_COLORS = {"P": "PALETTE", "CMYK": "SEPARATED", "YCbCr": "YCBCR", "LAB": "CIELAB", "HSV": "HSV"}
@@ -71,6 +72,8 @@ class Picture:
     """An inverting look-up table. An image is read through it, but a mask's values are its labels."""
     composite: bool = False
     """Whether the file says that its bands are separate channels, not the colours of a photo."""
+    scaling: str = ""
+    """The scale and offset that a GeoTIFF states for its values, which stay as they are stored."""
 
 
 class StackError(UserError):
@@ -253,7 +256,10 @@ def full_pages(tiff: Any) -> list[int]:
 def open_with_pillow(file: Any, how: Decoding) -> Image.Image:
     # The size is checked below, with a message that names the cure.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    Image.init()
+    # Loading every plugin takes as long as decoding fifty pictures.
+    is_common = file.read(3) in (b"\x89PN", b"\xff\xd8\xff")
+    file.seek(0)
+    (Image.preinit if is_common else Image.init)()
     try:
         image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -327,12 +333,19 @@ def from_tiff(pixels: np.ndarray, page: Any, how: Decoding) -> Picture:
     picture = _interpreted(_upright(pixels, orientation), meaning, colors)
     picture.lossy, picture.orientation, picture.no_data = lossy, orientation, no_data
     picture.seal = page.description if page.software == SOFTWARE else None
+    picture.scaling = _stated_scaling(str(page.tags.valueof(_GDAL_TAG, "")))
     picture.composite = pixels.ndim == 3 and meaning in ("MINISBLACK", "MINISWHITE")
     if picture.pixels.ndim == 3 and tuple(page.extrasamples) in _ALPHA_SAMPLES:
         alpha = picture.pixels[:, :, -1]
         if np.mean((alpha == 0) | (alpha == alpha.max())) > 0.9:
             picture.transparent = alpha == 0
     return picture
+
+
+def _stated_scaling(metadata: str) -> str:
+    items = re.findall(r'role="(scale|offset)"[^>]*>([^<]+)<', metadata)
+    stated = (f"{role} {float(text):g}" for role, text in items if float(text) != (role == "scale"))
+    return ", ".join(dict.fromkeys(stated))
 
 
 def _tiff_axes(series: Any, how: Decoding) -> tuple[tuple[int, ...], int | None]:

@@ -1,5 +1,7 @@
 """What the scan keeps of an image."""
 
+# ruff: noqa: RUF012
+
 from hashlib import sha1
 from typing import NamedTuple
 
@@ -24,13 +26,14 @@ class ImageFacts(NamedTuple):
     missing: bool = False
     """Whether any pixel is NaN, transparent or marked as no data."""
     largest: float = 0.0
-    mean: list[float] = []  # noqa: RUF012
-    variance: list[float] = []  # noqa: RUF012
-    present: list[float] = []  # noqa: RUF012
+    mean: list[float] = []
+    variance: list[float] = []
+    present: list[float] = []
     """Per band, the share of pixels that hold a number."""
     dropped_band: bool = False
     """Whether a last band that varies was dropped as transparency."""
     thumbnail: str = ""
+    scaling: str = ""
 
 
 def image_facts(picture: Picture, channels: int | None = None) -> ImageFacts:
@@ -61,5 +64,5 @@ def image_facts(picture: Picture, channels: int | None = None) -> ImageFacts:
     return ImageFacts(
         height, width, bands, pixels.dtype.name, digest, picture.orientation, bool(opaque), missing, largest,
         mean.tolist(), variance.clip(0).tolist(), (counts / sample.shape[1]).tolist(), bool(dropped),
-        thumbnail(pixels),
+        thumbnail(pixels), picture.scaling,
     )  # fmt: skip

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,11 +16,11 @@ from segcli.data.io.bands import (
     to_channels,
     valid_pixels,
 )
-from segcli.data.io.decoding import Decoding, Picture, decode, from_pillow
+from segcli.data.io.decoding import Decoding, Picture, from_pillow
 from segcli.data.spec import DataSpec
 from segcli.errors import UserError
 
-if TYPE_CHECKING:  # torch is imported on use, so that `segcli check` starts at once.
+if TYPE_CHECKING:
     from torch import Tensor
 
 Planes = TypeVar("Planes", np.ndarray, "Tensor")
@@ -84,12 +83,22 @@ def check_range(dtype: str, largest: float, mean: float, spec: DataSpec, source:
         )
 
 
+def check_scaling(stated: str, spec: DataSpec, source: object) -> None:
+    """Normalisation undoes a scale and an offset that all files share, but no other."""
+    if stated and spec.value_scaling not in (None, stated):
+        raise UserError(
+            f"{source}: states {stated} for its values, but the model's images stated "
+            f"{spec.value_scaling or 'none'}. Store the values as in those, with gdal_translate -scale."
+        )
+
+
 def model_input(picture: Picture, spec: DataSpec, source: object) -> tuple[np.ndarray, np.ndarray | None]:
     """The C×H×W pixels as the model takes them, and their `valid_pixels`."""
     how = decoding_for(spec)
     if picture.alpha and not spec.bands:
         how = replace(how, pages=spec.channels)
     picture = select_bands(picture, how, source)
+    check_scaling(picture.scaling, spec, source)
     pixels = bands_of(picture)
     conformed = conform_bands(pixels, spec, source, picture.composite)
     finite = np.isfinite(pixels) if pixels.dtype.kind == "f" else True
@@ -98,23 +107,16 @@ def model_input(picture: Picture, spec: DataSpec, source: object) -> tuple[np.nd
     return conformed.transpose(2, 0, 1).copy(), valid_pixels(picture)
 
 
-def for_model(picture: Picture, spec: DataSpec, source: object) -> Tensor:
+def read_image(path: str, spec: DataSpec) -> Tensor:
     import torch
 
-    return torch.from_numpy(model_input(picture, spec, source)[0])
+    from segcli.data.io.decoding import decode
 
-
-def read_image(path: str | os.PathLike[str], spec: DataSpec) -> Tensor:
-    """The file as a C×H×W tensor at its own size, read as the training images were."""
-    return for_model(decode(path, decoding_for(spec)), spec, path)
-
-
-def conform(image: Any, spec: DataSpec) -> Tensor:
-    """As `read_image`, for a Pillow image, an H×W or H×W×C array, or a C×H×W tensor."""
-    return for_model(as_picture(image, spec), spec, "The image")
+    return torch.from_numpy(model_input(decode(path, decoding_for(spec)), spec, path)[0])
 
 
 def as_picture(image: Any, spec: DataSpec) -> Picture:
+    """From a Pillow image, an H×W or H×W×C array, or a C×H×W tensor."""
     if isinstance(image, Image.Image):
         return from_pillow(image, spec.exif)
     is_tensor = hasattr(image, "detach")

@@ -9,16 +9,13 @@ import numpy as np
 from segcli.config.data import DataConfig
 from segcli.data.io.bands import LUMA, convertible
 from segcli.data.io.facts import ImageFacts
-from segcli.data.io.images import fits_eight_bits
-from segcli.data.notes import Notes
-from segcli.wording import counted, some
+from segcli.data.io.images import check_range, check_scaling, fits_eight_bits
+from segcli.data.notes import Notes, named
+from segcli.data.spec import DataSpec
+from segcli.wording import counted
 
 
-def choose_channels(images: Sequence[ImageFacts], config: DataConfig) -> int:
-    if config.bands is not None:
-        return images[0].bands
-    if config.channels is not None:
-        return config.channels
+def choose_channels(images: Sequence[ImageFacts]) -> int:
     bands = Counter(image.bands - image.opaque for image in images)
     stored = Counter(image.bands for image in images)
     # A saturated fourth band in a few files does not make them RGB.
@@ -30,7 +27,7 @@ def choose_channels(images: Sequence[ImageFacts], config: DataConfig) -> int:
     return 3 if max(bands) >= 3 else 1
 
 
-def check_images(names: Sequence[str], images: Sequence[ImageFacts], channels: int, notes: Notes) -> None:
+def _check_images(names: Sequence[str], images: Sequence[ImageFacts], channels: int, notes: Notes) -> None:
     for name, image in zip(names, images, strict=True):
         if not convertible(image.bands, channels):
             notes.problems.append(
@@ -51,10 +48,25 @@ def check_images(names: Sequence[str], images: Sequence[ImageFacts], channels: i
         notes.guesses.append(f"Pixels that are transparent, NaN or marked as no data are ignored in {which}.")
 
 
-def check_training_images(
+def check_for_model(
+    names: Sequence[str], images: Sequence[ImageFacts], model: DataSpec, notes: Notes
+) -> None:
+    _check_images(names, images, model.channels, notes)
+    for name, image in zip(names, images, strict=True):
+        check_scaling(image.scaling, model, name)
+        check_range(image.dtype, image.largest, sum(image.mean) / image.bands, model, name)
+
+
+def check_for_training(
     names: Sequence[str], images: Sequence[ImageFacts], channels: int, config: DataConfig, notes: Notes
 ) -> None:
-    """Stops where the images of a new model disagree. A trained model's spec settles that instead."""
+    """Stops where the images of a new model disagree."""
+    _check_images(names, images, channels, notes)
+    if which := _named(names, (image.scaling != images[0].scaling for image in images)):
+        notes.problems.append(
+            f"{names[0]} states {images[0].scaling or 'no scale or offset'} for its values, unlike {which}. "
+            "Apply each file's own, with gdal_translate -unscale -ot Float32."
+        )
     extra = (i.bands - i.opaque in (2, 4) and i.bands != channels and channels in (1, 3) for i in images)
     if config.channels is None and (which := _named(names, extra)):
         notes.problems.append(
@@ -94,7 +106,7 @@ def check_turns(names: Sequence[str], images: Sequence[ImageFacts], notes: Notes
 
 def _named(names: Sequence[str], flags: Iterable[bool]) -> str:
     chosen = list(compress(names, flags))
-    return f"{counted(len(chosen), 'image')} ({some(chosen, 3)})" if chosen else ""
+    return named(chosen) if chosen else ""
 
 
 def is_eight_bit(images: Sequence[ImageFacts]) -> bool:

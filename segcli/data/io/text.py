@@ -8,7 +8,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 
 from segcli.config.values import parse_yaml
@@ -20,6 +19,8 @@ _MAX_YAML_VALUES = 1_000_000
 
 
 def read_text(path: str, limit: int = MAX_ANNOTATION_BYTES) -> str:
+    import charset_normalizer
+
     # No threshold: run lengths and base64 are text, however little they look like language.
     matches = charset_normalizer.from_bytes(
         read_bytes(path, limit), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100
