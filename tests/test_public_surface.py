@@ -142,7 +142,7 @@ def test_the_snapshot_is_current(surface):
         *(f"+ {line}" for line in sorted(surface - pinned)),
     ]
     assert not changes, (
-        f"UPDATE_SURFACE=1 rewrites {PINNED.name}. A line that goes needs an upgrade step in docs/CHANGELOG.md:\n"
+        f"UPDATE_SURFACE=1 rewrites {PINNED.name}. A lost line needs an upgrade step in the changelog:\n"
         + "\n".join(changes)
     )
 
