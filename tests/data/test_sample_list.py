@@ -135,5 +135,12 @@ def test_mistakes_in_a_list(tmp_path, text, words):
     assert words in refusal(save(tmp_path / "list.csv", text))
 
 
+def test_a_list_with_titles_of_its_own(tmp_path):
+    rows = [f"images/00{n}.png,masks/00{n}.png,{'train' if n else 'test'}" for n in range(4)]
+    write_pairs(tmp_path, [block(n) for n in range(4)])
+    dataset = read(save(tmp_path / "list.csv", "\n".join(["image_path,mask_path,Set", *rows])))
+    assert dataset.splits["test"].names == ["images/000.png"]
+
+
 def test_a_refusal_offers_the_list(tmp_path):
     assert said([refusal(write_photos(tmp_path))], "image,labels,split,group", "--save-list")

@@ -55,8 +55,8 @@ def _edited(properties: dict[str, Any]) -> dict[str, Any]:
 def _figure(stated: dict[str, Any]) -> Any:
     import shapely.geometry
 
-    plane = geometry(stated, type=str, plane={}).plane  # QuPath's.
-    if plane.get("z") or plane.get("t"):
+    plane = record(geometry(stated, type=str, plane={}).plane, z=0, t=0)  # QuPath's.
+    if plane.z or plane.t:
         raise UnusableError("holds the shapes of a stack. Save each slice, and its shapes, as its own file.")
     try:
         return shapely.geometry.shape(stated)

@@ -11,7 +11,7 @@ from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.text import head
 from segcli.data.layouts import given_splits, unread
 from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.given_splits import Names
+from segcli.data.layouts.names import Names
 from segcli.data.layouts.tree import Tree
 from segcli.data.layouts.words import SPLIT_WORDS, split_of
 from segcli.data.notes import Notes
@@ -56,7 +56,7 @@ def account_for_files(tree: Tree, finding: Finding, config: DataConfig) -> None:
         return
     # Those who say where the labels are need not be asked about others.
     is_chosen = config.layout != "auto" or config.masks or config.mask_pattern
-    names, with_labels = Names(samples), []
+    names, with_labels = Names(sample.name for sample in samples), []
     for file, text in _texts(tree, left):
         words = set(_words(text, names))
         splits = {SPLIT_WORDS.get(word.lower()) for word in words} - {None}

@@ -5,9 +5,9 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.text import cells_of, read_json, read_lines, read_yaml
 from segcli.data.layouts.lists import list_files, paths_in, specific_first
+from segcli.data.layouts.names import Names
 from segcli.data.layouts.tree import Tree, parts_of
 from segcli.data.layouts.words import SPLIT_WORDS, folded, split_of, words_of
 from segcli.data.notes import Notes
@@ -16,31 +16,6 @@ from segcli.errors import UserError
 from segcli.wording import counted, some
 
 _LIST_WORDS = {*SPLIT_WORDS, "list", "set", "split", "ids", "files", "names", "images", "aug"}
-
-
-class Names:
-    """Finds the samples that a file may mean by a path, a stem or a number."""
-
-    def __init__(self, samples: list[Sample]) -> None:
-        self._names = [folded(sample.name) for sample in samples]
-        self._samples: dict[str | int, list[int]] = defaultdict(list)
-        for index, name in enumerate(self._names):
-            numbers = re.findall(r"\d+", stem := parts_of(name)[1])
-            keys: set[str | int] = {name, stem, *(map(int, numbers) if len(numbers) == 1 else ())}
-            for key in keys:
-                self._samples[key].append(index)
-
-    def find(self, text: str, source: str = "", by_number: bool = True) -> set[int]:
-        """Of namesakes, those that share the most folders with the text and the file that it is in."""
-        text = folded(text.strip().replace("\\", "/")).removeprefix("./")
-        folder, stem, suffix = parts_of(text)
-        stem = stem if suffix in IMAGE_SUFFIXES else text.rpartition("/")[2]
-        number = int(stem) if by_number and stem.isdecimal() and len(stem) < 100 else ""
-        found = next(filter(None, map(self._samples.get, (text, stem, number))), [])
-        clues = {*folder.split("/"), *folded(source).split("/")}
-        fits = {index: len(clues.intersection(self._names[index].split("/"))) for index in found}
-        best = max(fits.values(), default=0)
-        return {index for index, fit in fits.items() if fit == best}
 
 
 def has_splits(samples: list[Sample]) -> bool:
@@ -85,7 +60,7 @@ def apply_lists(tree: Tree, samples: list[Sample], notes: Notes) -> list[Sample]
     """Splits the samples by lists such as ImageSets/Segmentation/val.txt, unless they have splits."""
     if has_splits(samples) or not (lists := _split_lists(tree)):
         return samples
-    names, used = Names(samples), []
+    names, used = Names(sample.name for sample in samples), []
     splits: dict[int, list[str | None]] = defaultdict(list)
     for file in sorted(lists.keys() - tree.label_files(samples), key=specific_first):
         lines, (split, only_adds) = read_lines(tree.path(file)), lists[file]

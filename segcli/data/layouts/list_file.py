@@ -42,13 +42,19 @@ def as_text(cell: str) -> str:
 
 
 def _columns(titles: Iterable[str]) -> list[str]:
-    return [_SYNONYMS.get(word, word) for word in map(squeezed, titles)]
+    words = (re.sub("(path|file)$", "", squeezed(title)) for title in titles)
+    return [_SYNONYMS.get(word, word) for word in words]
 
 
 def read_rows(path: Path) -> list[ListRow]:
     titles, table = read_table(str(path), lambda titles: {"image", "labels"} <= set(_columns(titles)))
     if not (titles := _columns(titles)):
         raise UserError(f"{path}: not a list of images. Its first line must be image,labels,split,group.")
+    for place, title in enumerate(titles):
+        # Under another title, such as `set`, the test images must not train either.
+        words = {cells[place].lower() for cells in table.values()} - {""}
+        if "split" not in titles and title not in COLUMNS and not words.isdisjoint(SPLIT_WORDS):
+            titles[place] = "split"
     if twice := [title for title in COLUMNS if titles.count(title) > 1]:
         raise UserError(f"{path}: two columns are called {twice[0]}. Rename one.")
     base, rows = path.parent.resolve(), []

@@ -18,8 +18,8 @@ from segcli.data.layouts import annotations
 from segcli.data.layouts.class_files import class_masks
 from segcli.data.layouts.finding import Finding, part_name
 from segcli.data.layouts.list_file import BACKGROUND, COLUMNS, MARK, SEPARATOR, ListRow, as_text, read_rows
-from segcli.data.layouts.tree import Tree, parts_of, shared_parts
-from segcli.data.layouts.words import folded
+from segcli.data.layouts.names import Names
+from segcli.data.layouts.tree import Tree, parts_of
 from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.files import atomic_write, expand_home
@@ -126,8 +126,8 @@ def find(tree: Tree, config: DataConfig, detected: Finding) -> Finding:
     return finding
 
 
-_Index = dict[str, list[Shapes]]
-"""A file's entries by the stem of their image. One that names no image lies under ""."""
+_Index = tuple[list[Shapes], Names]
+"""A file's entries, and what it calls their images."""
 
 
 def _documents(tree: Tree, config: DataConfig, finding: Finding) -> dict[str, _Index]:
@@ -145,34 +145,20 @@ def _documents(tree: Tree, config: DataConfig, finding: Finding) -> dict[str, _I
         documents = annotations.read_documents(FORMATS[name], files, tree, config, finding)
         finding.notes.raise_problems(20)
         for file in files:
-            index = indices[tree.path(file)] = defaultdict(list)
-            for entry in documents.get(file, Document()).entries:
-                index[_stem(entry.image)].append(entry)
+            entries = documents.get(file, Document()).entries
+            indices[tree.path(file)] = entries, Names(entry.image for entry in entries)
     return indices
-
-
-def _backwards(path: str) -> list[str]:
-    return folded(path).replace("\\", "/").split("/")[::-1]
-
-
-def _stem(name: str) -> str:
-    _, stem, suffix = parts_of(_backwards(name)[0])
-    return stem if suffix in IMAGE_SUFFIXES else stem + suffix
 
 
 def _shapes(row: ListRow, path: str, documents: dict[str, _Index], own: bool) -> Shapes:
     if path not in documents:
         raise UserError(f"{row.where}: a mask and an annotation file cannot label one image. Keep one.")
-    wanted = _backwards(row.entry or row.images[0])
-    entries = documents[path].get("") or documents[path].get(_stem(wanted[0]), [])
-    # The entry whose name has the longest end in common with the image's path.
-    fits = [shared_parts(wanted, _backwards(entry.image)) for entry in entries]
-    longest = max(fits, default=0)
-    best = [entry for entry, fit in zip(entries, fits, strict=True) if fit == longest]
-    best = [entry for entry in best if entry.image == row.entry] or best
+    (entries, names), wanted = documents[path], row.entry or row.images[0]
+    places = names.find("") or names.find(wanted, by_number=False)  # A file of one image names none.
+    best = [entries[place] for place in sorted(places)]
     if len({entry.image for entry in best}) != 1:
         raise UserError(
-            f"{row.where}: {path} has {'several entries' if best else 'no entry'} for {wanted[0]}. "
+            f"{row.where}: {path} has {'several entries' if best else 'no entry'} for {Path(wanted).name}. "
             "Write what it calls the image in a column `entry`."
         )
     return geojson.laid_over(best[0], row.images[0], own) if best[0].draw is geojson.draw else best[0]

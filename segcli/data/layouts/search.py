@@ -50,6 +50,10 @@ _TIFF = re.compile(r"\.tiff?$", re.IGNORECASE)
 _FLAWLESS = re.compile(r"(^|/)(good|ok|normal|negatives?|backgrounds?)$", re.IGNORECASE)
 
 
+class NoLabelsError(UserError):
+    """The folder holds nothing that could be a label."""
+
+
 def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     """With `strict`, doubts and settings that cannot apply are errors. A model's may be for other data."""
     finding = _listed(tree, config) if tree.rows else _in_folder(tree, config, strict)
@@ -187,7 +191,7 @@ def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
         failures.problems[-1] += " To read only the masks, set data.layout=folders."
     failures.raise_problems(20)
     if not usable:
-        raise UserError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
+        raise NoLabelsError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
     return usable
 
 
