@@ -184,9 +184,10 @@ def distances(thumbnails: Sequence[str], originals: Sequence[str]) -> np.ndarray
             edges = _edges(levels)
             gaps = 1 - _correlations(edges[asked], edges[~asked])
             best, close = gaps.min(1), gaps.min(1) < COPY
-            alike = _correlations(edges[asked][close], edges[np.unique(images, return_index=True)[1]])
+            alike = _correlations(edges[asked][close], edges) > 1 - COPY
+            crowds = np.array([len(np.unique(images[row])) for row in alike], int)
             moved = _largest_changes(levels[asked][close], levels[~asked][gaps[close].argmin(1)])
-            best[close] += 2 * COPY * ((moved > _COPY_LEVELS) | ((alike > 1 - COPY).sum(1) > _MAX_COPIES))
+            best[close] += 2 * COPY * ((moved > _COPY_LEVELS) | (crowds > _MAX_COPIES))
             np.minimum.at(nearest, images[asked], best)
     # Parts in one fixture all look alike, so a twin must also be far nearer than the images are as a rule.
     typical = 1 - np.median(correlations(spread, spread)[np.triu_indices(len(spread), 1)])
