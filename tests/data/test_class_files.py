@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from segcli.data import read_image
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
@@ -15,6 +14,7 @@ from tests.data.helpers import (
     photo_for,
     pixels_of,
     read,
+    read_image,
     refusal,
     said,
     save,

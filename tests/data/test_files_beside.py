@@ -47,6 +47,9 @@ def test_outlines_with_classes_are_no_copy_of_plain_masks(tmp_path):
     assert "two sets of labels" in refusal(tmp_path)
     save(tmp_path / "coco.json", coco(["000.png"], [(7, [[0, 2, 10, 2, 10, 12, 0, 12]])]))
     assert read(tmp_path).layout == "folders"
+    (tmp_path / "coco.json").rename(tmp_path / "test.json")
+    assert "two sets of labels" in refusal(tmp_path)  # It holds an image out.
+    (tmp_path / "test.json").unlink()
     save(tmp_path / "coco.json", coco(["000.png"], [(7, [BIG])]))
     assert "two sets of labels" in refusal(tmp_path)
 
@@ -58,13 +61,16 @@ def test_notes_and_metadata_draw_no_stop(tmp_path):
         "remarks.csv": "id,annotation\n"
         + "".join(f"00{n},{'blood test' if n else 'dev stage'}\n" for n in range(6)),
         "meta/000.json": {"gps": {"coordinates": [12.3, 45.6, 100]}, "time": "2020-01-02 10:11:12"},
+        "counts.csv": "split,count\nval,2\ntest,1",
+        "wells.csv": "file,condition\n"
+        + "".join(f"00{n}.png,{'test' if n % 2 else 'control'}\n" for n in range(6)),
         "dataset.json": {"labels": {"background": 0, "gland": 1}},
     }.items():
         save(tmp_path / file, content)
     savemat(six_pairs(tmp_path) / "images/000.mat", {"frame": np.zeros((3, 4))})
     dataset = read(tmp_path)
-    assert pixels_of(dataset)["gland"] == 600
-    assert said(dataset.guesses, "No labels or splits are taken from 4 files")
+    assert pixels_of(dataset)["gland"] == 600 and "test" not in dataset.splits
+    assert said(dataset.guesses, "No labels or splits are taken from 6 files")
 
 
 @pytest.mark.parametrize(
@@ -103,3 +109,19 @@ def test_an_aperio_layer_named_by_its_attribute(tmp_path):
     region = f"<Regions><Region><Vertices>{corners}</Vertices></Region></Regions>"
     save(write_photos(tmp_path, 1) / "p0.xml", f"<Annotations>{layer}{region}</Annotation></Annotations>")
     assert pixels_of(read(tmp_path))["Epithelial"] == 100
+
+
+def test_an_emptied_annotation_file_stops_the_run(tmp_path):
+    save(write_photos(tmp_path) / "val.json", coco(["p0.png"], [(7, [BIG])]))
+    save(tmp_path / "train.json", "")
+    assert "train.json is empty" in refusal(tmp_path)
+
+
+def test_a_whole_download_of_the_cell_tracking_challenge(tmp_path):
+    for n in range(8):
+        sequence, frame = divmod(n, 4)
+        save(tmp_path / f"0{sequence}/t00{frame}.tif", photo(n))
+        for name in ["ST/SEG/man_seg", "ERR_SEG/mask", "GT/TRA/man_track"] + ["GT/SEG/man_seg"] * (frame < 2):
+            save(tmp_path / f"0{sequence}_{name}00{frame}.tif", block(n))
+    assert len(read(tmp_path).everything) == 4
+    assert len(read(tmp_path, masks="*_ST").everything) == 8

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from segcli.data.classes.tables import Row
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, Shapes, decode_runs
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes
 from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError, geometry, record
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
@@ -72,7 +73,14 @@ def _covered(segmentation: dict[str, Any], size: Size) -> np.ndarray:
         return records.from_runs(runs.counts, size[0] * size[1]).reshape(size[::-1]).T
     if not _COMPRESSED_RUNS.fullmatch(runs.counts):
         raise MalformedError("the compressed run lengths are damaged")
-    return decode_runs({"size": list(size), "counts": runs.counts.encode()})
+    from pycocotools import mask as coco_mask
+
+    encoded = {"size": list(size), "counts": runs.counts.encode()}
+    with suppress(ValueError):
+        covered = coco_mask.decode(encoded)
+        if covered.max() <= 1 and np.count_nonzero(covered) == coco_mask.area(encoded):
+            return covered.view(bool)
+    raise MalformedError("the run lengths do not add up to the image's size")
 
 
 def digest(objects: Iterable[tuple[str, Any]]) -> str:

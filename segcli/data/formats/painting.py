@@ -1,5 +1,6 @@
 """The one rasteriser: paints each object's number, and looks the classes up."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,6 +61,7 @@ class Shapes:
                 yield rasterise(part, size, how) if isinstance(part, Shape) else part
 
     def read(self, size: Size, how: Decoding) -> RawMask:
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="pycocotools")
         drawn = list(self.drawn(size, how))
         if drawn and isinstance(drawn[0], RawMask):
             return drawn[0]
@@ -148,7 +150,7 @@ def paint(patches: Sequence[Patch], size: Size) -> RawMask:
             window[covered] = parts[covered] + first - 1
         classes += [codes.setdefault(patch.name, len(codes))] * count
     return RawMask(
-        np.array(classes, np.int32)[numbers],
+        np.array(classes, np.int32).take(numbers),
         names=list(codes),
         remarks=dict(Counter(patch.remark for patch in patches if patch.remark)),
         objects=len(patches),
@@ -198,22 +200,12 @@ def rasterise(shape: Shape, size: Size, how: Decoding) -> Patch:
 
 def _bounds(points: np.ndarray, size: Size, margin: float = 1) -> tuple[int, int, int, int]:
     """Top, left, height and width of the part of the image around the points."""
-    left, top = np.floor(points.min(0) - margin).clip(0, size[::-1]).astype(int).tolist()
-    right, bottom = np.ceil(points.max(0) + margin + 1).clip(0, size[::-1]).astype(int).tolist()
+    (left, top), (right, bottom) = points.min(0).tolist(), points.max(0).tolist()
+    left, top = (
+        min(max(math.floor(low - margin), 0), side) for low, side in ((left, size[1]), (top, size[0]))
+    )
+    right, bottom = min(math.ceil(right + margin + 1), size[1]), min(math.ceil(bottom + margin + 1), size[0])
     return top, left, max(bottom - top, 1), max(right - left, 1)
-
-
-def decode_runs(encoded: dict[str, Any]) -> np.ndarray:
-    from pycocotools import mask as coco_mask
-
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module="pycocotools")
-    try:
-        covered = coco_mask.decode(encoded)
-    except ValueError:
-        covered = None
-    if covered is None or covered.max() > 1 or np.count_nonzero(covered) != coco_mask.area(encoded):
-        raise MalformedError("the run lengths do not add up to the image's size")
-    return covered.view(bool)
 
 
 def _polygons(name: str, parts: list[np.ndarray], holes: list[np.ndarray], size: Size) -> Patch:
@@ -226,7 +218,7 @@ def _polygons(name: str, parts: list[np.ndarray], holes: list[np.ndarray], size:
         shifted = [(points - (left, top)).ravel().tolist() for points in rings if len(points) >= 3]
         if not shifted:
             return np.zeros((height, width), bool)
-        return decode_runs(coco_mask.merge(coco_mask.frPyObjects(shifted, height, width)))
+        return coco_mask.decode(coco_mask.merge(coco_mask.frPyObjects(shifted, height, width))).view(bool)
 
     covered = filled(parts)
     if not covered.any():

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from segcli.data.notes import Notes
+from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
 from segcli.errors import UserError
-from segcli.wording import counted, some
+from segcli.wording import counted
 
 BOXES = "Objects that have only a bounding box are filled as rectangles"
 THIN = "Outlines too thin to enclose a pixel's centre are drawn as lines, one pixel wide"
@@ -39,7 +39,7 @@ def judge_remarks(samples: Sequence[Sample], partial: bool, notes: Notes) -> Non
         )
     for remark, names in images.items():
         which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])
-        which += f"{counted(len(names), 'image')} ({some(names, 3)})"
+        which += named(names)
         if remark in _STOPS and objects[remark] > _STOPS[remark][0] * total:
             notes.problems.append(_STOPS[remark][1].format(which))
         else:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.table_search import find_table
+from segcli.data.formats import FORMATS
 from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.text import head
 from segcli.data.layouts import given_splits, unread
@@ -57,11 +58,14 @@ def account_for_files(tree: Tree, finding: Finding, config: DataConfig) -> None:
     # Those who say where the labels are need not be asked about others.
     is_chosen = config.layout != "auto" or config.masks or config.mask_pattern
     names, with_labels = Names(sample.name for sample in samples), []
+    label_suffixes = set(FORMATS[finding.layout].suffixes if finding.layout in FORMATS else ()) - {".txt"}
     for file, text in _texts(tree, left):
         words = set(_words(text, names))
         splits = {SPLIT_WORDS.get(word.lower()) for word in words} - {None}
         may_label = not is_chosen and file not in tree.without_outlines
-        if splits and given_splits.apply_table(tree, file, samples, names, notes):
+        if not text and tree.files[file][2] in label_suffixes:
+            finding.doubts.problems.append(f"{tree.path(file)} is empty. Export it again, or remove it.")
+        elif splits and given_splits.apply_table(tree, file, samples, names, notes):
             used.add(file)
         elif may_label and _gives_labels(tree, file, text, words, names):
             with_labels.append(file)

@@ -22,16 +22,19 @@ from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import some
 
-_TRACKING_MARKERS = re.compile(r"_[GS]T/TRA$")
+# Beside its gold masks, the Cell Tracking Challenge has markers, computed masks and faulty ones.
+_TRACKING_EXTRAS = re.compile(r"(_[GS]T/TRA|_ST/SEG|_ERR_SEG)$")
 
 
 def find(tree: Tree, config: DataConfig) -> Finding:
     # COCO's panoptic pictures hold segment ids, which mean nothing without its JSON.
     files = [file for file in tree.images if "panoptic_" not in tree.files[file][0] or config.masks]
-    markers = {file for file in files if _TRACKING_MARKERS.search(tree.files[file][0]) and not config.masks}
-    finding = pair_files(tree, config, [file for file in files if file not in markers])
-    if markers:
-        finding.notes.guesses.append(f"Skipped as markers for tracking: files like {min(markers)}.")
+    extras = {file for file in files if _TRACKING_EXTRAS.search(tree.files[file][0]) and not config.masks}
+    finding = pair_files(tree, config, [file for file in files if file not in extras])
+    if extras:
+        finding.notes.guesses.append(
+            f"Skipped as markers or computed masks: files like {min(extras)} (data.masks)."
+        )
     return finding
 
 

@@ -103,18 +103,25 @@ def _rows(path: str) -> list[list[str]]:
 
 def apply_table(tree: Tree, file: str, samples: list[Sample], names: Names, notes: Notes) -> bool:
     """Whether the file has rows of an image and its split, and leaves no doubt which image has which."""
-    columns = defaultdict(list)
+    columns, others = defaultdict(list), set[str]()
     with suppress(UserError):
         for row in _rows(tree.path(file)):
             stated = [SPLIT_WORDS[word] for word in map(str.lower, row) if word in SPLIT_WORDS]
+            others.update(row if not stated and all(row) else ())
             for place, cell in enumerate(row if len(set(stated)) == 1 else ()):
                 columns[place].append((cell, stated[0]))
+    # Beside images under `control`, `test` is no split. A few numbers may be counts.
+    has_other_values = any(names.find(cell, by_number=False) for cell in others)
+    takes_numbers = "split" in tree.files[file][1].lower()
     # Numbers may count rows rather than images, so names come first, and no number may be left over.
     for column in sorted(columns.values(), key=lambda column: column[0][0].isdigit()):
         meant = [(found, split) for name, split in column if (found := names.find(name)) or name.isdigit()]
         splits = {index: split for indices, split in meant for index in indices}
         is_clear = all(len(indices) == 1 and splits[min(indices)] == split for indices, split in meant)
-        if not splits or not is_clear or (len(splits) < len(samples) and "train" in splits.values()):
+        is_doubtful = (
+            "train" in splits.values() or has_other_values or (column[0][0].isdigit() and not takes_numbers)
+        )
+        if not splits or not is_clear or (len(splits) < len(samples) and is_doubtful):
             continue
         were_split = has_splits(samples)
         for index, sample in enumerate(samples):

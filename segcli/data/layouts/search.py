@@ -28,7 +28,7 @@ from segcli.data.layouts.finding import Finding, part_name
 from segcli.data.layouts.project import Project
 from segcli.data.layouts.tree import Tree, excludes, has_name, parts_of, selects
 from segcli.data.layouts.words import MASK_WORDS, VISUALISATION_WORDS, is_mask_folder, split_of, words_of
-from segcli.data.notes import Notes
+from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import counted, some
@@ -306,9 +306,7 @@ def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Sample]:
             for file in lone
         ]
     if lone and config.partial:
-        finding.notes.guesses.append(
-            f"Skipped, having no labels: {counted(len(lone), 'image')} ({some(lone, 3)})."
-        )
+        finding.notes.guesses.append(f"Skipped, having no labels: {named(lone)}.")
     elif lone:
         finding.notes.warnings.append(
             f"Left out: {counted(len(lone), 'image')} without a mask ({some(lone, 10)}). "

@@ -94,7 +94,7 @@ def skip_or_refuse(tree: Tree, best: Finding, other: Finding) -> None:
 
 
 def _add_nothing(tree: Tree, used: dict[str, Sample], others: list[Sample], layout: str) -> bool:
-    if any(other.name not in used for other in others):
+    if any(o.name not in used or o.split not in (None, "train", used[o.name].split) for o in others):
         return False
     try:
         return all(_repeats(tree, used[o.name], o) for o in others[:: len(others) // _COMPARED_IMAGES + 1])
