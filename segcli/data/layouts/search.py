@@ -58,7 +58,9 @@ def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     """With `strict`, doubts and settings that cannot apply are errors. A model's may be for other data."""
     finding = _listed(tree, config) if tree.rows else _in_folder(tree, config, strict)
     finding.notes.guesses += finding.doubts.guesses
-    finding.notes.problems += finding.doubts.problems if strict else []
+    if strict:
+        finding.notes.problems += finding.doubts.problems
+        finding.doubts.problems.clear()
     return finding
 
 
