@@ -89,7 +89,8 @@ def _give_way() -> None:
     """
 
     def park(runtime: ctypes.CDLL) -> None:
-        runtime.GOMP_parallel(runtime.omp_get_thread_num, None, runtime.omp_get_num_procs() + 1, 0)
+        spare = max(runtime.omp_get_num_procs() - sys.modules["torch"].get_num_threads(), 0)
+        runtime.GOMP_parallel(runtime.omp_get_thread_num, None, spare + 2, 0)
         while _cores_are_short():
             pass
 

@@ -17,8 +17,9 @@ __all__ = ["LRN", "AvgPool", "CrossEntropy", "FocalLoss", "MaxPool", "SpatialNLL
 class _Layer(torch.nn.Module):
     """Keeps its op's keyword arguments as attributes."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
         super().__init__()
+        options = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
         self._option_names = tuple(options)
         for name, value in options.items():
             if name == "weight":  # A buffer, so that it follows `.to(device)`.
@@ -46,9 +47,7 @@ class MaxPool(_Layer):
         *,
         tolerance: float = 0.0,
     ) -> None:
-        super().__init__(
-            kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode, tolerance=tolerance
-        )
+        super().__init__(locals())
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return ops.max_pool(x, **self._options())
@@ -60,7 +59,7 @@ class AvgPool(_Layer):
     def __init__(
         self, kernel_size: Size, stride: Size | None = None, padding: Padding = 0, ceil_mode: bool = False
     ) -> None:
-        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode)
+        super().__init__(locals())
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.avg_pool(x, **self._options())
@@ -70,7 +69,7 @@ class Unpool(_Layer):
     """See `ops.unpool`."""
 
     def __init__(self, kernel_size: Size = 2, stride: Size | None = None, padding: Padding = 0) -> None:
-        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding)
+        super().__init__(locals())
 
     def forward(self, y: Tensor, argmax: Tensor, output_size: Sequence[int]) -> Tensor:
         return ops.unpool(y, argmax, output_size, **self._options())
@@ -80,7 +79,7 @@ class LRN(_Layer):
     """See `ops.lrn`."""
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
-        super().__init__(size=size, alpha=alpha, beta=beta, k=k)
+        super().__init__(locals())
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.lrn(x, **self._options())
@@ -100,15 +99,7 @@ class FocalLoss(_Layer):
         resample_target: Ratio = 1,
         return_probabilities: bool = False,
     ) -> None:
-        super().__init__(
-            alpha=alpha,
-            gamma=gamma,
-            weight=weight,
-            ignore_index=ignore_index,
-            normalization=normalization,
-            resample_target=resample_target,
-            return_probabilities=return_probabilities,
-        )
+        super().__init__(locals())
 
     def forward(self, logits: Tensor, target: Tensor) -> LossResult:
         return ops.focal_loss(logits, target, **self._options())
@@ -126,15 +117,7 @@ class _NLL(_Layer):
         generator: torch.Generator | None = None,
         return_map: bool = False,
     ) -> None:
-        super().__init__(
-            weight=weight,
-            ignore_index=ignore_index,
-            size_average=size_average,
-            resample_target=resample_target,
-            num_gradients=num_gradients,
-            generator=generator,
-            return_map=return_map,
-        )
+        super().__init__(locals())
 
 
 class SpatialNLL(_NLL):

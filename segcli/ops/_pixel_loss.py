@@ -135,9 +135,8 @@ def _forward(scores: Tensor, target: Tensor, weight: Tensor | None, *arguments: 
     _, normalization, with_map, *options = arguments
     scores, target, weight, loss = _prepare(scores, target, weight, Options(*options[:5]))
     dtype, device = compute_dtype(scores.dtype), scores.device
-    pixel_losses, grad = (
-        memory.empty(shape, dtype, device) for shape in (_map_shape(scores, with_map), (0,))
-    )
+    pixel_losses = memory.empty(_map_shape(scores, with_map), dtype, device)
+    grad = scores.new_empty(0, dtype=dtype)
     if not scores.numel():
         return scores.new_zeros((), dtype=dtype), pixel_losses, scores.new_ones((), dtype=dtype), grad
     flag, backend = _bad_label_flag(device), backends.select(scores)

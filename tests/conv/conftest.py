@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from segcli.backends import conv
+from segcli.backends.conv import launch as conv
 from segcli.backends.cpu import library
 
 

@@ -4,8 +4,9 @@ import os
 
 import torch
 
-from segcli.backends import conv, memory
-from segcli.backends.conv import Activation, Parts
+from segcli.backends import memory
+from segcli.backends.conv import launch as conv
+from segcli.backends.conv.launch import Activation, Parts
 from segcli.backends.cpu import library
 
 # Kernel size, padding, input shape, output channels (None for depthwise) and stride.

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from segcli import backends, models, ops
-from segcli.backends import conv
+from segcli.backends.conv import launch as conv
 from segcli.models.fused import accelerate, rules
 from segcli.models.fused.blocks import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.pooling import Pooling
@@ -225,7 +225,7 @@ def test_a_training_curve_follows_the_reference(name):
 @pytest.fixture
 def alive(monkeypatch):
     """Lists the channels and heights of the kernels' maps that are still held."""
-    storages, empty = [], conv.launch.memory.empty
+    storages, empty = [], conv.memory.empty
 
     def record(shape, *arguments, **options):
         tensor = empty(shape, *arguments, **options)
@@ -233,7 +233,7 @@ def alive(monkeypatch):
             storages.append((shape[1], shape[2], weakref.ref(tensor.untyped_storage())))
         return tensor
 
-    monkeypatch.setattr(conv.launch.memory, "empty", record)
+    monkeypatch.setattr(conv.memory, "empty", record)
     return lambda: [(channels, height) for channels, height, storage in storages if storage() is not None]
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from segcli.kernels import build
 
 from segcli import machine, ops
-from segcli.backends import conv
-from segcli.backends.conv import Activation, Parts
+from segcli.backends.conv import launch as conv
+from segcli.backends.conv.launch import Activation, Parts
 from segcli.backends.cpu import library
 from tests.conv.oracles import assert_close, random_map
 

@@ -3,8 +3,7 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 
 from segcli import backends
-from segcli.backends import conv
-from segcli.backends.conv import launch
+from segcli.backends.conv import launch as conv
 from segcli.features.cache import FeatureCache
 from segcli.models import fused, vit
 
@@ -65,12 +64,12 @@ def test_features_do_not_depend_on_threads_or_neighbours_in_the_batch():
 
 @torch.no_grad()
 def test_vnni_changes_no_bit(isa, monkeypatch):
-    if not (conv.has_transformer() and launch.has_vnni()):
+    if not (conv.has_transformer() and conv.has_vnni()):
         pytest.skip("this processor or build has no VNNI")
     # Heads of 12 and of 32 take the kernels for 4 and for 8 rows.
     cases = [(encoders(96, heads)[1], torch.randn(1, 3, 80, 112)) for heads in (8, 3)]
     found = [quick(image) for quick, image in cases]
-    monkeypatch.setattr(launch, "has_vnni", lambda: False)
+    monkeypatch.setattr(conv, "has_vnni", lambda: False)
     assert all(torch.equal(quick(image), one) for (quick, image), one in zip(cases, found, strict=True))
 
 

@@ -140,7 +140,8 @@ def activate(
     """`activation(x)` in `full`, or pooled (given a `tolerance` for ties), or both."""
     result = _empty_parts(x.shape, full, tolerance is not None)
     if full or tolerance is not None:
-        _function("segcli_norm_forward")(_norm(x, activation), _parts(result, x.shape), tolerance or 0)
+        loaded: Any = library()
+        loaded.segcli_norm_forward(_norm(x, activation), _parts(result, x.shape), tolerance or 0)
     return result
 
 
@@ -177,9 +178,8 @@ def has_transformer() -> bool:
 
 def has_vnni() -> bool:
     """Whether the loaded build can add such products in the same instruction."""
-    return bool(
-        torch.cpu.get_capabilities().get("avx512_vnni" if "avx512-" in str(library()) else "avx_vnni")
-    )
+    name = "avx512_vnni" if "conv-avx512" in str(library()) else "avx_vnni"
+    return bool(torch.cpu.get_capabilities().get(name))
 
 
 def transformer_block(
@@ -207,13 +207,9 @@ def transformer_block(
     return result
 
 
-def _function(name: str) -> Any:
-    return getattr(library(), name)
-
-
 def _call(name: str, *arguments: Any) -> None:
     """The first call only asks how much workspace the second needs."""
-    function = _function(name)
+    function = getattr(library(), name)
     workspace = memory.empty((function(*arguments, None),), torch.float32, _CPU)
     function(*arguments, workspace.data_ptr())
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from segcli.backends.cpu.launch import CpuBackend
 from segcli.backends.cpu.library import load_library, open_library
 from segcli.backends.interface import Backend
 
@@ -9,6 +10,4 @@ __all__ = ["load", "load_library", "open_library"]
 
 
 def load(device: torch.device) -> Backend:
-    from segcli.backends.cpu.launch import CpuBackend
-
     return CpuBackend(*open_library("ops"))

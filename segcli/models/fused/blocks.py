@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from segcli.backends.conv import Method
+from segcli.backends.conv.launch import Method
 from segcli.models import block as plain
 from segcli.models.fused.functions import computed
 from segcli.models.fused.layers import Result, Wanted, convolve, run_layer

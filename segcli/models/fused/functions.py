@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from segcli.backends import conv as kernels
-from segcli.backends.conv import Activation, Parts
+from segcli.backends.conv import launch as kernels
+from segcli.backends.conv.launch import Activation, Parts
 from segcli.models.fused.maps import Deferred, Source, channels_last
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from segcli.backends import conv as kernels
-from segcli.backends.conv import Activation, Parts
+from segcli.backends.conv import launch as kernels
+from segcli.backends.conv.launch import Activation, Parts
 from segcli.models.fused import recompute
 from segcli.models.fused.functions import BatchNormalize, Convolve, Statistics
 from segcli.models.fused.maps import Deferred, Source, channels_last
@@ -115,11 +115,8 @@ def _running_statistics(norm: nn.BatchNorm2d) -> Statistics:
 
 def _batch_statistics(norm: nn.BatchNorm2d, moments: Tensor, x: Tensor) -> Statistics:
     """Also updates the running statistics."""
-    assert (
-        norm.running_mean is not None
-        and norm.running_var is not None
-        and norm.num_batches_tracked is not None
-    )
+    assert norm.running_mean is not None and norm.running_var is not None
+    assert norm.num_batches_tracked is not None
     count = x.numel() // x.shape[1]
     if count == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")

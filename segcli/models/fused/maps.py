@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from segcli.backends import memory
-from segcli.backends.conv import Activation, Parts
+from segcli.backends.conv.launch import Activation, Parts
 
 # Up to this many channels make an image, rather than a feature map.
 FEW_CHANNELS = 4

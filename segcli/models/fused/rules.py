@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
 from segcli import backends
-from segcli.backends import conv as kernels
+from segcli.backends.conv import launch as kernels
 
 # Torch is faster where transforming the weights outweighs the work: with many weights and few pixels.
 _MANY_WEIGHTS, _FEW_PIXELS = 1 << 16, 64

@@ -8,7 +8,7 @@ from timm.models import vision_transformer
 from torch import Tensor, nn
 
 from segcli import backends
-from segcli.backends import conv as kernels
+from segcli.backends.conv import launch as kernels
 from segcli.models import vit
 from segcli.models.fused.rules import handles, observed
 
