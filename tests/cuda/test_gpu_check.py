@@ -4,12 +4,14 @@ import functools
 import json
 import os
 import sys
+from importlib import metadata
 from unittest import mock
 
 import pytest
 import torch
+from packaging.utils import canonicalize_name
 
-from scripts.gpu import on_gpu, parity, parts, timing, workflow
+from scripts.gpu import on_gpu, packages, parity, parts, timing, workflow
 from segcli import backends
 from segcli.backends.reference import REFERENCE
 
@@ -144,6 +146,17 @@ def test_training_fails_if_the_loss_does_not_fall(monkeypatch):
     monkeypatch.setattr(workflow, "segcli", train)
     with pytest.raises(AssertionError, match="did not fall"):
         parts.training(torch.device("cuda"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", [workflow.segment_shapes, workflow.count_discs])
+def test_the_whole_commands_pass_on_a_cpu_with_what_a_pack_holds(part, tmp_path, monkeypatch):
+    owners = metadata.packages_distributions().items()
+    absent = [module for module, names in owners if canonicalize_name(names[0]) in packages.LEFT_OUT]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    small = "model.encoder=test_vit", "model.widths=[16,16,16,16]", "train.crop=96", "train.batch_size=4"
+    part("cpu", 300, (*workflow.DEFAULT_MODEL, *small))
 
 
 def test_the_sanitizer_is_skipped_if_missing_and_heeded_if_not(monkeypatch, tmp_path):

@@ -80,10 +80,11 @@ def test_the_pack_runs_on_its_own_files(tiny_data, tmp_path):
     assert read(root / "data").spec.classes == read(tiny_data).spec.classes
 
 
+@pytest.mark.slow
 def test_the_check_and_training_need_no_package_that_is_left_out(tiny_data, tmp_path):
     owners = metadata.packages_distributions().items()
     absent = [module for module, names in owners if canonicalize_name(names[0]) in packages.LEFT_OUT]
-    assert {"onnx", "skimage"} <= set(absent)
+    assert {"onnx", "rasterio"} <= set(absent)
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
         "import scripts.gpu.parts, scripts.benchmarks.steps, segcli.cli; sys.exit(segcli.cli.main())"
