@@ -88,7 +88,7 @@ def inspect(
     except UserError as error:
         dataset = None
         notes.problems.append(str(error))
-    notes.warnings[:] = dict.fromkeys(notes.warnings)
+    notes.warnings[:], notes.problems[:] = dict.fromkeys(notes.warnings), dict.fromkeys(notes.problems)
     return dataset, notes
 
 

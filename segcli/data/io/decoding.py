@@ -168,7 +168,7 @@ def from_pillow(image: Image.Image, exif: bool) -> Picture:
     orientation = _orientation(image) if exif else 1
     plain = image.convert("RGBA") if image.mode in ("PA", "RGBa", "RGBX") else image
     pixels = np.asarray(plain.convert("L")) > 0 if plain.mode == "1" else np.asarray(plain)
-    colors = np.array(plain.getpalette("RGB") or [], np.uint8).reshape(-1, 3)
+    colors = np.array(plain.getpalette("RGB"), np.uint8).reshape(-1, 3) if plain.mode == "P" else None
     picture = _interpreted(_upright(pixels, orientation), _PILLOW_COLORS.get(plain.mode, "RGB"), colors)
     picture.alpha, picture.orientation = plain.mode in ("LA", "RGBA"), orientation
     picture.lossy = image.format in ("JPEG", "MPO", "AVIF")
