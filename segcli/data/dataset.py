@@ -138,8 +138,8 @@ def _read(
     tables = _tables(tree, finding, config, model is not None, own_data, notes)
     classes = solve_classes(census, tables, config, notes, model, next(iter(parents), None), own_data)
 
-    # Groups that a model was trained with hold for what starts from it.
-    groups = config.groups or next((each.groups for each in parents if each.groups), None)
+    # Groups that a model was trained with hold for its scores, and for what starts from it.
+    groups = config.groups or next((each.groups for each in (model, *parents) if each and each.groups), None)
     samples = uncut = _counted(samples, classes, groups)
     if config.val_share != 0 and (model is None or own_data):
         blocks = finding.as_listed(cut_lone_scene(uncut, how, notes))
@@ -160,10 +160,12 @@ def _read(
         model = replace(model, fingerprint=fingerprint, listing=rows, learnt=learnt, groups=groups)
     elif model.learnt is None and fingerprint == model.fingerprint:
         model = replace(model, listing=rows, learnt=learnt_from(trained))
-    if any(each.learnt is None and not each.validation_keys for each in (model, *parents)):
+    if any(
+        each.learnt is None and each.validation_keys.isdisjoint(s.key for s in samples) for each in parents
+    ):
         notes.warnings.append(
-            "The model is from a release that kept no list of its images, and its data has changed or is "
-            "gone. Score it only on images that you know it has not learnt from."
+            "The model of --init or --teacher is from a release that kept no list of its images, and its "
+            "data has changed or is gone. If it has learnt any of these, the scores are too high."
         )
     spec = replace(model, labels=classes.rules, max_pixels=config.max_pixels, partial=how.partial)
 

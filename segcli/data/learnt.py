@@ -56,7 +56,10 @@ def learnt_of(model: DataSpec, pattern: str | None) -> Learnt:
 def learnt_by(model: DataSpec, samples: Sequence[Sample], pattern: str | None) -> np.ndarray:
     """For each sample, whether the model has learnt from it."""
     if model.learnt is not None:
-        return among(learnt_of(model, pattern), samples)
+        found = among(learnt_of(model, pattern), samples)
+        # An export lists no groups, but its images give theirs away.
+        groups = {sample.group for sample, is_learnt in zip(samples, found, strict=True) if is_learnt} - {""}
+        return found | np.array([sample.group in groups for sample in samples], bool)
     # A run from before the lists knows only its validation images. Any image beside them may have trained.
     validated = model.validation_keys
     held_out = np.array([sample.key in validated for sample in samples], bool)

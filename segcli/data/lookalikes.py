@@ -40,11 +40,10 @@ def _poses(squares: np.ndarray) -> list[np.ndarray]:
 
 
 @lru_cache(maxsize=64)
-def _cells(length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Length×16, 1 in each sixteenth, and their sizes. A pixel on a border counts on both sides."""
-    steps, places = np.arange(_SIDE), np.arange(length)[:, None]
-    cells = (places >= steps * length // _SIDE) & (places < -(-(steps + 1) * length // _SIDE))
-    return cells.astype(np.float64), cells.sum(0)
+def _cells(length: int) -> np.ndarray:
+    """Length×16: the fraction of each pixel that lies in each cell, so a resized copy has the same cells."""
+    edges, places = np.arange(_SIDE + 1) * length / _SIDE, np.arange(length)[:, None]
+    return np.diff((edges - places).clip(0, 1))
 
 
 def thumbnail(pixels: np.ndarray) -> str:
@@ -58,8 +57,14 @@ def thumbnail(pixels: np.ndarray) -> str:
     if pixels.dtype.kind == "f":
         strips = (np.nan_to_num(strip, posinf=0, neginf=0) for strip in strips)
     rows = np.array([np.add.reduce(strip, 0, kind) for strip in strips], np.float64)
-    cells, widths = _cells(width)
-    grey = np.einsum("ijk->ij", rows.reshape(_SIDE, width, -1)) @ cells / np.outer(_cells(height)[1], widths)
+    grey = np.einsum("ijk->ij", rows.reshape(_SIDE, width, -1))
+    if height % _SIDE:  # Two strips have counted the row on their border in full.
+        borders, sixteenths = np.divmod(np.arange(1, _SIDE) * height, _SIDE)
+        shared = np.nan_to_num(pixels[borders], posinf=0, neginf=0).reshape(_SIDE - 1, width, -1)
+        shared = np.einsum("ijk->ij", shared, dtype=np.float64)
+        grey[:-1] -= shared * (-sixteenths[:, None] % _SIDE / _SIDE)
+        grey[1:] -= shared * (sixteenths[:, None] / _SIDE)
+    grey = grey @ _cells(width) / (height * width / _SIDE**2)
     grey -= grey.min()
     return (grey * (255 / grey.max())).astype(np.uint8).tobytes().hex() if grey.max() > 1e-9 else ""
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from segcli.config.data import DataConfig
 from segcli.data import DataSpec, open_dataset, unlabelled_samples, with_list
@@ -74,6 +75,26 @@ def test_moved_and_mirrored_training_images_are_known(twelve, tmp_path, exported
     )
     unseen = {12, *(int(name[-7:-4]) for name in first.splits["val"].names)}
     assert {12 - int(name[-7:-4]) for name in other.unlearnt(other.everything).names} == unseen
+
+
+def test_resized_training_images_are_known(tmp_path):
+    def folder(name, side):
+        images = [Image.fromarray(photo(n)).resize((203, 203), Image.Resampling.BICUBIC) for n in range(6)]
+        images = [np.array(image.resize((side, side), Image.Resampling.BICUBIC)) for image in images]
+        return write_pairs(tmp_path / name, [np.uint8(np.tri(side))] * 6, images)
+
+    other = read(folder("resized", 150), stored(read(folder("first", 203), val_share=0).spec))
+    assert len(other.unlearnt(other.everything)) == 0
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_models_groups_hold_without_the_setting(tmp_path, exported):
+    first = read(patients(tmp_path / "first", [0]), groups=PATIENT)
+    spec = stored(first.spec.for_export() if exported else first.spec)
+    later = read(patients(tmp_path / "later", [0, 1]), spec)
+    assert {s.group for s in later.unlearnt(later.everything).samples} == {
+        s.group for s in first.splits["val"].samples
+    }
 
 
 def test_an_export_holds_no_names_groups_or_thumbnails(tmp_path):
