@@ -9,6 +9,7 @@ from pathlib import Path
 
 from segcli.config.data import DataConfig
 from segcli.data import evidence, listing, predictions, shapes
+from segcli.data.classes.doubts import are_full_masks
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import UNCOVERED
 from segcli.data.classes.solver import Classes, solve_classes
@@ -135,6 +136,10 @@ def _read(
         _check_images(samples, finding, config, model, notes)
 
     census = Census([sample.label_file for sample in samples], [sample.mask for sample in samples])
+    if model is not None and not own_data and are_full_masks(census, model, config):
+        notes.problems.clear()
+        notes.guesses[:] = ["The masks are whole, and 0 is a class. If nobody drew there, set data.ignore=0."]
+        return _read(replace(config, partial=False), model, parents, notes)
     tables = _tables(tree, finding, config, model is not None, own_data, notes)
     classes = solve_classes(census, tables, config, notes, model, next(iter(parents), None), own_data)
 

@@ -207,9 +207,20 @@ def test_full_masks_with_a_void_value_after_the_classes(tmp_path):
     assert_stripes(read(full, spec, ignore="0"), [-1, 0, 1])
 
 
-@pytest.mark.parametrize("mask", [stripes([0, 1, 1]), block(side=3)])
-def test_full_masks_read_as_strokes_are_a_doubt(tmp_path, mask):
-    spec = read(write_pairs(tmp_path / "strokes", [STROKES]), partial=True).spec
+@pytest.mark.parametrize("mask", [stripes([0, 1, 1]), block(side=3), stripes([0, 1, 2])])
+def test_full_masks_that_cannot_be_strokes_need_no_setting(tmp_path, mask):
+    strokes = stripes([0, *range(1, mask.max() + 2)])
+    spec = read(write_pairs(tmp_path / "strokes", [strokes]), partial=True).spec
+    full = read(write_pairs(tmp_path / "full", [mask]), spec, partial=True)
+    np.testing.assert_array_equal(mask_of(full), mask)
+    assert not full.spec.partial
+    drawn = read(tmp_path / "full", spec, partial=True, ignore="0")
+    np.testing.assert_array_equal(mask_of(drawn), mask.astype(int) - 1)
+
+
+def test_sparse_masks_without_the_last_class_are_a_doubt(tmp_path):
+    mask = STROKES
+    spec = read(write_pairs(tmp_path / "strokes", [stripes([0, 1, 2, 3])]), partial=True).spec
     full, strokes = answers(write_pairs(tmp_path / "full", [mask]), "data.partial=true", spec=spec)
     np.testing.assert_array_equal(mask_of(full), mask)
     np.testing.assert_array_equal(mask_of(strokes), mask.astype(int) - 1)

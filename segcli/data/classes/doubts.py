@@ -148,6 +148,20 @@ def _lone_values(files: Census, rules: LabelRules, notes: Notes) -> None:
             )
 
 
+def are_full_masks(census: Census, model: DataSpec, config: DataConfig) -> bool:
+    """Whether masks that a model of strokes has read as strokes can only be full ones, which count from 0."""
+    if not (model.partial and config.partial) or RemapSettings.of(config).translate(0) is not None:
+        return False
+    files = census.of_kind(drawn=False).where(lambda mask: not mask.model_classes and mask.complete is None)
+    values, classes = set(files.totals("index")), len(model.classes)
+    if not any(mask.without_data for mask in files.masks):
+        return False
+    if classes == 2:  # Nobody scores strokes of one class.
+        return values in ({1}, {255})
+    mostly_drawn = any(sum(mask.counts) > mask.without_data > 0 for mask in files.masks)
+    return mostly_drawn and drawn_values(values) <= set(range(1, classes)) and 1 in values
+
+
 def check_strokes(files: Census, classes: int, remap: RemapSettings, notes: Notes) -> None:
     """A model of strokes passes its setting on, by which a full mask would lose its class 0."""
     if remap.translate(0) is not None:
