@@ -150,7 +150,7 @@ def paint(patches: Sequence[Patch], size: Size) -> RawMask:
             window[covered] = parts[covered] + first - 1
         classes += [codes.setdefault(patch.name, len(codes))] * count
     return RawMask(
-        np.array(classes, np.int32).take(numbers),
+        np.array(classes, np.int32)[numbers],
         names=list(codes),
         remarks=dict(Counter(patch.remark for patch in patches if patch.remark)),
         objects=len(patches),
