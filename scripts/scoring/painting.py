@@ -14,6 +14,7 @@ import numpy as np
 from skimage.feature import multiscale_basic_features
 from skimage.measure import label
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.metrics import jaccard_score
 
 from scripts.scoring.plots import BLUE, BOTTOM, ORANGE, TOP, WIDTH, _frame, _svg, _text
 from scripts.scoring.results import read_runs
@@ -28,6 +29,7 @@ SETS, SCORED_AFTER = ("CamVid", "leaves"), (5, 10, 20, 40, 100, 200)
 STROKES_PER_IMAGE, SCORED_IMAGES = 5, 20
 # ilastik's number of trees scores. A smaller forest shows the user the mistakes, as it is refitted so often.
 TREES, GUIDING_TREES = 100, 10
+SCORED_PIXELS = np.s_[::3, ::3]  # An odd step favours no method's own grid.
 Example = tuple[np.ndarray, np.ndarray]  # RGB, and classes from 1, with 0 for void
 
 
@@ -46,6 +48,9 @@ class Page:
         found = self.learner.predict(tiles, strokes)
         return strokes if found is None else found
 
+    def test(self, tiles: list, size: tuple[int, ...]) -> np.ndarray:
+        return self.predict(tiles, np.zeros(size, np.uint8))[SCORED_PIXELS]
+
 
 class Forest:
     name = "random forest"
@@ -62,11 +67,13 @@ class Forest:
         self.forest.fit(*map(np.concatenate, zip(*self.painted.values(), strict=True)))
 
     def predict(self, features: np.ndarray, strokes: np.ndarray) -> np.ndarray:
-        """Every second pixel of every second row, as the page's probe does."""
-        sparse = features[::2, ::2]
-        found = self.forest.predict(sparse.reshape(-1, sparse.shape[2])).reshape(sparse.shape[:2])
-        found = found.repeat(2, 0).repeat(2, 1)[: strokes.shape[0], : strokes.shape[1]]
-        return np.where(strokes > 0, strokes, found)
+        return np.where(strokes > 0, strokes, self._classify(features))
+
+    def test(self, features: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+        return self._classify(features[SCORED_PIXELS])
+
+    def _classify(self, features: np.ndarray) -> np.ndarray:
+        return self.forest.predict(features.reshape(-1, features.shape[2])).reshape(features.shape[:2])
 
 
 def curve(
@@ -85,22 +92,16 @@ def curve(
             strokes[stroke], painted = truth[stroke], painted + 1
             method.learn(number, features, strokes, scoring=painted in steps)
             if painted in steps:
-                answers = [method.predict(features_of(i), 0 * each[1]) for i, each in enumerate(scored)]
-                yield painted, mean_iou(np.stack([each[1] for each in scored]), np.stack(answers))
+                answers = [method.test(features_of(i), each[1].shape) for i, each in enumerate(scored)]
+                truths = [each[1][SCORED_PIXELS] for each in scored]
+                yield painted, mean_iou(np.stack(truths), np.stack(answers))
             if painted == max(steps):
                 return
 
 
 def mean_iou(truth: np.ndarray, found: np.ndarray) -> float:
     truth, found = truth[truth > 0], found[truth > 0]
-    return float(
-        np.mean(
-            [
-                ((truth == k) & (found == k)).sum() / ((truth == k) | (found == k)).sum()
-                for k in np.unique(truth)
-            ]
-        )
-    )
+    return float(jaccard_score(truth, found, labels=np.unique(truth), average="macro"))
 
 
 def examples(split: Split, indices: np.ndarray) -> list[Example]:

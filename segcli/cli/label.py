@@ -13,6 +13,8 @@ from segcli import console
 from segcli.cli.common import command
 from segcli.files import expand_home
 
+IMAGE_SETTINGS = ("data.channels", "data.bands", "data.max_pixels")  # They hold for the copies too.
+
 
 def label(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The images, with or without labels.")],
@@ -37,7 +39,8 @@ def label(
     store = Store(config.data, out and expand_home(out))
     store.add_classes(classes.split(",") if classes or model or store.classes else ["background"])
     assistant = Assistant(store, config, model and expand_home(model))
-    train = command("train", "--data", store.out)
+    kept = [each for each in overrides or [] if each.partition("=")[0] in IMAGE_SETTINGS]
+    train = command("train", "--data", store.out, *kept)
 
     def announce(address: str) -> None:
         print(address, flush=True)

@@ -165,7 +165,7 @@ from segcli.labelling.page import assistant, server, store
 from segcli.labelling.settings import settings
 config = settings("label", {str(photos)!r}, [])
 actions = server.Actions(assistant.Assistant(store.Store(config.data, None), config, None), "")
-actions.stroke("0.png", "", "a", [(5, 5)], 2)
+actions.stroke("", "0.png", "", "a", [(5, 5)], 2)
 actions.picture("0.png", server.View((0, 0, 9, 9), (9, 9)), server.Display())
 assert actions.state("0.png")["statuses"] and "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", program], check=True)

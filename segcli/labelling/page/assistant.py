@@ -70,9 +70,11 @@ class Assistant:
     def use_bands(self, bands: tuple[int, int, int]) -> None:
         """The probe learns from the bands that the user sees."""
         with self._learning:
-            self._display, self._tiles = Display(bands), lru_cache(4)(self._read_tiles)
+            self.display, self._tiles = Display(bands), lru_cache(4)(self._read_tiles)
             self._proposal = lru_cache(2)(self._propose)
             self._seen: dict[str, int] = {}
+            if self.learner is not None:
+                self.learner.samples.clear()
             self._candidates: dict[str, Candidate] = {}
             self.revision += 1
 
@@ -81,7 +83,7 @@ class Assistant:
         self._visited.add(name)
         self._open = name
         self._start.set()
-        with self._doing("Predicting"):
+        with self.doing("Predicting"):
             if self.learner is not None:
                 self._tiles(name)
                 self._see(name)
@@ -134,15 +136,14 @@ class Assistant:
         small = resized(classes, size)
         if np.count_nonzero(small) < small.size // 10:  # Thin strokes would fall between the pixels.
             rows, columns = np.nonzero(classes)
-            small[rows * size[0] // len(classes), columns * size[1] // classes.shape[1]] = classes[
-                rows, columns
-            ]
+            places = rows * size[0] // len(classes), columns * size[1] // classes.shape[1]
+            small[places] = classes[rows, columns]
         return small
 
     def _read_tiles(self, name: str, in_passing: bool = False) -> "list[Tile]":
         assert self.learner is not None
         photo = self.source.read(name) if in_passing else self.source.photo(name)
-        pixels = photo.draw(photo.fitted(MAX_PIXELS), self._display)
+        pixels = photo.draw(photo.fitted(MAX_PIXELS), self.display)
         self._thumbnails[name] = image_facts(Picture(pixels)).thumbnail
         return self.learner.tiles(pixels)
 
@@ -160,7 +161,7 @@ class Assistant:
         return Proposal(values.take(found.mask, mode="clip"), renumbered(found.numbers * spec.instances))
 
     def encode(self, name: str, view: View, display: Display) -> Any:
-        with self._doing("Preparing to outline"), self._encoding:
+        with self.doing("Preparing to outline"), self._encoding:
             return self._encoded(name, view.box, display)
 
     def _encode(self, name: str, box: tuple[int, int, int, int], display: Display) -> Any:
@@ -185,13 +186,13 @@ class Assistant:
         encoded, expected = self.encode(name, view, display), None
         if len(points) == 1 and self._shown[0] == name and (shown := self._shown[1]):
             expected = view.of(shown.classes, self.source.photo(name).size) == value
-        with self._doing("Outlining"):
+        with self.doing("Outlining"):
             return self._outliner.outline(encoded, view, points, expected)
 
     def next_image(self, after: str) -> str | None:
         """The untouched image that would teach most. Failing that, the next one that is not done."""
         self._visited.add(after)
-        with self._doing("Choosing"):
+        with self.doing("Choosing"):
             if chosen := self._choose():
                 return chosen
         place = self.source.names.index(after)
@@ -220,7 +221,7 @@ class Assistant:
         return next((names[choice.image] for choice in chooser), None)
 
     @contextmanager
-    def _doing(self, activity: str) -> Iterator[None]:
+    def doing(self, activity: str) -> Iterator[None]:
         self.activities[threading.get_ident()] = activity
         try:
             yield
@@ -239,7 +240,7 @@ class Assistant:
     def _work_ahead(self) -> None:
         self._start.wait()
         try:
-            with self._doing("Loading the model"):
+            with self.doing("Loading the model"):
                 self._load()
             prepared = None
             while True:
@@ -283,7 +284,7 @@ class Assistant:
 
         teachers = [name for name in self._teachers() if name not in self.source.unreadable]
         if unseen := [name for name in teachers if name not in self._seen and name != self._open]:
-            with self._doing(f"Learning from your labels: {len(teachers) - len(unseen)} of {len(teachers)}"):
+            with self.doing(f"Learning from your labels: {len(teachers) - len(unseen)} of {len(teachers)}"):
                 self._seen[unseen[-1]] = -1  # so that one which fails is not tried for ever
                 self._see(unseen[-1])
             return True

@@ -11,6 +11,7 @@ from segcli.data import MAX_OBJECTS, Painted
 from segcli.errors import UserError
 
 SPECK_PIXELS = 16
+MAX_COVERED = 0.7
 FRINGE_WIDTH = 5  # A predicted rim this thin around an outlined object is no object of its own.
 
 
@@ -34,6 +35,12 @@ def stroke(labels: Painted, points: Sequence[tuple[float, float]], radius: float
 
 
 def add_object(labels: Painted, region: tuple[slice, slice], covered: np.ndarray, value: int) -> None:
+    """It replaces each object that it nearly covers, whose rim would otherwise count as one more."""
+    areas = np.bincount(labels.objects.ravel())
+    replaced = np.bincount(labels.objects[region][covered], minlength=len(areas)) > MAX_COVERED * areas
+    replaced[0] = False
+    rims = replaced[labels.objects]
+    labels.classes[rims] = labels.objects[rims] = 0
     labels.classes[region][covered] = value
     labels.objects[region][covered] = _checked(int(labels.objects.max()) + 1)
 

@@ -4,6 +4,7 @@ import inspect
 import json
 import secrets
 import socket
+import threading
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -44,12 +45,15 @@ class Actions:
     def __init__(self, assistant: Assistant, command: str) -> None:
         self.assistant, self.store, self.source = assistant, assistant.store, assistant.source
         self.command = command
+        self._applied: set[str] = set()
+        self._lock = threading.Lock()
 
     def images(self) -> dict[str, Any]:
         return {
             "names": self.source.names,
             "folder": self.source.root.name,
             "out": str(self.store.out.resolve()),
+            "bands": self.assistant.display.bands,
         }
 
     def state(self, image: str) -> dict[str, Any]:
@@ -64,8 +68,7 @@ class Actions:
         }
 
     def open(self, image: str) -> tuple[int, ...]:
-        with self.source.passing_over(image):
-            self.store.open(image)
+        self.store.open(image)
         return self.source.photo(image).pixels.shape
 
     def picture(self, image: str, view: View, display: Display) -> bytes:
@@ -83,12 +86,22 @@ class Actions:
         proposal = self.assistant.predict(image)
         return proposal and pictures.overlay(*proposal, view, self.source.photo(image).size, halo=False)
 
-    def stroke(self, image: str, edit: str, name: Name | None, points: Points, radius: float) -> None:
+    def stroke(
+        self, key: str, image: str, edit: str, name: Name | None, points: Points, radius: float
+    ) -> None:
         value = self.store.value_of(name) if name else 0
-        self.store.edit(image, edit, partial(edits.stroke, points=points, radius=radius, value=value))
+        change = partial(edits.stroke, points=points, radius=radius, value=value)
+        self._once(key, partial(self.store.edit, image, edit, change))
 
-    def step(self, image: str, direction: Literal["undo", "redo"]) -> None:
-        self.store.step(image, direction)
+    def step(self, key: str, image: str, direction: Literal["undo", "redo"]) -> None:
+        self._once(key, partial(self.store.step, image, direction))
+
+    def _once(self, key: str, action: Callable[[], None]) -> None:
+        """Every tab sends the edits that wait in the browser, and an undo sent twice would lose a stroke."""
+        with self._lock:
+            if key not in self._applied:
+                action()
+                self._applied.add(key)
 
     def encode(self, image: str, view: View, display: Display) -> None:
         self.assistant.encode(image, view, display)
@@ -119,7 +132,10 @@ class Actions:
         return self.assistant.next_image(image)
 
     def finish(self) -> str:
-        self.store.copy_given_labels()
+        if not self.store.complete:
+            raise UserError("There is nothing to train on yet. Paint a little of at least two classes.")
+        with self.assistant.doing("Copying the given labels"):
+            self.store.copy_given_labels()
         return self.command
 
 
@@ -132,14 +148,13 @@ def application(actions: Actions, token: str) -> Starlette:
     async def call(action: Callable[..., Any], request: Request) -> Response:
         try:
             result = await run_in_threadpool(action, **await request.json())
-        except (UserError, JobError, ValidationError, json.JSONDecodeError) as error:
+        except (UserError, JobError, OSError, ValidationError, json.JSONDecodeError) as error:
             # The page keeps an edit that could not be written, and tries it again.
-            return Response(json.dumps(str(error)), 507 if isinstance(error.__cause__, OSError) else 400)
-        return (
-            Response(result, media_type="image/*")
-            if isinstance(result, bytes)
-            else Response(json.dumps(result))
-        )
+            may_pass = isinstance(error, OSError) or isinstance(error.__cause__, OSError)
+            return Response(json.dumps(str(error)), 507 if may_pass else 400)
+        if isinstance(result, bytes):
+            return Response(result, media_type="image/*")
+        return Response(json.dumps(result))
 
     routes = [
         Route(f"/{name}", partial(call, validate_call(action)), methods=["POST"])

@@ -4,13 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from segcli import console
 from segcli.config.data import DataConfig
-from segcli.data import Decoding, Painted, Sample, Tree, class_names, decode, find_pairs, inspect
+from segcli.data import (
+    Decoding,
+    Painted,
+    Sample,
+    Tree,
+    class_names,
+    decode,
+    find_pairs,
+    inspect,
+    scan_samples,
+    split_of,
+)
 from segcli.errors import UserError
 from segcli.labelling.page.edits import renumbered
 from segcli.labelling.page.pictures import Photo
@@ -26,12 +37,13 @@ class Source:
         self.labelled: dict[str, Sample] = {}
         """The images that came with labels."""
         self.unreadable: set[str] = set()
-        self._has_splits = False
+        self._decoding = Decoding(pages=config.channels, max_pixels=config.max_pixels)
         self.photo = lru_cache(3)(self.read)
         masks = self._find_labels(tree, config)
         self.names = [name for name in tree.images if name not in masks]
         if not self.names:
             raise UserError(f"{tree.root} holds no images. Give a folder of .jpg, .png or .tif files.")
+        self._has_splits = any(sample.split for sample in self.labelled.values())
 
     def _find_labels(self, tree: Tree, config: DataConfig) -> set[str]:
         """Returns the pictures that are labels, and not images."""
@@ -42,9 +54,10 @@ class Source:
                 return set()
             raise
         dataset, notes = inspect(config)
-        if dataset is None and "hold photos, not labels" in notes.problems[0]:  # such as a.jpg beside a.png
-            return set()
         if dataset is None:
+            scanned = scan_samples(str(tree.root), finding.pairs, self._decoding)
+            if all(isinstance(facts, tuple) and facts[2].mask_is_photo for facts in scanned):
+                return set()  # such as a.jpg beside a.png
             raise UserError("\n".join(notes.problems[:20]))
         for text in (*notes.problems, *dataset.guesses):
             console.note(text)
@@ -52,7 +65,6 @@ class Source:
         for sample in dataset.everything.samples:
             if not sample.is_unchecked(config):
                 self.labelled[sample.name] = sample
-        self._has_splits = any(sample.split for sample in self.labelled.values())
         return finding.accounted | {
             tree.relative(file) for pair in finding.pairs for file in pair.labels.files
         }
@@ -66,7 +78,7 @@ class Source:
 
     def read(self, name: str) -> Photo:
         with self.passing_over(name):
-            return Photo.of(decode(self.path(name), Decoding()))
+            return Photo.of(decode(self.path(name), self._decoding))
 
     @contextmanager
     def passing_over(self, name: str) -> Iterator[None]:
@@ -81,8 +93,10 @@ class Source:
 
     def split_of(self, name: str) -> str:
         """The folder that keeps an image in its given split. Empty where none are given."""
-        given = self.labelled[name].split if name in self.labelled else None
-        return given or ("train" if self._has_splits else "")
+        given = (
+            self.labelled[name].split if name in self.labelled else split_of(str(PurePosixPath(name).parent))
+        )
+        return (given or "train") if self._has_splits else ""
 
     def labels(self, name: str) -> Painted:
         """Those that the image came with, or blank ones."""

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from segcli import console
 from segcli.config.data import DataConfig
 from segcli.data import Painted, read_header
 from segcli.errors import UserError
@@ -45,7 +46,8 @@ class Store:
         self._last_edit = ""
         self._lock = threading.RLock()
         self._read_headers()
-        self.add_classes(source.classes)
+        if not self._files or source.labelled.keys() - self._files.keys():  # Else one may have been renamed.
+            self.add_classes(source.classes)
         self._stems = {file.stem.casefold() for file in self.out.glob("**/[!.]*") if file.is_file()}
         if self._stems and not self._files:
             raise UserError(f"{self.out} holds other files. Give a new folder with --out.")
@@ -87,17 +89,18 @@ class Store:
             others = (name.casefold() for name in self.classes if name != old)
             if not new or new.casefold() in others:
                 raise UserError("Each class needs a name of its own.")
+            if old in self.source.classes:
+                self.copy_given_labels()
             for file in self._files.values():
                 labels = Painted.decode(file)
                 names = [new if name == old else name for name in labels.names]
                 _write(file, replace(labels, names=names).encode())
-            self.source.classes[:] = [new if name == old else name for name in self.source.classes]
             self.classes[index], self._open = new, None
             self._history.clear()
 
     def open(self, name: str) -> None:
         """Keeps its labels in memory."""
-        with self._lock:
+        with self._lock, self.source.passing_over(name):
             self._open = self.labels(name)
 
     def labels(self, name: str) -> Painted:
@@ -139,10 +142,16 @@ class Store:
 
     def copy_given_labels(self) -> None:
         """So that the folder holds all that there is to train on."""
-        for name in self.source.labelled.keys() & set(self.source.names):
-            with self._lock:
-                if name not in self._files:
+        waiting = (self.source.labelled.keys() & set(self.source.names)) - self._files.keys()
+        with console.progress("Copying the given labels", len(waiting)) as bar:
+            for name in sorted(waiting):
+                with self._lock:
+                    try:
+                        self.open(name)
+                    except UserError:  # It has been named as unreadable.
+                        continue
                     self._save(self.labels(name))
+                bar.advance()
 
     def _content(self, name: str) -> bytes:
         return self._files[name].read_bytes() if name in self._files else self.labels(name).encode()

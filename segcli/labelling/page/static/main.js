@@ -14,10 +14,10 @@ const HINTS = {
   outline: "Click an object, or drag a box around it. Then Shift-click adds to it, and right-click takes away.",
 };
 
-const { names, folder, out } = await call("images");
+let { names, folder, out, bands } = await call("images");
 let state = { classes: [], statuses: {} };
 let image = "", tool = "brush", chosen = 0, notice = "", spaceHeld = false, drag = null, object = null, timer;
-let bands = [0, 1, 2];
+let turn = Promise.resolve(), pending = 0;
 const display = () => ({ bands, black: +$("black").value, white: +$("white").value });
 
 function warn(error) {
@@ -63,6 +63,7 @@ const outbox = new Outbox(out, () => (outbox.waiting.length ? render() : refresh
 
 async function open(name) {
   const [height, width, count] = await call("open", { image: name });
+  if (drag?.points) sendStroke();
   image = name;
   object = drag = null;
   Object.assign(stage, { width, height, layers: {}, strokes: [], prompts: [] }).fit();
@@ -86,17 +87,18 @@ function sendStroke() {
 }
 setInterval(() => drag?.points && sendStroke(), 400); // A long stroke is saved as it grows.
 
-const sendOutline = coalesced(async () => {
-  const asked = object;
-  await outbox.flush();
-  await call("outline", asked);
-  refresh();
-}, warn);
+// Outlines may wait for a network. What builds on them takes its turn, and no click is dropped.
+function inTurn(task) {
+  pending++;
+  turn = turn.then(outbox.flush).then(task).catch(warn).finally(() => (pending--, refresh()));
+}
+addEventListener("beforeunload", (event) => (pending || outbox.waiting.length) && event.preventDefault());
 
 const brushRadius = () => Math.max($("size").value / 2 / stage.scale, 0.5);
 const canvas = $("canvas");
 canvas.oncontextmenu = (event) => event.preventDefault();
 canvas.onpointerdown = (event) => {
+  if (!event.isPrimary || !stage.layers.picture) return;
   const start = stage.toImage(event.offsetX, event.offsetY), [name, color] = state.classes[chosen] ?? [];
   canvas.setPointerCapture(event.pointerId);
   if (spaceHeld || event.button === 1 || (event.button === 2 && tool !== "outline")) drag = { panning: true };
@@ -110,6 +112,7 @@ canvas.onpointerdown = (event) => {
   stage.draw();
 };
 canvas.onpointermove = (event) => {
+  if (!event.isPrimary) return; // such as a palm on a touch screen
   const [x, y] = stage.toImage(event.offsetX, event.offsetY);
   stage.cursor = tool === "outline" ? null : [x, y, brushRadius()];
   if (drag?.panning) stage.pan(event.movementX, event.movementY);
@@ -122,6 +125,7 @@ canvas.onpointermove = (event) => {
 };
 canvas.onpointerleave = () => ((stage.cursor = null), stage.draw());
 canvas.onpointerup = canvas.onpointercancel = (event) => {
+  if (!event.isPrimary) return;
   if (drag?.points) {
     drag.lifted = true;
     drag.sent = Math.min(drag.sent, drag.points.length - 1); // Its arrival brings the new prediction.
@@ -132,7 +136,8 @@ canvas.onpointerup = canvas.onpointercancel = (event) => {
     const mends = object && !drag.box && (takesAway || event.shiftKey);
     if (!mends) object = { image, edit: crypto.randomUUID(), name: drag.name, view: stage.view(), display: display(), points: [] };
     stage.prompts = object.points = drag.box ?? [...object.points, [...drag.start, takesAway ? 0 : 1]];
-    sendOutline();
+    const asked = { ...object };
+    inTurn(() => call("outline", asked));
   }
   drag = null;
   render();
@@ -144,7 +149,7 @@ function render() {
   const problem = outbox.problem && `Cannot save. ${outbox.problem} Your strokes wait in this browser.`;
   $("alert").textContent = problem || notice;
   $("alert").hidden = !(problem || notice);
-  $("saved").textContent = problem ? "Not saved" : outbox.waiting.length ? "Saving…" : "Saved";
+  $("saved").textContent = problem ? "Not saved" : pending || outbox.waiting.length ? "Saving…" : "Saved";
   $("activity").textContent = state.activity && `${state.activity}…`;
   $("hint").textContent = (tool === "outline" && state.outlineProblem) || state.problem || HINTS[tool];
   $("accept").disabled = !stage.layers.prediction?.bitmap;
@@ -185,8 +190,14 @@ function listClasses() {
 }
 
 addEventListener("unhandledrejection", (event) => (warn(event.reason), event.preventDefault()));
+addEventListener("error", warn); // such as the browser's storage being full
 for (const button of document.querySelectorAll("[data-tool]")) button.onclick = () => choose(button.dataset.tool);
-for (const direction of ["undo", "redo"]) $(direction).onclick = () => (choose(tool), outbox.add("step", { image, direction }));
+$("undo").onclick = $("redo").onclick = ({ currentTarget }) => {
+  const asked = { image, direction: currentTarget.id };
+  choose(tool);
+  if (pending) inTurn(() => outbox.add("step", asked));
+  else outbox.add("step", asked);
+};
 $("new-class").onchange = ({ target }) => (nameClass(target.value), (target.value = ""), target.blur());
 $("fit").onclick = () => stage.fit();
 $("show").onchange = render;
@@ -196,18 +207,18 @@ $("bands").onchange = async () => {
   await call("bands", { bands });
   await open(image);
 };
-$("accept").onclick = async () => {
+$("accept").onclick = () => {
   const asked = { image, edit: crypto.randomUUID() };
   choose(tool);
-  await outbox.flush();
-  if (!outbox.problem) await call("accept", asked).then(loadState);
+  inTurn(() => outbox.problem || call("accept", asked));
 };
 $("next").onclick = async () => {
   const name = await call("next", { image });
   await (name ? open(name).catch((error) => (warn(error), $("next").click())) : $("finish").onclick());
 };
 $("finish").onclick = async () => {
-  await outbox.flush();
+  await turn.then(outbox.flush);
+  if (outbox.problem) return;
   $("command").textContent = await call("finish");
   await loadState();
   const count = (status) => Object.values(state.statuses).filter((each) => each === status).length;
@@ -215,11 +226,12 @@ $("finish").onclick = async () => {
   $("ending").showModal();
 };
 
+onblur = () => (spaceHeld = false);
 onkeydown = onkeyup = (event) => {
   if (event.target.id === "new-class" || $("ending").open) return;
   let key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
   if (key === " ") return (spaceHeld = event.type === "keydown"), event.preventDefault();
-  if (event.type === "keyup" || drag) return;
+  if (event.type === "keyup" || drag || (event.repeat && key === "Enter")) return;
   if ((event.ctrlKey || event.metaKey) && !event.altKey) key = key === "z" && event.shiftKey ? "Ctrl+y" : `Ctrl+${key}`;
   const control = document.querySelector(`[data-key="${CSS.escape(key)}"]`);
   const others = { "[": () => $("size").stepDown(), "]": () => $("size").stepUp(), "+": () => stage.zoom(1.25), "=": () => stage.zoom(1.25), "-": () => stage.zoom(0.8) };

@@ -7,7 +7,7 @@ export async function call(action, values = {}) {
   if (response?.headers.get("Content-Type") === "image/*") return createImageBitmap(await response.blob());
   if (response?.ok) return response.json();
   const message = await response?.json().catch(() => null);
-  const error = new Error(message ?? "segcli label does not answer. See its terminal, or start it again.");
+  const error = new Error(message ?? "segcli label does not answer here. Start it again, and open the address that it prints.");
   throw Object.assign(error, { final: response?.status === 400 });
 }
 
@@ -24,30 +24,31 @@ export function coalesced(task, onError) {
   return () => ((again = true), (running ??= loop()));
 }
 
+// Edits stay in the browser's storage until they are saved, so any tab on this folder can send them.
+// The server applies each key once.
 export class Outbox {
-  waiting = [];
   problem = "";
+  #count = 0;
 
-  // Each edit is also kept in the browser until it is saved, for the next tab on this folder.
   constructor(folder, onChange, onError) {
     Object.assign(this, { prefix: `${folder}\n`, onChange, onError });
     this.flush = coalesced(() => this.#send(), onError);
-    const keys = Object.keys(localStorage).filter((key) => key.startsWith(this.prefix));
-    this.waiting = keys.sort().map((key) => ({ key, ...JSON.parse(localStorage[key]) }));
-    setInterval(() => this.waiting.length && this.flush(), 1000);
-    addEventListener("beforeunload", (event) => this.waiting.length && event.preventDefault());
+    setInterval(() => (this.waiting.length || this.problem) && this.flush(), 1000);
+  }
+
+  get waiting() {
+    return Object.keys(localStorage).filter((key) => key.startsWith(this.prefix)).sort();
   }
 
   add(action, values) {
-    const key = this.prefix + (performance.timeOrigin + performance.now()).toFixed(3) + this.waiting.length;
-    this.waiting.push({ key, action, values });
+    const key = `${this.prefix}${Date.now()} ${String(this.#count++).padStart(9, "0")} ${crypto.randomUUID()}`;
+    localStorage[key] = JSON.stringify({ action, values: { ...values, key } });
     this.flush();
-    localStorage[key] = JSON.stringify({ action, values });
   }
 
   async #send() {
-    while (this.waiting.length) {
-      const { key, action, values } = this.waiting[0];
+    for (let key; (key = this.waiting[0]); ) {
+      const { action, values } = JSON.parse(localStorage[key]);
       try {
         await call(action, values);
       } catch (error) {
@@ -56,9 +57,8 @@ export class Outbox {
         this.onError(error);
       }
       localStorage.removeItem(key);
-      this.waiting.shift();
-      this.problem = "";
-      this.onChange();
     }
+    this.problem = "";
+    this.onChange();
   }
 }
