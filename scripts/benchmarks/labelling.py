@@ -18,7 +18,8 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from scripts.benchmarks.browser import Painter, chromium, server
 
-THINKING_SECONDS = 1.0  # between a person's actions
+THINKING_SECONDS = 0.5  # between a person's actions
+LOOKING_SECONDS = 2.0  # at the prediction, before Next
 
 
 def stones(seed: int, size: tuple[int, int] = (512, 512)) -> Image.Image:
@@ -58,7 +59,7 @@ def measure(folder: Path, images: int) -> dict[str, list[float]]:
                     seconds["brush to prediction, first image"] += [
                         stroke("1", y) for y in (0.08, 0.11, 0.14)
                     ]
-                time.sleep(3 * THINKING_SECONDS)
+                time.sleep(LOOKING_SECONDS)
                 page.keyboard.press("n")
                 seconds["Next to image"].append(user.seconds("keydown", "picture"))
                 seconds["Next to its prediction"].append(

@@ -33,7 +33,7 @@ from segcli.data.io.pixel_size import (
     stated_in_tiff,
 )
 from segcli.data.io.seals import CLASSES_HEADER
-from segcli.data.layouts.search import find_pairs
+from segcli.data.layouts.search import NoLabelsError, find_pairs
 from segcli.data.layouts.tree import Tree
 from segcli.data.learnt import among, learnt_from
 from segcli.data.loading import MemoryBudget, Split
@@ -65,6 +65,7 @@ __all__ = [
     "Georeference",
     "LabelRules",
     "MemoryBudget",
+    "NoLabelsError",
     "Notes",
     "Painted",
     "Picture",

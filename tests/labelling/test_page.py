@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import tifffile
 from PIL import Image
@@ -27,6 +28,7 @@ from segcli.errors import UserError
 from segcli.labelling.page import edits
 from segcli.labelling.page.assistant import Assistant
 from segcli.labelling.page.pictures import Display, View
+from segcli.labelling.page.server import Actions
 from segcli.labelling.page.store import Store
 from segcli.labelling.settings import settings
 from tests.conftest import TINY
@@ -112,7 +114,7 @@ def test_no_stroke_is_lost_without_weights_to_a_second_tab_or_to_a_killed_server
         return np.flatnonzero(Painted.decode(tmp_path / "photos-labels/masks/0.png").classes[:, 48]) // 24
 
     tabs, environment = browser.new_context(), os.environ | OFFLINE | {"HF_HUB_CACHE": str(tmp_path / "none")}
-    with server(photos, env=environment) as (_, address):
+    with server(photos, env=environment, stderr=subprocess.PIPE) as (process, address):
         first, second = Painter(tabs.new_page(), address), Painter(tabs.new_page(), address)
         for user, height in ((first, 0.1), (second, 0.35), (second, 0.6)):
             user.drag("1", [(0.2, height), (0.8, height)])
@@ -122,6 +124,15 @@ def test_no_stroke_is_lost_without_weights_to_a_second_tab_or_to_a_killed_server
         second.saved()
         assert set(rows()) == {0, 1}
         second.wait("document.getElementById('hint').textContent.includes('Painting and saving work')")
+        if sys.platform == "linux":  # A disk that is full for a while, with both tabs holding the undo.
+            psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (10, psutil.RLIM_INFINITY))
+            second.drag("1", [(0.2, 0.6), (0.8, 0.6)])
+            second.page.keyboard.press("Control+z")
+            for user in (first, second):
+                user.wait("document.getElementById('alert').textContent.includes('Free some space')")
+            psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+            first.saved(), second.saved()
+            assert set(rows()) == {0, 1}
     first.drag("1", [(0.2, 0.85), (0.8, 0.85)])
     first.wait("document.getElementById('alert').textContent.startsWith('Cannot save')")
     first.page.close()
@@ -199,6 +210,21 @@ def test_a_stroke_in_pieces_is_one_step_and_undoing_all_leaves_no_file(photos):
     assert Painted.decode(store.out / "masks/0.png").classes[10, 10:30].all()
 
 
+def test_an_undo_that_two_tabs_send_counts_once(photos):
+    actions = Actions(Assistant(store := store_of(photos), settings("label", photos, []), None), "")
+    for row in (10, 30):
+        actions.stroke(f"stroke {row}", "0.png", str(row), "a", [(10, row)], 2)
+    actions.step("undo", "0.png", "undo"), actions.step("undo", "0.png", "undo")
+    assert store.labels("0.png").classes[[10, 30], 10].tolist() == [1, 0]
+
+
+def test_an_object_outlined_again_leaves_no_rim():
+    labels = blank()
+    for rows in (slice(0, 10), slice(1, 10), slice(9, 20)):
+        edits.add_object(labels, (rows, slice(0, 10)), np.ones((rows.stop - rows.start, 10), bool), 2)
+    assert labels.objects[[0, 1, 9], 0].tolist() == [0, 1, 2] and not labels.classes[0].any()
+
+
 def test_namesakes_stay_apart_and_a_renamed_class_outlasts_a_restart(photos):
     stones(7, (96, 96)).save(photos / "0.jpg")
     store = store_of(photos)
@@ -237,6 +263,9 @@ def test_given_labels_are_mended_into_the_new_folder(tiny_data, tmp_path):
     mended = open_dataset(DataConfig(root=str(store.out))).everything
     assert mended.spec.classes == given.spec.classes and mended.load(0)[1][4, 4] == 2
     assert all(mended.load(n)[1][8:].equal(given.load(n)[1][8:]) for n in range(len(given)))
+    store.rename_class(store.classes[1], "renamed")
+    store.ownership.release()
+    assert store_of(data).classes == store.classes
 
 
 def test_a_deep_image_is_stretched_and_its_bands_are_chosen(tmp_path):

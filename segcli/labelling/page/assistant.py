@@ -18,7 +18,7 @@ import numpy as np
 from segcli import console
 from segcli.config import Config
 from segcli.data import Picture, class_names, image_facts
-from segcli.errors import JobError, UserError
+from segcli.errors import JobError, UserError, first_line
 from segcli.labelling.page.edits import Proposal, renumbered, resized
 from segcli.labelling.page.pictures import Display, View
 from segcli.labelling.page.store import Store
@@ -255,8 +255,8 @@ class Assistant:
                         if self.segmenter:
                             self._answer(name)
         except Exception as error:
-            self.problem = f"Painting and saving work, but predictions may not. {error}"
-            console.warn(self.problem)
+            self.problem = f"Painting and saving work, but predictions may not. {first_line(error)}"
+            console.warn(f"Painting and saving work, but predictions may not. {error}")
             if not isinstance(error, UserError | JobError):
                 raise
 

@@ -12,7 +12,7 @@ from segcli.data import Picture, bands_of, default_color, valid_pixels
 from segcli.labelling.page.edits import resized
 
 Side = Annotated[int, Field(ge=1, le=8192)]
-OPACITY = 85  # of 255
+OPACITY = 64  # of 255
 PERCENTILES = (0.1, 99.9)  # black and white, in an image that is not 8-bit
 
 

@@ -12,6 +12,7 @@ from segcli import console
 from segcli.config.data import DataConfig
 from segcli.data import (
     Decoding,
+    NoLabelsError,
     Painted,
     Sample,
     Tree,
@@ -49,10 +50,8 @@ class Source:
         """Returns the pictures that are labels, and not images."""
         try:
             finding = find_pairs(tree, config)
-        except UserError as error:
-            if str(error).startswith("No image with labels"):
-                return set()
-            raise
+        except NoLabelsError:
+            return set()
         dataset, notes = inspect(config)
         if dataset is None:
             scanned = scan_samples(str(tree.root), finding.pairs, self._decoding)

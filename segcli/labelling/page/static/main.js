@@ -17,7 +17,7 @@ const HINTS = {
 let { names, folder, out, bands } = await call("images");
 let state = { classes: [], statuses: {} };
 let image = "", tool = "brush", chosen = 0, notice = "", spaceHeld = false, drag = null, object = null, timer;
-let turn = Promise.resolve(), pending = 0;
+let turn = Promise.resolve(), pending = 0, wanted = "";
 const display = () => ({ bands, black: +$("black").value, white: +$("white").value });
 
 function warn(error) {
@@ -62,7 +62,9 @@ const stage = new Stage($("canvas"), () => {
 const outbox = new Outbox(out, () => (outbox.waiting.length ? render() : refresh()), warn);
 
 async function open(name) {
+  wanted = name;
   const [height, width, count] = await call("open", { image: name });
+  if (name !== wanted) return;
   if (drag?.points) sendStroke();
   image = name;
   object = drag = null;
@@ -204,8 +206,8 @@ $("show").onchange = render;
 $("black").oninput = $("white").oninput = () => ((stage.layers.whole = null), loadPicture());
 $("bands").onchange = async () => {
   bands = [...$("bands").querySelectorAll("select")].map((select) => +select.value);
-  await call("bands", { bands });
-  await open(image);
+  $("black").oninput();
+  await call("bands", { bands }).then(loadState);
 };
 $("accept").onclick = () => {
   const asked = { image, edit: crypto.randomUUID() };
@@ -254,7 +256,7 @@ const loadThumbnails = coalesced(async () => {
 const watcher = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
     inView[isIntersecting ? "add" : "delete"](target.title);
-    if (isIntersecting && !target.firstChild) target.append(make("canvas"), make("span", {}, target.title));
+    if (isIntersecting && !target.firstChild) target.append(make("canvas"), make("span", {}, target.title.split("/").pop()));
   }
   render();
   loadThumbnails();
