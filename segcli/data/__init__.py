@@ -35,6 +35,7 @@ from segcli.data.io.pixel_size import (
 from segcli.data.io.seals import CLASSES_HEADER
 from segcli.data.layouts.search import NoLabelsError, find_pairs
 from segcli.data.layouts.tree import Tree
+from segcli.data.layouts.words import split_of
 from segcli.data.learnt import among, learnt_from
 from segcli.data.loading import MemoryBudget, Split
 from segcli.data.lookalikes import near_duplicates
@@ -108,6 +109,7 @@ __all__ = [
     "scaled_size",
     "scan_samples",
     "seals",
+    "split_of",
     "stated_in_tiff",
     "summary",
     "transparent_pixels",

@@ -71,11 +71,18 @@ class Spreader:
             probabilities = (self.probe.logits(tile) + self.offsets).softmax(-1)
             colours = tile.colours[..., : self.model.in_channels]
             smooth = _smoothed(probabilities, colours, strokes[tile.region], rounds)
-            top, found = F.interpolate(smooth[None], scale_factor=STEP, mode="bilinear")[0].max(0)
+            top, found = _at_every_pixel(smooth).max(0)
             found[top < min_probability] = IGNORE
             part = labels[tuple(slice(STEP * side.start, STEP * side.stop) for side in tile.region)]
             part.copy_(found[: part.shape[0], : part.shape[1]])
         return torch.where(mask == IGNORE, labels, mask)
+
+
+def _at_every_pixel(values: Tensor) -> Tensor:
+    """A step's value belongs to its first pixel, not to its centre."""
+    padded = F.pad(values[None], (0, 1, 0, 1), mode="replicate")
+    size = [STEP * side + 1 for side in values.shape[1:]]
+    return F.interpolate(padded, size, mode="bilinear", align_corners=True)[0, :, :-1, :-1]
 
 
 def _smoothed(probabilities: Tensor, colours: Tensor, strokes: Tensor, rounds: int) -> Tensor:

@@ -15,7 +15,7 @@ from segcli.labelling.features import pretrained_model
 SAMPLED = 1500  # labelled pixels of each image
 OTHERS_SAMPLED = 8000  # from all images but the open one, whose newest stroke would drown among more
 COLOUR_GAIN = 8  # A few steps would otherwise learn only the features, which miss small things.
-SMOOTHING_ROUNDS = 4
+SMOOTHING_ROUNDS = 10
 DOUBT_STRIDE = 8  # pixels
 _SPEC = DataSpec(("a", "b"), ((0, 0, 0),) * 2, channels=3, mean=(128.0,) * 3, std=(64.0,) * 3)
 
