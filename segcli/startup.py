@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+CHECKED_TORCH = "2.14."
 _DYNAMO_UTILS = "torch._dynamo.utils"
 
 
@@ -27,15 +28,20 @@ def import_timm_without_compiler() -> None:
     """timm and torchvision import torch's compiler for parts that we never run. It takes as long as torch."""
     import torch
 
-    if "torch._dynamo" in sys.modules:
+    # This leans on private modules, so any other version takes the ordinary way.
+    if "torch._dynamo" in sys.modules or not torch.__version__.startswith(CHECKED_TORCH):
         return
+
+    def withdraw() -> None:
+        if sys.modules.get(_DYNAMO_UTILS) is stand_in:
+            del sys.modules[_DYNAMO_UTILS]
 
     def deferred(name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         if name == "is_compile_supported":  # for torchvision's roi_align
             return lambda device: False
-        sys.modules.pop(_DYNAMO_UTILS)
+        withdraw()
         return getattr(importlib.import_module(_DYNAMO_UTILS), name)
 
     stand_in, disable = ModuleType(_DYNAMO_UTILS), torch.compiler.disable
@@ -45,5 +51,4 @@ def import_timm_without_compiler() -> None:
         importlib.import_module("timm")
     finally:
         torch.compiler.disable = disable
-        if sys.modules.get(_DYNAMO_UTILS) is stand_in:
-            del sys.modules[_DYNAMO_UTILS]
+        withdraw()
