@@ -208,7 +208,7 @@ class Splitter:
         )
         fold, folds = self.config.fold, self.config.folds
         if fold is None:
-            chosen = self._draw(units, sorted(set(pool).difference(images)))
+            chosen = self._draw(units, sorted(set(pool).difference(images)), len(pool) - len(candidates))
             if in_order and self.new_run:  # The cut may have fallen between two copies.
                 rest = sorted(set(images).difference(chosen))
                 twins = list(compress(rest, self._gaps(rest, chosen) < COPY))
@@ -280,11 +280,11 @@ class Splitter:
             units.append(Unit(int.from_bytes(digest[:6]) / 2**48, members))
         return sorted(units)
 
-    def _draw(self, units: list[Unit], training: list[int]) -> list[int]:
-        """The stated share of the units' images. Those of `training` train in any case."""
+    def _draw(self, units: list[Unit], training: list[int], strokes: int) -> list[int]:
+        """The stated share of the units' images and `strokes` more. Those of `training` train in any case."""
         share = self.config.val_share or DEFAULT_SHARE
         totals = np.cumsum([len(unit.members) for unit in units])
-        count = int(np.abs(totals - share * totals[-1] - 1e-6).argmin()) + 1
+        count = int(np.abs(totals - share * (totals[-1] + strokes) - 1e-6).argmin()) + 1
         limit = count + (count + 1) // 2
         if self.unlisted:
             count, limit = sum(unit.rank < share for unit in units), int(1.5 * share * len(units)) + 8

@@ -152,11 +152,11 @@ def test_whole_labels_validate_before_strokes(twelve, monkeypatch):
     from segcli.data import dataset
 
     def with_strokes(*arguments, scanned=dataset.scanned):
-        return [replace(sample, is_strokes=n > 3) for n, sample in enumerate(scanned(*arguments))]
+        return [replace(sample, is_strokes=n > 4) for n, sample in enumerate(scanned(*arguments))]
 
     monkeypatch.setattr(dataset, "scanned", with_strokes)
     for seed in range(4):
-        assert not any(sample.is_strokes for sample in read(twelve, split_seed=seed).splits["val"].samples)
+        assert [s.is_strokes for s in read(twelve, split_seed=seed).splits["val"].samples] == [False] * 2
 
 
 def test_a_run_of_format_1_gets_its_list_from_its_data(twelve):
