@@ -90,7 +90,8 @@ def _judge(files: Census, partial: bool) -> Verdict:
         placed = own_place and not all(Path(file).stem.endswith("_masks") for file in files.files)
         return Verdict.DOUBT if placed or (partial and not many) else Verdict.OBJECTS
     if not surrounded:
-        heaped = counted_up and any(mask.labels[:1] == [0] and mask.pieces[0] > 3 for mask in files.masks)
+        has_gaps = any(mask.labels[:1] == [0] and mask.pieces[0] > 3 for mask in files.masks)
+        heaped = has_gaps and (counted_up or few_files)
         return Verdict.DOUBT if (many or heaped) and in_sequence and not own_place else Verdict.CLASSES
     if (own_look or own_place) and not (in_sequence or never_recur) and _come_and_go(masks):
         return Verdict.CLASSES  # Teeth, say. A cell that is tracked through a film does not come back.
