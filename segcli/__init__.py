@@ -1,12 +1,12 @@
 """Train, measure and deploy segmentation models. Importing this package does not import torch."""
 
 import importlib
-import os
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from segcli import machine
 from segcli.errors import JobError, UserError
 
 if TYPE_CHECKING:
@@ -26,10 +26,7 @@ __all__ = [
     "train",
 ]
 
-# OpenMP's threads spin for milliseconds before they sleep. On a busy machine, that takes the core from the
-# very thread that they wait for. OpenMP reads this when torch is imported.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+machine.shorten_spinning()
 
 
 def load(path: str | PathLike[str], **options: Any) -> "Model":
