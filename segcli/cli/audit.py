@@ -22,6 +22,9 @@ def audit(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Show each label beside what was expected.")
     ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="30m", help="Spend up to this time on better features.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every image.")] = False,
 ) -> None:
     """Find wrong labels: swapped classes, missing objects, and shifted or flipped masks."""
@@ -31,7 +34,7 @@ def audit(
     from segcli.wording import counted
 
     report = checked_output("--report", report, ".html", _SIGNATURE)
-    result = audit_folder(expand_home(data), overrides or [])
+    result = audit_folder(expand_home(data), overrides or [], time)
     if report is not None:
         write_audit_report(report, result, str(data))
         console.note(f"Wrote {report}")

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from segcli.config.cards import DEFAULT_MODEL, Card, cards
-from segcli.config.checks import one_of, require, within
+from segcli.config.checks import one_of, positive, require, within
 
 WIDEST = 4096
-PATCHES = (8, 16)
+DEFAULT_PATCH, PATCH_LIMITS = 16, (4, 32)
+FASTER_MODEL = "train with a lower model.predict_seconds, or teach a small one: model=mobile --teacher RUN"
 _COMMON_DEFAULTS = {"lrn": False, "pretrained": False, "encoder_addition": False, "output_stride": 1}
 
 
@@ -24,6 +25,9 @@ class ModelConfig:
     output_stride: int | None = None
     patch: int | None = None  # pixels that one token of a transformer covers each way
     encoder_bands: int | None = None  # how many of the first bands a transformer sees; None: all
+    predict_seconds: float = (
+        5.0  # the most that an image may take with an encoder that the recipe upgrades to
+    )
     pool: str = "max"
     pool_window: int = 2
     pool_stride: int | None = None  # None: the window
@@ -40,7 +44,8 @@ class ModelConfig:
         self._check_stages()
         if self.patch is not None:
             require("patch" in self.card.offers, "model.patch", self.patch, f"{self.name} has no patches")
-            one_of("model.patch", self.patch, PATCHES)
+            within("model.patch", self.patch, *PATCH_LIMITS)
+        positive("model.predict_seconds", self.predict_seconds)
         if (bands := self.encoder_bands) is not None:
             require("patch" in self.card.offers, "model.encoder_bands", bands, f"{self.name} sees every band")
             within("model.encoder_bands", bands, 3)
@@ -95,8 +100,8 @@ class ModelConfig:
     def _check_stages(self) -> None:
         assert self.widths is not None and self.output_stride is not None
         self.widths = list(self.widths)
-        positive = all(type(width) is int and width > 0 for width in self.widths)
-        require(positive and bool(self.widths), "model.widths", self.widths, "give a channel count per stage")
+        counts = all(type(width) is int and width > 0 for width in self.widths)
+        require(counts and bool(self.widths), "model.widths", self.widths, "give a channel count per stage")
         require(max(self.widths) <= WIDEST, "model.widths", self.widths, f"use at most {WIDEST} channels")
         if "any_depth" not in self.card.offers:
             stages = len(self.card.defaults["widths"])

@@ -1,5 +1,6 @@
 """An encoder's features on disk, found by the content of its weights and of its input."""
 
+import math
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +22,7 @@ class FeatureCache:
         self.encoder, self.stride, self._disk = encoder, stride, DiskCache("features")
         self.folder = self._disk.folder
         self.computed = self.reused = 0
+        self.room = math.inf  # The bytes that it may still write. After those it only reads.
         digest = sha256(repr((_FORMAT, stride, encoder.cpu_precision, encoder)).encode())
         for tensor in encoder.state_dict().values():
             digest.update(tensor.contiguous().numpy().data)
@@ -57,7 +59,9 @@ class FeatureCache:
         with torch.no_grad():
             features = self.encoder(image[None])[0].permute(1, 2, 0).half().contiguous()
         self.computed += 1
-        self._disk.save(file, [features.numpy()])
+        self.room -= features.nbytes
+        if self.room > 0:
+            self._disk.save(file, [features.numpy()])
         return file, features
 
 
@@ -66,11 +70,5 @@ def serve_from_cache(model: SegNet) -> None:
     if model.feature_stride is None or not model.normalize.mean.is_cpu:
         return
     assert isinstance(model.encoder, VitEncoder)
-    cache, room = FeatureCache(model.encoder, model.feature_stride), SERVED_SHARE * cap()
-
-    def features(images: Tensor) -> Tensor:
-        nonlocal room
-        room -= len(images) * cache.size_of(*images.shape[2:])
-        return cache(images) if room > 0 else cache.encoder(images)
-
-    model.feature_cache = features
+    model.feature_cache = cache = FeatureCache(model.encoder, model.feature_stride)
+    cache.room = SERVED_SHARE * cap()

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from segcli.data import IGNORE
 from segcli.models.base import SegNet
-from segcli.models.vit import WINDOW
 from segcli.prediction.regions import Region
 
+TILE, MIN_TILE = 640, 384  # in pixels. The least holds the recipe's largest crop.
 STEP = 2  # Every second pixel of every second row is classified.
 SURROUNDINGS = (3, 9)  # The sides, in steps, of the squares that a pixel is compared with.
 MAX_SAMPLED = 60_000  # pixels, which take 140 MB
@@ -50,18 +50,18 @@ def joined(samples: Sequence[Sample]) -> Sample:
     return Sample._make(map(torch.cat, zip(*samples, strict=True)))
 
 
-def evenly_spaced(length: int, side: int) -> list[slice]:
-    """The fewest windows of that side that cover an axis."""
-    side = min(side, length)
-    starts = np.linspace(0, length - side, -(-length // side)).astype(int).tolist()
-    return [slice(start, start + side) for start in starts]
+def evenly_spaced(length: int, side: int, min_side: int = MIN_TILE) -> list[slice]:
+    """The fewest equal windows of at most that side that cover an axis, with little overlap."""
+    count = -(-length // side)
+    side = min(max(-(-length // count), min_side), side, length)
+    return [slice(start, start + side) for start in np.linspace(0, length - side, count).astype(int).tolist()]
 
 
 def tiles_of(image: Tensor, model: SegNet) -> Iterator[Tile]:
     """Cut as the first views of training are, so that both find the same features in the cache."""
     assert model.feature_stride is not None
-    device, side = model.normalize.mean.device, WINDOW * model.feature_stride
-    for rows, columns in product(*(evenly_spaced(length, side) for length in image.shape[1:])):
+    device = model.normalize.mean.device
+    for rows, columns in product(*(evenly_spaced(length, TILE) for length in image.shape[1:])):
         part = image[None, :, rows, columns].to(device)
         with torch.no_grad():
             tokens = (model.feature_cache or model.encoder)(model.encoder_input(part))[0]
@@ -150,9 +150,10 @@ class Probe(nn.Module):
         dropout: float = DROPOUT,
         start: "Probe | None" = None,
         colour_gain: float = 1,
+        steps: int = STEPS,
     ) -> "Probe":
         """Takes a fraction of the steps from a `start` that has the same classes."""
-        random, steps = torch.Generator().manual_seed(0), STEPS
+        random = torch.Generator().manual_seed(0)
         probe = cls(sample, classes, random)
         probe.spread /= colour_gain
         if start is not None and len(start.shares) == classes:

@@ -1,7 +1,7 @@
 """What `segcli audit` does: holds each image's labels against what the other images teach."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from segcli import console, hub
 from segcli.data import Split, open_dataset
 from segcli.errors import UserError
 from segcli.labelling.expectations import Expectations
-from segcli.labelling.features import pretrained_model
+from segcli.labelling.features import better_model, pretrained_model
 from segcli.labelling.mistakes import Judge, Mistake
 from segcli.labelling.settings import settings
 from segcli.models.base import SegNet
@@ -38,8 +38,10 @@ class Audit:
         return {"images": images, "suspects": self.suspects}
 
 
-def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
+def audit_folder(data: Path, overrides: Sequence[str], time: str | None = None) -> Audit:
+    """With `time`, it takes the best features that it can compute for every image in that time."""
     config = settings("audit", data, overrides)
+    config = replace(config, train=replace(config.train, time=time))
     hub.check_early(config.model)
     dataset = open_dataset(config.data)
     for guess in dataset.guesses:
@@ -58,7 +60,12 @@ def audit_folder(data: Path, overrides: Sequence[str]) -> Audit:
             f"Only one image has {some(lone)}, so no other can confirm those labels, and they may be called "
             "wrong. Check the spelling, or label a few more."
         )
-    return audit(dataset.everything, pretrained_model(config, dataset.spec, dataset.everything.sizes))
+    split = dataset.everything
+    model = pretrained_model(config, dataset.spec, split.sizes)
+    if time is not None:
+        stated = any(each.startswith(("model.encoder=", "model.weights=")) for each in overrides)
+        model = better_model(model, config, split, open_encoder=not stated)
+    return audit(split, model)
 
 
 def audit(split: Split, model: SegNet) -> Audit:

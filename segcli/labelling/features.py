@@ -1,14 +1,17 @@
 """A frozen encoder's features, shared with training and kept from one round to the next."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from segcli import checkpoint, devices
+from segcli import checkpoint, console, devices
 from segcli.config import Config
-from segcli.data import DataSpec
+from segcli.data import DataSpec, Split
 from segcli.errors import UserError
 from segcli.features.cache import serve_from_cache
 from segcli.models.base import SegNet
+from segcli.training.features.choice import Chooser
 from segcli.training.learning.learner import wants_16_bits
 from segcli.training.planning import recipe
 
@@ -22,6 +25,16 @@ def pretrained_model(config: Config, spec: DataSpec, sizes: ArrayLike) -> SegNet
     model.eval().requires_grad_(False).to(devices.pick(config.device))
     cache_features(model, config)
     return model
+
+
+def better_model(model: SegNet, config: Config, split: Split, open_encoder: bool) -> SegNet:
+    """The one that the labels favour, among those that can encode all of the split within `train.time`."""
+    completed = recipe.complete(config, recipe.scaled_sizes(split, split.spec), 1)
+    unlimited = replace(completed, model=replace(completed.model, predict_seconds=config.train.seconds or 1))
+    chooser = Chooser(model, unlimited, split, model.normalize.mean.device, min_coverage=1)
+    choice = chooser.choose(open_encoder, config.model.patch is None)
+    console.note(f"Features: {choice.config.model.encoder} with patches of {choice.config.model.patch}")
+    return pretrained_model(choice.config, split.spec, split.sizes)
 
 
 def cache_features(model: SegNet, config: Config) -> None:

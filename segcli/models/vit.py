@@ -1,5 +1,7 @@
 """A timm vision transformer as an encoder for images of any size."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,16 +47,30 @@ class Embedding(nn.Module):
         return torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], 1)
 
 
-def windows_along(length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The fewest equal, overlapping windows on one axis, without a branch, so that any size exports.
-
-    Gives each window's positions, and for each position the window that serves it and its place in there.
-    """
+def _window_layout(length: int) -> tuple[Any, Any, Any]:
+    """The count, step and side of the fewest equal windows on an axis. Without a branch, any size exports."""
     margins = 2 * WINDOW_MARGIN
     inner: Any = torch.sym_max(length - margins, 1)
     count = (inner + WINDOW - margins - 1) // (WINDOW - margins)
     step = (inner + count - 1) // count
-    side: Any = torch.sym_min(step + margins, length)
+    return count, step, torch.sym_min(step + margins, length)
+
+
+def flops(width: int, depth: int, patch: int, size: Iterable[float]) -> int:
+    """The operations that a transformer of that width and depth spends on an image."""
+    counts, _, sides = zip(*(_window_layout(-(-int(side) // patch)) for side in size), strict=True)
+    tokens = math.prod(sides)
+    return depth * math.prod(counts) * tokens * (24 * width**2 + 4 * width * tokens)
+
+
+def grid_stride(patch: int) -> int:
+    """The decoder doubles its maps, so tokens are resampled to a stride that is a power of two."""
+    return 16 if patch >= 14 else 8 if patch >= 7 else 4
+
+
+def windows_along(length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Each window's positions, and for each position the window that serves it and its place in there."""
+    count, step, side = _window_layout(length)
     starts = (torch.arange(count, device=device) * step).clamp(max=length - side)
     positions = torch.arange(length, device=device)
     inside = (positions - WINDOW_MARGIN).clamp(min=0)
@@ -71,8 +87,10 @@ class VitEncoder(nn.Module):
     norm_weight: Tensor
     norm_bias: Tensor
 
-    def __init__(self, vit: Any, patch: int, groups: int = 1) -> None:
+    def __init__(self, vit: Any, patch: int, groups: int = 1, stride: int | None = None) -> None:
         super().__init__()
+        self.patch, self.stride = patch, stride or patch
+        self.width, self.depth = vit.embed_dim, groups * len(vit.blocks)
         self.embedding = Embedding(vit, patch)
         cuts = [len(vit.blocks) * stage // len(STAGES) for stage in range(len(STAGES) + 1)]
         for index, name in enumerate(STAGES):
@@ -87,6 +105,9 @@ class VitEncoder(nn.Module):
         if cpu_has_bfloat16():
             self.cpu_precision = "bfloat16"
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", torch.bfloat16, enabled=self.cpu_precision == "bfloat16")
+
     def through(self, stage: nn.Module, x: Tensor) -> Tensor:
         return stage(x)
 
@@ -95,7 +116,7 @@ class VitEncoder(nn.Module):
             return torch.cat([self.forward(group) for group in image.split(3, 1)], 1)
         if self.cpu_precision != "bfloat16":
             return self._features(image)
-        with torch.autocast("cpu", torch.bfloat16):
+        with self.autocast():
             return self._features(image).float()
 
     def _features(self, image: Tensor) -> Tensor:
@@ -119,5 +140,19 @@ class VitEncoder(nn.Module):
                     x, x.shape[-1:], self.norm_weight, self.norm_bias, self.norm_epsilon
                 )
                 maps.append(normalised.flatten(0, 1)[tokens])
+        features = torch.cat(maps, 3)
+        if self.stride != self.patch:
+            features = self._resampled(self._resampled(features, 1, image.shape[2]), 2, image.shape[3])
         # Traced convolutions assume that a channels-last input has no axis of length one.
-        return torch.cat(maps, 3).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+        return features.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+
+    def _resampled(self, features: Tensor, axis: int, pixels: int) -> Tensor:
+        """At the centres of the grid's cells. `interpolate` would stretch the last, partial patch."""
+        cells = torch.arange((pixels + self.stride - 1) // self.stride, device=features.device)
+        places = ((cells + 0.5) * (self.stride / self.patch) - 0.5).clamp(min=0)
+        before = places.long()
+        first, second = (
+            features.index_select(axis, index.clamp(max=features.shape[axis] - 1))
+            for index in (before, before + 1)
+        )
+        return first.lerp(second, (places - before).to(features.dtype).view(-1, *[1] * (3 - axis)))

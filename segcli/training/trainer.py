@@ -12,12 +12,14 @@ import torch
 from segcli import checkpoint, console, machine
 from segcli.checkpoint import LAST, Checkpoint
 from segcli.config import Config
-from segcli.data import Split, learnt_from
+from segcli.data import DataSpec, Split, learnt_from
 from segcli.errors import UserError, first_line
+from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
 from segcli.prediction.unfamiliar import usual_ranges
 from segcli.training.features import encoding
 from segcli.training.features.batches import FeatureBatches
+from segcli.training.features.choice import Choice, Chooser
 from segcli.training.learning import biases, recalibration
 from segcli.training.learning.learner import Learner, choose_precision, wants_16_bits
 from segcli.training.loop import Loop
@@ -70,9 +72,12 @@ class Trainer:
         self.crop = recipe.crop_size(config, sizes)
 
         with cluster.together():
-            torch.manual_seed(config.seed)
-            fetch = not self.resumed and start.init is None and cluster.leads
-            self.model = model = checkpoint.build_model(config, spec, pretrained=fetch)
+            model = self._build(config, spec, start)
+        self.choice = cluster.from_leader(lambda: self._choose_features(model, config, start))
+        with cluster.together():
+            if self.choice.config.model != config.model:
+                model = self._build(config := self.choice.config, spec, start)
+            self.model = model
             if start.init is not None:
                 self.notes.append(take_weights(model, spec, start.init))
             room = Room.measure(model, self.crop, device)
@@ -127,7 +132,7 @@ class Trainer:
     def run(self, stop: StopRequest, started: float) -> int:
         """Returns the signal that stopped it, or 0. The time budget counts from the moment `started`."""
         config, cluster, progress, model = self.config, self.cluster, self.progress, self.model
-        started -= progress.seconds
+        started += self.choice.download_seconds - progress.seconds
         deadline = started + (config.train.seconds or math.inf)
 
         # The source of samples: the labels, as a teacher or the strokes fill them, and their features.
@@ -167,6 +172,27 @@ class Trainer:
         with self.cluster.together():
             if self.cluster.leads:
                 self.folder.say_under(label, lines)
+
+    def _build(self, config: Config, spec: DataSpec, start: Start) -> SegNet:
+        torch.manual_seed(config.seed)
+        fetch = not self.resumed and start.init is None and self.cluster.leads
+        return checkpoint.build_model(config, spec, pretrained=fetch)
+
+    def _choose_features(self, model: SegNet, config: Config, start: Start) -> Choice:
+        """Only a new run on published, frozen features has a choice."""
+        train, split, open_patch = (
+            config.train,
+            self.dataset.splits["train"],
+            start.config.model.patch is None,
+        )
+        new = not self.resumed and start.init is None and config.model.pretrained and train.freeze is None
+        if not (new and model.feature_stride and (start.open_encoder or open_patch)):
+            return Choice(config, [])
+        crops = (train.batch_size or 1) * train.accumulate * self.cluster.size
+        pixels = (train.steps(len(split) / crops) or 0) * crops * math.prod(self.crop)
+        chooser = Chooser(model, config, tiled(split, split.spec.scale), self.device)
+        with torch.random.fork_rng(devices=[]):
+            return chooser.choose(start.open_encoder, open_patch, pixels)
 
     def _fits_on_gpu(self, split: Split, batch_size: int, room: Room) -> bool:
         if not room.free:
@@ -264,6 +290,7 @@ class Trainer:
             precision += f" and {narrow}"
         size = f"{parameters / 1e6:.2f} M parameters"
         say("model", [f"{config.model.title}, {size}, on {self.device}{processes} in {precision}"])
+        say("encoder", self.choice.lines)
 
         length = " or ".join(filter(None, [f"{self.steps} steps" if self.steps else "", train.time]))
         batch = f"batches of {train.batch_size} at {self.crop[0]}×{self.crop[1]}"

@@ -135,3 +135,13 @@ def test_weights_load_as_dinov2_is_published(tmp_path, monkeypatch):
     save_file(weights, file)
     with pytest.raises(UserError, match=r"model\.safetensors does not hold weights.*lacks.*blocks\.2\.mlp"):
         tiny(pretrained=True, weights=str(file))
+
+
+@pytest.mark.parametrize("patch", [4, 6, 11, 14, 24, 32])
+def test_any_patch_gives_features_at_the_centres_of_the_decoder_s_cells(patch):
+    model = models.build("dinov2", 2, encoder="test_vit", pretrained=False, patch=patch).eval()
+    assert model(torch.zeros(1, 3, 75, 101)).shape == (1, 2, 38, 51)
+    stride, centres = model.feature_stride, (torch.arange(-(-101 // patch)) + 0.5) * patch
+    found = model.encoder._resampled(centres.view(1, 1, -1, 1), 2, 101).flatten()
+    expected = ((torch.arange(-(-101 // stride)) + 0.5) * stride).clamp(centres[0], centres[-1])
+    torch.testing.assert_close(found, expected)

@@ -122,7 +122,7 @@ def views_of(sizes, rare=(), **augment):
         mask = mask.repeat_interleave(8, 1).long()
         mask[:8, :8] = 2 if index in rare else 0
         pairs.append(((100 * mask).to(torch.uint8).expand(3, -1, -1), mask))
-    return Views(split_of(spec_of(), pairs), AugmentConfig(**augment), (64, 64)), pairs
+    return Views(split_of(spec_of(), pairs), AugmentConfig(**augment), side=64), pairs
 
 
 def test_the_first_round_shows_each_image_as_it_is_and_the_second_its_mirror_image():
@@ -155,7 +155,7 @@ def test_one_round_shows_every_pixel_of_a_large_image_and_rare_classes_first():
     mask[:, :100], mask[-2:, -2:] = 1, 2
     rows, columns = torch.meshgrid(torch.arange(100), torch.arange(200), indexing="ij")
     image = torch.stack([rows, columns, rows]).to(torch.uint8)
-    views = Views(split_of(spec_of(), [(image, mask)]), AugmentConfig(), (64, 64))
+    views = Views(split_of(spec_of(), [(image, mask)]), AugmentConfig(), side=64)
     seen = torch.zeros(100, 200, dtype=torch.bool)
     for number in range(len(views.round)):
         seen[tuple(views.make(number)[0][:2].long())] = True
@@ -234,7 +234,7 @@ def test_short_of_time_it_uses_part_of_the_data_and_says_so(cli, train, monkeypa
     ticks = itertools.count()
     monkeypatch.setattr(sharing, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
     told = train("train.max_steps=30", "--time", "40m").err
-    assert "6 views of 6 of the 16 training images, about 38% of the training pixels" in told
+    assert "9 views of 9 of the 16 training images, about 56% of the training pixels" in told
     assert "validation on 2 of its 4 images" in told
     monkeypatch.setattr(sharing, "monotonic", lambda: 0)
     told = train("--resume", "train.max_steps=32", "--time", "40m").err

@@ -29,6 +29,11 @@ def test_only_short_cpu_runs_of_the_default_encoder_freeze_unasked(settings, ste
     assert choose_frozen(config, steps, channels, on_cpu).train.freeze == frozen
 
 
+def test_a_transformer_stays_frozen_on_a_gpu():
+    on_gpu, on_cpu = (choose_frozen(compose(["model=dinov2"]), 50_000, 3, cpu) for cpu in (False, True))
+    assert on_gpu == on_cpu and len(on_gpu.train.freeze) == 5
+
+
 @pytest.mark.parametrize("addition", [True, False])
 def test_every_part_that_is_not_frozen_still_gets_a_gradient(addition):
     model = models.build("resnet18", 2, encoder="test_resnet", pretrained=False, encoder_addition=addition)

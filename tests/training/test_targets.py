@@ -17,8 +17,7 @@ from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import IGNORE, open_dataset, shapes
 from segcli.errors import JobError
-from segcli.features.probe import stepped, tiles_of
-from segcli.models.vit import WINDOW
+from segcli.features.probe import TILE, stepped, tiles_of
 from segcli.prediction import Network, Segmenter
 from segcli.training import job
 from segcli.training.loop import Loop
@@ -217,7 +216,7 @@ def test_strokes_are_spread_and_stay_as_drawn(cli, tiny_dinov2, tmp_path, traine
 @pytest.mark.parametrize("beyond", [1, 2, 61, 701])
 def test_the_probe_s_tiles_cover_a_large_image(tiny_dinov2, beyond):
     model = checkpoint.build_model(compose(tiny_dinov2), spec_of(), pretrained=False).eval()
-    image = torch.zeros(3, 17, WINDOW * model.feature_stride + beyond, dtype=torch.uint8)
+    image = torch.zeros(3, 17, TILE + beyond, dtype=torch.uint8)
     covered = torch.zeros_like(stepped(image[0].short()))
     for tile in tiles_of(image, model):
         covered[tile.region] = torch.ones_like(tile.colours[..., 0])

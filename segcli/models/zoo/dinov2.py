@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segcli.config.model import PATCHES, ModelConfig
+from segcli.config.model import DEFAULT_PATCH, ModelConfig
 from segcli.models.base import CoarseOutput, Cost, Normalize, Outputs, SegNet
 from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.geometry import Geometry
 from segcli.models.initialisation import scale_filters, set_gains, start_as_blur
 from segcli.models.pooling import Pooling
 from segcli.models.pretrained import create_transformer
-from segcli.models.vit import STAGES, VitEncoder
+from segcli.models.vit import STAGES, VitEncoder, grid_stride
 
 FULL_SIZE_WIDTH = STEM_WIDTH = 16
 FEATURE_WIDTH, FEATURE_DROPOUT = 128, 0.1
@@ -36,11 +36,12 @@ class Dinov2(SegNet):
     def __init__(self, config: ModelConfig, normalize: Normalize, num_classes: int) -> None:
         super().__init__(normalize, num_classes)
         assert config.widths is not None and config.output_stride is not None
-        self.feature_stride = patch = config.patch or max(PATCHES)
+        patch = config.patch or DEFAULT_PATCH
+        self.feature_stride = grid = max(grid_stride(patch), 2 * config.output_stride)
         vit = create_transformer(config)
         bands = min(config.encoder_bands or self.in_channels, self.in_channels)
         groups = min(-(-bands // 3), MAX_BAND_GROUPS)
-        self.encoder = VitEncoder(vit, patch, groups)
+        self.encoder = VitEncoder(vit, patch, groups, grid)
         # The bands after the third fill the other groups: repeated if too few, and averaged if too many.
         mix = F.adaptive_avg_pool1d(torch.eye(bands - 3), 3 * groups - 3).T if groups > 1 else None
         self.register_buffer("band_mix", None if mix is None else mix[..., None, None], persistent=False)
@@ -49,7 +50,7 @@ class Dinov2(SegNet):
 
         first = config.output_stride
         by_stride = {1: FULL_SIZE_WIDTH, **dict(zip((2, 4, 8), config.widths, strict=False))}
-        widths = [width for stride, width in by_stride.items() if first <= stride < patch]
+        widths = [width for stride, width in by_stride.items() if first <= stride < grid]
         pooling, addition = Pooling(config.pool), bool(config.encoder_addition)
         self.stem = nn.Sequential(
             nn.Conv2d(self.in_channels, STEM_WIDTH, 2 * first + 1, first, first, bias=False),
@@ -73,8 +74,8 @@ class Dinov2(SegNet):
         self.margins = torch.zeros(num_classes)
 
         self.coarse_outputs = [CoarseOutput(None, 2**level) for level in range(len(widths), 0, -1)]
-        self.geometry = Geometry(first, 0, patch, REACH)
-        self.cost = Cost(self.encoder.out_channels * 8 // patch**2, fusable=False)
+        self.geometry = Geometry(first, 0, grid * max(patch // grid, 1), REACH)
+        self.cost = Cost(self.encoder.out_channels * 8 // grid**2, fusable=False)
         for part in (self.reduce, self.bottom, self.detail, self.narrow, self.decoder):
             scale_filters(part, 0.5)  # Before batch norm, smaller weights only learn faster.
         set_gains(self.detail, 0.5)

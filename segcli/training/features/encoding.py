@@ -15,7 +15,7 @@ from segcli.data import IGNORE, DataSpec, MemoryBudget, Sample, Split
 from segcli.disk_cache import DiskCache
 from segcli.features.cache import FeatureCache
 from segcli.models.base import SegNet
-from segcli.models.vit import WINDOW, VitEncoder
+from segcli.models.vit import VitEncoder, flops
 from segcli.prediction import Network, Segmenter, evaluating
 from segcli.training.features.views import Views
 from segcli.training.planning import recipe
@@ -25,8 +25,10 @@ from segcli.training.recording.progress import Progress
 
 # What the training views and the validation images may take, of the time that is left and of the cache.
 TIME_SHARES, CACHE_SHARES = (0.28, 0.08), (0.6, 0.3)
-# Without a clock: the views' pixels, as a share of all that are trained on. That takes about the same time.
-PIXEL_SHARE = 0.1
+MAX_FIRST_ROUND_SHARE, STEP_SECONDS = 0.45, 240
+# Without a clock: the views' pixels, as a share of all that are trained on. That takes about the same time,
+# and the share falls for an encoder that spends more operations on a pixel.
+PIXEL_SHARE, PIXEL_FLOPS = 0.1, 300_000
 MAX_ROUNDS = 32
 
 
@@ -34,6 +36,11 @@ def applies(model: SegNet) -> bool:
     """On a GPU, running the encoder is quicker than reading its features."""
     frozen = all(parameter.is_cpu and not parameter.requires_grad for parameter in model.encoder.parameters())
     return frozen and model.feature_stride is not None
+
+
+def first_round_share(seconds: float | None) -> float:
+    """Until the views have shown every pixel they may take more, if that leaves time for the steps."""
+    return float(np.clip(1 - STEP_SECONDS / (seconds or math.inf), TIME_SHARES[0], MAX_FIRST_ROUND_SHARE))
 
 
 class Features(NamedTuple):
@@ -80,8 +87,7 @@ class Encoder:
     ) -> tuple[Features, Split | None, list[str]]:
         """Also returns the images to validate on, and what to tell the user. The run trains on `crops`."""
         cache, progress, began, resumed = self.cache, self.progress, monotonic(), bool(self.progress.views)
-        window, seconds = WINDOW * cache.stride, math.inf if resumed else seconds
-        views = Views(split, self.config.augment, (max(window, self.crop[0]), max(window, self.crop[1])))
+        seconds, views = math.inf if resumed else seconds, Views(split, self.config.augment, self.crop)
         features = self._encode_views(views, progress.views or self._max_views(views, crops), seconds)
         count = progress.views = len(features.views)
         computed = round(self.cluster.sum(cache.computed)[0])
@@ -116,9 +122,12 @@ class Encoder:
             name = views.split.names[views.image_of(number)]
             done[number] = features, Sample.made(name, source, (mask.shape[0], mask.shape[1]), counts)
 
-        count = share_out(
-            "features", encode, wanted, TIME_SHARES[0] * seconds, self.cluster, all_need_all=True
-        )
+        began, first = monotonic(), min(wanted, len(views.round))
+        share = first_round_share(self.config.train.seconds)
+        count = share_out("features", encode, first, share * seconds, self.cluster, True)
+        left = TIME_SHARES[0] * seconds - self.cluster.max(monotonic() - began)[0]
+        if count < wanted and left > 0:
+            count += share_out("views", lambda n: encode(first + n), wanted - first, left, self.cluster, True)
         split = Split(spec, [done[number][1] for number in range(count)], MemoryBudget(0))
         first_round = split.subset(range(min(count, len(views.round))))
         return Features(split, first_round, [done[number][0] for number in range(count)], self.cache)
@@ -132,7 +141,9 @@ class Encoder:
             MAX_ROUNDS * len(sizes), CACHE_SHARES[0] * disk_cache.cap() / (view_bytes + feature_bytes)
         )
         if crops:
-            trained = crops * math.prod(self.crop) / area
+            encoder = self.cache.encoder
+            cost = flops(encoder.width, encoder.depth, encoder.patch, sizes.mean(0))
+            trained = crops * math.prod(self.crop) * min(1 / area, PIXEL_FLOPS / cost)
             limit = min(limit, max(PIXEL_SHARE * trained, min(len(sizes), trained)))
         return math.ceil(limit)
 

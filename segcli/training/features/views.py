@@ -15,18 +15,19 @@ from torch import Tensor
 
 from segcli.config import AugmentConfig
 from segcli.data import IGNORE, MemoryBudget, Split, TiledMask
-from segcli.features.probe import evenly_spaced
+from segcli.features.probe import MIN_TILE, TILE, evenly_spaced
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 from segcli.training.sampling.batches import class_chances
 
 
 class Views:
-    def __init__(self, split: Split, config: AugmentConfig, largest: Size) -> None:
+    def __init__(self, split: Split, config: AugmentConfig, crop: Size = (0, 0), side: int = TILE) -> None:
         self.split, self.config, self.chances = split, config, class_chances(split)
         self.image_sizes = scaled_sizes(split, split.spec)
-        self.sizes = np.minimum(self.image_sizes, largest)
-        self.grids = -(-self.image_sizes // self.sizes)
+        self.grids = -(-self.image_sizes // np.maximum(crop, side))
+        even = np.maximum(-(-self.image_sizes // self.grids), np.maximum(crop, min(MIN_TILE, side)))
+        self.sizes = np.minimum(self.image_sizes, even)
         self.per_round = self.grids.prod(1)
         self._tiles: dict[int, list[tuple[slice, slice]]] = {}
         self.round = self._order()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segcli.config import Config
-from segcli.config.model import PATCHES
+from segcli.config.model import DEFAULT_PATCH
 from segcli.data import DataSpec, Split
 
 PIXELS_PER_BATCH = 300_000
@@ -22,7 +22,7 @@ PASSES = 20
 STEP_LIMITS = (600, 50_000)
 BUILT_IN_STEPS = 400  # the shapes are for a first try, which should take a minute
 SHORT_RUN_SECONDS, SHORT_RUN_STEPS = 1800, 3000
-SMALL_IMAGE_SIDE = 256  # Up to this, a transformer gets finer patches.
+SMALL_IMAGE_SIDE = 256  # Up to this, a transformer starts from finer patches.
 # The rate and the weight decay.
 OPTIMIZER_DEFAULTS = {"muon": (5e-3, 0.01), "adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}
 
@@ -86,7 +86,7 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int, gpu_crops
     model = config.model
     if "patch" in model.card.offers and model.patch is None:
         small = np.median(sizes.prod(1)) <= SMALL_IMAGE_SIDE**2
-        model = replace(model, patch=min(PATCHES) if small else max(PATCHES))
+        model = replace(model, patch=DEFAULT_PATCH // 2 if small else DEFAULT_PATCH)
     return replace(config, model=model, train=train)
 
 
@@ -98,7 +98,8 @@ def choose_frozen(config: Config, steps: int | None, channels: int, on_cpu: bool
     recipe, defaults = model.card.recipe, model.card.defaults
     short = (steps or math.inf) <= SHORT_RUN_STEPS or (train.seconds or math.inf) <= SHORT_RUN_SECONDS
     parts = recipe.frozen_in_short_runs if short else recipe.frozen_in_long_runs
-    applies = on_cpu and model.pretrained
+    # A transformer stays frozen on a GPU too: that is the recipe which has been scored.
+    applies = model.pretrained and (on_cpu or "patch" in model.card.offers)
     applies = applies and all(getattr(model, key) == defaults[key] for key in recipe.freezing_needs_default)
     tuned = [] if channels in (1, 3) else recipe.tuned_for_other_bands
     return replace(config, train=replace(train, freeze=[p for p in parts if applies and p not in tuned]))

@@ -44,6 +44,7 @@ class Start:
     init: Checkpoint | None = None  # the weights to fine-tune
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    open_encoder: bool = False  # whether the recipe may choose another
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Request:
         source = given_value(layers, "train.init")
         if not isinstance(source, str):
             config = compose(self._overrides(), file=self.file, data_dir=self.data_dir)
-            return Start(config, notes=self._note_leftovers(config))
+            stated = any(given_value(layers, f"model.{key}") for key in ("encoder", "weights"))
+            return Start(config, notes=self._note_leftovers(config), open_encoder=not stated)
         init = checkpoint.load(source)
         base, notes = Config(model=init.config.model), []
         if given_value(layers, "data.root") is None and init.config.data.root is not None:
@@ -120,9 +122,9 @@ class Request:
             return []  # no run wrote this file
         typed = given_layers(self.overrides, self.file, None)[-2:]
         now, changed = flatten(config), _changes(compose(file=self.file), config)
-        causes = {f"train.{key}": each for key, each in _WORKED_OUT.items()} | {
-            "model.patch": _WORKED_OUT["crop"]
-        }
+        causes = {f"train.{key}": each for key, each in _WORKED_OUT.items()}
+        if config.model.patch:
+            causes |= dict.fromkeys(("model.encoder", "model.patch"), _WORKED_OUT["crop"])
         left = [
             key
             for key in causes
@@ -163,9 +165,17 @@ class _Settled(Request):
 def open_data(start: Start) -> Dataset:
     config, saved, teacher = start.config, start.saved, start.config.train.teacher
     parents = [start.init, checkpoint.load(teacher) if teacher and saved is None else None]
-    dataset = open_dataset(
-        config.data, saved.spec if saved else None, [each.listed_spec for each in parents if each]
-    )
+    try:
+        dataset = open_dataset(
+            config.data, saved.spec if saved else None, [each.listed_spec for each in parents if each]
+        )
+    except UserError as error:
+        if saved is None:
+            raise
+        raise UserError(
+            f"{error}\nIf the data cannot be put back as the run read it, mend it and start a new run "
+            f"from these weights with --init {saved.path.parent}."
+        ) from None
     where = config.data.root or "the built-in set"
     if saved is not None and dataset.changes:
         run = saved.path.parent
