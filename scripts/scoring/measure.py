@@ -26,19 +26,22 @@ from segcli.models.vit import cpu_has_bfloat16
 PEERS = ("unet", "fpn")
 
 
-def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Result:
+def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, release: Path | None) -> Result:
     folder = _folder(row, data_set, data, out)
     config = compose(_settings(row, seed, data_set), data_dir=folder)
     dataset, peak_gb, run = open_dataset(config.data), None, run_folder(row.name, seed, out)
+    features = None
     model: torch.nn.Module
     if row.model in PEERS:
         from scripts.scoring.peers import train_peer
 
         model, steps = train_peer(row.model, config, dataset)
     else:
-        peak_gb = train(row, seed, data_set, data, out)
+        peak_gb = train(row, seed, data_set, data, out, release)
         model, steps = (ours := checkpoint.load(run).model), checkpoint.load(run / checkpoint.LAST).step
         serve_from_cache(ours)  # Several rows score the same images with the same encoder.
+        if (chosen := checkpoint.load(run).config.model).patch:
+            features = f"{str(chosen.encoder).split('_')[1]}, {chosen.patch}"
     split = "test" if "test" in dataset.splits else "val"
     images = dataset.splits[split]
     objects = ObjectScores(images, Matching())
@@ -52,12 +55,17 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> Re
     if data_set.objects:
         of_class = objects.of_class(data_set.objects)
         scores[OBJECT_F1], scores[AREA] = round(of_class["objects"]["f1"], 4), round(of_class["area_bias"], 4)
+    return Result(row.name, seed, *machine(), steps, peak_gb, split, scores, bool(release), features)
+
+
+def machine() -> tuple[str, str]:
+    """The processor, and the version of torch."""
     name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
     cpu = f"{name} with {vectors}{' and bfloat16' * cpu_has_bfloat16()}, {torch.get_num_threads()} threads"
-    return Result(row.name, seed, cpu, torch.__version__.partition("+")[0], steps, peak_gb, split, scores)
+    return cpu, torch.__version__.partition("+")[0]
 
 
-def train(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> float:
+def train(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, release: Path | None) -> float:
     """Returns the peak of resident memory, in GB."""
     folder, settings = _folder(row, data_set, data, out), _settings(row, seed, data_set)
     run = run_folder(row.name, seed, out)
@@ -71,7 +79,8 @@ def train(row: Row, seed: int, data_set: DataSet, data: Path, out: Path) -> floa
     arguments = [f"--data={folder}", f"--out={run}", f"model={row.model}", *settings]
     with TemporaryDirectory() as cache:
         command = [sys.executable, "-P", "-m", "segcli", "train", "device=cpu", *arguments]
-        process = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"SEGCLI_CACHE_DIR": cache})
+        code = {"PYTHONPATH": str(release or Path(segcli.__file__).parents[1]), "SEGCLI_CACHE_DIR": cache}
+        process = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | code)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"This run failed: segcli train {' '.join(arguments)}")

@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from scripts.scoring.results import read_results, read_runs
-from scripts.scoring.table import INT8, PAGE
+from scripts.scoring.table import INT8, PAGE, machines, runs_of
+from segcli.config import TrainConfig
 from segcli.report.charts import Axis
 
 LATENCIES, ROUNDS = (
@@ -18,7 +20,9 @@ LATENCIES, ROUNDS = (
 WIDTH, HEIGHT, TOP, BOTTOM = 720, 340, 40, 290
 BLUE, ORANGE, GREY = "#1f6fb2", "#c8590a", "#555"
 MILLISECONDS = (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
-# The run that stands for each model.
+MINUTES = (2, 3, 5, 10, 20, 30, 60, 90)
+CURVES = {"CamVid": ("367 labels", BLUE), "CamVid-10": ("10 labels", ORANGE)}
+# The run of the last release that stands for each model. The latencies are of its networks.
 SHOWN = (
     "CamVid mobile 15m --teacher",
     "CamVid dinov2 10m",
@@ -30,12 +34,40 @@ SHOWN = (
 
 
 def plots() -> dict[Path, str]:
-    return {PAGE.with_name("latency.svg"): _svg(_latency()), PAGE.with_name("effort.svg"): _svg(_effort())}
+    drawings = {"minutes": _minutes(), "latency": _latency(), "effort": _effort()}
+    return {PAGE.with_name(f"{name}.svg"): _svg(parts) for name, parts in drawings.items()}
+
+
+def _minutes() -> Iterator[str]:
+    machine = machines(results := read_results())[0]
+    results = [each for each in results if each.machine == machine]
+    curves: dict[tuple[str, bool], list[tuple[float, float]]] = {}
+    for row, release in product(read_runs()[1], (False, True)):
+        runs = runs_of(row.name, results, release)
+        if runs and row.data in CURVES and row.model == "dinov2" and not row.options:
+            minutes = (TrainConfig(time=row.time).seconds or 0) / 60
+            score = 100 * fmean(run.scores["mean_iou"] for run in runs)
+            curves.setdefault((row.data, release), []).append((minutes, score))
+    scores = [score for points in curves.values() for _, score in points]
+    x = Axis([math.log(tick) for tick in MINUTES], 55, WIDTH - 30)
+    y = Axis.covering(min(scores) - 2, max(scores) + 2, BOTTOM, TOP)
+    yield from _frame(x, MINUTES, y, "CamVid test mIoU of dinov2", f"Minutes of training on: {machine}")
+    for number, ((data, release), points) in enumerate(sorted(curves.items())):
+        (label, colour), dashes = CURVES[data], ' stroke-dasharray="4"' * release
+        places = [(x.place(math.log(minutes)), y.place(score)) for minutes, score in sorted(points)]
+        line = " ".join(f"{left},{top}" for left, top in places)
+        yield f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"{dashes}/>'
+        for left, top in places:
+            fill = "#fff" if release else colour
+            yield f'<circle cx="{left}" cy="{top}" r="5" stroke="{colour}" fill="{fill}"/>'
+        legend = f"○ {label}, last release" if release else f"● {label}"
+        yield _text(x.end - 4, BOTTOM - 10 - 18 * (len(curves) - 1 - number), legend, "end", colour)
 
 
 def _latency() -> Iterator[str]:
     timed = [line for line in _lines(LATENCIES) if line["runtime"] == "onnxruntime"]
-    times, results = {(t["model"], t["precision"]): t["milliseconds"] for t in timed}, read_results()
+    times = {(t["model"], t["precision"]): t["milliseconds"] for t in timed}
+    results = [each for each in read_results() if each.release]
     points = []
     for row in (row for row in read_runs()[1] if row.name in SHOWN):
         for precision, name in (("float32", "mean_iou"), ("int8", INT8)):

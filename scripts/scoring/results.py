@@ -48,6 +48,16 @@ class Result:
     peak_gb: float | None
     split: str
     scores: dict[str, float]
+    release: bool = False  # whether the last release trained it, and not today's code
+    features: str | None = None  # the encoder's size and the patch that the recipe chose
+
+    @property
+    def machine(self) -> str:
+        return f"{self.cpu}, torch {self.torch}"
+
+    @property
+    def key(self) -> tuple[str, int, str, bool]:
+        return self.row, self.seed, self.machine, self.release
 
 
 def read_runs() -> tuple[dict[str, DataSet], list[Row]]:
@@ -62,11 +72,7 @@ def read_results(file: Path = RESULTS) -> list[Result]:
 
 
 def record(result: Result, file: Path = RESULTS) -> None:
-    """Replaces that run's earlier result, and its row's results from another machine."""
-    kept = [
-        old
-        for old in read_results(file)
-        if old.row != result.row or (old.seed != result.seed and old.cpu == result.cpu)
-    ]
-    results = sorted([*kept, result], key=lambda each: (each.row, each.seed))
+    """Replaces that run's earlier result on the same machine."""
+    kept = [old for old in read_results(file) if old.key != result.key]
+    results = sorted([*kept, result], key=lambda each: each.key)
     file.write_text("".join(f"{json.dumps(asdict(each))}\n" for each in results), encoding="utf-8")

@@ -15,12 +15,14 @@ runs:
   - {data: CamVid, model: vgg16, time: 5m}
   - {data: CamVid, model: dinov2, time: 5m}
   - {data: CamVid, model: mobile, time: 15m, teacher: CamVid dinov2 5m, int8: true}
+  - {data: CamVid, model: dinov2, time: 30m}
   - {data: CamVid, model: dinov2, time: 1h}
   - {data: CamVid, model: resnet18, time: 1h}
   - {data: CamVid, model: basic, time: 1h}
   - {data: CamVid-10, model: dinov2, time: 3m, seeds: [0, 1, 2]}
   - {data: CamVid-10, model: resnet18, time: 3m}
   - {data: CamVid-10, model: dinov2, time: 6m}
+  - {data: CamVid-10, model: dinov2, time: 20m}
   - {data: CamVid-10, model: dinov2, time: 6m, unlabelled: true}
   - {data: CamVid-10, model: mobile, time: 10m, teacher: CamVid-10 dinov2 6m, unlabelled: true}
   - {data: CamVid-10-3-strokes, model: dinov2, time: 6m}
