@@ -21,7 +21,7 @@ class FeatureCache:
     def __init__(self, encoder: VitEncoder, stride: int) -> None:
         self.encoder, self.stride, self._disk = encoder, stride, DiskCache("features")
         self.folder = self._disk.folder
-        self.computed = self.reused = 0
+        self.computed = 0
         self.room = math.inf  # The bytes that it may still write. After those it only reads.
         digest = sha256(repr((_FORMAT, stride, encoder.cpu_precision, encoder)).encode())
         for tensor in encoder.state_dict().values():
@@ -53,7 +53,6 @@ class FeatureCache:
         file = self._disk.file(digest.hexdigest()[:32])
         with suppress(OSError):
             features = torch.from_numpy(store.load(file)[0])
-            self.reused += 1
             self._disk.touch(file)
             return file, features
         with torch.no_grad():

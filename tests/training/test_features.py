@@ -238,7 +238,7 @@ def test_short_of_time_it_uses_part_of_the_data_and_says_so(cli, train, monkeypa
     assert "validation on 2 of its 4 images" in told
     monkeypatch.setattr(sharing, "monotonic", lambda: 0)
     told = train("--resume", "train.max_steps=32", "--time", "40m").err
-    assert "6 views of 6" in told and "validation on 2 of" in told and "--init" in told
+    assert "9 views of 9" in told and "validation on 2 of" in told and "--init" in told
     scores = checkpoint.load(tmp_path / "run").scores
     assert (scores["images"], scores["share_scored"]) == (2, 0.5)
 
