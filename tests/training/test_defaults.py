@@ -1,6 +1,7 @@
 """What a run does when nothing is set: its model, what it is scored on, and what stays unknown."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -69,6 +70,14 @@ def test_only_new_images_validate(cli, learnt_all, tmp_path, flag):
     assert len(validated) == best["images"] > 1 and min(validated) >= "images/0006.png"
     assert best["mean_iou_low"] < best["mean_iou"] < best["mean_iou_high"]
     assert cli(*command, "--out", tmp_path / "folds", "--folds", 2).json()["images"] == 10
+
+
+def test_a_released_parent_knows_its_data_in_another_place(cli, learnt_all, tmp_path):
+    saved = checkpoint.load(learnt_all[1])
+    saved.spec, saved.config.data.root = replace(saved.spec, listing=(), learnt=None), str(tmp_path / "gone")
+    checkpoint.save(saved, parent := tmp_path / "parent.safetensors")
+    finished = cli("train", "--data", learnt_all[0], "--out", tmp_path / "run", "--init", parent, *BRIEF)
+    assert finished.code == 2 and "has learnt from them" in finished.err
 
 
 def test_the_unlabelled_images_count_as_learnt(cli, learnt_all, tmp_path):

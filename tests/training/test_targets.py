@@ -116,7 +116,7 @@ def test_it_resumes_to_the_same_bits_without_its_teacher(cli, train, tiny_run, p
 def test_without_a_teacher_it_trains_its_own_and_resumes_inside_that(cli, train, pool, tmp_path):
     arguments, run = ("--unlabelled", pool, *SHORT), tmp_path / "run"
     train(*arguments, name="whole")
-    assert last(tmp_path / "whole/teacher").step == 2
+    assert last(tmp_path / "whole/teacher").step == 8
     with stopping_after(1):
         assert "--resume" in train(*arguments, code=1).err
     assert "--resume" in train(*arguments, code=2).err

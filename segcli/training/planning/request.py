@@ -12,13 +12,14 @@ from segcli.config.cards import OFFLINE_MODELS
 from segcli.config.layers import given_layers, given_value
 from segcli.config.model import ModelConfig
 from segcli.config.values import as_typed
-from segcli.data import Dataset, open_dataset
+from segcli.data import Dataset, open_dataset, with_list
 from segcli.errors import UserError
 from segcli.training.recording.run_folder import CONFIG, holds_run
 from segcli.training.targets.teacher import open_teacher
 
 LENGTH_KEYS = ("epochs", "max_steps", "time")
 OWN_TEACHER_SHARE = 0.25
+OWN_TEACHER_MIN_STEPS = 200  # With fewer it draws objects too large, and the student copies that.
 _MODEL_KEYS = ("model.name", "model.encoder", "model.pretrained", "model.encoder_addition")
 # The `train` settings that the recipe works out, and the settings that each follows from.
 _WORKED_OUT = {
@@ -165,10 +166,10 @@ class _Settled(Request):
 def open_data(start: Start) -> Dataset:
     config, saved, teacher = start.config, start.saved, start.config.train.teacher
     parents = [start.init, checkpoint.load(teacher) if teacher and saved is None else None]
+    # A run of format 1 gets its list from its data, which may have moved here.
+    specs = [with_list(p.listed_spec, replace(p.config.data, root=config.data.root)) for p in parents if p]
     try:
-        dataset = open_dataset(
-            config.data, saved.spec if saved else None, [each.listed_spec for each in parents if each]
-        )
+        dataset = open_dataset(config.data, saved.spec if saved else None, specs)
     except UserError as error:
         if saved is None:
             raise
@@ -196,12 +197,12 @@ def _init_of(config: Config) -> Checkpoint | None:
 
 def own_teacher(config: Config, out: Path) -> Request:
     """For a run with unlabelled images and no teacher: the same run, shorter and without them."""
-    train = config.train
+    train, steps = config.train, config.train.max_steps
     shorter = replace(
         train,
         unlabelled=None,
         time=f"{round(OWN_TEACHER_SHARE * train.seconds, 3)}s" if train.seconds else None,
-        max_steps=train.max_steps and math.ceil(OWN_TEACHER_SHARE * train.max_steps),
+        max_steps=steps and min(steps, max(math.ceil(OWN_TEACHER_SHARE * steps), OWN_TEACHER_MIN_STEPS)),
     )
     return _Settled(out=out, resume=holds_run(out), config=replace(config, train=shorter))
 
