@@ -25,7 +25,7 @@ def pages(rows: list[Row], results: list[Result]) -> dict[Path, str]:
         f"## {machine}\n\n{table(rows, [each for each in results if each.machine == machine])}"
         for machine in machines(results)
     ]
-    return {PAGE: _filled(PAGE, "\n".join(sections))}
+    return {PAGE: _filled(PAGE, "\n".join(sections)), README: _filled(README, summary(results))}
 
 
 def machines(results: list[Result]) -> list[str]:
