@@ -79,6 +79,7 @@ def build_model(config: Config, spec: DataSpec, *, pretrained: bool) -> SegNet:
         mean=spec.mean,
         std=spec.std,
         pixel_max=spec.pixel_max,
+        instances=spec.instances,
         **options,
     )
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from segcli import __version__, machine
-from segcli.data import DataSpec
+from segcli.data import DataSpec, background_of
 from segcli.errors import JobError, UserError, first_line
 from segcli.files import expand_home
+from segcli.objects.flows import Thresholds
 
 if TYPE_CHECKING:
     from segcli.models.base import SegNet
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 FORMAT = 2
 INPUT = "image"
 OUTPUTS = LOGITS, MASK = "logits", "mask"
+OBJECTS = "objects"  # The second output of a model that tells objects apart.
 UNSTATED_WIDTH = 64  # The widest of the models whose exports did not state theirs.
 
 
@@ -35,6 +37,9 @@ def describe(name: str, spec: DataSpec, model: "SegNet") -> dict[str, str]:
         "segcli.width": model.cost.width,
         "segcli.windowed": model.feature_stride is not None,
     }
+    if model.object_thresholds is not None:
+        values["object_thresholds"] = Thresholds(*model.object_thresholds.tolist())._asdict()
+        values["background"] = background_of(spec)
     plain = {"segcli.version": __version__, "segcli.model": name}
     return plain | {key: json.dumps(value) for key, value in values.items()}
 
@@ -78,19 +83,24 @@ class OnnxModel:
         self.width = int(metadata.get("segcli.width", UNSTATED_WIDTH))
         self.windowed = metadata.get("segcli.windowed") == "true"
         self.thresholds: dict[str, float] = dict(json.loads(metadata.get("thresholds", "{}")))
+        stated = json.loads(metadata.get("object_thresholds", "null"))
+        self.object_thresholds = None if stated is None else Thresholds(**stated)
         height, width = session.get_inputs()[0].shape[2:]
         self.size = (height, width) if isinstance(height, int) else None
         self.output = session.get_outputs()[0].name
 
     def logits(self, image: Any) -> np.ndarray:
-        """N×K×H×W. A file that gives only a mask has none: its class then gets 1, and the others 0."""
-        found = self.run(image)
-        if self.output != MASK:
-            return found
-        return (found[:, None] == np.arange(len(self.spec.classes))[:, None, None]).astype(np.float32)
+        """N×K×H×W, and after them any object maps. In a file that gives a mask, its class gets 1."""
+        found, *maps = self._outputs(image)
+        if self.output == MASK:
+            found = (found[:, None] == np.arange(len(self.spec.classes))[:, None, None]).astype(np.float32)
+        return np.concatenate([found, *maps], 1) if maps else found
 
     def run(self, image: Any) -> np.ndarray:
-        """The file's output as it is."""
+        """The file's first output as it is."""
+        return self._outputs(image)[0]
+
+    def _outputs(self, image: Any) -> list[np.ndarray]:
         if self.size is not None and (len(image), *image.shape[2:]) != (1, *self.size):
             given = "one" if len(image) == 1 else len(image)
             raise UserError(
@@ -98,9 +108,7 @@ class OnnxModel:
                 f"{given} of height {image.shape[2]} and width {image.shape[3]}. "
                 "Export the model without --size, so that it takes any size."
             )
-        return self._session.run([self.output], {INPUT: np.ascontiguousarray(np.asarray(image), np.float32)})[
-            0
-        ]
+        return self._session.run(None, {INPUT: np.ascontiguousarray(np.asarray(image), np.float32)})
 
 
 def load(path: str | os.PathLike[str]) -> OnnxModel:

@@ -29,8 +29,9 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="val (the default), test, train or all.")
     ] = None,
 ) -> None:
-    """Rank runs by their mIoU on the same images, and say whether they really differ."""
+    """Rank runs by their mIoU or object F1 on the same images, and say whether they really differ."""
     console.starting()
+    from segcli.evaluation.intervals import leading
     from segcli.evaluation.several_runs import as_validated, on_the_same_images
     from segcli.training.planning.sweep import rank
 
@@ -44,7 +45,7 @@ def compare(
         console.note(f"These are the scores from training, since the runs cannot be scored anew. {error}")
         results = stored
     entries = [entry | result for entry, result in zip(entries, results, strict=True)]
-    entries.sort(key=lambda entry: -(entry["scores"]["mean_iou"] or 0))
+    entries.sort(key=lambda entry: -(entry["scores"][leading(entry["scores"])] or 0))
     if as_json:
         console.json_result(entries)
     else:
@@ -53,11 +54,11 @@ def compare(
 
 def _show(entries: list[dict[str, Any]]) -> None:
     from segcli.config.values import as_typed
-    from segcli.evaluation.intervals import mean_iou_name, percent
+    from segcli.evaluation.intervals import leading, leading_name, percent
     from segcli.evaluation.scores import percent_range
 
     first, paths = entries[0], [entry["run"] for entry in entries]
-    name = mean_iou_name(first["partial"])
+    lead, name = leading(first["scores"]), leading_name(first["scores"], first["partial"])
     images = counted(int(first["scores"]["images"]), "image") if first["scores"]["images"] else "images"
     console.result(f"Split {first['split']}, the same {images} for each run")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -77,9 +78,9 @@ def _show(entries: list[dict[str, Any]]) -> None:
     console.result("")
     for place, (entry, settings) in enumerate(zip(entries, differences, strict=True), 1):
         scores, run = entry["scores"], entry["run"]
-        low, high = scores["mean_iou_low"], scores["mean_iou_high"]
+        low, high = scores[f"{lead}_low"], scores[f"{lead}_high"]
         interval = "n/a" if low is None else percent_range([low, high])
-        cells = [place, percent(scores["mean_iou"]), interval, entry["step"], " ".join(settings)]
+        cells = [place, percent(scores[lead]), interval, entry["step"], " ".join(settings)]
         cells.append(Path(run).name if shared else run)
         table.add_row(*(Text(console.printable(str(cell))) for cell in cells))
     console.stdout.print(table)
@@ -95,9 +96,9 @@ def _show(entries: list[dict[str, Any]]) -> None:
 
 
 def _verdict(difference: dict[str, Any]) -> str:
-    from segcli.evaluation.intervals import MIN_PAIRED_IMAGES
+    from segcli.evaluation.intervals import MIN_PAIRED_IMAGES, leading
 
-    text = f"{100 * difference['mean_iou']:+.1f} points"
+    text = f"{100 * difference[leading(difference)]:+.1f} points"
     if interval := difference["interval"]:
         text += f" (paired 95% interval {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})"
     if difference["images"] < MIN_PAIRED_IMAGES:

@@ -202,7 +202,7 @@ def _write_report(path: Path, model: Path, outcome: "Outcome") -> None:
         evaluation=evaluation,
         examples=render_examples(evaluation, split, split.spec, outcome.predict),
         objects=outcome.objects,
-        misses=render_misses(outcome.objects, outcome.predict) if outcome.objects else [],
+        misses=render_misses(outcome.objects) if outcome.objects else [],
         title=f"Evaluation of {model.resolve().name}",
         split=outcome.selection.name,
         remarks=outcome.selection.remarks(),

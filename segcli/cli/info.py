@@ -55,17 +55,12 @@ def info(
 
 
 def _validation(scores: dict[str, Any], strokes: bool) -> str:
-    from segcli.evaluation.intervals import describe, mean_iou_name, percent
+    from segcli.training.recording.progress import headline
 
     if scores.get("mean_iou") is None:
         return "none at this step"
-    name = mean_iou_name(bool(scores.get("strokes", strokes)))
-    if "images" not in scores:
-        return f"{name} {percent(scores['mean_iou'])} (`segcli eval` gives its images and its interval)"
-    interval = (
-        None if scores.get("mean_iou_low") is None else (scores["mean_iou_low"], scores["mean_iou_high"])
-    )
-    return describe(name, scores["mean_iou"], interval, int(scores["images"]))
+    hint = "" if "images" in scores else " (`segcli eval` gives its images and its interval)"
+    return headline({"strokes": strokes} | scores) + hint
 
 
 def _installation() -> dict[str, Any]:

@@ -219,18 +219,16 @@ def _compare(runs: list[Path], as_json: bool) -> None:
 
 
 def _show_folds(folder: Path, result: dict[str, Any]) -> None:
-    from segcli.evaluation.intervals import describe, mean_iou_name, percent
+    from segcli.evaluation.intervals import describe, leading, leading_name, percent
     from segcli.evaluation.several_runs import FOLDS_FILE
 
-    name = mean_iou_name(result["partial"])
-    print_table(
-        ("Run", "Images", name), ((f["run"], f["images"], percent(f["mean_iou"])) for f in result["folds"])
-    )
+    key, name = leading(result), leading_name(result, result["partial"])
+    print_table(("Run", "Images", name), ((f["run"], f["images"], percent(f[key])) for f in result["folds"]))
     console.result("")
     print_table(("Class", "IoU"), ((row["name"], percent(row["iou"])) for row in result["classes"]))
-    score = describe(name, result["mean_iou"], result["mean_iou_interval"], result["images"])
+    score = describe(name, result[key], result[f"{key}_interval"], result["images"])
     console.result(
-        f"\nCross-validated {score}. The folds' deviation is {percent(result['mean_iou_deviation'])}."
+        f"\nCross-validated {score}. The folds' deviation is {percent(result[f'{key}_deviation'])}."
     )
     console.result(f"Wrote {folder / FOLDS_FILE}")
     console.result("For one model of all these images, train without --folds and with data.val_share=0.")

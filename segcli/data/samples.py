@@ -133,11 +133,11 @@ class Sample:
         """H×W numbers that tell objects apart, with 0 for none. None where the labels hold only classes."""
         if not self.labels.files:
             return None
-        size = (self.scene.whole if self.scene else self).size
-        numbers = object_numbers(
-            self.labels.read(size, replace(decoding_for(spec), page=self.page)), spec.labels
-        )
-        return numbers if numbers is None or self.window is None else numbers[self.window]
+        if self.scene is not None:
+            numbers = self.scene.objects(spec)
+            return None if numbers is None else numbers[self.window]
+        how = replace(decoding_for(spec), page=self.page)
+        return object_numbers(self.labels.read(self.size, how), spec.labels)
 
 
 class Scene:
@@ -146,12 +146,19 @@ class Scene:
     def __init__(self, whole: Sample) -> None:
         self.whole = whole
         self._decoded: tuple[DataSpec, tuple[np.ndarray, np.ndarray]] | None = None
+        self._objects: tuple[DataSpec, np.ndarray | None] | None = None
 
     def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
         with _DECODING:
             if self._decoded is None or self._decoded[0] != spec:
                 self._decoded = spec, self.whole.arrays(spec)
             return self._decoded[1]
+
+    def objects(self, spec: DataSpec) -> np.ndarray | None:
+        with _DECODING:
+            if self._objects is None or self._objects[0] != spec:
+                self._objects = spec, self.whole.objects(spec)
+            return self._objects[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scene, (self.whole,)

@@ -31,7 +31,7 @@ class TiledMask:
         self._labels, self._row_counts, self.shape = labels, row_counts, labels.shape
 
     def __getitem__(self, key: tuple[slice, slice]) -> Tensor:
-        return as_tensor(self._labels[key].astype(np.int16))
+        return as_tensor(self._labels[key].astype(np.promote_types(self._labels.dtype, np.int16)))
 
     def pixel_of_class(self, label: int, random: np.random.Generator) -> tuple[int, int] | None:
         """The pixel that a search of the whole mask would draw, found by reading one row."""
@@ -40,7 +40,7 @@ class TiledMask:
             if totals.any():
                 place = random.choice(totals[-1])
                 row = int(np.searchsorted(totals, place, "right"))
-                columns = np.flatnonzero(self._labels[row * step, ::step] == label)
+                columns = np.flatnonzero(self._labels[row * step, ::step].astype(np.int16) == label)
                 # The place is counted back from the row's end.
                 return row * step, int(columns[place - totals[row]]) * step
         return None

@@ -15,15 +15,16 @@ from segcli.evaluation.confidence import Confidence
 from segcli.evaluation.scores import Counts, Evaluation, ImageCounts
 from segcli.models.base import SegNet
 from segcli.models.loss import Criterion
+from segcli.objects import ObjectMaps
 from segcli.prediction import Network, Segmenter, evaluating
-from segcli.prediction.segmenter import Block
+from segcli.prediction.segmenter import Block, Parts
 
 PIXELS_COUNTED_AT_ONCE = 1 << 22
 
-Comparison = Callable[[int], tuple[Tensor, Tensor, float]]
-"""Gives an image's true mask, its predicted mask and its summed loss."""
-Observer = Callable[[int, Tensor, Tensor], Tensor]
-"""Is shown each image's index, its true mask and its predicted mask, and gives the mask to count."""
+Comparison = Callable[[int], tuple[Tensor, Tensor, float, ObjectMaps | None]]
+"""Gives an image's true mask, its predicted mask, its summed loss and any object maps."""
+Observer = Callable[[int, Tensor, Tensor, ObjectMaps | None], Tensor]
+"""Is shown each image's index, its true mask and the prediction, and gives the mask to count."""
 
 
 def evaluate(
@@ -52,24 +53,25 @@ def evaluate_segmenter(
     confidence = Confidence.none()
     batches = deque(_batches(segmenter, split, range(len(split)) if indices is None else indices))
     order = [index for batch in batches for index in batch]
-    waiting: deque[tuple[Tensor, Tensor, Iterator[Block]]] = deque()
+    waiting: deque[tuple[Tensor, Tensor, Parts]] = deque()
 
-    def compare(_: int) -> tuple[Tensor, Tensor, float]:
-        nonlocal confidence
+    def compare(_: int) -> tuple[Tensor, Tensor, float, ObjectMaps | None]:
         if not waiting:
             waiting.extend(_predicted(segmenter, split, batches.popleft()))
-        image, truth, blocks = waiting.popleft()
-        prediction = segmenter.empty_mask(image)
+        image, truth, parts = waiting.popleft()
         loss_sum = math.nan if criterion is None else 0.0
-        for block in blocks:
-            prediction[block.region] = block.labels()
+
+        def look(block: Block) -> None:
+            nonlocal confidence, loss_sum
             logits = segmenter.calibrated(block.logits)
             if segmenter.network.mask_file is None:
                 confidence += Confidence.of(logits, truth[block.region])
             if criterion is not None:
                 target = truth[block.region].to(logits.device).long()
                 loss_sum += float(criterion.pixel_sum(logits[None], target[None]))
-        return truth, prediction, loss_sum
+
+        prediction, maps = segmenter.gather(image, look, parts)
+        return truth, prediction, loss_sum, maps
 
     counted = count(compare, split, segmenter.spec, indices=order, **options)
     images = sorted(counted.images, key=lambda image: image.index)
@@ -92,10 +94,10 @@ def _batches(segmenter: Segmenter, split: Split, indices: Sequence[int]) -> list
 
 def _predicted(
     segmenter: Segmenter, split: Split, batch: list[int]
-) -> Iterator[tuple[Tensor, Tensor, Iterator[Block]]]:
+) -> Iterator[tuple[Tensor, Tensor, Parts]]:
     """Each image with its mask and its logits."""
     images, masks = zip(*map(split.load, batch), strict=True)
-    return zip(images, masks, segmenter.blocks_of_each(images), strict=True)
+    return zip(images, masks, segmenter.maps_of_each(images), strict=True)
 
 
 def count(
@@ -113,9 +115,9 @@ def count(
     total = np.zeros((classes, classes), dtype=np.int64)
     images, strokes = [], any(sample.is_strokes for sample in split.samples)
     for index in range(len(split)) if indices is None else indices:
-        truth, prediction, loss_sum = compare(index)
+        truth, prediction, loss_sum, maps = compare(index)
         if observe is not None:
-            prediction = observe(index, truth, prediction)
+            prediction = observe(index, truth, prediction, maps)
         confusion = confusion_matrix(truth, prediction, classes)
         total += confusion
         images.append(

@@ -1,7 +1,7 @@
 """Scores with their uncertainty: how far each would move on another sample of images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ TAIL = 0.025
 MIN_SPREAD = 0.1
 # With fewer, even a model that wins on every image does so by chance more than one time in twenty.
 MIN_PAIRED_IMAGES = 6
+OBJECT_F1 = "Object F1"
 
 Interval = tuple[float, float]
 
@@ -40,6 +41,15 @@ def describe(name: str, value: float | None, interval: Sequence[float] | None, i
 
 def mean_iou_name(strokes: bool) -> str:
     return "mIoU on strokes" if strokes else "mIoU"
+
+
+def leading(scores: Mapping[str, Any]) -> str:
+    """The key of the score by which models are chosen. Its interval has the endings _low and _high."""
+    return "object_f1" if "object_f1" in scores else "mean_iou"
+
+
+def leading_name(scores: Mapping[str, Any], strokes: bool) -> str:
+    return OBJECT_F1 if "object_f1" in scores else mean_iou_name(strokes)
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,10 @@ class Score:
 
     def __str__(self) -> str:
         return describe(self.name, self.value, self.interval, self.images)
+
+    def fields(self, key: str) -> dict[str, float | None]:
+        low, high = self.interval or (None, None)
+        return {key: None if math.isnan(self.value) else self.value, f"{key}_low": low, f"{key}_high": high}
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "hits": self.hits.tolist(), "totals": self.totals.tolist()}

@@ -34,7 +34,7 @@ class Request:
     matching: Matching | None = None
     """Given if objects are to be scored, whatever the labels hold."""
     brief: bool = False
-    """For a caller that scores many runs: no word on how the data was read, no contours and no objects."""
+    """For a caller that scores many runs: no word on how the data was read, and no contours."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ def _with_data(request: Request, config: Config, segmenter: Segmenter, same_fold
 
 
 def _object_scores(request: Request, split: Split) -> ObjectScores | None:
-    wanted = request.matching is not None or (split.spec.instances and not request.brief)
+    wanted = request.matching is not None or split.spec.instances
     return ObjectScores(split, request.matching or Matching()) if wanted else None
 
 
@@ -192,9 +192,11 @@ def _score_model(request: Request, opened: Opened, criterion: Criterion | None) 
 
     def predict(index: int, image: Tensor) -> Tensor:
         with backends.use(config.backend):
-            mask = segmenter.mask(image)
-        return objects.written(index, mask) if objects else mask
+            mask, maps = segmenter.gather(image)
+        return objects.written(index, mask, maps) if objects else mask
 
+    if objects and split.spec.instances:
+        evaluation = evaluation.with_objects(objects.by_image)
     settings = {
         **asdict(request.options),
         "device": str(segmenter.network.device),

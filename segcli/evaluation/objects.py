@@ -13,13 +13,13 @@ from torch import Tensor
 from segcli.data import DataSpec, PixelSize, Split, background_of, decoding_for, valid_pixels
 from segcli.errors import UserError
 from segcli.evaluation.intervals import Score, ratio, share_interval
-from segcli.evaluation.scores import or_null
-from segcli.objects import ObjectRules, find_objects
+from segcli.evaluation.scores import object_f1_of, or_null
+from segcli.objects import ObjectMaps, ObjectRules, find_objects
 from segcli.objects.matching import Matches, Truth
 
 # Objects that are counted need the usual 0.5. A small defect would fail that by an edge one pixel off.
 INSTANCE_IOU, DEFECT_IOU = 0.5, 0.25
-MISSES_KEPT = 24
+MISSES_KEPT, MIN_SHOWN = 24, 32
 SIZE_PERCENTILES = (10, 50, 90)
 
 
@@ -64,19 +64,20 @@ class ImageObjects:
         numbers = self._sample.objects(self._spec)
         return (Truth(mask, index, numbers, self.finder) for index in classes)
 
-    def predicted(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mask as the rules leave it, and the objects' numbers."""
-        if self._valid is None:
-            return find_objects(mask, self._spec, self.finder)[:2]
-        no_data = np.int32(len(self._spec.classes))
-        found = find_objects(np.where(self._valid, mask, no_data), self._spec, self.finder)
-        return np.where(self._valid, found.mask, mask), found.numbers
+    def predicted(self, mask: np.ndarray, maps: ObjectMaps | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The objects' class mask and their numbers."""
+        found = find_objects(self.with_gaps(mask), self._spec, self.finder, maps)
+        return found.mask if self._valid is None else np.where(self._valid, found.mask, mask), found.numbers
 
-    def of_class(self, covered: np.ndarray, index: int) -> np.ndarray:
+    def with_gaps(self, mask: np.ndarray) -> np.ndarray:
+        """With a value that is no class where the image has no data."""
+        return mask if self._valid is None else np.where(self._valid, mask, np.int32(len(self._spec.classes)))
+
+    def of_class(self, covered: np.ndarray, index: int, maps: ObjectMaps | None) -> np.ndarray:
         """The objects' numbers, were the class predicted just there."""
         background = background_of(self._spec)
         rest = int(index == 0) if background is None else background
-        mask, numbers = self.predicted(np.where(covered, np.uint16(index), np.uint16(rest)))
+        mask, numbers = self.predicted(np.where(covered, np.uint16(index), np.uint16(rest)), maps)
         return numbers * (mask == index)
 
 
@@ -87,6 +88,16 @@ class Miss(NamedTuple):
     box: tuple[int, int, int, int]
     """Top, left, bottom and right."""
 
+    def window(self, size: tuple[int, ...]) -> tuple[slice, ...]:
+        """A square of twice the object's size, moved to lie within the image."""
+        top, left, bottom, right = self.box
+        side = max(MIN_SHOWN, 2 * (bottom - top), 2 * (right - left))
+        starts = (
+            max(0, min((ends - side) // 2, length - side))
+            for ends, length in zip((top + bottom, left + right), size, strict=True)
+        )
+        return tuple(slice(start, start + side) for start in starts)
+
 
 class ObjectScores:
     """Grows by one image at a time."""
@@ -95,20 +106,20 @@ class ObjectScores:
         self.split, self.rules, self.min_iou = split, matching.rules, matching.min_iou(split.spec)
         self.matches: list[dict[int, Matches]] = [{} for _ in split.spec.classes]
         """By class, and by each image that has it in the truth or the prediction."""
-        self.largest_misses: list[Miss] = []
+        self.largest_misses: dict[Miss, tuple[np.ndarray, np.ndarray]] = {}
+        """With the predicted and the true numbers of the class in each one's window."""
         self._pixel_sizes: dict[int, PixelSize] = {}
 
-    def add(self, image: int, truth: Tensor, prediction: Tensor) -> Tensor:
+    def add(self, image: int, truth: Tensor, prediction: Tensor, maps: ObjectMaps | None = None) -> Tensor:
         """Returns the mask that `predict` would write by the same rules."""
         objects = ImageObjects(self.split, image, self.rules)
-        mask, numbers = objects.predicted(prediction.numpy())
+        mask, numbers = objects.predicted(prediction.numpy(), maps)
         self._pixel_sizes[image] = objects.finder.pixel
         present = np.union1d(np.flatnonzero(self.split.class_pixels[image]), np.unique(mask)).tolist()
         classes = [index for index in present if index != background_of(self.split.spec)]
         for index, true in zip(classes, objects.truths(truth.numpy(), classes), strict=True):
-            matches = self.matches[index][image] = true.match(
-                np.where(mask == index, numbers, 0), self.min_iou
-            )
+            predicted = np.where(mask == index, numbers, 0)
+            matches = self.matches[index][image] = true.match(predicted, self.min_iou)
             boxes = true.boxes()
             misses = (
                 Miss(int(pixels), image, index, (rows.start, columns.start, rows.stop, columns.stop))
@@ -117,11 +128,18 @@ class ObjectScores:
                 )
                 for rows, columns in [boxes[number - 1]]
             )
-            self.largest_misses = heapq.nlargest(MISSES_KEPT, [*self.largest_misses, *misses])
-        return torch.from_numpy(mask)
+            self.largest_misses = {
+                miss: self.largest_misses.get(miss) or (predicted[window].copy(), true.numbers[window].copy())
+                for miss in heapq.nlargest(MISSES_KEPT, [*self.largest_misses, *misses])
+                for window in [miss.window(mask.shape)]
+            }
+        return torch.from_numpy(mask) if self.rules.change_the_mask else prediction
 
-    def written(self, image: int, prediction: Tensor) -> Tensor:
-        return torch.from_numpy(ImageObjects(self.split, image, self.rules).predicted(prediction.numpy())[0])
+    def written(self, image: int, prediction: Tensor, maps: ObjectMaps | None = None) -> Tensor:
+        if not self.rules.change_the_mask:
+            return prediction
+        objects = ImageObjects(self.split, image, self.rules)
+        return torch.from_numpy(objects.predicted(prediction.numpy(), maps)[0])
 
     def counts(self, index: int, level: str = "objects") -> np.ndarray:
         """Images × (true, found, false)."""
@@ -130,10 +148,14 @@ class ObjectScores:
         return np.array(counts, int).reshape(-1, 3)
 
     @property
+    def by_image(self) -> dict[int, np.ndarray]:
+        """Classes × (true, found, false)."""
+        counts = np.stack([self.counts(index) for index in range(len(self.matches))], 1)
+        return dict(zip(sorted(self._pixel_sizes), counts, strict=True))
+
+    @property
     def score(self) -> Score:
-        """The F1, averaged over the classes that have objects."""
-        true, found, false = np.array([self.counts(index) for index in range(len(self.matches))]).T
-        return Score("Object F1", 2 * found, true + found + false)
+        return object_f1_of(list(self.by_image.values()))
 
     def diameters(self, index: int) -> tuple[np.ndarray, np.ndarray, str]:
         """Of circles as large as the true and the predicted objects. In pixels, where units differ."""

@@ -50,13 +50,13 @@ class SavedMasks:
     def mask(self, index: int) -> Tensor:
         return self.compare(index)[1]
 
-    def compare(self, index: int) -> tuple[Tensor, Tensor, float]:
+    def compare(self, index: int) -> tuple[Tensor, Tensor, float, None]:
         truth = self._split.load(index)[1]
         if is_predicted_mask(path := self._files[index]):
             valid = decode(path, Decoding(max_pixels=self._spec.max_pixels)).valid
             if valid is not None and valid.shape == truth.shape:  # The image is transparent there.
                 truth = truth.masked_fill(torch.from_numpy(~valid), IGNORE)
-        return truth, self._read(index, truth, self.values), float("nan")
+        return truth, self._read(index, truth, self.values), float("nan"), None
 
     def _read(self, index: int, truth: Tensor, values: str) -> Tensor:
         path = self._files[index]

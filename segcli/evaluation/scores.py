@@ -1,7 +1,7 @@
 """Counts, and the scores that follow from them. A score that does not apply is NaN."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from segcli.evaluation.confidence import Confidence
-from segcli.evaluation.intervals import Score, mean_iou_name, percent, ratio
+from segcli.evaluation.intervals import OBJECT_F1, Score, mean_iou_name, percent, ratio
 
 Counts = NDArray[np.int64]
 Scores = NDArray[np.float64]
@@ -40,6 +40,8 @@ class ImageCounts:
     correct: Counts
     loss_sum: float = math.nan
     boundary_f1: float = math.nan
+    objects: Counts | None = None
+    """Classes × (true, found, false), for a model that tells objects apart."""
 
     @property
     def pixels(self) -> int:
@@ -69,6 +71,12 @@ class ImageCounts:
 def mean_iou_of(name: str, images: Sequence[ImageCounts]) -> Score:
     scored = [(image.correct, image.union) for image in images if image.pixels]
     return Score(name, *np.array(scored).swapaxes(0, 1) if scored else np.zeros((2, 0, 1)))
+
+
+def object_f1_of(counts: ArrayLike) -> Score:
+    """From images × classes × (true, found, false). It is averaged over the classes that have objects."""
+    true, found, false = np.moveaxis(np.asarray(counts), -1, 0)
+    return Score(OBJECT_F1, 2 * found, true + found + false)
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,14 @@ class Evaluation:
     def score(self) -> Score:
         """The mIoU, with its name and its interval."""
         return mean_iou_of(mean_iou_name(self.strokes), self.images)
+
+    @property
+    def object_score(self) -> Score | None:
+        counts = [image.objects for image in self.images if image.objects is not None]
+        return object_f1_of(counts) if counts else None
+
+    def with_objects(self, counts: Mapping[int, Counts]) -> "Evaluation":
+        return replace(self, images=tuple(replace(each, objects=counts[each.index]) for each in self.images))
 
     def class_rows(self) -> list[dict[str, Any]]:
         """Each class's name, scores and pixels."""

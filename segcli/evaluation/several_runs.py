@@ -12,8 +12,22 @@ import numpy as np
 from segcli import checkpoint
 from segcli.errors import UserError
 from segcli.evaluation import job
-from segcli.evaluation.intervals import Score, better_beyond_chance, difference_interval, mean_iou_name, ratio
-from segcli.evaluation.scores import Evaluation, ImageCounts, mean_iou_of, mean_of_known, or_null
+from segcli.evaluation.intervals import (
+    OBJECT_F1,
+    Score,
+    better_beyond_chance,
+    difference_interval,
+    mean_iou_name,
+    ratio,
+)
+from segcli.evaluation.scores import (
+    Evaluation,
+    ImageCounts,
+    mean_iou_of,
+    mean_of_known,
+    object_f1_of,
+    or_null,
+)
 from segcli.files import atomic_write
 from segcli.prediction import Options
 from segcli.wording import counted
@@ -51,7 +65,12 @@ def on_the_same_images(runs: Sequence[Path], data: Path | None, split: str | Non
             "These runs have different classes or labels. Give the same to all with --data, or drop some."
         )
     name = mean_iou_name(evaluation.strokes)
-    scores = [mean_iou_of(name, [images[key] for key in common]) for images in scored]
+    by_objects = all(images[common[0]].objects is not None for images in scored)
+    compared = [[images[key] for key in common] for images in scored]
+    scores = [
+        object_f1_of([each.objects for each in own]) if by_objects else mean_iou_of(name, own)
+        for own in compared
+    ]
     best = max(scores, key=lambda each: each.value)
     results = []
     for images, own, result in zip(scored, scores, remarks, strict=True):
@@ -60,7 +79,9 @@ def on_the_same_images(runs: Sequence[Path], data: Path | None, split: str | Non
                 f"Left out, as another run cannot be scored on them: {counted(others, 'image')}."
             )
         result["left_out"]["other_runs"] = others
-        result["scores"] = _summary([images[key] for key in common], own)
+        result["scores"] = _summary([images[key] for key in common]) | (
+            own.fields("object_f1") if by_objects else {}
+        )
         result["difference"] = None if own is best else {"split": result["split"], **difference(own, best)}
         results.append(result)
     return results
@@ -70,7 +91,7 @@ def as_validated(runs: Sequence[Path]) -> list[dict[str, Any]] | None:
     """The scores from training, in the same form, if all are of the same images."""
     results, fingerprints = list[dict[str, Any]](), set()
     for saved in map(checkpoint.load, runs):
-        fingerprints.add(saved.spec.fingerprint)
+        fingerprints.add((saved.spec.fingerprint, saved.spec.instances))
         scores = dict.fromkeys(("mean_iou", "mean_iou_low", "mean_iou_high", "images")) | saved.scores
         strokes = bool(scores.get("strokes", saved.spec.partial))
         results.append(
@@ -80,16 +101,14 @@ def as_validated(runs: Sequence[Path]) -> list[dict[str, Any]] | None:
     return results if len(fingerprints) == 1 and not sampled else None
 
 
-def _summary(images: Sequence[ImageCounts], mean_iou: Score) -> dict[str, Any]:
+def _summary(images: Sequence[ImageCounts]) -> dict[str, Any]:
     correct, truth = np.sum([(image.correct, image.truth) for image in images], 0)
-    low, high = mean_iou.interval or (None, None)
+    mean_iou = mean_iou_of("", images)
     return {
         "loss": or_null(sum(image.loss_sum for image in images) / truth.sum()),
         "pixel_accuracy": float(correct.sum() / truth.sum()),
         "mean_accuracy": mean_of_known(ratio(correct, truth)),
-        "mean_iou": mean_iou.value,
-        "mean_iou_low": low,
-        "mean_iou_high": high,
+        **mean_iou.fields("mean_iou"),
         "images": mean_iou.images,
     }
 
@@ -97,7 +116,7 @@ def _summary(images: Sequence[ImageCounts], mean_iou: Score) -> dict[str, Any]:
 def difference(one: Score, other: Score) -> dict[str, Any]:
     return {
         "images": one.images,
-        "mean_iou": one.value - other.value,
+        "object_f1" if one.name == OBJECT_F1 else "mean_iou": one.value - other.value,
         "interval": difference_interval(one, other),
         "real": better_beyond_chance(one, other) or better_beyond_chance(other, one),
     }
@@ -114,7 +133,7 @@ def pool_folds(folder: Path, runs: Sequence[Path], settings: Sequence[str]) -> d
         tuple(replace(image, index=index) for index, image in enumerate(images)),
         strokes=folds[0].strokes,
     )
-    result = {
+    result: dict[str, Any] = {
         "folds": [
             {"run": run.name, "images": len(fold.images), "mean_iou": fold.mean_iou}
             for run, fold in zip(runs, folds, strict=True)
@@ -123,6 +142,12 @@ def pool_folds(folder: Path, runs: Sequence[Path], settings: Sequence[str]) -> d
         "partial": pooled.strokes,
         **pooled.to_json(),
     }
+    if objects := pooled.object_score:
+        values = [fold.object_score.value for fold in folds if fold.object_score]
+        result |= {"object_f1": or_null(objects.value), "object_f1_interval": objects.interval}
+        result["object_f1_deviation"] = or_null(float(np.std(values, ddof=1)))
+        for row, value in zip(result["folds"], values, strict=True):
+            row["object_f1"] = or_null(value)
     with atomic_write(folder / FOLDS_FILE) as temporary:
         temporary.write_text(json.dumps(result, indent=2, allow_nan=False) + "\n", encoding="utf-8")
     return result

@@ -23,9 +23,11 @@ from segcli.evaluation.intervals import percent, ratio, share_interval
 from segcli.evaluation.objects import ImageObjects, Matching
 from segcli.evaluation.scores import or_null
 from segcli.evaluation.selection import Selection
+from segcli.objects import ObjectMaps
 from segcli.objects.matching import Counts
 from segcli.prediction import Segmenter
 from segcli.prediction.outputs import require_writable
+from segcli.prediction.segmenter import Block
 from segcli.wording import some
 
 # The logits of the thresholds that are tried, which run from 0.00005 to 0.99995.
@@ -128,29 +130,37 @@ def _sweep(
     with console.progress("Trying thresholds", len(split)) as bar:
         for number in range(len(split)):
             image, mask = split.load(number)
-            lead, answer = _lead(segmenter, image, index)
+            lead, answer, maps = _lead(segmenter, image, index)
             if selection.is_own_answer(number, int(((answer != mask) & (mask != IGNORE)).sum())):
                 own_answers.append(number)
             else:
-                images.append(list(_counts(split, number, mask.numpy(), lead, index, goal, cuts)))
+                images.append(list(_counts(split, number, mask.numpy(), lead, maps, index, goal, cuts)))
             bar.advance()
     selection = selection.without_predictions(own_answers)
     counts = {level: np.array([[cut[level] for cut in image] for image in images]) for level in images[0][0]}
     return counts, selection
 
 
-def _lead(segmenter: Segmenter, image: Tensor, index: int) -> tuple[np.ndarray, Tensor]:
-    """By how much the class's logit passes the highest other one, and the model's mask."""
-    lead, mask = torch.empty(image.shape[1:]), segmenter.empty_mask(image)
+def _lead(segmenter: Segmenter, image: Tensor, index: int) -> tuple[np.ndarray, Tensor, ObjectMaps | None]:
+    """By how much the class's logit passes the highest other one, and the model's answer."""
+    lead = torch.empty(image.shape[1:])
     others = torch.arange(len(segmenter.spec.classes)) != index
-    for block in segmenter.blocks(image):
+
+    def look(block: Block) -> None:
         lead[block.region] = block.logits[index] - block.logits[others].amax(0)
-        mask[block.region] = block.labels()
-    return lead.numpy(), mask
+
+    return lead.numpy(), *segmenter.gather(image, look)
 
 
 def _counts(
-    split: Split, image: int, mask: np.ndarray, lead: np.ndarray, index: int, goal: Goal, cuts: np.ndarray
+    split: Split,
+    image: int,
+    mask: np.ndarray,
+    lead: np.ndarray,
+    maps: ObjectMaps | None,
+    index: int,
+    goal: Goal,
+    cuts: np.ndarray,
 ) -> Iterator[dict[str, Counts]]:
     own, others = np.sort(lead[mask == index]), np.sort(lead[(mask != index) & (mask != IGNORE)])
     objects = None if goal.level == "pixel" else ImageObjects(split, image, goal.matching.rules)
@@ -159,7 +169,9 @@ def _counts(
         found, false = (len(leads) - int(leads.searchsorted(cut, "right")) for leads in (own, others))
         counts = {"pixel": Counts(len(own), found, false)}
         if objects and truth:
-            matches = truth.match(objects.of_class(lead > cut, index), goal.matching.min_iou(split.spec))
+            matches = truth.match(
+                objects.of_class(lead > cut, index, maps), goal.matching.min_iou(split.spec)
+            )
             counts |= {"object": matches.objects, "image": matches.images}
         yield counts
 

@@ -63,15 +63,16 @@ def compare(model: SegNet, spec: DataSpec, runner: Runner, samples: Samples) -> 
         [logit_error(whole, runner, batch) for batch in samples.batches[len(samples.images) :]],
         [],
     )
+    classes = len(spec.classes)
     for image in samples.images:
         found = like(runner.run(image), image)
-        expected = torch.empty(1, len(spec.classes), *image.shape[2:])
-        for region, logits in segmenter.blocks(image[0].to(torch.uint8 if spec.eight_bit else torch.float32)):
+        expected = torch.empty(1, model.classifier.out_channels, *image.shape[2:])
+        for region, logits in segmenter.maps(image[0].to(torch.uint8 if spec.eight_bit else torch.float32)):
             expected[0, :, *region] = logits
         # Mostly no argmax differs, and this one pass of each is proof enough.
         error = _share(found - expected, expected) if found.shape == expected.shape else math.inf
         errors.append(error if error <= LIMIT else logit_error(whole, runner, image))
-        equal.append((argmax(found[0]) == argmax(expected[0])).flatten())
+        equal.append((argmax(found[0, :classes]) == argmax(expected[0, :classes])).flatten())
     return Comparison(max(errors), float(torch.cat(equal).double().mean()))
 
 
@@ -80,7 +81,10 @@ def equal_pixels(model: SegNet, spec: DataSpec, run: Run, images: Sequence[Tenso
     """The share of pixels to which `run` gives the class that `predict` gives."""
     predict = Segmenter(Network.from_model(model, torch.device("cpu")), spec).mask
     stored = torch.uint8 if spec.eight_bit else torch.float32
-    equal = [argmax(like(run(image)[0], image)) == predict(image[0].to(stored)) for image in images]
+    equal = [
+        argmax(like(run(image)[0, : len(spec.classes)], image)) == predict(image[0].to(stored))
+        for image in images
+    ]
     return sum(int(same.sum()) for same in equal) / sum(same.numel() for same in equal)
 
 

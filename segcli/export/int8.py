@@ -17,6 +17,7 @@ from torch import Tensor
 from segcli import console, onnx_file
 from segcli.data import IGNORE, Split
 from segcli.evaluation.counting import count
+from segcli.evaluation.objects import Matching, ObjectScores
 from segcli.evaluation.scores import Evaluation, or_null, percent
 from segcli.export import samples
 from segcli.export.onnx_edits import enlargement
@@ -132,12 +133,19 @@ class Report:
             ("mean", before.mean_iou, after.mean_iou),
         ]
 
+    @property
+    def object_f1(self) -> list[float]:
+        """In float and in int8, for a model that tells objects apart."""
+        return [each.object_score.value for each in self.scores or () if each.object_score]
+
     def warnings(self, seconds: float) -> list[str]:
         found, cure = [], "If that matters, export without --int8."
         if lost := [
             f"{name} ({percent(a - b)})" for name, a, b in self.rows()[::-1] if a - b > TOLERATED_LOSS
         ]:
             found.append(f"int8 loses more than a point of IoU: {some(lost, 8)}. {cure}")
+        if (f1 := self.object_f1) and f1[0] - f1[1] > TOLERATED_LOSS:
+            found.append(f"int8 lowers the object F1 from {percent(f1[0])} to {percent(f1[1])}. {cure}")
         if self.scores is None and 1 - self.agreement > TOLERATED_LOSS:
             found.append(f"int8 changes the class of {percent(1 - self.agreement)}% of the pixels. {cure}")
         if seconds >= self.float_seconds:
@@ -154,6 +162,7 @@ class Report:
             "images": len(self.scores[0].images) if self.scores else 0,
             "mean_iou": or_null(mean),
             "float_mean_iou": or_null(float_mean),
+            **dict(zip(("float_object_f1", "object_f1"), map(or_null, self.object_f1), strict=False)),
             "agreement": self.agreement,
             "float_milliseconds": self.float_seconds * 1000,
             "float_bytes": self.float_bytes,
@@ -171,6 +180,9 @@ def compare(
     split, indices = splits.check, samples.spread(splits.check, SCORED_IMAGES)
     segmenters = [from_onnx(model, "cpu", Options()) for model in (in_float, in_int8)]
     equal, pixels, scores = 0, 0, list[list[Evaluation]]()
+    objects = [
+        ObjectScores(split, Matching()) for _ in segmenters if split.spec.instances and not in_int8.size
+    ]
     with console.progress("Comparing int8 with float", len(indices)) as bar:
         for index in indices:
             image, truth = split.load(index)
@@ -181,13 +193,17 @@ def compare(
                     samples.fit(truth[None], size)[0, 0].to(truth.dtype),
                 )
                 truth[height:] = truth[:, width:] = IGNORE  # where a small image was extended
-            masks = [segmenter.mask(image) for segmenter in segmenters]
+            masks, maps = zip(*(segmenter.gather(image) for segmenter in segmenters), strict=True)
+            for each, mask, own in zip(objects, masks, maps, strict=False):
+                each.add(index, truth, mask, own)
             equal, pixels = equal + int((masks[0] == masks[1]).sum()), pixels + truth.numel()
             scores.append([_scored(truth, mask, split, index) for mask in masks])
             bar.advance()
     before, after = (reduce(add, each) for each in zip(*scores, strict=True))
+    if objects:
+        before, after = before.with_objects(objects[0].by_image), after.with_objects(objects[1].by_image)
     return equal / pixels, (before, after) if splits.name else None
 
 
 def _scored(truth: Tensor, mask: Tensor, split: Split, index: int) -> Evaluation:
-    return count(lambda _: (truth, mask, torch.nan), split, split.spec, boundary=False, indices=[index])
+    return count(lambda _: (truth, mask, torch.nan, None), split, split.spec, boundary=False, indices=[index])

@@ -1,4 +1,4 @@
-"""Changes to a finished ONNX graph. Each spares the runtime a copy of a large map."""
+"""Changes to a finished ONNX graph. Most spare the runtime a copy of a large map."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from onnxscript import ir, optimizer
 
 from segcli.export.onnx_ops import END
-from segcli.onnx_file import MASK
+from segcli.objects import flows
+from segcli.onnx_file import LOGITS, MASK, OBJECTS
 
 
 def join_slices(model: ir.Model) -> None:
@@ -26,6 +27,20 @@ def join_slices(model: ir.Model) -> None:
         for index, value in enumerate([_source(first), *(node.outputs[0] for node in bounds)]):
             second.replace_input_with(index, value)
         graph.remove(first, safe=True)
+
+
+def part_outputs(model: ir.Model, classes: int) -> None:
+    """The object maps get an output of their own, so that the argmax of the logits is still the class."""
+    graph, joined, channels = model.graph, model.graph.outputs.pop(), [classes, len(flows.MAPS)]
+    assert joined.shape is not None
+    sizes = ir.node("Constant", [], {"value": ir.Tensor(np.array(channels))}, name="parts")
+    split = ir.node("Split", [joined, *sizes.outputs], {"axis": 1}, num_outputs=2, name="parting")
+    graph.extend([sizes, split])
+    batch, _, *sides = joined.shape
+    joined.name, joined.shape = "joined", None
+    for value, name, count in zip(split.outputs, (LOGITS, OBJECTS), channels, strict=True):
+        value.name, value.type, value.shape = name, joined.type, ir.Shape([batch, count, *sides])
+        graph.outputs.append(value)
 
 
 def end_in_mask(path: Path) -> None:

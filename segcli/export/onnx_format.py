@@ -10,7 +10,7 @@ from torch import Tensor
 
 from segcli import __version__, onnx_file
 from segcli.checkpoint import Checkpoint
-from segcli.export.onnx_edits import join_slices
+from segcli.export.onnx_edits import join_slices, part_outputs
 from segcli.export.onnx_ops import OPSET, enlarge, translations
 from segcli.export.tracing import ARGMAX, Size, trace, tracing
 from segcli.export.whole_image import WholeImage
@@ -37,6 +37,8 @@ def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size:
     batch, *sides = ("batch", "height", "width") if size is None else (1, *size)
     model.graph.inputs[0].shape = ir.Shape([batch, checkpoint.spec.channels, *sides])
     model.graph.outputs[0].shape = ir.Shape([batch, len(checkpoint.spec.classes), *sides])
+    if checkpoint.spec.instances:
+        part_outputs(model, len(checkpoint.spec.classes))
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "segcli", __version__
     model.metadata_props.update(metadata)
     path.write_bytes(ir.to_proto(model).SerializeToString())
@@ -66,10 +68,9 @@ class Runner:
         self._probed = onnx_file.open_session(probed.SerializeToString())
 
     def run(self, image: Tensor) -> Tensor:
-        return torch.from_numpy(self._model.run(image))
+        return torch.from_numpy(self._model.logits(image))
 
     def probe(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        logits, *argmaxes = map(
-            torch.from_numpy, self._probed.run([LOGITS, *self._names], {INPUT: image.numpy()})
-        )
-        return logits, dict(zip(self._names, argmaxes, strict=True))
+        found = list(map(torch.from_numpy, self._probed.run(None, {INPUT: image.numpy()})))
+        own = len(found) - len(self._names)
+        return torch.cat(found[:own], 1), dict(zip(self._names, found[own:], strict=True))

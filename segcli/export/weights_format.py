@@ -21,6 +21,7 @@ def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size:
     spec = checkpoint.spec
     arguments = asdict(checkpoint.config.model) | {"pretrained": False, "weights": None}
     arguments |= {"num_classes": len(spec.classes), "in_channels": spec.channels, "pixel_max": spec.pixel_max}
+    arguments |= {"instances": True} if spec.instances else {}
     weights = {name: tensor.contiguous() for name, tensor in checkpoint.model.state_dict().items()}
     path.write_bytes(
         safetensors.torch.save(weights, {**metadata, "format": "pt", BUILD: json.dumps(arguments)})

@@ -51,6 +51,13 @@ class CoarseOutput(NamedTuple):
 class Outputs(NamedTuple):
     logits: Tensor
     coarse: list[Tensor]  # one for each `CoarseOutput`, in training mode only
+    object_maps: Tensor | None = None  # once `parted` has taken them from the logits
+
+    def parted(self, classes: int) -> "Outputs":
+        if self.logits.shape[1] == classes:
+            return self
+        coarse = [stage[:, :classes] for stage in self.coarse]
+        return Outputs(self.logits[:, :classes], coarse, self.logits[:, classes:])
 
     def shifted(self, offsets: Tensor) -> "Outputs":
         return self._replace(logits=self.logits + offsets.to(self.logits)[:, None, None])
@@ -73,6 +80,8 @@ class SegNet(nn.Module):
     feature_cache: Callable[[Tensor], Tensor] | None = None
     # A value for each class, in a model that adds it to its logits outside training. See `biases.margins`.
     margins: Tensor | None
+    # Set in a model that tells objects apart. Its classifiers then have further rows, for `objects.flows`.
+    object_thresholds: Tensor | None
 
     def __init__(self, normalize: Normalize, num_classes: int) -> None:
         super().__init__()
@@ -80,6 +89,7 @@ class SegNet(nn.Module):
         self.in_channels = normalize.mean.shape[1]
         self.num_classes = num_classes
         self.register_buffer("margins", None)
+        self.register_buffer("object_thresholds", None)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.outputs(image).logits
@@ -108,7 +118,7 @@ class SegNet(nn.Module):
         return set()
 
     def class_tensors(self) -> set[str]:
-        """The keys of the state whose first axis runs over the classes."""
+        """The keys of the state whose first axis runs over the classes, and then over any object maps."""
         layers = ((name, layer) for name, layer in self.named_modules() if isinstance(layer, Classifier))
         keys = {f"{name}.{key}" for name, layer in layers for key in layer.state_dict()}
         return keys if self.margins is None else keys | {"margins"}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segcli.data import DataSpec, background_of
+from segcli.objects.flows import ObjectMaps, decode
 from segcli.objects.rules import Finder, pixels_of
 
 # A speck is smaller than this fraction of its class's typical object, within these limits in pixels.
@@ -21,8 +22,16 @@ class Objects(NamedTuple):
     """The class of object 1, 2 and so on."""
 
 
-def find_objects(mask: np.ndarray, spec: DataSpec, finder: Finder) -> Objects:
-    """Each class's connected parts, split and sifted as `finder` says. They are numbered class by class."""
+def find_objects(mask: np.ndarray, spec: DataSpec, finder: Finder, maps: ObjectMaps | None = None) -> Objects:
+    """The objects in the `maps`, or else each class's connected parts, split and sifted as `finder` says."""
+    if maps is not None:
+        numbers = decode(foreground_of(mask, spec), maps)
+        if finder.split_touching:
+            from segcli.objects.splitting import split_touching
+
+            split_touching(numbers, finder.pixel)
+        found = Objects(mask, numbers, commonest_classes(mask, numbers))
+        return _sifted(found, spec, finder)
     numbers, classes, background = np.zeros(mask.shape, np.int32), list[int](), background_of(spec)
     for index in range(len(spec.classes)):
         if index != background and (covered := mask == index).any():
@@ -34,6 +43,21 @@ def find_objects(mask: np.ndarray, spec: DataSpec, finder: Finder) -> Objects:
     found = Objects(mask, numbers, np.array(classes, mask.dtype))
     changes_mask = finder.split_touching or finder.drop_specks or finder.fewest_pixels > 1
     return _sifted(found, spec, finder) if changes_mask and classes else found
+
+
+def foreground_of(mask: np.ndarray, spec: DataSpec) -> np.ndarray:
+    return (mask != background_of(spec)) & (mask < len(spec.classes))
+
+
+def commonest_classes(mask: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """The class that covers most of object 1, 2 and so on."""
+    inside, count = numbers > 0, int(numbers.max())
+    owners, labels = numbers[inside], mask[inside]
+    classes, most = np.zeros(count, mask.dtype), np.zeros(count, int)
+    for index in np.flatnonzero(np.bincount(labels)):
+        pixels = np.bincount(owners[labels == index], minlength=count + 1)[1:]
+        classes[pixels > most], most = index, np.maximum(pixels, most)
+    return classes
 
 
 def _draw_dividing_lines(numbers: np.ndarray) -> None:
@@ -63,7 +87,8 @@ def _sifted(found: Objects, spec: DataSpec, finder: Finder) -> Objects:
         typical = sizes[sizes.cumsum().searchsorted(sizes.sum() / 2)]
         kept &= (found.classes != index) | (pixels >= np.clip(SPECK_FRACTION * typical, *SPECK_LIMITS))
     numbers = np.append(np.int32(0), kept.cumsum(dtype=np.int32) * kept)[found.numbers]
-    mask, classes, background = found.mask.copy(), found.classes[kept], background_of(spec)
+    classes, background = found.classes[kept], background_of(spec)
+    mask = np.where(numbers > 0, np.append(found.mask.dtype.type(0), classes)[numbers], found.mask)
     vacant = (numbers == 0) & (mask < len(spec.classes))
     if background is not None:
         mask[vacant] = background

@@ -21,8 +21,9 @@ class Matches:
     """Of the true objects that count."""
     pixels: np.ndarray
     found: np.ndarray
+    predicted: np.ndarray
+    """The numbers of the predicted objects that count: those with a partner, and then the false ones."""
     predicted_pixels: np.ndarray
-    """Of each predicted object that counts, whether found or false."""
     merged: int
     """True objects that lie mostly within one predicted object, together with another."""
     split: int
@@ -74,13 +75,15 @@ class Truth:
         # Neither a true speck nor its partner counts, nor a guess that lies mostly where nothing is known.
         counted, false = self._counted, ~taken & (2 * scored > areas)
         found = partners[counted] >= 0
+        guesses = np.append(partners[counted][found], np.flatnonzero(false))
         swallowed = np.bincount(guessed[counted[true] & (2 * shared > self._pixels[true])])
         parts = np.bincount(true[counted[true] & (2 * shared > scored[guessed])])
         return Matches(
             np.flatnonzero(counted) + 1,
             self._pixels[counted],
             found,
-            np.concatenate([scored[partners[counted][found]], scored[false]]),
+            guesses + 1,
+            scored[guesses],
             merged=int(swallowed[swallowed > 1].sum()),
             split=int(np.count_nonzero(parts > 1)),
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from segcli.errors import UserError
+from segcli.objects.flows import Thresholds
 from segcli.prediction.arrays import Array, like
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class Network:
     """Within this, such an encoder computes as it does for training's features."""
     offsets: tuple[float, ...] = ()
     """What `tune` has added to each class's logit."""
+    object_thresholds: Thresholds | None = None
+    """Of a model that tells objects apart."""
     takes_numpy: bool = False
     mask_file: Path | None = None
     """The export behind `run`, if that gives only a mask. The logits then mark the class, and no more."""
@@ -54,7 +57,21 @@ class Network:
         fusable, windowed = fusable and device.type == "cpu", model.feature_stride is not None
         run = devices.in_full_float32(FullSize(model), device)
         quick = partial(_in_16_bits, model) if windowed and device.type == "cpu" else nullcontext
-        return cls(run, geometry.total_stride, geometry.reach, device, width, fusable, windowed, quick)
+        thresholds = (
+            None if model.object_thresholds is None else Thresholds(*model.object_thresholds.tolist())
+        )
+        return cls(
+            run,
+            geometry.total_stride,
+            geometry.reach,
+            device,
+            width,
+            fusable,
+            windowed,
+            quick,
+            (),
+            thresholds,
+        )
 
     def __call__(self, images: Array) -> Array:
         """Float32 maps, in the library of `images`."""

@@ -116,8 +116,9 @@ class Writer:
         tags = _place_on_the_map(image, source, paths)
         if image.no_data is not None and image.no_data.all():
             console.warn(f"{source} is transparent or without data throughout, so its mask is empty.")
-        objects = find_objects(found.mask, spec, finder) if finder else None
-        mask, pixel = objects.mask if objects else found.mask, finder.pixel if finder else PixelSize()
+        objects = find_objects(found.mask, spec, finder, found.object_maps) if finder else None
+        mask = objects.mask if objects and (self.rules.change_the_mask or self.for_labelling) else found.mask
+        pixel = finder.pixel if finder else PixelSize()
         annotated = None
         if objects and destination.needs_objects:
             measured = measure(objects, spec, pixel, found.confidence, image.bands)

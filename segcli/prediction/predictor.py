@@ -92,9 +92,15 @@ class Predictor:
         rules, read = ObjectRules.parse(pixel_size, min_area, split_touching), self._read(image)
         file = expand_home(image) if isinstance(image, str | PathLike) else None
         finder, spec = rules.finder(file), self._segmenter.spec
-        mask, confidence, _ = answer(self._segmenter, read, with_confidence=True)
-        measured = measure(find_objects(mask, spec, finder), spec, finder.pixel, confidence, read.bands)
+        mask, confidence, maps = answer(self._segmenter, read, with_confidence=True)
+        objects = find_objects(mask, spec, finder, maps)
+        measured = measure(objects, spec, finder.pixel, confidence, read.bands)
         return [{"image": file and str(file), **record} for record in measured.records()]
+
+    def numbers(self, image: ImageLike) -> NDArray[np.integer]:
+        """H×W: each object's pixels hold its number, as in `objects` without options, and all others 0."""
+        mask, _, maps = answer(self._segmenter, self._read(image))
+        return find_objects(mask, self._segmenter.spec, ObjectRules().finder(None), maps).numbers
 
     def unlike_training(self, image: ImageLike) -> str | None:
         """How the image differs from the training images, such as "darker, smoother", or None."""
@@ -151,6 +157,7 @@ def from_onnx(model: onnx_file.OnnxModel, device: str, options: Options) -> Segm
         model.width,
         windowed=model.windowed,
         offsets=_offsets(model.thresholds, model.spec),
+        object_thresholds=model.object_thresholds,
         takes_numpy=True,
         mask_file=model.path if model.output == onnx_file.MASK else None,
     )

@@ -6,7 +6,7 @@ An image may be a NumPy array or a tensor, and its results are of the same kind.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -17,6 +17,7 @@ import numpy as np
 from segcli.data import DataSpec, rescale, scaled_size
 from segcli.errors import UserError
 from segcli.machine import usable_memory
+from segcli.objects import flows
 from segcli.prediction.arrays import Array, argmax, constant, like, log, mirror, softmax
 from segcli.prediction.network import Network
 from segcli.prediction.regions import Region, Resize, Size, mirrored, relative, split_evenly, with_context
@@ -36,6 +37,8 @@ WINDOW_CELLS, WINDOW_MARGIN = 26, 2
 BLOCK_VALUES = 1 << 22
 MIN_PROBABILITY = float(np.finfo(np.float32).tiny)
 SCALE_LIMITS = (0.1, 4.0)
+
+Parts = Iterator[tuple[Region, Array]]
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Segmenter:
         if self.options.flip or self.options.scales != (1,):
             self.network.require_probabilities("--flip or --scales")
 
-    def maps(self, image: Array) -> Iterator[tuple[Region, Array]]:
+    def maps(self, image: Array) -> Parts:
         """All of the network's maps, in parts that cover a C×H×W image at its own size, each pixel once."""
         scaled, views = self._views(image)
         enlarge = Resize(_size(scaled), _size(image))
@@ -93,45 +96,50 @@ class Segmenter:
 
     def blocks(self, image: Array) -> Iterator[Block]:
         """The classes' logits among the `maps`."""
-        return self._classes_only(self.maps(image))
+        return (Block(region, maps[: len(self.spec.classes)]) for region, maps in self.maps(image))
 
     def calibrated(self, logits: Array) -> Array:
         """…×K×h×w logits without the offsets of `tune`, which move the decision and not the probabilities."""
         return logits - self._offsets(logits) if self.network.offsets else logits
 
     def batch_size(self, size: Size) -> int:
-        """How many images of that size `blocks_of_each` may get. Only a GPU gains from several."""
+        """How many images of that size `maps_of_each` may get. Only a GPU gains from several."""
         if (room := self._gpu_bytes()) is None or self.options.tile:
             return 1
         view = scaled_size(*scaled_size(*size, self.spec.scale), max(1, *self.options.scales))
         fitting = room // (self._bytes_per_pixel() * math.prod(view))
         return max(min(fitting, MAX_BATCH_PIXELS // math.prod(size), MAX_BATCH_IMAGES), 1)
 
-    def blocks_of_each(self, images: Sequence[Array]) -> list[Iterator[Block]]:
-        """The `blocks` of tensors, which pass through the network together if they are of one size."""
+    def maps_of_each(self, images: Sequence[Array]) -> list[Parts]:
+        """The `maps` of tensors, which pass through the network together if they are of one size."""
         import torch
 
         if len(images) == 1 or len(set(map(_size, images))) > 1:
-            return [self.blocks(image) for image in images]
+            return [self.maps(image) for image in images]
         scaled, views = zip(*map(self._views, images), strict=True)
         enlarge = Resize(_size(scaled[0]), _size(images[0]))
         (region,) = self._plan(enlarge, tile=0)
         stacks = [torch.stack(alike) for alike in zip(*views, strict=True)]
         maps = self._averaged(stacks, enlarge.source, enlarge.needs(region), self.network.reach)
-        return [self._classes_only(_strips(each, enlarge, region)) for each in maps]
+        return [_strips(each, enlarge, region) for each in maps]
 
     def mask(self, image: Array) -> Array:
         """H×W class indices, on the CPU."""
-        mask = self.empty_mask(image)
-        for block in self.blocks(image):
-            mask[block.region] = block.labels()
-        return mask
+        return self.gather(image)[0]
 
-    def empty_mask(self, image: Array) -> Array:
-        return like(np.empty(_size(image), np.uint8 if len(self.spec.classes) <= 256 else np.int32), image)
-
-    def _classes_only(self, parts: Iterator[tuple[Region, Array]]) -> Iterator[Block]:
-        return (Block(region, maps[: len(self.spec.classes)]) for region, maps in parts)
+    def gather(
+        self, image: Array, look: Callable[[Block], object] | None = None, parts: Parts | None = None
+    ) -> tuple[Array, flows.ObjectMaps | None]:
+        """The mask and any object maps, from the image's `parts`. `look` is shown each block's logits."""
+        classes, thresholds = len(self.spec.classes), self.network.object_thresholds
+        mask = like(np.empty(_size(image), np.uint8 if classes <= 256 else np.int32), image)
+        values = np.empty((len(flows.MAPS) if thresholds else 0, *_size(image)), np.float16)
+        for region, maps in parts or self.maps(image):
+            block = Block(region, maps[:classes])
+            mask[region], like(values, image)[:, *region] = block.labels(), maps[classes:]
+            if look is not None:
+                look(block)
+        return mask, thresholds and flows.ObjectMaps(values, thresholds)
 
     def _offsets(self, logits: Array) -> Array:
         return constant(self.network.offsets or [0], logits)[:, None, None]
@@ -142,7 +150,8 @@ class Segmenter:
         return scaled, [rescale(scaled, replace(self.spec, scale=scale)) for scale in self.options.scales]
 
     def _bytes_per_pixel(self) -> int:
-        return 4 * (self.network.working_floats() + LOGIT_MAPS * len(self.spec.classes))
+        outputs = len(self.spec.classes) + len(flows.MAPS) * bool(self.network.object_thresholds)
+        return 4 * (self.network.working_floats() + LOGIT_MAPS * outputs)
 
     def _gpu_bytes(self) -> int | None:
         free, (least, most) = self.network.free_gpu_bytes(), GPU_BYTE_LIMITS
@@ -207,10 +216,12 @@ class Segmenter:
         else:
             tile = view[..., seen_rows, seen_columns]
         maps = self.network(tile)[..., relative(rows, seen_rows), relative(columns, seen_columns)]
+        if flip and self.network.object_thresholds:
+            maps[:, len(self.spec.classes) + flows.RIGHT] *= -1
         return mirror(maps) if flip else maps
 
 
-def _strips(maps: Array, enlarge: Resize, region: Region) -> Iterator[tuple[Region, Array]]:
+def _strips(maps: Array, enlarge: Resize, region: Region) -> Parts:
     """A region of the original image, from maps at the model's scale."""
     (rows, columns), held = region, enlarge.needs(region)
     for strip in split_evenly(rows, BLOCK_VALUES // (len(maps) * (columns.stop - columns.start))):

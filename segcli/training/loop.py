@@ -15,6 +15,7 @@ from segcli import console, ops
 from segcli.data import Split
 from segcli.errors import JobError, UserError
 from segcli.evaluation import Evaluation, evaluate
+from segcli.evaluation.object_thresholds import ThresholdSearch, best_thresholds
 from segcli.evaluation.scores import or_null
 from segcli.training.learning import biases, recalibration
 from segcli.training.learning.learner import Learner
@@ -22,7 +23,7 @@ from segcli.training.planning.schedule import Schedule
 from segcli.training.processes import faults
 from segcli.training.processes.stopping import StopRequest
 from segcli.training.recording.monitor import Monitor
-from segcli.training.recording.progress import INTERVAL, Progress
+from segcli.training.recording.progress import Progress
 from segcli.training.recording.records import SCORES, Records
 from segcli.training.sampling.batches import Batch, Batches
 from segcli.training.sampling.resident import ResidentBatches
@@ -36,9 +37,11 @@ class _Stopped(Exception):
 
 
 def _scores(evaluation: Evaluation) -> dict[str, float | None]:
-    scores = {name: or_null(getattr(evaluation, name)) for name in SCORES}
+    scores = {name: or_null(getattr(evaluation, name)) for name in SCORES if name != "object_f1"}
     scores |= {"images": evaluation.score.images, "strokes": int(evaluation.strokes)}
-    scores |= zip(INTERVAL, evaluation.score.interval or (None, None), strict=True)
+    scores |= evaluation.score.fields("mean_iou")
+    if objects := evaluation.object_score:
+        scores |= objects.fields("object_f1")
     if not evaluation.strokes:  # People draw strokes where they are sure, which would flatter the model.
         scores["temperature"] = evaluation.confidence.best_temperature
     return scores
@@ -163,9 +166,8 @@ class Loop:
             line |= _scores(evaluation)
         if offsets is not None:
             biases.shift(self.learner.result, offsets)
-        progress.record(
-            line | {"seconds": round(progress.seconds, 2)}, share, evaluation.score if evaluation else None
-        )
+        score = evaluation and (evaluation.object_score or evaluation.score)
+        progress.record(line | {"seconds": round(progress.seconds, 2)}, share, score)
         self._save()
         with self.learner.cluster.together():
             if self.records is not None:
@@ -212,6 +214,7 @@ class Loop:
         # The leader's batch-norm statistics are the ones that get saved.
         cluster.copy_from_leader(learner.result.buffers())
         shard, part = range(cluster.rank, len(val), cluster.size), None
+        search = ThresholdSearch(val)
         showing = cluster.showing("validating", len(shard))
         shifted = nullcontext() if offsets is None else biases.shifted(learner.result, offsets)
         with self._saving_on_failure(), cluster.together(), shifted, showing as bar, suppress(_Stopped):
@@ -231,6 +234,14 @@ class Loop:
                 boundary=False,
                 indices=shard,
                 advance=advance,
+                observe=search.add,
             )
         parts = [part for part in cluster.gather(part) if part is not None]
-        return reduce(operator.add, parts) if len(parts) == cluster.size else None
+        if len(parts) < cluster.size:
+            return None
+        evaluation = reduce(operator.add, parts)
+        if learner.result.object_thresholds is None:
+            return evaluation
+        thresholds, counts = best_thresholds(reduce(operator.or_, cluster.gather(search.counts)))
+        learner.result.object_thresholds.copy_(torch.tensor(thresholds))
+        return evaluation.with_objects(counts)

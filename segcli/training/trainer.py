@@ -27,7 +27,7 @@ from segcli.training.planning import recipe, requirements
 from segcli.training.planning.class_weights import class_weights
 from segcli.training.planning.fine_tuning import take_weights
 from segcli.training.planning.footprint import Room
-from segcli.training.planning.request import Start, open_data
+from segcli.training.planning.request import Start, with_data
 from segcli.training.planning.schedule import FORWARD_SHARE, Schedule
 from segcli.training.processes import faults
 from segcli.training.processes.cluster import Cluster
@@ -41,6 +41,7 @@ from segcli.training.sampling.loader import stream
 from segcli.training.sampling.resident import ResidentBatches, ResidentSet
 from segcli.training.sampling.tiles import describe_tiles, tiled
 from segcli.training.targets.filling import Filler
+from segcli.training.targets.objects import with_objects
 from segcli.training.targets.unlabelled import open_pool
 
 MAX_WORKERS, MAX_PLANNING_WORKERS = 8, 3
@@ -50,13 +51,14 @@ class Trainer:
     """Building one runs every check, and writes nothing. `begin` and then `run` train in a folder."""
 
     def __init__(self, start: Start, cluster: Cluster) -> None:
-        self.cluster, self.saved, self.notes = cluster, start.saved, list(start.notes)
+        self.cluster, self.saved = cluster, start.saved
         self.resumed, self.warnings = start.saved is not None, start.warnings
 
         with cluster.together(), _silenced(not cluster.leads):
             self.device = device = cluster.pick_device(start.config.device)
             requirements.check_tools(start.config, device, cluster)
-            self.dataset = dataset = open_data(start)
+            start, dataset = with_data(start)
+            self.dataset, self.notes = dataset, list(start.notes)
             unlabelled = start.config.train.unlabelled
             self.pool = open_pool(Path(unlabelled), dataset) if unlabelled else None
             spec, split = dataset.spec, dataset.splits["train"]
@@ -140,6 +142,7 @@ class Trainer:
         if self.filler.applies:
             split, lines = self.filler.filled(deadline - monotonic())
             self.say("targets", lines)
+        split = with_objects(split)
         if encoding.applies(model):
             steps = config.train.steps(len(split) / self.samples_per_step)
             encoder = encoding.Encoder(model, config, self.crop, progress, cluster)
@@ -239,7 +242,7 @@ class Trainer:
 
     def make_learner(self, split: Split, weights: list[float] | None) -> Learner:
         if self.model.margins is not None:
-            self.model.margins.copy_(biases.margins(split))
+            self.model.margins[: self.model.num_classes] = biases.margins(split)
         torch.set_rng_state(self._random_state)  # A teacher may have drawn from it, or not, when resuming.
         learner = Learner(
             self.model, Criterion(self.config.loss, weights), self.config, self.device, self.cluster

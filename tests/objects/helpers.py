@@ -44,3 +44,16 @@ def placed(side=0.5, corner=(500_000, 4_000_000), keys=UTM_KEYS):
         (33922, "d", 6, (0, 0, 0, *corner, 0), True),
         (34735, "H", len(keys), keys, True),
     ]
+
+
+def touching_pairs(seed):
+    """An image of three pairs of touching discs, and its mask of six numbers."""
+    random = np.random.default_rng(seed)
+    numbers, light = np.zeros((64, 64), np.uint8), np.zeros((64, 64))
+    for pair, centre in enumerate([(16, 16), (46, 18), (30, 46)]):
+        angle, (x, y) = random.uniform(0, np.pi), centre + random.integers(-1, 2, 2)
+        for side, step in enumerate((-6, 6), 1):
+            place = x + step * np.cos(angle), y + step * np.sin(angle)
+            numbers[disc(*place, 7)] = 2 * pair + side
+            light += 50 * disc(*place, 4)
+    return (random.integers(0, 60, (64, 64)) + 120 * (numbers > 0) + light).astype(np.uint8), numbers

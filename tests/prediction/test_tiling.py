@@ -10,8 +10,6 @@ from segcli.models import vit
 from segcli.models.dense import FullSize
 from segcli.prediction import Network, Options, Segmenter
 from segcli.prediction import segmenter as segmenter_module
-from segcli.prediction.answers import answer
-from segcli.prediction.inputs import Input
 from tests.prediction.helpers import CPU, all_logits, random_image, random_model, segmenter_of, spec_of
 
 
@@ -87,15 +85,6 @@ def test_neither_tiles_nor_blocks_grow_with_the_image(monkeypatch, scale):
 def test_impossible_options_are_refused(options):
     with pytest.raises(UserError, match="Give"):
         Options(**options)
-
-
-@pytest.mark.parametrize("options", [{}, {"flip": True}])
-def test_maps_beyond_the_classes_pass_through_tiles(options):
-    network = Network(lambda tile: torch.cat([tile, -tile[:, :2]], 1), 8, 0, CPU)
-    segmenter, image = Segmenter(network, spec_of(), Options(16, **options)), random_image(40, 50).numpy()
-    found = answer(segmenter, Input(image, image.transpose(1, 2, 0)))
-    np.testing.assert_array_equal(found.mask, image.argmax(0))
-    np.testing.assert_array_equal(found.extra_maps, -image[:2].astype(float))
 
 
 def test_arrays_and_tensors_get_the_same_logits():

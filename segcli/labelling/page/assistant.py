@@ -154,8 +154,8 @@ class Assistant:
 
         assert self.segmenter is not None
         spec, path = self.segmenter.spec, self.source.path(name)
-        mask = answer(self.segmenter, read_input(path, spec)).mask
-        found = find_objects(mask, spec, ObjectRules().finder(path, measuring=False))
+        mask, _, maps = answer(self.segmenter, read_input(path, spec))
+        found = find_objects(mask, spec, ObjectRules().finder(path, measuring=False), maps)
         values = np.array([*self._model_classes, 0], np.uint8)  # No data stays unlabelled.
         # Mere connected parts would teach the next model that touching objects are one.
         return Proposal(values.take(found.mask, mode="clip"), renumbered(found.numbers * spec.instances))

@@ -11,7 +11,7 @@ import numpy as np
 
 from segcli import console, disk_cache, store
 from segcli.config import Config
-from segcli.data import IGNORE, DataSpec, MemoryBudget, Sample, Split
+from segcli.data import DataSpec, MemoryBudget, Sample, Split
 from segcli.disk_cache import DiskCache
 from segcli.features.cache import FeatureCache
 from segcli.models.base import SegNet
@@ -22,6 +22,7 @@ from segcli.training.planning import recipe
 from segcli.training.processes.cluster import Cluster
 from segcli.training.processes.sharing import share_out
 from segcli.training.recording.progress import Progress
+from segcli.training.targets.store import count_pixels
 
 # What the training views and the validation images may take, of the time that is left and of the cache.
 TIME_SHARES, CACHE_SHARES = (0.28, 0.08), (0.6, 0.3)
@@ -63,7 +64,7 @@ class _StoredView:
             image, mask = store.load(self.file)
         except OSError:
             image, mask = (tensor.numpy() for tensor in self.views.make(self.number))
-        return image.transpose(1, 2, 0), mask.astype(np.int16)
+        return image.transpose(1, 2, 0), mask.astype(np.promote_types(mask.dtype, np.int16))
 
 
 class Encoder:
@@ -118,7 +119,7 @@ class Encoder:
             content = b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)
             source = _StoredView(views, number, disk.file(sha256(content).hexdigest()[:32]))
             disk.save(source.file, arrays)
-            counts = np.roll(np.bincount(mask.numpy().ravel() - IGNORE, minlength=len(spec.classes) + 1), -1)
+            counts = np.roll(count_pixels(mask.numpy(), len(spec.classes)), -1)
             name = views.split.names[views.image_of(number)]
             done[number] = features, Sample.made(name, source, (mask.shape[0], mask.shape[1]), counts)
 

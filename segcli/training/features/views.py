@@ -14,11 +14,12 @@ import numpy as np
 from torch import Tensor
 
 from segcli.config import AugmentConfig
-from segcli.data import IGNORE, MemoryBudget, Split, TiledMask
+from segcli.data import MemoryBudget, Split, TiledMask
 from segcli.features.probe import MIN_TILE, TILE, evenly_spaced
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
 from segcli.training.sampling.batches import class_chances
+from segcli.training.targets.store import count_pixels
 
 
 class Views:
@@ -73,10 +74,7 @@ class Views:
         if index not in self._tiles:
             rows, columns = map(evenly_spaced, mask.shape, self.sizes[index].tolist())
             tiles = list(product(rows, columns))
-            counts = [
-                np.bincount(mask[tile].numpy().ravel() - IGNORE, minlength=len(self.chances) + 1)
-                for tile in tiles
-            ]
+            counts = [count_pixels(mask[tile].numpy(), len(self.chances)) for tile in tiles]
             rarity = self._rarity(np.stack(counts)[:, 1:] > 0) * (self.config.rare_classes > 0)
             order = np.lexsort((np.random.default_rng(0).random(len(tiles)), -rarity))
             self._tiles[index] = [tiles[place] for place in order]

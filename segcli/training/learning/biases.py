@@ -72,7 +72,7 @@ def margins(split: Split) -> Tensor:
 @torch.no_grad()
 def shift(model: SegNet, offsets: Tensor) -> None:
     bias = model.classifier.get_parameter("bias")
-    bias.add_(offsets.to(bias))
+    bias[: len(offsets)].add_(offsets.to(bias))
 
 
 @contextmanager

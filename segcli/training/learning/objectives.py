@@ -4,14 +4,20 @@ Each is a sum over pixels, which keeps accumulated and distributed gradients exa
 """
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Protocol
 
+import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from segcli import ops
 from segcli.config import TrainConfig
 from segcli.models.base import Outputs, SegNet
 from segcli.models.loss import Criterion
+from segcli.objects import flows
 from segcli.training.sampling.batches import Batch
+
+FLOW_WEIGHT, CONTACT_WEIGHT, CENTRE_WEIGHT = 4.0, 6.0, 3.0
 
 
 class Objective(Protocol):
@@ -46,10 +52,28 @@ class CoarseLoss:
         return self.weight * self.criterion.pixel_sum(logits, labels, 1, generator)
 
 
+@dataclass(frozen=True)
+class ObjectLoss:
+    stride: int
+
+    def __call__(self, outputs: Outputs, batch: Batch, generator: Generator | None) -> Tensor:
+        assert outputs.object_maps is not None and batch.numbers is not None
+        maps = outputs.object_maps.float().contiguous()
+        numbers = ops.adjust_target(batch.numbers, maps.shape[2:], Fraction(1, self.stride))
+        targets, weights = flows.encode(numbers, self.stride)
+        flow = (maps[:, : flows.CONTACT] - targets[:, : flows.CONTACT]).square().sum(1)
+        contact, centre = F.binary_cross_entropy_with_logits(
+            maps[:, flows.CONTACT :], targets[:, flows.CONTACT :], reduction="none"
+        ).unbind(1)
+        return (weights * (FLOW_WEIGHT * flow + CONTACT_WEIGHT * contact + CENTRE_WEIGHT * centre)).sum()
+
+
 def objectives_for(model: SegNet, criterion: Criterion, config: TrainConfig) -> list[Objective]:
     """The first is the loss that a run reports."""
     stride = model.geometry.stride
     objectives: list[Objective] = [LabelLoss(criterion, stride)]
+    if model.object_thresholds is not None:
+        objectives.append(ObjectLoss(stride))
     if weight := config.deep_supervision:
         for stage, output in enumerate(model.coarse_outputs):
             cell = stride * output.stride

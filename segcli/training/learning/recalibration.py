@@ -34,9 +34,10 @@ def recalibrate(model: SegNet, batches: Iterable[Batch], count: int) -> Tensor:
     device, samples = next(model.parameters()).device, []
     with evaluating(model):
         for batch in batches:
-            image, _, features = batch.map(lambda tensor: tensor.to(device))
-            outputs = model.outputs(image, features)
+            moved = batch.map(lambda tensor: tensor.to(device))
+            outputs = model.outputs(moved.image, moved.features)
             if model.margins is not None:  # They are for new images, so the fit must not undo them.
                 outputs = outputs.shifted(-model.margins)
-            samples.append(biases.sample(outputs.logits, batch.target.cpu(), model.geometry.stride, count))
+            logits = outputs.parted(model.num_classes).logits
+            samples.append(biases.sample(logits, batch.target.cpu(), model.geometry.stride, count))
     return biases.fit(samples)

@@ -25,5 +25,6 @@ class Supervised(nn.Module):
 
     def forward(self, batch: Batch) -> Outputs:
         """The model's logits, and each head's."""
-        logits, coarse = self.model.outputs(batch.image, batch.features)
-        return Outputs(logits, [head(stage) for head, stage in zip(self.heads, coarse, strict=False)])
+        outputs = self.model.outputs(batch.image, batch.features)
+        coarse = [head(stage) for head, stage in zip(self.heads, outputs.coarse, strict=False)]
+        return Outputs(outputs.logits, coarse).parted(self.model.num_classes)

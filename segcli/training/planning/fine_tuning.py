@@ -6,6 +6,7 @@ from segcli.checkpoint import Checkpoint
 from segcli.data import DataSpec, match_classes
 from segcli.errors import UserError
 from segcli.models.base import SegNet
+from segcli.objects import flows
 
 
 @torch.no_grad()
@@ -20,7 +21,10 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
     shared = {
         index: known for index, known in enumerate(match_classes(spec, source.spec)) if known is not None
     }
-    for key in sorted(ours.keys() | source.weights.keys()):
+    # The rows of the object maps follow those of the classes. A model without them gives or takes none.
+    maps = flows.MAPS if spec.instances and source.spec.instances else ()
+    rows = shared | {len(spec.classes) + row: len(source.spec.classes) + row for row in maps}
+    for key in sorted((ours.keys() | source.weights.keys()) - {"object_thresholds"}):
         own, theirs = ours.get(key), source.weights.get(key)
         per_class = int(key in by_class)
         if own is None or theirs is None or own.shape[per_class:] != theirs.shape[per_class:]:
@@ -29,7 +33,7 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
                 "With --init, leave the model settings out: they come from the checkpoint."
             )
         if per_class:
-            own[list(shared)] = theirs[list(shared.values())].to(own.dtype)
+            own[list(rows)] = theirs[list(rows.values())].to(own.dtype)
         elif not key.startswith("normalize."):
             own.copy_(theirs)
     return f"Starting from {source.path}; it knows {len(shared)} of the {len(spec.classes)} classes by name."

@@ -14,6 +14,7 @@ from segcli.config.model import ModelConfig
 from segcli.config.values import as_typed
 from segcli.data import Dataset, open_dataset, with_list
 from segcli.errors import UserError
+from segcli.training.planning.object_sizes import OPEN_KEYS, fit_to_objects
 from segcli.training.recording.run_folder import CONFIG, holds_run
 from segcli.training.targets.teacher import open_teacher
 
@@ -46,6 +47,7 @@ class Start:
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     open_encoder: bool = False  # whether the recipe may choose another
+    open_keys: Sequence[str] = ()  # the settings that may follow from the objects' sizes
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,13 @@ class Request:
 
     def new_run(self) -> Start:
         """Offline, the default model gives way to the best one whose weights are at hand."""
-        start = self.settings()
+        start, layers = self.settings(), given_layers(self.overrides, self.file, None)
+        keys = [key for key in OPEN_KEYS if given_value(layers, key) is None]
+        if start.init is not None:  # It brings its model, and without --data its scale.
+            keys = [
+                key for key in keys if key == "data.scale" and start.config.data != start.init.config.data
+            ]
+        start = replace(start, open_keys=keys)
         wanted = start.config.model
         if not self.takes_default_model or hub.available(wanted):
             return start
@@ -73,7 +81,7 @@ class Request:
             f"the best model at hand. model={wanted.name} stops instead, and says how to get them."
         )
         return replace(
-            replace(self, overrides=[f"model.name={name}", *self.overrides]).settings(), warnings=[warning]
+            replace(self, overrides=[f"model.name={name}", *self.overrides]).new_run(), warnings=[warning]
         )
 
     def settings(self) -> Start:
@@ -189,6 +197,16 @@ def open_data(start: Start) -> Dataset:
     if teacher and saved is None:
         open_teacher(teacher, dataset.spec)
     return dataset
+
+
+def with_data(start: Start) -> tuple[Start, Dataset]:
+    """The data, and the start as the sizes of its objects complete it."""
+    dataset = open_data(start)
+    if not (dataset.spec.instances and start.open_keys):
+        return start, dataset
+    config, notes = fit_to_objects(start.config, dataset.splits["train"], start.open_keys)
+    start = replace(start, config=config, notes=[*start.notes, *notes])
+    return start, dataset if config.data.scale == dataset.spec.scale else open_data(start)
 
 
 def _init_of(config: Config) -> Checkpoint | None:

@@ -13,6 +13,7 @@ from segcli import checkpoint, console
 from segcli.config import flatten
 from segcli.config.values import SWEEP_CALLS, as_typed
 from segcli.errors import UserError, first_line
+from segcli.evaluation.intervals import leading
 from segcli.evaluation.several_runs import on_the_same_images
 from segcli.files import expand_home
 
@@ -76,14 +77,14 @@ class Entry:
 
 
 def rank(paths: Sequence[Path]) -> list[Entry]:
-    """The runs by the validation mIoU of their best checkpoints, highest first."""
+    """The runs by the validation score of their best checkpoints, highest first."""
     entries = []
     for run in itertools.chain.from_iterable(map(_runs_in, paths)):
         saved = checkpoint.load(run)
         entries.append(Entry(str(run), saved.step, saved.scores, flatten(saved.config)))
     keys = _differing([entry.settings for entry in entries])
     entries = [replace(entry, settings={key: entry.settings[key] for key in keys}) for entry in entries]
-    return sorted(entries, key=lambda entry: -(entry.scores.get("mean_iou") or 0))
+    return sorted(entries, key=lambda entry: -(entry.scores.get(leading(entry.scores)) or 0))
 
 
 def compared(paths: Sequence[Path]) -> list[dict[str, Any]]:
@@ -95,7 +96,7 @@ def compared(paths: Sequence[Path]) -> list[dict[str, Any]]:
         console.warn(f"These runs' scores do not compare. {error}")
         return entries
     entries = [entry | result for entry, result in zip(entries, results, strict=True)]
-    return sorted(entries, key=lambda entry: -entry["scores"]["mean_iou"])
+    return sorted(entries, key=lambda entry: -(entry["scores"][leading(entry["scores"])] or 0))
 
 
 def _runs_in(path: Path) -> list[Path]:

@@ -81,7 +81,7 @@ class Monitor:
         self.folder.say(text)
         if self.schedule.out_of_patience(progress):
             self.folder.say(
-                f"Stopping early: {progress.validations_since_peak} validations without a better mIoU."
+                f"Stopping early: {progress.validations_since_peak} validations without a better score."
             )
         if self.schedule.finished(progress):
             self._warn_of_slow_start(self.folder, progress)

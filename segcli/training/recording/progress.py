@@ -8,11 +8,10 @@ from segcli.evaluation.intervals import (
     Score,
     better_beyond_chance,
     describe,
-    mean_iou_name,
+    leading,
+    leading_name,
     percent,
 )
-
-INTERVAL = ("mean_iou_low", "mean_iou_high")
 
 
 @dataclass
@@ -51,19 +50,23 @@ class Progress:
 
     @property
     def highest(self) -> dict[str, Any]:
-        return max(self.history, key=lambda line: line.get("mean_iou") or 0, default={})
+        return max(self.history, key=lambda line: line.get(leading(line)) or 0, default={})
 
     @property
     def validations_since_peak(self) -> int:
         highest = self.highest
-        return 0 if highest.get("mean_iou") is None else len(self.history) - 1 - self.history.index(highest)
+        return (
+            0
+            if highest.get(leading(highest)) is None
+            else len(self.history) - 1 - self.history.index(highest)
+        )
 
     def record(self, line: dict[str, Any], share: float, score: Score | None = None) -> None:
         """Adds a validation. Its step is kept, unless the highest score so far is better beyond chance.
 
         Against the kept step, a slow decline would pass as many small differences.
         """
-        if score is None or (line["mean_iou"] or 0) > (self.highest.get("mean_iou") or 0):
+        if score is None or (line[leading(line)] or 0) > (self.highest.get(leading(line)) or 0):
             self.best_step, self.peak = line["step"], score.to_json() if score else None
         elif self.peak is None:  # A run of segcli 0.1 holds no counts to compare.
             if score.images < MIN_PAIRED_IMAGES or self.best_step is None:
@@ -76,8 +79,9 @@ class Progress:
 
 def headline(scores: dict[str, Any]) -> str:
     """The score in a line of the history or in a checkpoint, with what it rests on."""
-    name, low, high = mean_iou_name(scores.get("strokes", False)), *map(scores.get, INTERVAL)
+    key, name = leading(scores), leading_name(scores, scores.get("strokes", False))
+    low, high = scores.get(f"{key}_low"), scores.get(f"{key}_high")
     if "images" not in scores:  # A run of segcli 0.1
         return f"{name} {percent(scores['mean_iou'])}"
     interval = None if low is None or high is None else (low, high)
-    return describe(name, scores["mean_iou"], interval, scores["images"])
+    return describe(name, scores[key], interval, int(scores["images"]))

@@ -12,16 +12,18 @@ from segcli.checkpoint import BEST, LAST, Checkpoint
 from segcli.data import Split
 from segcli.errors import UserError
 from segcli.evaluation import Evaluation, evaluate
+from segcli.evaluation.objects import Matching, ObjectScores
 from segcli.files import write_failure
 from segcli.report import pick_examples, write_report
+from segcli.report.misses import render_misses
 from segcli.training.learning.learner import Learner
 from segcli.training.processes import faults
 from segcli.training.recording.progress import Progress
 from segcli.training.recording.run_folder import REPORT, RunFolder
 
-SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou")
+SCORES = ("loss", "pixel_accuracy", "mean_accuracy", "mean_iou", "object_f1")
 # What a score rests on: how many images, its 95% interval, and whether their labels are strokes.
-EVIDENCE = ("images", "mean_iou_low", "mean_iou_high", "strokes")
+EVIDENCE = ("images", "mean_iou_low", "mean_iou_high", "strokes", "object_f1_low", "object_f1_high")
 
 
 def tensorboard_writer_type() -> Any:
@@ -92,7 +94,9 @@ class Records:
     def _calibrated(self, progress: Progress) -> Checkpoint:
         """The logits are linear in the classifiers, so the temperature can travel with the weights."""
         snapshot, temperature = self._snapshot(progress), progress.history[-1].get("temperature", 1.0)
-        divided = {key: snapshot.weights[key] / temperature for key in self.learner.result.class_tensors()}
+        divided = {key: snapshot.weights[key].clone() for key in self.learner.result.class_tensors()}
+        for tensor in divided.values():
+            tensor[: self.learner.result.num_classes] /= temperature
         return replace(snapshot, weights=snapshot.weights | divided, temperature=temperature)
 
     def _show_best(self, val: Split, progress: Progress, evaluation: Evaluation | None) -> None:
@@ -103,7 +107,18 @@ class Records:
             except UserError as error:
                 self.folder.warn(f"{error} Training goes on, and writes it anew at the next best score.")
                 return
-        if evaluation is None:
-            evaluation = evaluate(model, val, spec, self.learner.criterion, device=device, boundary=False)
+        objects = ObjectScores(val, Matching()) if spec.instances else None
+        if evaluation is None or objects:  # The validation came before the objects' thresholds.
+            evaluation = evaluate(
+                model,
+                val,
+                spec,
+                self.learner.criterion,
+                device=device,
+                boundary=False,
+                observe=objects and objects.add,
+            )
         examples = pick_examples(model, val, spec, evaluation, device=device)
         self.best_shown = {"evaluation": evaluation, "examples": examples, "step": progress.best_step}
+        if objects:
+            self.best_shown |= {"objects": objects, "misses": render_misses(objects)}

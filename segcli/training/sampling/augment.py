@@ -51,7 +51,7 @@ class ClassPixels(NamedTuple):
     @classmethod
     def find(cls, mask: Tensor, label: int) -> "ClassPixels | None":
         for step in (SEARCH_STEP, 1):
-            coarse = mask.numpy()[::step, ::step]
+            coarse = mask[::step, ::step].short().numpy()
             if len(found := np.flatnonzero(coarse == label)):
                 return cls(found.astype(np.min_scalar_type(coarse.size)), coarse.shape[1], step)
         return None
@@ -115,6 +115,8 @@ class Augmenter:
         height, width = whole_mask.shape
         corner, source, canvas, degrees, (vflip, hflip) = self.window((height, width), random, focus)
         image, mask = cut(whole_image, whole_mask, corner, source)
+        # Resampling would pass through float32, which cannot hold the object numbers.
+        dtype, mask = mask.dtype, mask.double() if mask.dtype == torch.int32 else mask
         if source != canvas:
             image = T.resize(image, list(canvas), InterpolationMode.BILINEAR, antialias=True)
             mask = T.resize(mask[None], list(canvas), InterpolationMode.NEAREST_EXACT)[0]
@@ -126,7 +128,7 @@ class Augmenter:
             image, mask = T.horizontal_flip(image), T.horizontal_flip(mask)
         if vflip:
             image, mask = T.vertical_flip(image), T.vertical_flip(mask)
-        return image, mask
+        return image, mask.to(dtype)
 
     def colors(self, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Each band's gain and offset, for a change of brightness, contrast and colour balance."""

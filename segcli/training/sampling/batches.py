@@ -17,6 +17,7 @@ from segcli.data import DataSpec, Split
 from segcli.models.geometry import Geometry
 from segcli.models.loss import align_target
 from segcli.training.sampling.augment import Augmenter, Size, pixel_of_class
+from segcli.training.targets.objects import unpack
 
 _ORDER, _SAMPLE = 0, 1  # keep the two random streams apart
 
@@ -25,9 +26,18 @@ class Batch(NamedTuple):
     image: Tensor  # N×C×H×W pixel values
     target: Tensor  # N×H×W class indices
     features: Tensor | None = None  # the frozen encoder's, where they are cached
+    numbers: Tensor | None = None  # N×H×W object numbers, as `flows.encode` takes them
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch._make(None if tensor is None else change(tensor) for tensor in self)
+
+    def finished(self, spec: DataSpec, geometry: Geometry) -> "Batch":
+        """With its masks aligned to the model's outputs, and parted into classes and objects."""
+        target = align_target(self.target, geometry)
+        if not spec.instances:
+            return self._replace(target=target)
+        classes, numbers = unpack(target, spec)
+        return self._replace(target=classes, numbers=numbers)
 
 
 def class_chances(split: Split) -> np.ndarray:
@@ -59,7 +69,7 @@ class Batches(Dataset[Batch]):
                 if tensor is not None and part is not None:
                     tensor[slot] = part
             self.augmenter.recolor_(batch.image[slot], random)
-        return batch._replace(target=align_target(batch.target, self.geometry))
+        return batch.finished(self.split.spec, self.geometry)
 
     def choose(self, number: int) -> tuple[int, int | None, np.random.Generator]:
         """A sample's image, the class that it is placed on, and the generator for the rest of its chance."""

@@ -16,7 +16,6 @@ from torch import Tensor
 from segcli import machine
 from segcli.data import IGNORE, MemoryBudget, Split
 from segcli.errors import UserError
-from segcli.models.loss import align_target
 from segcli.training.planning.recipe import scaled_sizes
 from segcli.training.sampling.augment import ClassPixels
 from segcli.training.sampling.batches import Batch, Batches
@@ -44,7 +43,7 @@ class ResidentSet:
         areas = scaled_sizes(split, split.spec).prod(1)
         starts, uncached = (areas.cumsum() - areas).tolist(), replace(split, budget=MemoryBudget(0))
         pixels = torch.empty(int(areas.sum()), split.spec.channels, dtype=_pixel_type(split), device=device)
-        labels = torch.empty(len(pixels), dtype=torch.int16, device=device)
+        labels = torch.empty(len(pixels), dtype=_label_type(split), device=device)
 
         def store(index: int) -> Stored:
             image, mask = uncached.load_scaled(index)
@@ -73,8 +72,12 @@ def _pixel_type(split: Split) -> torch.dtype:
     return torch.uint8 if split.spec.eight_bit else torch.float32
 
 
+def _label_type(split: Split) -> torch.dtype:
+    return torch.int32 if split.spec.instances else torch.int16
+
+
 def _bytes_per_pixel(split: Split) -> int:
-    return split.spec.channels * _pixel_type(split).itemsize + torch.int16.itemsize
+    return split.spec.channels * _pixel_type(split).itemsize + _label_type(split).itemsize
 
 
 def _decodable_at_once(split: Split) -> int:
@@ -88,7 +91,7 @@ class ResidentBatches:
     def __init__(self, batches: Batches, stored: ResidentSet) -> None:
         self.stored, self.plans = stored, Plans(batches, stored.images)
         self.augmenter, self.geometry = batches.augmenter, batches.geometry
-        self.batch_size = batches.batch_size
+        self.batch_size, self.spec = batches.batch_size, batches.split.spec
 
     def __getitem__(self, first: int) -> Batch:
         return self.make(self.plans[first])
@@ -112,7 +115,8 @@ class ResidentBatches:
                 plan.rotations, [*image.shape[:2], *self.augmenter.size], align_corners=False
             )
             image = F.grid_sample(image, grid, align_corners=False)
-            target = F.grid_sample(target[:, None].float(), grid, "nearest", align_corners=False)[:, 0]
+            grid = grid.double() if self.spec.instances else grid  # Float32 cannot hold their numbers.
+            target = F.grid_sample(target[:, None].to(grid), grid, "nearest", align_corners=False)[:, 0]
         gain, offset = plan.colors.unbind(1)
         image = image.mul_(gain).add_(offset).contiguous(memory_format=torch.channels_last)
-        return Batch(image, align_target(target.long(), self.geometry))
+        return Batch(image, target.long()).finished(self.spec, self.geometry)

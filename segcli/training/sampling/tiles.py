@@ -22,6 +22,7 @@ from segcli.data.tiles import SEARCH_STEPS, TiledImage, TiledMask
 from segcli.disk_cache import DiskCache
 from segcli.errors import JobError, UserError
 from segcli.machine import decoding_threads
+from segcli.training.targets.objects import Numbered
 from segcli.wording import counted
 
 MIN_PIXELS = 2_000_000  # Smaller images are quick to decode, and many fit in memory.
@@ -78,6 +79,7 @@ class TiledSplit(Split):
                 pickler.fast = True  # Or the bytes would depend on which equal strings are one object.
                 # The labels hold any shapes that were read when the run began.
                 pickler.dump((sample.images, sample.labels, sample.page, sample.window, stamps))
+                pickler.dump(isinstance(sample.source, Numbered))
                 identity.write(ascii((__version__, reading, self.scale, sample.files)).encode())
                 self._files[index] = self.disk.file(sha256(identity.getvalue()).hexdigest()[:32])
         return self._files[index]
@@ -87,7 +89,7 @@ class TiledSplit(Split):
         if file is None or not self._writable or (self.spec.eight_bit and image.dtype != torch.uint8):
             return image, mask
         arrays = [store.narrowed(array) for array in (image.permute(1, 2, 0).numpy(), mask.numpy())]
-        arrays += [_row_counts(mask.numpy()[::step, ::step]) for step in SEARCH_STEPS]
+        arrays += [_row_counts(mask[::step, ::step].short().numpy()) for step in SEARCH_STEPS]
         size = sum(array.nbytes for array in arrays)
         try:
             with ExitStack() as writing:
@@ -110,6 +112,7 @@ class TiledSplit(Split):
         """About what each large image takes with its mask."""
         narrow = self.scale == 1 and all(np.dtype(s.image.dtype).itemsize <= 2 for s in self.samples)
         per_pixel = self.spec.channels * (1 if self.spec.eight_bit else 2 if narrow else 4) + 1
+        per_pixel += 3 * self.spec.instances
         large = (size for size in self.sizes if math.prod(size) >= MIN_PIXELS)
         return [per_pixel * math.prod(scaled_size(*size, self.scale)) for size in large]
 

@@ -26,6 +26,7 @@ from segcli.training.learning.learner import wants_16_bits
 from segcli.training.processes.cluster import Cluster
 from segcli.training.processes.sharing import share_out
 from segcli.training.recording.run_folder import TARGETS, TEACHER
+from segcli.training.targets.objects import CLASS_BITS, OTHER_NUMBERS, Numbered
 from segcli.training.targets.store import Counts, Store, count_pixels
 from segcli.training.targets.teacher import Teacher, open_teacher
 from segcli.training.targets.unlabelled import Pool
@@ -82,18 +83,26 @@ class Filler:
                 f"{self.config.train.unlabelled} has lost {counted(lost, 'image')} since {self.run} began. "
                 f"Put them back, or start a new run from these weights with --init {self.run}."
             )
-        wanted = [k for k, s in zip(keys, self.split.samples, strict=True) if self.taught or s.is_strokes]
+        wanted = [key for index, key in enumerate(keys) if self._wants(index)]
+        own = sum(map(self._wants, range(labelled)))
         parts = [
             f"{sum(key in counts for key in part)} of the {counted(len(part), f'{kind} image')}"
-            for kind, part in (("labelled", wanted[:labelled]), ("unlabelled", wanted[labelled:]))
+            for kind, part in (("labelled", wanted[:own]), ("unlabelled", wanted[own:]))
             if part
         ]
         what = "the teacher's answers for" if self.taught else "strokes spread over"
         lines = [f"{what} {' and '.join(parts)}; {console.duration(monotonic() - began)} spent"]
+        if not wanted:
+            lines = ["every object is labelled, so the teacher adds nothing without --unlabelled"]
         if len(counts) < len(wanted):
             lines.append("a new run with more time reaches more")
         used = [index for index, key in enumerate(keys) if index < labelled or key in counts]
         return self.store.filled(self.split, keys, counts).subset(used), lines
+
+    def _wants(self, index: int) -> bool:
+        """Pixels drawn from a teacher's odds would tear labelled objects apart."""
+        is_open = index >= self.labelled or self.split.samples[index].is_strokes
+        return is_open or (self.taught and not self.split.spec.instances)
 
     def _fill_each(self, fill: Fill, indices: Sequence[int], label: str, seconds: float) -> Counts:
         done, spec = Counts(), self.split.spec
@@ -122,11 +131,12 @@ class Filler:
             serve_from_cache(saved.model.to(device))
             teacher = Teacher.on(device, saved, self.split.spec)
         # Time may run out, and an image without labels gains the most.
-        order = sorted(order, key=lambda index: index < self.labelled)
+        order = sorted(filter(self._wants, order), key=lambda index: index < self.labelled)
         counts = self._fill_each(self._answers(teacher), order, "targets", seconds)
         if saved.config.augment.scale and len(counts) == len(order):
             again = self._answers(teacher.looking_twice(saved.config.augment.hflip))
-            counts |= self._fill_each(again, order[: -self.labelled], "a second look", deadline - monotonic())
+            unlabelled = [index for index in order if index >= self.labelled]
+            counts |= self._fill_each(again, unlabelled, "a second look", deadline - monotonic())
         return counts
 
     def _answers(self, teacher: Teacher) -> Fill:
@@ -134,6 +144,9 @@ class Filler:
             image, own = self._uncached.load(index)
             random = torch.Generator().manual_seed(zlib.crc32(f"{self.config.seed} {index}".encode()))
             first, drawn = teacher.labels(image, random)
+            if teacher.with_objects and index < self.labelled:
+                own = torch.from_numpy(Numbered(self.split.samples[index]).arrays(self.split.spec)[1]).int()
+                drawn = torch.where(drawn >> CLASS_BITS > 0, drawn ^ OTHER_NUMBERS, drawn)
             if index >= self.labelled:
                 kept = own == IGNORE
             elif self.split.samples[index].is_strokes:

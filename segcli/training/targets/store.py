@@ -37,7 +37,7 @@ class Filled:
                 values = np.frombuffer(zlib.decompress(self.file.read_bytes()), "<i2")
             else:
                 (values,) = store.load(self.file)
-            return image, values.reshape(own.shape).astype(np.int16)
+            return image, values.reshape(own.shape).astype(np.promote_types(values.dtype, np.int16))
         except (OSError, ValueError, zlib.error) as error:
             raise _damaged(self.file, error) from None
 
@@ -76,7 +76,7 @@ class Store:
 
 
 def count_pixels(mask: np.ndarray, classes: int) -> list[int]:
-    return np.bincount(mask.ravel() - IGNORE, minlength=classes + 1).tolist()
+    return np.bincount(mask.astype(np.int16).ravel() - IGNORE, minlength=classes + 1).tolist()
 
 
 def _damaged(file: Path, error: Exception) -> UserError:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +11,10 @@ from segcli import checkpoint
 from segcli.checkpoint import Checkpoint
 from segcli.data import DataSpec, match_classes
 from segcli.errors import UserError
+from segcli.objects import ObjectRules, find_objects, flows
 from segcli.prediction import Network, Segmenter
+from segcli.prediction.segmenter import Block
+from segcli.training.targets.objects import pack
 from segcli.wording import some
 
 # Above 1, a teacher's first choice is drawn more often than its probability says.
@@ -38,6 +42,11 @@ def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
             f"The teacher {path} takes {teacher.spec.channels}-channel images, but this data has "
             f"{spec.channels}. Set data.channels={teacher.spec.channels}, or train a teacher on this data."
         )
+    if spec.instances and not teacher.spec.instances:
+        raise UserError(
+            f"The teacher {path} does not tell touching objects apart, as this data's labels do. "
+            "Train a teacher on this data, or set data.instances=false."
+        )
     if teacher.spec.eight_bit != spec.eight_bit:
         raise UserError(
             f"The teacher {path} was trained on images of another bit depth than this data has. "
@@ -50,11 +59,12 @@ def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
 class Teacher:
     segmenter: Segmenter
     order: list[int]  # the teacher's index of each of the student's classes
+    with_objects: bool = False
 
     @classmethod
     def on(cls, device: torch.device, teacher: Checkpoint, spec: DataSpec) -> "Teacher":
         segmenter = Segmenter(Network.from_model(teacher.model.to(device), device), teacher.spec)
-        return cls(segmenter, [index or 0 for index in match_classes(spec, teacher.spec)])
+        return cls(segmenter, [index or 0 for index in match_classes(spec, teacher.spec)], spec.instances)
 
     def looking_twice(self, mirrored: bool) -> "Teacher":
         """Averaged with its answer for an enlarged copy. The mean is better than the teacher itself."""
@@ -63,6 +73,8 @@ class Teacher:
         def run(image: Tensor) -> Tensor:
             enlarged = F.interpolate(image, scale_factor=SECOND_LOOK_ZOOM, mode="bilinear").flip(axes)
             second = F.interpolate(once.run(enlarged).flip(axes), image.shape[2:], mode="bilinear")
+            if mirrored and once.object_thresholds:
+                second[:, len(self.order) + flows.RIGHT] *= -1
             return (once.run(image) + second) / 2
 
         twice = replace(once, run=run, width=round(once.width * SECOND_LOOK_ZOOM**2))
@@ -72,11 +84,12 @@ class Teacher:
         """Its first choices, and labels drawn from its two likeliest classes by their odds.
 
         Over a few pixels the drawn labels teach what its probabilities would, and they take a mask's room,
-        its augmentations and its losses.
+        its augmentations and its losses. A student of objects gets the teacher's objects instead.
         """
         first, drawn = (torch.empty(image.shape[1:], dtype=torch.int16) for _ in range(2))
-        for region, logits in self.segmenter.blocks(image):
-            logits = logits[self.order]
+
+        def look(block: Block) -> None:
+            region, logits = block.region, block.logits[self.order]
             top, best = logits.max(0, keepdim=True)
             runner_up, second = logits.scatter_(0, best, -torch.inf).max(0)
             odds = (SHARPNESS * (top[0] - runner_up)).sigmoid().cpu()
@@ -84,4 +97,10 @@ class Teacher:
             drawn[region] = torch.where(
                 torch.rand(odds.shape, generator=random) < odds, first[region], second.cpu()
             )
-        return first, drawn
+
+        mask, maps = self.segmenter.gather(image, look)
+        if not self.with_objects:
+            return first, drawn
+        found = find_objects(mask.numpy(), self.segmenter.spec, ObjectRules().finder(None), maps)
+        classes = np.argsort(self.order).astype(np.int16)[found.mask]
+        return first, torch.from_numpy(pack(classes, found.numbers))

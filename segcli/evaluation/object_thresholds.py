@@ -1,0 +1,58 @@
+"""Fits the thresholds by which a model's maps become objects, during its validation."""
+
+from itertools import product
+
+import numpy as np
+from torch import Tensor
+
+from segcli.data import Split, background_of
+from segcli.evaluation.objects import INSTANCE_IOU, ImageObjects
+from segcli.evaluation.scores import object_f1_of
+from segcli.objects import ObjectMaps, ObjectRules
+from segcli.objects.finding import commonest_classes, foreground_of
+from segcli.objects.flows import Basins, Thresholds
+
+CONTACTS, CENTRES = (0.01, 0.03, 0.1, 0.3), (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
+CANDIDATES = [Thresholds(*pair) for pair in product(CONTACTS, CENTRES)]
+# Other thresholds must gain more than this many objects, or a few images would choose them by chance.
+MIN_GAIN = 3
+
+
+class ThresholdSearch:
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self.counts: dict[int, np.ndarray] = {}
+        """For each image, candidates × classes × (true, found, false)."""
+
+    def add(self, image: int, truth: Tensor, prediction: Tensor, maps: ObjectMaps | None) -> Tensor:
+        if maps is None:
+            return prediction
+        spec, mask = self.split.spec, prediction.numpy()
+        objects = ImageObjects(self.split, image, ObjectRules())
+        basins = Basins(foreground_of(objects.with_gaps(mask), spec), maps.values)
+        present = {
+            *np.flatnonzero(self.split.class_pixels[image]),
+            *np.flatnonzero(np.bincount(mask.ravel())),
+        }
+        classes = sorted(present - {background_of(spec)})
+        truths = dict(zip(classes, objects.truths(truth.numpy(), classes), strict=True))
+        counts = np.zeros((len(CONTACTS), len(CENTRES), len(spec.classes), 3), int)
+        for row, contact in zip(counts, CONTACTS, strict=True):
+            owners, centres = basins.joined(contact)
+            labels = np.append(-1, commonest_classes(mask, owners[basins.numbers]))
+            for index, true in truths.items():
+                matches = true.match((owners * (labels[owners] == index))[basins.numbers], INSTANCE_IOU)
+                kept, hits = centres[matches.predicted] >= np.array(CENTRES)[:, None], matches.objects.found
+                row[:, index, 0] = len(matches.found)
+                row[:, index, 1], row[:, index, 2] = kept[:, :hits].sum(1), kept[:, hits:].sum(1)
+        self.counts[image] = counts.reshape(len(CANDIDATES), -1, 3)
+        return prediction
+
+
+def best_thresholds(counts: dict[int, np.ndarray]) -> tuple[Thresholds, dict[int, np.ndarray]]:
+    """Those with the highest F1, and each image's counts at them."""
+    totals = np.sum(list(counts.values()), 0)
+    scores = np.nan_to_num([object_f1_of([each]).value for each in totals])
+    scores[CANDIDATES.index(Thresholds())] += MIN_GAIN / max(2 * totals[0, :, 0].sum(), 1)
+    best = int(scores.argmax())
+    return CANDIDATES[best], {image: each[best] for image, each in counts.items()}
