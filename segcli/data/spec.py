@@ -132,6 +132,8 @@ class DataSpec:
     """The run's images. Exports and runs of format 1 list only those of validation, without names."""
     learnt: Learnt | None = None
     """What it and the models before it have learnt from. None for format 1."""
+    tuned_on: tuple[str, ...] = ()
+    """Hashes of the images that chose its thresholds."""
     split_settings: str = ""
     """The settings by which the splits were drawn."""
     groups: str | None = None
