@@ -116,7 +116,7 @@ def _score_checkpoint(request: Request) -> Outcome:
     criterion = Criterion(config.loss, loaded.class_weights, loaded.temperature)
     outcome = _score_model(request, opened, criterion.to(opened.segmenter.network.device))
     settings = outcome.settings | {"model": asdict(config.model), "loss": asdict(config.loss)}
-    if loaded.thresholds and outcome.selection.name != "test":
+    if loaded.thresholds and not loaded.spec.tuned_on:  # Tuned by a release that did not record them.
         console.note("If these are the images that `tune` was given, its goal is met here by construction.")
     return replace(outcome, settings=settings | {"thresholds": loaded.thresholds}, step=loaded.step)
 
@@ -177,7 +177,7 @@ def _object_scores(request: Request, split: Split) -> ObjectScores | None:
 
 
 def _score_model(request: Request, opened: Opened, criterion: Criterion | None) -> Outcome:
-    config, segmenter, selection = opened
+    config, segmenter, selection = opened.config, opened.segmenter, opened.selection.without_tuned()
     split = selection.split
     objects = _object_scores(request, split)
     with backends.use(config.backend), console.progress("Evaluating", len(split)) as bar:
@@ -217,8 +217,11 @@ def _score_masks(request: Request) -> Outcome:
         raise UserError(f"{request.model} holds finished masks, so --tile, --flip and --scales do not apply.")
     dataset = _open(config.data, None, request.brief)
     selection = select(dataset, config.data, request.split, other_data=True, has_model=False)
+    masks = SavedMasks(request.model, selection.split, dataset.spec, request.mask_values)
+    if own_answers := [index for index in masks.exact_predictions() if selection.is_own_answer(index, 0)]:
+        selection = selection.without_predictions(own_answers)
+        masks = SavedMasks(request.model, selection.split, dataset.spec, masks.values)
     split = selection.split
-    masks = SavedMasks(request.model, split, dataset.spec, request.mask_values)
     objects = _object_scores(request, split)
     with console.progress("Evaluating", len(split)) as bar:
         observe = objects.add if objects else None

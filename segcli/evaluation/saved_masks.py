@@ -1,7 +1,7 @@
 """A folder of masks that any tool predicted, paired with the images of a split."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path, PurePosixPath
@@ -49,6 +49,13 @@ class SavedMasks:
 
     def mask(self, index: int) -> Tensor:
         return self.compare(index)[1]
+
+    def exact_predictions(self) -> Iterator[int]:
+        """The masks that segcli predicted and that equal their labels to the pixel."""
+        for index in (index for index, file in enumerate(self._files) if is_predicted_mask(file)):
+            truth, mask, *_ = self.compare(index)
+            if ((mask == truth) | (truth == IGNORE)).all():
+                yield index
 
     def compare(self, index: int) -> tuple[Tensor, Tensor, float, None]:
         truth = self._split.load(index)[1]

@@ -28,6 +28,9 @@ class Selection:
     """The images in `split` that the model has learnt from. Only the split train keeps them."""
     learnt_left_out: int = 0
     predictions_left_out: int = 0
+    tuned: int = 0
+    """The images in `split` that chose the model's thresholds. They stay only where there are no others."""
+    tuned_left_out: int = 0
 
     def is_own_answer(self, index: int, wrong_pixels: int) -> bool:
         """Nobody draws as a model does to the pixel. But strokes and empty images may well be all right."""
@@ -46,11 +49,21 @@ class Selection:
         left_out = self.predictions_left_out + len(indices)
         return replace(self, split=self.split.subset(kept), predictions_left_out=left_out)
 
+    def without_tuned(self) -> "Selection":
+        tuned_on = set(self.split.spec.tuned_on)
+        kept = [index for index, sample in enumerate(self.split.samples) if sample.look.hash not in tuned_on]
+        tuned = len(self.split) - len(kept)
+        if not self.split.class_pixels[kept].any():
+            return replace(self, tuned=tuned)
+        return replace(self, split=self.split.subset(kept), tuned_left_out=self.tuned_left_out + tuned)
+
     def remarks(self) -> list[str]:
         """What belongs beside any score of these images."""
         remarks = {
             "The model has learnt from {} here, so these scores say nothing of new ones.": self.learnt,
             "Left out, as the model has learnt from them: {}.": self.learnt_left_out,
+            "The threshold was tuned on {} here, so its goal is met by construction.": self.tuned,
+            "Left out, as the threshold was tuned on them: {}.": self.tuned_left_out,
             "Left out, as their labels are a model's prediction to the pixel: {}. "
             + _PREDICTION_CURE: self.predictions_left_out,
         }
@@ -58,8 +71,10 @@ class Selection:
 
     def to_json(self) -> dict[str, Any]:
         left_out = {"learnt": self.learnt_left_out, "predictions": self.predictions_left_out}
+        left_out["tuned"] = self.tuned_left_out
         uncorrected = all(sample.mask.untouched for sample in self.split.samples)
-        return {"split": self.name, "learnt": self.learnt, "left_out": left_out, "uncorrected": uncorrected}
+        kept = {"learnt": self.learnt, "tuned": self.tuned}
+        return {"split": self.name, **kept, "left_out": left_out, "uncorrected": uncorrected}
 
 
 def select(
@@ -76,7 +91,7 @@ def select(
     unlearnt = dataset.unlearnt(split) if has_model else split
     learnt = len(split) - len(unlearnt)
     # Labels that were there at training are older than the model.
-    trusted = config.predictions == "trust" or not has_model or not dataset.changes
+    trusted = config.predictions == "trust" or (has_model and not dataset.changes)
     if name == "train":
         selection = Selection(name, split, trusted, learnt=learnt)
     elif len(unlearnt):

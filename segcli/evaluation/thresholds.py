@@ -77,7 +77,8 @@ def tune(request: job.Request, goal: Goal, out: Path) -> dict[str, Any]:
     tuned = replace(
         loaded, weights=model.state_dict(), thresholds=thresholds, scores={}, progress=None, training={}
     )
-    checkpoint.save(tuned, out)
+    tuned_on = {*loaded.spec.tuned_on, *(sample.look.hash for sample in selection.split.samples)}
+    checkpoint.save(replace(tuned, spec=replace(loaded.listed_spec, tuned_on=tuple(sorted(tuned_on)))), out)
     return {
         "class": name,
         "level": goal.level,

@@ -48,6 +48,29 @@ def test_eval_and_tune_leave_out_what_the_model_has_learnt(cli, tiny_run, grown,
         assert f"learnt from them: {20 - held_out} images" in cli(*words, "--data", grown).out
 
 
+def test_the_images_that_tuned_a_model_are_left_out_or_named(cli, tiny_run, grown, held_out, tmp_path):
+    tuned, goal = tmp_path / "t.safetensors", ("--class", shapes.CLASSES[1], "--recall", 0.5)
+    for model in tiny_run, tuned:  # Tuning again may use the same images.
+        assert cli("tune", model, *goal, "--out", tuned, "--json").json()["images"] == held_out
+    assert cli("export", tuned, "--out", tmp_path / "t.onnx").code == 0
+    for model in tuned, tmp_path / "t.onnx":
+        result = cli("eval", model, "--data", grown, "--json").json()
+        assert (result["images"], result["left_out"]["tuned"]) == (NEW, held_out)
+    assert f"tuned on {held_out} images here" in cli("eval", tuned).out
+
+
+def test_labels_that_equal_a_saved_prediction_are_no_truth(cli, tiny_run, tmp_path):
+    data = add_images(tmp_path / "data", range(100, 102), segcli.load(tiny_run).predict)
+    add_images(data, range(102, 105))
+    assert cli("predict", tiny_run, data / "images", "--out", tmp_path / "out").code == 0
+    result = cli("eval", tmp_path / "out", "--data", data, "--json").json()
+    assert (result["images"], result["left_out"]["predictions"]) == (3, 2)
+    assert (
+        cli("eval", tmp_path / "out", "--data", data, "data.predictions=trust", "--json").json()["images"]
+        == 5
+    )
+
+
 def test_the_split_train_says_what_it_is(cli, tiny_run, held_out, tmp_path):
     done = cli("eval", tiny_run, "--split", "train", "--report", tmp_path / "r.html")
     for text in done.out, (tmp_path / "r.html").read_text():
@@ -157,7 +180,5 @@ def test_a_model_of_strokes_is_scored_on_whole_masks_as_any_other(cli, tiny_data
     )
     for command in "eval", "info", "compare":
         assert "strokes" in cli(command, run).out.replace(str(tmp_path), "")
-    done = cli("eval", run, "--data", add_images(tmp_path / "whole", range(100, 103)), "data.partial=false")
+    done = cli("eval", run, "--data", add_images(tmp_path / "whole", range(100, 103)))
     assert "Boundary F1" in done.out and "strokes" not in done.out and "drawn" not in done.out, done.err
-    unsaid = cli("eval", run, "--data", tmp_path / "whole")
-    assert unsaid.code == 2 and "data.partial=false" in unsaid.err, unsaid.err
