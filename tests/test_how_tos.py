@@ -13,7 +13,7 @@ import segcli
 from tests.conftest import TINY
 from tests.data.helpers import save
 from tests.labelling.test_audit import ENCODER
-from tests.objects.helpers import disc, placed, rows
+from tests.objects.helpers import disc, placed, rows, touching_pairs
 
 DOCS = Path(__file__).parents[1] / "docs"
 CENTRES = [(12, 12), (36, 14), (22, 36)]
@@ -69,6 +69,19 @@ def test_measuring_in_micrometres(follow):
     assert [(float(row["area"]), row["unit"]) for row in found] == [
         (pytest.approx(113 / 4, rel=0.25), "um")
     ] * 3
+
+
+def test_counting_cells(follow):
+    for seed in range(15):
+        image, numbers = touching_pairs(seed)
+        kept = np.where(numbers <= 6 - seed % 4, numbers, 0)
+        save(Path(f"cells/images/{seed}.png"), np.where(kept == numbers, image, image % 60))
+        save(Path(f"cells/masks/{seed}.png"), kept)
+    image, numbers = touching_pairs(99)
+    save(Path("slides/a.png"), image)
+    follow("how-to/cells.md", steps=300)
+    found = [(float(row["area"]), float(row["mean_1"])) for row in rows("results/objects/objects.csv")]
+    assert found == [pytest.approx(((numbers > 0).sum() / 6, image[numbers > 0].mean()), rel=0.2)] * 6
 
 
 def test_mapping(follow):

@@ -17,7 +17,7 @@ from skimage.measure import label, regionprops_table
 from scripts.benchmarks.tiling import peak_gigabytes
 from segcli.data import DataSpec
 from segcli.data.io.pixel_size import PixelSize
-from segcli.objects import Finder, find_objects, measuring
+from segcli.objects import Finder, ObjectMaps, find_objects, flows, measuring
 from segcli.prediction.tables import write_csv
 
 SPEC = DataSpec(("background", "pore"), ((0, 0, 0), (255, 0, 0)), 1, (0.0,), (1.0,))
@@ -42,14 +42,24 @@ def discs(megapixels: float, objects: int) -> np.ndarray:
     return np.pad(grid.reshape(across * cell, -1), (0, margin)).view(np.uint8)
 
 
+def maps_of(mask: np.ndarray, megapixels: float, objects: int) -> ObjectMaps:
+    """What a model of objects would say of the `discs`: each pixel points to the middle of its cell."""
+    cell, values = math.isqrt(int(megapixels * 1e6 / objects)), np.empty((4, *mask.shape), np.float16)
+    offsets = cell // 2 - np.arange(len(mask)) % cell
+    values[flows.DOWN], values[flows.RIGHT] = offsets[:, None], offsets
+    values[flows.CONTACT], values[flows.CENTRE] = -5, 5
+    return ObjectMaps(values, flows.Thresholds())
+
+
 def measure(contender: str, megapixels: float, objects: int) -> tuple[int, float, float]:
     mask = discs(megapixels, objects)
+    maps = maps_of(mask, megapixels, objects) if "maps" in contender else None
     confidence, started = np.full(mask.shape, 200, np.uint8), time.perf_counter()
     if contender == "scikit-image":
         header, columns = zip(*regionprops_table(label(mask), confidence, PROPERTIES).items(), strict=True)
         rows = np.stack(columns, 1).tolist()
     else:
-        numbered = find_objects(mask, SPEC, Finder(PixelSize(), 0, "split" in contender))
+        numbered = find_objects(mask, SPEC, Finder(PixelSize(), 0, "split" in contender), maps)
         found = measuring.measure(numbered, SPEC, PixelSize(), confidence)
         header, rows = measuring.FIELDS, [record.values() for record in found.records()]
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +73,7 @@ def main() -> None:
     parser.add_argument("--objects", type=int, default=100_000)
     arguments = parser.parse_args()
     print("| | Objects | Seconds | Peak GB |\n|---|--:|--:|--:|")
-    for contender in ("segcli", "segcli --split-touching", "scikit-image"):
+    for contender in ("segcli", "segcli, decoding a model's maps", "segcli --split-touching", "scikit-image"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             count, seconds, peak = process.submit(
                 measure, contender, arguments.megapixels, arguments.objects
