@@ -16,7 +16,7 @@ import onnxruntime
 from PIL import Image, ImageOps
 
 
-def find_objects(foreground, maps, contact, centre):
+def find_objects(foreground: np.ndarray, maps: np.ndarray, contact: float, centre: float) -> np.ndarray:
     """Numbers the objects as segcli does, from the output `objects` and the model's two thresholds."""
     from scipy import ndimage, sparse, special
 

@@ -48,9 +48,8 @@ def main() -> None:
     peer = min(seconds for name, seconds in medians.items() if name not in ours)
     print("| | Objects | Milliseconds | Times as fast as the faster Cellpose |\n|---|--:|--:|--:|")
     for name, seconds in medians.items():
-        print(
-            f"| {name} | {ours[name]().max() if name in ours else ''} | {1000 * seconds:.0f} | {peer / seconds:.1f} |"
-        )
+        objects = ours[name]().max() if name in ours else ""
+        print(f"| {name} | {objects} | {1000 * seconds:.0f} | {peer / seconds:.1f} |")
 
 
 if __name__ == "__main__":

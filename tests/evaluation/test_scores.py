@@ -27,7 +27,7 @@ from tests.prediction.helpers import (
 def score(truths, predictions, classes):
     spec = spec_of(classes)
     split = split_of(spec, [(random_image(*truth.shape), truth) for truth in truths])
-    return count(lambda index: (truths[index], predictions[index], 0.0), split, spec, boundary=False)
+    return count(lambda index: (truths[index], predictions[index], 0.0, None), split, spec, boundary=False)
 
 
 def random_split(spec, sizes=((33, 47), (20, 31), (41, 18))):

@@ -266,6 +266,8 @@ def test_what_a_prediction_does_not_import(photo, tmp_path, spared):
     photo.convert("L").save("a.png")
     model = Path(__file__).parents[1] / "fixtures/exports/logits.onnx"
     if spared != "torch":
+        if not torch.__version__.startswith(startup.CHECKED_TORCH):
+            pytest.skip("The shortcut is for one version of torch.")
         model = save_checkpoint(tmp_path, "model=mobile").path
     command = ["predict", model, "a.png", "--out", "out", "--flip"]
     extras = ["--objects", "--overlays", "--split-touching", "--annotations", "coco", "--scales", "1,0.8"]

@@ -44,7 +44,7 @@ def scored(spec, images=8, names=None):
     def predict(index, _=None):
         return torch.where(torch.arange(50) < 4 * index, 2, truth.clamp(min=0))
 
-    evaluation = count(lambda index: (truth, predict(index), 1.0), split, spec)
+    evaluation = count(lambda index: (truth, predict(index), 1.0, None), split, spec)
     return {"evaluation": evaluation, "examples": render_examples(evaluation, split, spec, predict)}
 
 
@@ -108,7 +108,7 @@ def test_a_rare_class_that_is_never_found_gets_its_share_and_advice(tmp_path):
     spec, empty = spec_of(2), torch.zeros(100, 100, dtype=torch.int64)
     truths = [empty.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(1)), empty]
     split = split_of(spec, [(random_image(100, 100), truth) for truth in truths])
-    evaluation = count(lambda index: (truths[index], empty, 0.0), split, spec)
+    evaluation = count(lambda index: (truths[index], empty, 0.0, None), split, spec)
     examples = render_examples(evaluation, split, spec, lambda *_: empty)
     write_report(tmp_path / "r.html", spec=spec, settings={}, evaluation=evaluation, examples=examples)
     text = Page(tmp_path / "r.html").text
@@ -118,7 +118,7 @@ def test_a_rare_class_that_is_never_found_gets_its_share_and_advice(tmp_path):
 
 def test_the_matrix_of_many_classes_stays_small(tmp_path):
     spec, truth = spec_of(300), torch.arange(300).view(15, 20)
-    evaluation = count(lambda _: (truth, truth, 0.0), split_of(spec, [(random_image(15, 20), truth)]), spec)
+    evaluation = count(lambda _: (truth, truth, 0.0, None), split_of(spec, [(random_image(15, 20), truth)]), spec)
     write_report(tmp_path / "r.html", spec=spec, settings={}, evaluation=evaluation)
     assert "40 commonest of the 300" in Page(tmp_path / "r.html").text
     assert (tmp_path / "r.html").stat().st_size < 300_000
