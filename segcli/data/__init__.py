@@ -43,7 +43,7 @@ from segcli.data.notes import Notes
 from segcli.data.painted import MAX_OBJECTS, Painted, read_header
 from segcli.data.samples import Sample
 from segcli.data.scan import scan_samples
-from segcli.data.spec import IGNORE, DataSpec, LabelRules, color_label
+from segcli.data.spec import IGNORE, DataSpec, LabelRules, Learnt, color_label
 from segcli.data.summary import object_count, summary
 from segcli.data.tiles import SEARCH_STEP, TiledImage, TiledMask
 from segcli.data.unlabelled import unlabelled_samples
@@ -65,6 +65,7 @@ __all__ = [
     "Decoding",
     "Georeference",
     "LabelRules",
+    "Learnt",
     "MemoryBudget",
     "NoLabelsError",
     "Notes",

@@ -10,7 +10,7 @@ from torch import Tensor
 from segcli import backends, checkpoint, console, onnx_file
 from segcli.config import Config, amend, compose
 from segcli.config.data import DataConfig
-from segcli.data import Dataset, DataSpec, Split, open_dataset
+from segcli.data import Dataset, DataSpec, Learnt, Split, open_dataset
 from segcli.errors import UserError
 from segcli.evaluation.counting import count, evaluate_segmenter
 from segcli.evaluation.objects import Matching, ObjectScores
@@ -19,6 +19,7 @@ from segcli.evaluation.scores import Evaluation, or_null
 from segcli.evaluation.selection import Selection, select
 from segcli.models.loss import Criterion
 from segcli.prediction import Options, Segmenter
+from segcli.prediction.manifest import learnt_in
 from segcli.prediction.predictor import from_checkpoint, from_onnx, is_onnx
 from segcli.prediction.tables import write_csv
 
@@ -216,6 +217,7 @@ def _score_masks(request: Request) -> Outcome:
     if request.options != Options():
         raise UserError(f"{request.model} holds finished masks, so --tile, --flip and --scales do not apply.")
     dataset = _open(config.data, None, request.brief)
+    dataset.spec = replace(dataset.spec, listing=(), learnt=Learnt(learnt_in(request.model)))
     selection = select(dataset, config.data, request.split, other_data=True, has_model=False)
     masks = SavedMasks(request.model, selection.split, dataset.spec, request.mask_values)
     if own_answers := [index for index in masks.exact_predictions() if selection.is_own_answer(index, 0)]:

@@ -88,7 +88,7 @@ def select(
         found = ", ".join(f"{key} ({len(split)})" for key, split in splits.items())
         raise UserError(f"The data has no labelled split '{name}'. Give --split one of: {found}.")
     split = splits[name]
-    unlearnt = dataset.unlearnt(split) if has_model else split
+    unlearnt = dataset.unlearnt(split)
     learnt = len(split) - len(unlearnt)
     # Labels that were there at training are older than the model.
     trusted = config.predictions == "trust" or (has_model and not dataset.changes)

@@ -15,7 +15,7 @@ from segcli.objects import ObjectRules
 from segcli.prediction.collected import Collector, ImageResult
 from segcli.prediction.destination import Destination, is_predicted_mask
 from segcli.prediction.inputs import Input, find_images, output_names, read_frames
-from segcli.prediction.manifest import FOLDER, taking_turns
+from segcli.prediction.manifest import FOLDER, add_learnt, taking_turns
 from segcli.prediction.outputs import Writer, require_writable
 from segcli.prediction.segmenter import Segmenter
 from segcli.prediction.unfamiliar import unlike_training
@@ -66,6 +66,8 @@ def predict_files(
         _refuse_losses(destination, segmenter, sources, names) as collector,
     ):
         destination.remove_partials()
+        if learnt := segmenter.spec.for_export().learnt:  # So that `eval` of these masks can leave them out.
+            add_learnt(destination.folder, learnt.keys)
         for problem in problems:
             console.error(problem)
         _note_names(sources, [destination.path("mask", name) for name in names])

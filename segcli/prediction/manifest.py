@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from segcli import console
-from segcli.files import write_failure
+from segcli.files import atomic_write, write_failure
 
 # Hidden, since programs take each file in the folder for a mask.
 FOLDER = ".segcli"
@@ -49,6 +49,18 @@ class Manifest:
         except OSError as error:
             raise write_failure(self.path, error) from error
         self._unsaved.clear()
+
+
+def learnt_in(folder: Path) -> tuple[str, ...]:
+    """The hashes of the images that the models which predicted into `folder` have learnt from."""
+    path = folder / FOLDER / "learnt.txt"
+    return tuple(path.read_text("ascii", "replace").split()) if path.is_file() else ()
+
+
+def add_learnt(folder: Path, hashes: Iterable[str]) -> None:
+    if new := set(hashes).difference(known := learnt_in(folder)):
+        with atomic_write(folder / FOLDER / "learnt.txt") as temporary:
+            temporary.write_text("\n".join([*known, *sorted(new)]), "ascii", "replace")
 
 
 def file_hash(path: Path) -> str | None:

@@ -59,6 +59,12 @@ def test_the_images_that_tuned_a_model_are_left_out_or_named(cli, tiny_run, grow
     assert f"tuned on {held_out} images here" in cli("eval", tuned).out
 
 
+def test_saved_predictions_are_scored_as_their_model_is(cli, tiny_run, grown, tmp_path):
+    assert cli("predict", tiny_run, grown / "images", "--out", tmp_path).code == 0
+    saved, direct = (cli("eval", model, "--data", grown, "--json").json() for model in (tmp_path, tiny_run))
+    assert saved["left_out"] == direct["left_out"] and saved["confusion"] == direct["confusion"]
+
+
 def test_labels_that_equal_a_saved_prediction_are_no_truth(cli, tiny_run, tmp_path):
     data = add_images(tmp_path / "data", range(100, 102), segcli.load(tiny_run).predict)
     add_images(data, range(102, 105))
