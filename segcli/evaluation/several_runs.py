@@ -68,7 +68,7 @@ def on_the_same_images(runs: Sequence[Path], data: Path | None, split: str | Non
     by_objects = all(images[common[0]].objects is not None for images in scored)
     compared = [[images[key] for key in common] for images in scored]
     scores = [
-        object_f1_of([each.objects for each in own]) if by_objects else mean_iou_of(name, own)
+        object_f1_of(np.array([each.objects for each in own])) if by_objects else mean_iou_of(name, own)
         for own in compared
     ]
     best = max(scores, key=lambda each: each.value)

@@ -166,7 +166,7 @@ class Loop:
             line |= _scores(evaluation)
         if offsets is not None:
             biases.shift(self.learner.result, offsets)
-        score = evaluation and (evaluation.object_score or evaluation.score)
+        score = None if evaluation is None else evaluation.object_score or evaluation.score
         progress.record(line | {"seconds": round(progress.seconds, 2)}, share, score)
         self._save()
         with self.learner.cluster.together():

@@ -16,7 +16,12 @@ def scored(wrong_columns):
     truth = (torch.arange(10) // 5)[:, None].repeat(1, 100)
     split = split_of(spec_of(2), [(random_image(10, 100), truth)] * len(wrong_columns))
     return count(
-        lambda index: (truth, torch.where(torch.arange(100) < wrong_columns[index], 1 - truth, truth), 0),
+        lambda index: (
+            truth,
+            torch.where(torch.arange(100) < wrong_columns[index], 1 - truth, truth),
+            0,
+            None,
+        ),
         split,
         split.spec,
         boundary=False,

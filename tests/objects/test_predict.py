@@ -205,9 +205,8 @@ def test_a_mask_with_no_data_can_join_masks_of_0_and_255(cli, predict):
     save(Path("in/002.png"), np.dstack([PICTURE, 255 - block(20, 2, 2, value=255)]))
     assert predict("in").code == 0
     write_pairs(Path("data"), [block(value=255)] * 3)
-    scores = cli(
-        "eval", "out", "--data", "data", "--split", "all", "--json", "data.exclude=000.png,001.png"
-    ).json()
+    settings = "data.exclude=000.png,001.png", "data.predictions=trust"
+    scores = cli("eval", "out", "--data", "data", "--split", "all", "--json", *settings).json()
     assert scores["confusion"] == [[664, 0], [0, 100]]
     Path("out/002.png").replace("data/masks/002.png")
     assert pixels_of(read(Path("data").resolve())) == {"background": 2000, "foreground": 300, None: 4}

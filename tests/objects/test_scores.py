@@ -179,7 +179,9 @@ def test_merged_and_split_objects_and_the_size_distribution(cli, tmp_path):
 
 def test_instances_lead_with_object_scores_at_an_iou_of_a_half(cli, tiny_run, tmp_path):
     saved = checkpoint.load(tiny_run)
-    checkpoint.save(replace(saved, spec=replace(saved.spec, instances=True)), tmp_path / checkpoint.BEST)
+    spec = replace(saved.spec, instances=True)
+    weights = checkpoint.build_model(saved.config, spec, pretrained=False).state_dict()
+    checkpoint.save(replace(saved, spec=spec, weights=weights), tmp_path / checkpoint.BEST)
     assert cli("eval", tmp_path, "--json").json()["match_iou"] == 0.5
     assert "match_iou" not in cli("eval", tiny_run, "--json").json()
     done = cli("eval", tmp_path, "--report", tmp_path / "r.html")

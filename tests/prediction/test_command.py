@@ -14,9 +14,10 @@ from PIL import Image
 from scipy import ndimage
 
 import segcli
-from segcli import checkpoint
-from segcli.data import read_image, rescale
+from segcli import checkpoint, startup
+from segcli.data import rescale
 from segcli.errors import UserError
+from tests.data.helpers import read_image
 from tests.export.helpers import save_checkpoint
 from tests.prediction.helpers import spec_of
 

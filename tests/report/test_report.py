@@ -118,7 +118,9 @@ def test_a_rare_class_that_is_never_found_gets_its_share_and_advice(tmp_path):
 
 def test_the_matrix_of_many_classes_stays_small(tmp_path):
     spec, truth = spec_of(300), torch.arange(300).view(15, 20)
-    evaluation = count(lambda _: (truth, truth, 0.0, None), split_of(spec, [(random_image(15, 20), truth)]), spec)
+    evaluation = count(
+        lambda _: (truth, truth, 0.0, None), split_of(spec, [(random_image(15, 20), truth)]), spec
+    )
     write_report(tmp_path / "r.html", spec=spec, settings={}, evaluation=evaluation)
     assert "40 commonest of the 300" in Page(tmp_path / "r.html").text
     assert (tmp_path / "r.html").stat().st_size < 300_000

@@ -107,14 +107,6 @@ def model_input(picture: Picture, spec: DataSpec, source: object) -> tuple[np.nd
     return conformed.transpose(2, 0, 1).copy(), valid_pixels(picture)
 
 
-def read_image(path: str, spec: DataSpec) -> Tensor:
-    import torch
-
-    from segcli.data.io.decoding import decode
-
-    return torch.from_numpy(model_input(decode(path, decoding_for(spec)), spec, path)[0])
-
-
 def as_picture(image: Any, spec: DataSpec) -> Picture:
     """From a Pillow image, an H×W or H×W×C array, or a C×H×W tensor."""
     if isinstance(image, Image.Image):

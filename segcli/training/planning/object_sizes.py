@@ -25,7 +25,8 @@ def small_diameter(split: Split) -> float:
 
 def _widths(numbers: np.ndarray) -> np.ndarray:
     """From area over outline, which is a disc's diameter, and stays small for a fibre. Specks have none."""
-    areas, outlines = np.bincount(numbers.ravel()), 0
+    areas = np.bincount(numbers.ravel())
+    outlines = np.zeros_like(areas)
     for one, other in (numbers[1:], numbers[:-1]), (numbers[:, 1:], numbers[:, :-1]):
         outlines += np.bincount(np.append(one[one != other], other[one != other]), minlength=len(areas))
     return (16 / np.pi * areas / np.maximum(outlines, 1))[1:][areas[1:] > SPECK_PIXELS]
