@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from playwright.sync_api import Browser, Page, sync_playwright
@@ -12,13 +13,15 @@ from playwright.sync_api import Browser, Page, sync_playwright
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 OFFLINE = ("gpu", "quic", "background-networking", "component-update", "sync")
 # When the page last drew each of the server's pictures, when the pointer was last lifted, and when
-# each kind of request was last answered.
+# each kind of request was last made and answered.
 CLOCK = """window.times = {};
 for (const name of ["picture", "labels", "prediction", "pointerup", "keydown"])
   addEventListener(name, () => (times[name] = performance.now()), true);
 new PerformanceObserver((list) => {
-  for (const { name, responseEnd } of list.getEntries())
+  for (const { name, startTime, responseEnd } of list.getEntries()) {
+    times[`${name.split("/").pop()}Request`] = startTime;
     times[`${name.split("/").pop()}Answer`] = responseEnd;
+  }
 }).observe({ type: "resource" });"""
 Point = tuple[float, float]
 
@@ -54,8 +57,9 @@ class Painter:
         self.page.wait_for_function(f"() => {condition}", polling=20, timeout=120_000)
 
     def seconds(self, since: str, until: str, after: str = "") -> float:
-        """`until` counts only once `after` has happened too."""
-        self.wait(f"times.{after or since} >= times.{since} && times.{until} > times.{after or since}")
+        """The picture `until` counts only if it was asked for once `after` had happened too."""
+        events = [since, after or since, f"{until}Request", f"{until}Answer", until]
+        self.wait(" && ".join(f"times.{first} <= times.{second}" for first, second in pairwise(events)))
         return self.page.evaluate(f"() => (times.{until} - times.{since}) / 1000")
 
     def place(self, point: Point) -> Point:

@@ -63,7 +63,7 @@ def measure(folder: Path, images: int) -> dict[str, list[float]]:
                 page.keyboard.press("n")
                 seconds["Next to image"].append(user.seconds("keydown", "picture"))
                 seconds["Next to its prediction"].append(
-                    user.seconds("picture", "prediction") + seconds["Next to image"][-1]
+                    user.seconds("keydown", "prediction", "pictureAnswer")
                 )
             heights = np.linspace(0.03, 0.15, 10).tolist()
             seconds[f"brush to prediction, {images} painted"] += [stroke("1", y) for y in heights]

@@ -33,7 +33,7 @@ export class Outbox {
   constructor(folder, onChange, onError) {
     Object.assign(this, { prefix: `${folder}\n`, onChange, onError });
     this.flush = coalesced(() => this.#send(), onError);
-    setInterval(() => (this.waiting.length || this.problem) && this.flush(), 1000);
+    setInterval(this.flush, 1000);
   }
 
   get waiting() {
@@ -47,6 +47,7 @@ export class Outbox {
   }
 
   async #send() {
+    if (!this.waiting.length && !this.problem) return;
     for (let key; (key = this.waiting[0]); ) {
       const { action, values } = JSON.parse(localStorage[key]);
       try {
