@@ -254,6 +254,15 @@ def test_accept_drops_specks_and_fringes_and_keeps_strokes_and_objects():
     assert sorted(np.bincount(labels.objects.ravel())[1:]) == [1, 100, 100, 100]
 
 
+def test_a_filled_speck_and_a_mended_edge_join_the_models_object():
+    labels, objects = blank(), np.zeros((40, 40), np.uint16)
+    objects[5:25, 5:25] = 1
+    objects[10, 10] = 0
+    edits.stroke(labels, [(26, 10), (26, 20)], 2, 2)
+    edits.accept(labels, edits.Proposal(np.uint8(1 + objects), objects), background=1)
+    assert labels.objects[[10, 15], [10, 26]].tolist() == [1, 1] and labels.objects.max() == 1
+
+
 def test_given_labels_are_mended_into_the_new_folder(tiny_data, tmp_path):
     shutil.copytree(tiny_data, data := tmp_path / "data")
     store, given = store_of(data), open_dataset(DataConfig(root=str(data))).everything

@@ -11,7 +11,7 @@ from segcli.data import MAX_OBJECTS, Painted
 from segcli.errors import UserError
 
 SPECK_PIXELS = 16
-MAX_COVERED = 0.7
+MAX_COVERED, MAX_MENDED = 0.7, 0.25  # of an object's area
 FRINGE_WIDTH = 5  # A predicted rim this thin around an outlined object is no object of its own.
 
 
@@ -59,7 +59,23 @@ def accept(labels: Painted, proposal: Proposal, background: int | None) -> None:
         numbers = np.where(kept, resized(proposal.objects, size), 0).astype(np.int32)
         numbers = np.where(numbers > 0, numbers + MAX_OBJECTS, labels.objects)
         rest = label(labels.classes * (np.isin(labels.classes, with_objects) & (numbers == 0)))
-        labels.objects = renumbered(np.where(rest > 0, rest + numbers.max(), numbers))
+        labels.objects = renumbered(numbers + _numbers_for(rest, numbers, labels.classes)[rest])
+
+
+def _numbers_for(parts: np.ndarray, numbers: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """A new one for each part, unless it is a filled speck or a mended edge of an object that it touches."""
+    from scipy import ndimage
+
+    part_areas, areas = np.bincount(parts.ravel()), np.bincount(numbers.ravel())
+    owners = np.zeros(len(areas), np.uint8)
+    owners[numbers] = classes
+    beside = ndimage.maximum_filter(numbers, 3)
+    touching = (parts > 0) & (beside > 0) & (owners[beside] == classes)
+    parts, beside = parts[touching], beside[touching]
+    joins = part_areas[parts] < np.maximum(SPECK_PIXELS, MAX_MENDED * areas[beside])
+    result = np.append(0, len(areas) + np.arange(1, len(part_areas)))
+    result[parts[joins]] = beside[joins]
+    return result
 
 
 def _cleaned(proposal: Proposal, labels: Painted) -> np.ndarray:
