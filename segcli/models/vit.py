@@ -53,7 +53,15 @@ def _window_layout(length: int) -> tuple[Any, Any, Any]:
     inner: Any = torch.sym_max(length - margins, 1)
     count = (inner + WINDOW - margins - 1) // (WINDOW - margins)
     step = (inner + count - 1) // count
-    return count, step, torch.sym_min(step + margins, length)
+    return _opaque(count), step, _opaque(torch.sym_min(step + margins, length))
+
+
+def _opaque(size: Any) -> Any:
+    """Hides from a tracer how an open size came about, or it would simplify that formula in every layer."""
+    if isinstance(size, torch.SymInt):
+        size = torch.ones(size, dtype=torch.long).sum().item()
+        torch._check(size >= 1)
+    return size
 
 
 def flops(width: int, depth: int, patch: int, size: Iterable[float]) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from segcli import checkpoint, disk_cache, hub
+from segcli import checkpoint, console, disk_cache, hub
 from segcli.config import Config
 from segcli.config.model import DEFAULT_PATCH, FASTER_MODEL, PATCH_LIMITS
 from segcli.data import IGNORE, Split
@@ -107,6 +107,7 @@ class Chooser:
             options.remove(dearest)
         if count < trial.FOLDS or len(options) == 1:
             return usual
+        console.note(f"Trying encoders and patches on {count} training views.")
         scores = {each: trial.held_out_score(self._built(each), shown[:count]) for each in tried}
 
         def value(each: Candidate) -> float:
