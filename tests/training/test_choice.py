@@ -10,13 +10,13 @@ from segcli import checkpoint, hub, models
 from segcli.config import compose
 from segcli.data import shapes
 from segcli.errors import UserError
+from segcli.labelling import audit
 from segcli.models import pretrained
 from segcli.training.features import choice, trial
-from segcli.training.features.choice import LARGER_ENCODER, Chooser
+from segcli.training.features.choice import LARGER_ENCODER, SMALL_ENCODER, Chooser
 from tests.prediction.helpers import spec_of, split_of
 from tests.reliability.helpers import last, stopping_after
 
-SMALL_ENCODER = "vit_small_patch14_dinov2"
 SETTINGS = "model=dinov2", "model.widths=[8,8,8,8]", "train.precision=float32", "device=cpu"
 
 
@@ -139,6 +139,16 @@ def test_the_probe_scores_only_what_carries_over_to_other_views():
     noise = [(image, torch.from_numpy(random.integers(2, size=(32, 32))).short()) for image, _ in views]
     assert trial.held_out_score(model, views) > 0.9 and trial.held_out_score(model, noise) < 0.4
     assert trial.object_size(stripes(8), 2) == pytest.approx(16, abs=1)
+
+
+def test_audit_buys_better_features_only_with_time(cli, monkeypatch, tmp_path, fetched):
+    data = shapes.write_folder(tmp_path / "data", 6, 48)
+    scoring(monkeypatch, -0.05, 0.05)
+    monkeypatch.setattr(audit, "audit", lambda split, model: used.append(model) or audit.Audit(None, []))
+    used = []
+    assert cli("audit", "--data", data).code == cli("audit", "--data", data, "--time", "30m").code == 0
+    assert [model.encoder.width for model in used] == [64, 128]
+    assert "give a unit" in cli("audit", "--data", data, "--time", "30").err
 
 
 def test_the_choice_is_stored_and_kept_by_resume_and_init(cli, monkeypatch, tmp_path):

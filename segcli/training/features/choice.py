@@ -23,7 +23,7 @@ from segcli.training.features.views import Views
 from segcli.training.learning.learner import wants_16_bits
 from segcli.training.planning import recipe
 
-LARGER_ENCODER, LARGER_WIDTH = "vit_base_patch14_dinov2", 768
+SMALL_ENCODER, LARGER_ENCODER, LARGER_WIDTH = "vit_small_patch14_dinov2", "vit_base_patch14_dinov2", 768
 FINEST_PATCH = 8
 # The fixed table of costs, for runs without a clock: two cores' operations a second, and trained pixels.
 TABLE_SPEED, TABLE_PIXELS_PER_SECOND = 150e9, 600_000
@@ -68,7 +68,7 @@ class Chooser:
         by_steps = trained_pixels / TABLE_PIXELS_PER_SECOND * TABLE_SPEED or math.inf
         self.budget = min(feature_speed * (seconds or math.inf), by_steps)
         self.lines, self.download_seconds = list[str](), 0.0
-        best = self._best(open_encoder, open_patch)
+        best = self._best(open_encoder and config.model.encoder == SMALL_ENCODER, open_patch)
         encoder = LARGER_ENCODER if best.larger else config.model.encoder
         self.lines[:0] = [
             f"{encoder} with patches of {best.patch}: about {self._predict_seconds(best):.2g} s to predict "
