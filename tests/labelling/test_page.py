@@ -11,6 +11,7 @@ import urllib.error
 import urllib.request
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -24,7 +25,7 @@ from scripts.benchmarks.labelling import stones
 from segcli import hub
 from segcli.config.data import DataConfig
 from segcli.data import Painted, open_dataset
-from segcli.errors import UserError
+from segcli.errors import JobError, UserError
 from segcli.labelling.page import edits
 from segcli.labelling.page.assistant import Assistant
 from segcli.labelling.page.pictures import Display, View
@@ -291,9 +292,11 @@ def test_a_deep_image_is_stretched_and_its_bands_are_chosen(tmp_path):
 def test_a_models_objects_are_accepted_as_predict_numbers_them(tiny_run, tiny_data, tmp_path):
     shutil.copytree(tiny_data / "images", folder := tmp_path / "new")
     assistant = Assistant(store_of(folder), settings("label", folder, ENCODER), tiny_run)
+    # The background thread ends once it has loaded, since Python aborts if it exits during a network's pass.
+    assistant._prepare_one = Mock(side_effect=JobError("loaded"))
     assistant.predict("0003.png")
-    while assistant.learner is None and not assistant.problem:
-        assistant._thread.join(0.05)
+    assistant._thread.join()
+    assert assistant.problem.endswith("loaded")
     assert not assistant.predict("0003.png").objects.any()
     spec = replace(assistant.segmenter.spec, instances=True)
     assistant.segmenter = replace(assistant.segmenter, spec=spec)
