@@ -14,7 +14,8 @@ from PIL import Image
 import segcli
 from scripts.scoring.results import DataSet, Result, Row
 from scripts.scoring.strokes import draw_strokes
-from scripts.scoring.table import AREA, CALIBRATION, INT8, OBJECT_F1, SCORES
+from scripts.scoring.table import AREA, CALIBRATION, COUNT, INT8, OBJECT_F1, SCORES
+from scripts.scoring.watershed import score_watershed
 from segcli import checkpoint
 from segcli.config import compose
 from segcli.data import Split, open_dataset
@@ -30,6 +31,11 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, relea
     folder = _folder(row, data_set, data, out)
     config = compose(_settings(row, seed, data_set), data_dir=folder)
     dataset, peak_gb, run = open_dataset(config.data), None, run_folder(row.name, seed, out)
+    if row.model == "watershed":
+        f1, error = score_watershed(dataset.splits["train"], dataset.splits["test"], data_set.objects or 1)
+        return Result(
+            row.name, seed, *machine(), 0, None, "test", {OBJECT_F1: round(f1, 4), COUNT: round(error, 4)}
+        )
     features = None
     model: torch.nn.Module
     if row.model in PEERS:
@@ -55,6 +61,7 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, relea
     if data_set.objects:
         of_class = objects.of_class(data_set.objects)
         scores[OBJECT_F1], scores[AREA] = round(of_class["objects"]["f1"], 4), round(of_class["area_bias"], 4)
+        scores[COUNT] = round(of_class["count_bias"], 4)
     return Result(row.name, seed, *machine(), steps, peak_gb, split, scores, bool(release), features)
 
 

@@ -6,6 +6,10 @@ sets:
   leaves: {folder: leaves, objects: 2}
   pores: {folder: pores, objects: 1}
   nuclei-15: {folder: nuclei, every: 27, objects: 1}
+  nuclei: {folder: nuclei, objects: 1}
+  nuclei-10: {folder: nuclei, every: 41, objects: 1}
+  phase-cells: {folder: phase-cells, objects: 1}
+  particles: {folder: particles, objects: 1}
   membrane: {folder: membrane}
 runs:
   - {data: CamVid, model: dinov2, time: 10m, seeds: [0, 1, 2]}
@@ -33,6 +37,16 @@ runs:
   - {data: pores, model: mobile, time: 4m}
   - {data: nuclei-15, model: dinov2, time: 4m}
   - {data: nuclei-15, model: resnet18, time: 4m}
+  - {data: nuclei, model: dinov2, time: 5m, seeds: [0, 1, 2]}
+  - {data: nuclei, model: watershed, time: 5m}
+  - {data: nuclei-10, model: dinov2, time: 5m, seeds: [0, 1, 2]}
+  - {data: nuclei-10, model: watershed, time: 5m}
+  - {data: phase-cells, model: dinov2, time: 5m, seeds: [0, 1, 2]}
+  - {data: phase-cells, model: watershed, time: 5m}
+  - {data: particles, model: dinov2, time: 5m, seeds: [0, 1, 2]}
+  - {data: particles, model: watershed, time: 5m}
+  - {data: nuclei, model: mobile, time: 5m, int8: true}
+  - {data: nuclei-10, model: mobile, time: 5m, teacher: nuclei-10 dinov2 5m, unlabelled: true}
   - {data: membrane, model: dinov2, time: 4m}
   - {data: membrane, model: resnet18, time: 4m}
   - {data: membrane, model: unet, time: 4m}

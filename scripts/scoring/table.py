@@ -10,7 +10,8 @@ PAGE, README = (Path(__file__).parents[2] / name for name in ("docs/results.md",
 START, END = "<!-- scripts/accuracy writes this table -->\n", "<!-- end of the table -->\n"
 SCORES = {"mean_iou": "mIoU", "pixel_accuracy": "G", "mean_accuracy": "C", "boundary_f1": "BF"}
 OBJECT_F1, AREA, CALIBRATION, INT8 = "object_f1", "area_error", "calibration_error", "int8_mean_iou"
-COLUMNS = SCORES | {OBJECT_F1: "OF", AREA: "Area", CALIBRATION: "CE", INT8: "int8"}
+COUNT = "count_error"
+COLUMNS = SCORES | {OBJECT_F1: "OF", COUNT: "Count", AREA: "Area", CALIBRATION: "CE", INT8: "int8"}
 # The README's columns: each one's data and time.
 SUMMARY = {
     "Ten CamVid images, 3 min": ("CamVid-10", "3m"),
@@ -88,7 +89,7 @@ def _score(runs: list[Result], name: str) -> str:
         if len(values) > 1 and name in ("mean_iou", OBJECT_F1)
         else ""
     )
-    return f"{fmean(values):{'+' * (name == AREA)}.1f}{spread}"
+    return f"{fmean(values):{'+' * (name in (COUNT, AREA))}.1f}{spread}"
 
 
 def _line(cells: list[str]) -> str:
