@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -36,7 +37,7 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, relea
         return Result(
             row.name, seed, *machine(), 0, None, "test", {OBJECT_F1: round(f1, 4), COUNT: round(error, 4)}
         )
-    features = None
+    features, spec = None, dataset.spec
     model: torch.nn.Module
     if row.model in PEERS:
         from scripts.scoring.peers import train_peer
@@ -45,6 +46,7 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, relea
     else:
         peak_gb = train(row, seed, data_set, data, out, release)
         model, steps = (ours := checkpoint.load(run).model), checkpoint.load(run / checkpoint.LAST).step
+        spec = replace(spec, scale=checkpoint.load(run).spec.scale)  # The objects' sizes may have chosen it.
         serve_from_cache(ours)  # Several rows score the same images with the same encoder.
         if (chosen := checkpoint.load(run).config.model).patch:
             features = f"{str(chosen.encoder).split('_')[1]}, {chosen.patch}"
@@ -52,7 +54,7 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, relea
     images = dataset.splits[split]
     objects = ObjectScores(images, Matching())
     observe = objects.add if data_set.objects else None
-    found = evaluate(model, images, dataset.spec, None, device=torch.device("cpu"), observe=observe)
+    found = evaluate(model, images, spec, None, device=torch.device("cpu"), observe=observe)
     scores = {name: round(getattr(found, name), 4) for name in SCORES}
     scores[CALIBRATION] = round(found.confidence.error, 4)
     if row.int8:

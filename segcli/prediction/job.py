@@ -7,9 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
 from segcli import console, memory
+from segcli.config.model import FASTER_MODEL
 from segcli.errors import UserError
 from segcli.objects import ObjectRules
 from segcli.prediction.collected import Collector, ImageResult
@@ -24,6 +26,7 @@ from segcli.wording import counted
 # A larger image is alone in memory: no other is read or written beside it.
 MAX_OVERLAPPED_PIXELS = 4_000_000
 SMALL_TILE = 256
+TIMED_IMAGES, SLOW_SECONDS = 3, 60
 
 
 class Unfamiliar(NamedTuple):
@@ -109,6 +112,7 @@ class _Pipeline:
     def run(self, sources: Sequence[Path], names: Sequence[str]) -> None:
         frames, writing = self._read(sources, names), Future[None]()
         writing.set_result(None)
+        began, may_be_slow = monotonic(), self.writer.segmenter.network.windowed
         with ThreadPoolExecutor(2) as threads, console.progress("Predicting", len(sources)) as bar:
             reading = threads.submit(next, frames, None)
             while frame := reading.result():
@@ -121,6 +125,9 @@ class _Pipeline:
                     writing = threads.submit(self._write, frame, finish, earlier := writing)
                     earlier.result()
                 bar.update(frame.progress, f"frame {frame.image.frame}" if frame.image.frame else "")
+                if may_be_slow and frame.progress >= TIMED_IMAGES:
+                    may_be_slow = False
+                    _note_cost((monotonic() - began) / frame.progress, len(sources))
                 if not overlaps:
                     writing.result()
                     reading = threads.submit(next, frames, None)
@@ -170,6 +177,14 @@ class _Pipeline:
             self.failed.add(source)
             self.outcome.failures += 1
             console.error(message if source.name in message else f"{source}: {message}")
+
+
+def _note_cost(seconds: float, images: int) -> None:
+    if seconds * images > SLOW_SECONDS:
+        console.note(
+            f"An image takes about {seconds:.2g} s, so these {images:,} take "
+            f"{console.duration(seconds * images)}. For a faster model, {FASTER_MODEL}."
+        )
 
 
 def _how_to_save_memory(tile: int | None) -> str:

@@ -14,8 +14,8 @@ def predict(cli, tmp_path, monkeypatch):
     def logits(image):
         return -(image[:, :1] - 100 * torch.arange(3).view(1, 3, 1, 1)).abs() / 20
 
-    def run(*arguments, spec=SPEC):
-        segmenter = Segmenter(Network(logits, 1, 0, CPU), spec)
+    def run(*arguments, spec=SPEC, **network):
+        segmenter = Segmenter(Network(logits, 1, 0, CPU, **network), spec)
         monkeypatch.setattr("segcli.prediction.open_model", lambda *_, **__: segmenter)
         return cli("predict", "model", *arguments, "--out", "out")
 

@@ -210,3 +210,11 @@ def test_a_mask_with_no_data_can_join_masks_of_0_and_255(cli, predict):
     assert scores["confusion"] == [[664, 0], [0, 100]]
     Path("out/002.png").replace("data/masks/002.png")
     assert pixels_of(read(Path("data").resolve())) == {"background": 2000, "foreground": 300, None: 4}
+
+
+@pytest.mark.parametrize(("limit", "notes"), [(0, 1), (60, 0)])
+def test_a_long_job_of_a_transformer_says_what_an_image_costs(predict, monkeypatch, limit, notes):
+    monkeypatch.setattr("segcli.prediction.job.SLOW_SECONDS", limit)
+    for number in range(5):
+        save(Path(f"in/{number}.png"), PICTURE)
+    assert predict("in", windowed=True).err.count("An image takes about") == notes
