@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shapely.geometry
+from skimage.measure import label
 
 import segcli
 from tests.conftest import TINY
@@ -73,10 +74,11 @@ def test_measuring_in_micrometres(follow):
 
 def test_counting_cells(follow):
     for seed in range(15):
-        image, numbers = touching_pairs(seed)
-        kept = np.where(numbers <= 6 - seed % 4, numbers, 0)
-        save(Path(f"cells/images/{seed}.png"), np.where(kept == numbers, image, image % 60))
-        save(Path(f"cells/masks/{seed}.png"), kept)
+        images, masks = zip(*(touching_pairs(4 * seed + part) for part in range(1 + seed % 4)), strict=True)
+        numbers = label(np.hstack(masks))
+        shuffled = np.append(0, np.random.default_rng(seed).permutation(numbers.max()) + 1)
+        save(Path(f"cells/images/{seed}.png"), np.hstack(images))
+        save(Path(f"cells/masks/{seed}.png"), shuffled[numbers].astype(np.uint8))
     image, numbers = touching_pairs(99)
     save(Path("slides/a.png"), image)
     follow("how-to/cells.md", steps=300)

@@ -12,10 +12,11 @@ from segcli.objects import ObjectMaps, ObjectRules
 from segcli.objects.finding import commonest_classes, foreground_of
 from segcli.objects.flows import Basins, Thresholds
 
-CONTACTS, CENTRES = (0.01, 0.03, 0.1, 0.3), (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
+CONTACTS, CENTRES = (0.005, 0.02, 0.07, 0.3), (0.1, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 CANDIDATES = [Thresholds(*pair) for pair in product(CONTACTS, CENTRES)]
 # Other thresholds must gain more than this many objects, or a few images would choose them by chance.
 MIN_GAIN = 3
+COUNT_WEIGHT = 0.1  # Of the error in the total count. The best F1 alone tends to count too few.
 
 
 class ThresholdSearch:
@@ -50,9 +51,11 @@ class ThresholdSearch:
 
 
 def best_thresholds(counts: dict[int, np.ndarray]) -> tuple[Thresholds, dict[int, np.ndarray]]:
-    """Those with the highest F1, and each image's counts at them."""
+    """Those with the best F1 and count, and each image's counts at them."""
     totals = np.sum(list(counts.values()), 0)
     scores = np.nan_to_num([object_f1_of([each]).value for each in totals])
-    scores[CANDIDATES.index(Thresholds())] += MIN_GAIN / max(2 * totals[0, :, 0].sum(), 1)
+    true, found, false = totals.sum(1).T
+    scores -= COUNT_WEIGHT * abs(found + false - true) / np.maximum(true, found + false).clip(1)
+    scores[CANDIDATES.index(Thresholds())] += MIN_GAIN / max(2 * true[0], 1)
     best = int(scores.argmax())
     return CANDIDATES[best], {image: each[best] for image, each in counts.items()}

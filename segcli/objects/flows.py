@@ -63,16 +63,17 @@ def encode(numbers: Tensor, stride: int) -> tuple[Tensor, Tensor]:
     distance -= nearest.scatter_reduce_(1, owners, distance.flatten(1), "amin").gather(1, owners).view_as(own)
     contact, centre = highest > lowest, inside / (1 + (1.5 * distance / radius) ** 4)
     weights = (UNIT_DIAMETER / (2 * stride * radius)).clamp(*WEIGHT_LIMITS)
-    weights = weights.where(inside, BACKGROUND_WEIGHT) * (numbers >= 0)
+    around = F.max_pool2d(weights * inside, 3, 1, 1)  # The gaps between objects count as they do.
+    weights = weights.where(inside, around.clamp(min=BACKGROUND_WEIGHT)) * (numbers >= 0)
     return torch.cat([flow, contact[:, None], centre[:, None]], 1), weights
 
 
 class Thresholds(NamedTuple):
     """Probabilities."""
 
-    contact: float = 0.03
+    contact: float = 0.02
     """Basins are joined below this mean along their border."""
-    centre: float = 0.7
+    centre: float = 0.6
     """An object is dropped unless one of its pixels is this likely to be a centre."""
 
 

@@ -15,10 +15,13 @@ from skimage.measure import label
 
 import segcli
 from segcli import checkpoint, models
+from segcli.config import compose
 from segcli.config.data import DataConfig
 from segcli.data import IGNORE, PixelSize, open_dataset
 from segcli.objects import Finder, ObjectMaps, find_objects, flows
 from segcli.prediction import Network, Options, Segmenter
+from segcli.training.planning.object_sizes import OPEN_KEYS, fit_to_objects
+from segcli.training.sampling.batches import Batches
 from segcli.training.sampling.resident import ResidentBatches, ResidentSet
 from segcli.training.targets.objects import pack, unpack, with_objects
 from tests.conftest import TINY
@@ -207,6 +210,40 @@ def test_other_losses_partial_labels_and_cached_features(train, settings):
     assert "object_f1" in checkpoint.load(train(base=settings)).scores
 
 
+def test_only_wide_objects_are_shrunk_and_only_where_the_scale_is_open(cli, tmp_path):
+    wide = disc(70, 70, 55, (140, 260)) + 2 * disc(182, 70, 55, (140, 260))
+    fibres = np.indices(wide.shape)[0] // 10
+    for name, numbers in {"wide": wide, "fibres": fibres}.items():
+        for seed in range(3):
+            noise = np.random.default_rng(seed).integers(0, 255, wide.shape, np.uint8)
+            save(tmp_path / f"{name}/images/{seed}.png", noise)
+            save(tmp_path / f"{name}/masks/{seed}.png", numbers.astype(np.uint8))
+        config = compose(["data.instances=true"], data_dir=tmp_path / name)
+        split = open_dataset(config.data).splits["train"]
+        assert fit_to_objects(config, split, OPEN_KEYS)[0].data.scale == (0.25 if name == "wide" else 1)
+    for settings, scale in ([], 0.25), (["data.scale=1"], 1):
+        out, common = tmp_path / str(scale), ["data.instances=true", "train.max_steps=1", *TINY]
+        assert cli("train", "--data", tmp_path / "wide", "--out", out, *common, *settings).code == 0
+        assert checkpoint.load(out).spec.scale == scale
+
+
+@pytest.mark.slow
+def test_two_processes_agree_on_the_thresholds(cli, data, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node=2",
+        "-m",
+        "segcli",
+    ]
+    settings = ["--data", data, "--out", tmp_path / "run", "data.instances=true", "train.max_steps=60", *TINY]
+    subprocess.run([*command, "train", *settings], check=True)
+    kept, scores = checkpoint.load(tmp_path / "run").scores, cli("eval", tmp_path / "run", "--json").json()
+    assert kept["images"] == 3 and kept["object_f1"] == pytest.approx(scores["object_f1"], abs=0.05)
+
+
 def test_folds_pool_the_objects(cli, data, tmp_path):
     result = cli(
         "train",
@@ -225,8 +262,6 @@ def test_folds_pool_the_objects(cli, data, tmp_path):
 
 
 def test_the_resident_loader_gives_the_same_numbers(run, data):
-    from segcli.training.sampling.batches import Batches
-
     saved = checkpoint.load(run)
     config = replace(saved.config, augment=replace(saved.config.augment, rotate=True))
     split = with_objects(open_dataset(DataConfig(root=str(data), instances=True)).splits["train"])

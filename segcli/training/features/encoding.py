@@ -22,6 +22,7 @@ from segcli.training.planning import recipe
 from segcli.training.processes.cluster import Cluster
 from segcli.training.processes.sharing import share_out
 from segcli.training.recording.progress import Progress
+from segcli.training.targets.objects import count_objects
 from segcli.training.targets.store import count_pixels
 
 # What the training views and the validation images may take, of the time that is left and of the cache.
@@ -121,7 +122,9 @@ class Encoder:
             disk.save(source.file, arrays)
             counts = np.roll(count_pixels(mask.numpy(), len(spec.classes)), -1)
             name = views.split.names[views.image_of(number)]
-            done[number] = features, Sample.made(name, source, (mask.shape[0], mask.shape[1]), counts)
+            sample = Sample.made(name, source, (mask.shape[0], mask.shape[1]), counts)
+            sample.object_count = count_objects(mask) if spec.instances else None
+            done[number] = features, sample
 
         began, first = monotonic(), min(wanted, len(views.round))
         share = first_round_share(self.config.train.seconds)

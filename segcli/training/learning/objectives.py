@@ -12,12 +12,13 @@ from torch import Generator, Tensor
 
 from segcli import ops
 from segcli.config import TrainConfig
+from segcli.data import IGNORE
 from segcli.models.base import Outputs, SegNet
 from segcli.models.loss import Criterion
 from segcli.objects import flows
 from segcli.training.sampling.batches import Batch
 
-FLOW_WEIGHT, CONTACT_WEIGHT, CENTRE_WEIGHT = 4.0, 6.0, 3.0
+FLOW_WEIGHT, CONTACT_WEIGHT, CENTRE_WEIGHT, CLASS_WEIGHT = 4.0, 6.0, 3.0, 3.0
 
 
 class Objective(Protocol):
@@ -54,18 +55,27 @@ class CoarseLoss:
 
 @dataclass(frozen=True)
 class ObjectLoss:
+    """On the object maps, and on the classes once more, with the weights that favour small objects."""
+
     stride: int
 
     def __call__(self, outputs: Outputs, batch: Batch, generator: Generator | None) -> Tensor:
         assert outputs.object_maps is not None and batch.numbers is not None
         maps = outputs.object_maps.float().contiguous()
-        numbers = ops.adjust_target(batch.numbers, maps.shape[2:], Fraction(1, self.stride))
+        numbers, labels = (
+            ops.adjust_target(each, maps.shape[2:], Fraction(1, self.stride))
+            for each in (batch.numbers, batch.target)
+        )
         targets, weights = flows.encode(numbers, self.stride)
         flow = (maps[:, : flows.CONTACT] - targets[:, : flows.CONTACT]).square().sum(1)
         contact, centre = F.binary_cross_entropy_with_logits(
             maps[:, flows.CONTACT :], targets[:, flows.CONTACT :], reduction="none"
         ).unbind(1)
-        return (weights * (FLOW_WEIGHT * flow + CONTACT_WEIGHT * contact + CENTRE_WEIGHT * centre)).sum()
+        wrong = F.cross_entropy(
+            outputs.logits.float().contiguous(), labels, ignore_index=IGNORE, reduction="none"
+        )
+        total = FLOW_WEIGHT * flow + CONTACT_WEIGHT * contact + CENTRE_WEIGHT * centre + CLASS_WEIGHT * wrong
+        return (weights * total).sum()
 
 
 def objectives_for(model: SegNet, criterion: Criterion, config: TrainConfig) -> list[Objective]:

@@ -68,9 +68,8 @@ class Request:
         start, layers = self.settings(), given_layers(self.overrides, self.file, None)
         keys = [key for key in OPEN_KEYS if given_value(layers, key) is None]
         if start.init is not None:  # It brings its model, and without --data its scale.
-            keys = [
-                key for key in keys if key == "data.scale" and start.config.data != start.init.config.data
-            ]
+            brought = ("model", "data") if start.config.data == start.init.config.data else "model"
+            keys = [key for key in keys if not key.startswith(brought)]
         start = replace(start, open_keys=keys)
         wanted = start.config.model
         if not self.takes_default_model or hub.available(wanted):

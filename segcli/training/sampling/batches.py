@@ -59,6 +59,7 @@ class Batches(Dataset[Batch]):
         self.augmenter = Augmenter(config.augment, spec, crop, geometry.border)
         self.class_chances = class_chances(split)
         self.rare_share = config.augment.rare_classes if self.class_chances.any() else 0.0
+        self._object_counts = np.array([sample.object_count or 1 for sample in split.samples])
         self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
 
     def __getitem__(self, first: int) -> Batch:
@@ -76,7 +77,10 @@ class Batches(Dataset[Batch]):
         random, label = np.random.default_rng([self.seed, _SAMPLE, number]), None
         if random.random() < self.rare_share:
             label = int(random.choice(len(self.class_chances), p=self.class_chances))
-            index = int(random.choice(np.flatnonzero(self.split.class_pixels[:, label])))
+            holders, chances = np.flatnonzero(self.split.class_pixels[:, label]), None
+            if self.split.spec.instances:  # Scores count objects, most of which lie in a few crowded images.
+                chances = self._object_counts[holders] / self._object_counts[holders].sum()
+            index = int(random.choice(holders, p=chances))
         else:
             index = self._shuffled(number)
             # Most crops would hold no stroke.

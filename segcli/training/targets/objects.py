@@ -28,6 +28,10 @@ def unpack(masks: Tensor, spec: DataSpec) -> tuple[Tensor, Tensor]:
     return classes, numbers.where(is_known, IGNORE)
 
 
+def count_objects(mask: Tensor) -> int:
+    return len((mask[mask > MAX_NUMBER] >> CLASS_BITS).unique())
+
+
 @dataclass(frozen=True)
 class Numbered:
     sample: Sample
