@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from scripts.benchmarks.stock import Features, stock_model
 from segcli import models, ops
 from segcli.backends import conv, memory
-from segcli.config.model import PATCHES
+from segcli.config.model import DEFAULT_PATCH
 from segcli.models.base import SegNet
 
 CLASSES = 11
@@ -85,7 +85,7 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor
     model: nn.Module = Features(ours).eval() if case.model == "dinov2" and not case.training else ours
     inputs = [image]
     if case.model == "dinov2" and case.training:  # Its encoder is frozen, and the features are cached.
-        cells = (side // max(PATCHES) for side in (case.height, case.width))
+        cells = (side // DEFAULT_PATCH for side in (case.height, case.width))
         layout = torch.contiguous_format if contender.endswith("NCHW") else torch.channels_last
         features = torch.randn(case.batch, Features(ours).encoder.out_channels, *cells)
         inputs.append(features.contiguous(memory_format=layout))
