@@ -24,7 +24,7 @@ from segcli.files import atomic_write
 from segcli.machine import decoding_threads
 
 Facts = tuple[ImageFacts, MaskFacts, Look]
-_CACHE_FORMAT = 6  # Raise this when a file's facts would come out differently.
+_CACHE_FORMAT = 7  # Raise this when a file's facts would come out differently.
 
 
 def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Facts:

@@ -56,6 +56,12 @@ class LabelRules:
 
     numbered: bool = False
     """Whether the masks' values number objects of the class `rest`."""
+    around_shapes: int | None = None
+    """The class beside each shape, in partial labels that outline objects and no background."""
+
+    @property
+    def rim_class(self) -> int | None:
+        return self.table.get(0) if self.numbered else self.around_shapes
 
     def class_of(self, label: Label) -> int | None:
         is_shape = isinstance(label, str) and label != "" and label_color(label) is None

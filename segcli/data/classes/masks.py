@@ -92,7 +92,7 @@ class RawMask:
 
     def rim(self) -> np.ndarray | None:
         """H×W, the undrawn pixels beside drawn values. An outline says where its object ends."""
-        if self.undrawn is None or self.names is not None:
+        if self.undrawn is None or (self.names is not None and (self.numbers is None or self.strokes)):
             return None
         from scipy.ndimage import maximum_filter
 
@@ -334,8 +334,8 @@ def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> n
     indices = np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
     if known is not None:
         indices[~known] = IGNORE
-    if rules.numbered and (rim := mask.rim()) is not None:
-        indices[rim] = rules.table[0]
+    if rules.rim_class is not None and (rim := mask.rim()) is not None:
+        indices[rim] = rules.rim_class
     return indices
 
 

@@ -15,7 +15,7 @@ from segcli.data.classes.colors import default_color
 from segcli.data.classes.label_names import LabelNames, name_values
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.mask_facts import MaskFacts
-from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
+from segcli.data.classes.masks import RIM, STRAY_SHARE, UNCOVERED
 from segcli.data.classes.model_names import name_by_model
 from segcli.data.classes.names import class_names, find_class
 from segcli.data.classes.object_numbers import MIN_TOUCHING
@@ -48,9 +48,9 @@ class Classes:
         counts = [0] * len(self.names) + [mask.without_data]
         for label, pixels in zip(mask.read_by(self.rules.palette), mask.counts, strict=True):
             counts[IGNORE if (index := self.rules.class_of(label)) is None else index] += pixels
-        if self.rules.numbered and mask.rim:
+        if self.rules.rim_class is not None:
             counts[IGNORE] -= mask.rim
-            counts[self.rules.table[0]] += mask.rim
+            counts[self.rules.rim_class] += mask.rim
         return np.array(counts, np.int64)
 
     def object_count(self, mask: MaskFacts) -> int | None:
@@ -114,12 +114,19 @@ def solve_classes(
         if config.partial and model.partial and not (own_data or rules.numbered):
             doubts.check_strokes(files, len(names), remap, notes)
         return Classes(model.classes, model.colors, rules, model.instances)
+    instances = _has_instances(census, Classes(tuple(names), (), rules), config, notes)
+    only_objects = not files.masks and not any(map(is_background, names))
+    if instances and only_objects and any(mask.rim for mask in census.masks):
+        # Without a background, the objects would grow until they fill the image.
+        naming.rows = {"background": Row("background"), **naming.rows}
+        names, rules = _number(naming, remap, True, None, Notes())
+        rules = replace(rules, around_shapes=rules.table["background"])
+        notes.guesses.append(f"The {RIM} pixels around each object are background (data.instances).")
     _check_count(census, names, config, notes)
     if not notes.problems:
         doubts.check_labels(census, names, rules, config, init, notes)
     colors = None if notes.problems else chosen_colors(config, len(names))
-    classes = Classes(tuple(names), colors or _colors(len(names), naming, rules), rules)
-    return replace(classes, instances=_has_instances(census, classes, config, notes))
+    return Classes(tuple(names), colors or _colors(len(names), naming, rules), rules, instances)
 
 
 def _report_unknown(census: Census, naming: LabelNames, by_model: bool, notes: Notes) -> None:
