@@ -172,7 +172,8 @@ def _read(
             "The model of --init or --teacher is from a release that kept no list of its images, and its "
             "data has changed or is gone. If it has learnt any of these, the scores are too high."
         )
-    spec = replace(model, labels=classes.rules, max_pixels=config.max_pixels, partial=how.partial)
+    spec = replace(model, labels=classes.rules, instances=classes.instances)
+    spec = replace(spec, max_pixels=config.max_pixels, partial=how.partial)
 
     own_val = has_own_validation(samples, config)
     for sample, row in zip(samples, rows, strict=True):

@@ -28,3 +28,16 @@ def test_outlines_of_some_objects_teach_the_background_around_them(tmp_path, kin
         mask = (split := dataset.splits["train"]).load(0)[1].numpy()
         assert mask[7:11, 15].tolist() == [IGNORE, 0, 0, 1]
         np.testing.assert_array_equal(np.bincount(mask[mask != IGNORE]), split.class_pixels[0])
+
+
+def test_masks_of_classes_do_not_score_a_models_objects(tmp_path):
+    for seed in range(9):
+        image, numbers = touching_pairs(seed)
+        folder = tmp_path / ["trained", "numbered", "plain"][seed % 3]
+        save(folder / f"images/{seed}.png", image)
+        save(
+            folder / f"masks/{seed}.png", np.uint8(255) * (numbers > 0) if folder.name == "plain" else numbers
+        )
+    spec = open_dataset(DataConfig(root=str(tmp_path / "trained"), instances=True)).spec
+    opened = (open_dataset(DataConfig(root=str(tmp_path / name)), spec) for name in ("numbered", "plain"))
+    assert [dataset.spec.instances for dataset in opened] == [True, False]

@@ -113,7 +113,8 @@ def solve_classes(
     if model is not None:
         if config.partial and model.partial and not (own_data or rules.numbered):
             doubts.check_strokes(files, len(names), remap, notes)
-        return Classes(model.classes, model.colors, rules, model.instances)
+        instances = model.instances and (own_data or not _hold_only_classes(census, rules))
+        return Classes(model.classes, model.colors, rules, instances)
     instances = _has_instances(census, Classes(tuple(names), (), rules), config, notes)
     only_objects = not files.masks and not any(map(is_background, names))
     if instances and only_objects and any(mask.rim for mask in census.masks):
@@ -218,6 +219,14 @@ def _check_count(census: Census, names: list[str], config: DataConfig, notes: No
         if config.partial:
             cure = "Draw on the background too, or, if all the rest is background, set data.partial=false."
         notes.problems.append(f"The labels, such as {file}, hold {found}, but training needs two. {cure}")
+
+
+def _hold_only_classes(census: Census, rules: LabelRules) -> bool:
+    """In such masks objects that touch are one, and a model that parts them would count as wrong."""
+    if any(mask.shapes or mask.numbered for mask in census.masks):
+        return False
+    values = max(len(mask.labels) for mask in census.masks)
+    return values > 1 and (values == 2 or rules.rest is None or rules.threshold is not None)
 
 
 def _has_instances(census: Census, classes: Classes, config: DataConfig, notes: Notes) -> bool:
