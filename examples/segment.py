@@ -59,7 +59,10 @@ if channels not in (1, 3) or photo.mode.startswith(("I", "F")) or len(classes) >
     sys.exit("This example reads 8-bit grey or RGB images, and writes up to 256 classes.")
 
 # The input is 1×C×H×W, with the values as stored. The model normalises them itself.
-pixels = np.atleast_3d(np.asarray(photo.convert("L" if channels == 1 else "RGB"), np.float32))
+bands = json.loads(metadata["segcli.spec"]).get("bands")  # Those of `data.bands`, counted from 1.
+mode = "RGBA" if bands else "L" if channels == 1 else "RGB"
+pixels = np.atleast_3d(np.asarray(photo.convert(mode), np.float32))
+pixels = pixels[..., np.subtract(bands, 1)] if bands else pixels
 output, *maps = session.run(None, {"image": pixels.transpose(2, 0, 1)[None]})
 mask = output[0] if session.get_outputs()[0].name == "mask" else output[0].argmax(0)
 

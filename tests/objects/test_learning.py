@@ -160,6 +160,16 @@ def test_an_export_counts_alike_in_predict_and_without_segcli(cli, run, data, tm
     assert numbers.max() == 6 and same_objects(numbers, segcli.load(file).numbers(image))
 
 
+def test_the_example_shows_the_model_its_own_band(cli, run, tmp_path):
+    saved, image = checkpoint.load(run), touching_pairs(99)[0]
+    checkpoint.save(replace(saved, spec=saved.spec.with_bands((3,))), blue := tmp_path / "blue.safetensors")
+    model = tmp_path / "blue.onnx"
+    assert cli("export", blue, "--out", model).code == 0
+    save(photo := tmp_path / "photo.png", np.dstack([image.T, image[::-1], image]))
+    subprocess.run([sys.executable, EXAMPLE, model, photo, tmp_path / "numbers.png"], check=True)
+    assert same_objects(np.asarray(Image.open(tmp_path / "numbers.png")), segcli.load(run).numbers(image))
+
+
 def test_weights_alone_carry_the_maps(cli, run, tmp_path):
     assert cli("export", run, "--out", tmp_path / "weights.safetensors", "--json").json()["agreement"] == 1
 
