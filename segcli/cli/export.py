@@ -110,6 +110,8 @@ def _print(exported: "Exported", spec: "DataSpec", size: tuple[int, int] | None)
     }
     if exported.output == Output.mask:
         rows["output"] = f"mask, {'uint8' if classes <= 256 else 'int32'} {batch}×{sides}, class indices"
+    if spec.instances:
+        rows["output"] += f"; objects, float32 {batch}×4×{sides}"
     if report:
         rows["size"] += f" (float: {_bytes(report.float_bytes)})"
         rows["speed"] += f" (float: {report.float_seconds * 1000:.1f} ms)"
@@ -142,6 +144,8 @@ def _print_scores(report: "Report") -> None:
         for name, before, after in report.rows()
     ]
     print_table(("Class", "float", "int8", "Change"), rows)
+    if report.object_f1:
+        console.result("\nObject F1 {} in float, and {} in int8".format(*map(percent, report.object_f1)))
 
 
 def _bytes(count: int) -> str:

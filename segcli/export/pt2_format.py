@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from segcli.checkpoint import Checkpoint
 from segcli.export.torch_ops import replacements
@@ -17,11 +17,26 @@ from segcli.export.whole_image import WholeImage
 METADATA = "metadata.json"
 
 
+class _Parted(nn.Module):
+    """Two outputs, as in ONNX. Among the logits, the object maps would win an argmax."""
+
+    def __init__(self, model: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.model, self.classes = model, classes
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        maps = self.model(image)
+        return maps[:, : self.classes], maps[:, self.classes :]
+
+
 def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size: Size | None) -> None:
-    archive = io.BytesIO()
+    archive, spec = io.BytesIO(), checkpoint.spec
+    model = WholeImage(checkpoint.model, spec)
     with tracing():
         with Substitute(replacements()):
-            program = trace(WholeImage(checkpoint.model, checkpoint.spec), checkpoint.spec.channels, size)
+            program = trace(
+                _Parted(model, len(spec.classes)) if spec.instances else model, spec.channels, size
+            )
         for number, node in enumerate(filter(_is_argmax, program.graph.nodes)):
             node.name = f"{ARGMAX}{number}"
         program.graph.eliminate_dead_code()
@@ -58,8 +73,12 @@ class Runner:
             self._module = torch.export.load(archive).module()
 
     def run(self, image: Tensor) -> Tensor:
-        return self._module(image)
+        return _joined(self._module(image))
 
     def probe(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         probe = _Probe(self._module)
-        return probe.run(image), probe.argmaxes
+        return _joined(probe.run(image)), probe.argmaxes
+
+
+def _joined(outputs: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return outputs if isinstance(outputs, Tensor) else torch.cat(outputs, 1)

@@ -170,6 +170,13 @@ def test_the_example_shows_the_model_its_own_band(cli, run, tmp_path):
     assert same_objects(np.asarray(Image.open(tmp_path / "numbers.png")), segcli.load(run).numbers(image))
 
 
+def test_a_pt2_keeps_the_maps_out_of_its_logits(cli, run, tmp_path):
+    done = cli("export", run, "--out", tmp_path / "model.pt2")
+    assert done.code == 0 and "objects, float32 N×4×H×W" in done.out
+    logits, maps = torch.export.load(tmp_path / "model.pt2").module()(torch.zeros(1, 1, 40, 48))
+    assert logits.shape == (1, 2, 40, 48) and maps.shape == (1, 4, 40, 48)
+
+
 def test_weights_alone_carry_the_maps(cli, run, tmp_path):
     assert cli("export", run, "--out", tmp_path / "weights.safetensors", "--json").json()["agreement"] == 1
 
