@@ -73,11 +73,9 @@ class ImageObjects:
         """With a value that is no class where the image has no data."""
         return mask if self._valid is None else np.where(self._valid, mask, np.int32(len(self._spec.classes)))
 
-    def of_class(self, covered: np.ndarray, index: int, maps: ObjectMaps | None) -> np.ndarray:
-        """The objects' numbers, were the class predicted just there."""
-        background = background_of(self._spec)
-        rest = int(index == 0) if background is None else background
-        mask, numbers = self.predicted(np.where(covered, np.uint16(index), np.uint16(rest)), maps)
+    def of_class(self, mask: np.ndarray, index: int, maps: ObjectMaps | None) -> np.ndarray:
+        """The numbers of one class's predicted objects."""
+        mask, numbers = self.predicted(mask, maps)
         return numbers * (mask == index)
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -131,48 +131,63 @@ def _sweep(
     with console.progress("Trying thresholds", len(split)) as bar:
         for number in range(len(split)):
             image, mask = split.load(number)
-            lead, answer, maps = _lead(segmenter, image, index)
+            lead, answer = _lead(segmenter, image, index)
             if selection.is_own_answer(number, int(((answer != mask) & (mask != IGNORE)).sum())):
                 own_answers.append(number)
             else:
-                images.append(list(_counts(split, number, mask.numpy(), lead, maps, index, goal, cuts)))
+                images.append(list(_counts(split, number, mask.numpy(), lead, index, goal, cuts)))
             bar.advance()
     selection = selection.without_predictions(own_answers)
     counts = {level: np.array([[cut[level] for cut in image] for image in images]) for level in images[0][0]}
     return counts, selection
 
 
-def _lead(segmenter: Segmenter, image: Tensor, index: int) -> tuple[np.ndarray, Tensor, ObjectMaps | None]:
-    """By how much the class's logit passes the highest other one, and the model's answer."""
-    lead = torch.empty(image.shape[1:])
+class _Lead(NamedTuple):
+    margin: np.ndarray
+    """By how much the class's logit passes the highest other one."""
+    runner_up: np.ndarray
+    """That other class."""
+    maps: ObjectMaps | None
+
+
+def _lead(segmenter: Segmenter, image: Tensor, index: int) -> tuple[_Lead, Tensor]:
+    """Also returns the model's answer."""
+    margin, runner_up = torch.empty(image.shape[1:]), torch.empty(image.shape[1:], dtype=torch.int16)
     others = torch.arange(len(segmenter.spec.classes)) != index
 
     def look(block: Block) -> None:
-        lead[block.region] = block.logits[index] - block.logits[others].amax(0)
+        highest, place = block.logits[others].max(0)
+        margin[block.region], runner_up[block.region] = (
+            block.logits[index] - highest,
+            place + (place >= index),
+        )
 
-    return lead.numpy(), *segmenter.gather(image, look)
+    answer, maps = segmenter.gather(image, look)
+    return _Lead(margin.numpy(), runner_up.numpy(), maps), answer
 
 
 def _counts(
     split: Split,
     image: int,
     mask: np.ndarray,
-    lead: np.ndarray,
-    maps: ObjectMaps | None,
+    lead: _Lead,
     index: int,
     goal: Goal,
     cuts: np.ndarray,
 ) -> Iterator[dict[str, Counts]]:
-    own, others = np.sort(lead[mask == index]), np.sort(lead[(mask != index) & (mask != IGNORE)])
+    margin, runner_up, maps = lead
+    own, others = np.sort(margin[mask == index]), np.sort(margin[(mask != index) & (mask != IGNORE)])
     objects = None if goal.level == "pixel" else ImageObjects(split, image, goal.matching.rules)
     truth = objects and next(objects.truths(mask, [index]))
+    background = background_of(split.spec)
+    rest = runner_up if maps else np.int16(index == 0 if background is None else background)
     for cut in cuts.astype(np.float32):
         found, false = (len(leads) - int(leads.searchsorted(cut, "right")) for leads in (own, others))
         counts = {"pixel": Counts(len(own), found, false)}
         if objects and truth:
-            matches = truth.match(
-                objects.of_class(lead > cut, index, maps), goal.matching.min_iou(split.spec)
-            )
+            # Learnt objects take their commonest class. Connected parts need no other class.
+            answer = np.where(margin > cut, index, rest)
+            matches = truth.match(objects.of_class(answer, index, maps), goal.matching.min_iou(split.spec))
             counts |= {"object": matches.objects, "image": matches.images}
         yield counts
 

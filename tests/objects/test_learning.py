@@ -17,7 +17,9 @@ import segcli
 from segcli import checkpoint, models
 from segcli.config import compose
 from segcli.config.data import DataConfig
-from segcli.data import IGNORE, PixelSize, open_dataset
+from segcli.data import IGNORE, MemoryBudget, PixelSize, Sample, Split, open_dataset
+from segcli.evaluation import thresholds
+from segcli.evaluation.objects import Matching
 from segcli.objects import Finder, ObjectMaps, find_objects, flows
 from segcli.prediction import Network, Options, Segmenter
 from segcli.training.planning.object_sizes import OPEN_KEYS, fit_to_objects
@@ -175,6 +177,18 @@ def test_a_pt2_keeps_the_maps_out_of_its_logits(cli, run, tmp_path):
     assert done.code == 0 and "objects, float32 N×4×H×W" in done.out
     logits, maps = torch.export.load(tmp_path / "model.pt2").module()(torch.zeros(1, 1, 40, 48))
     assert logits.shape == (1, 2, 40, 48) and maps.shape == (1, 4, 40, 48)
+
+
+def test_tune_gives_each_object_its_commonest_class():
+    numbers = disc(32, 32, 11) * 1
+    mask, margin = numbers.astype(np.int16), np.where(disc(32, 32, 3), 1, -1).astype(np.float32)
+    sample = Sample.made("cell", None, mask.shape, np.bincount(mask.ravel(), minlength=4))
+    lead, goal = (
+        thresholds._Lead(margin, mask, true_maps(numbers)),
+        thresholds.Goal("", "object", "recall", 1, Matching()),
+    )
+    cuts = thresholds._counts(Split(SPEC, [sample], MemoryBudget(0)), 0, mask, lead, 2, goal, np.zeros(1))
+    assert next(cuts)["object"].false == 0
 
 
 def test_weights_alone_carry_the_maps(cli, run, tmp_path):
