@@ -13,7 +13,8 @@ from torch import Tensor
 from segcli import console
 from segcli.data import IGNORE, DataSpec, Decoding, LabelRules, Split, color_label, decode, read_mask
 from segcli.errors import UserError
-from segcli.prediction.destination import is_predicted_mask
+from segcli.objects import ObjectMaps
+from segcli.prediction.destination import Destination, is_predicted_mask
 from segcli.prediction.inputs import FOLDER_SEPARATOR, images_in
 
 
@@ -57,13 +58,26 @@ class SavedMasks:
             if ((mask == truth) | (truth == IGNORE)).all():
                 yield index
 
-    def compare(self, index: int) -> tuple[Tensor, Tensor, float, None]:
+    def compare(self, index: int) -> tuple[Tensor, Tensor, float, ObjectMaps | None]:
         truth = self._split.load(index)[1]
         if is_predicted_mask(path := self._files[index]):
             valid = decode(path, Decoding(max_pixels=self._spec.max_pixels)).valid
             if valid is not None and valid.shape == truth.shape:  # The image is transparent there.
                 truth = truth.masked_fill(torch.from_numpy(~valid), IGNORE)
-        return truth, self._read(index, truth, self.values), float("nan"), None
+        return truth, self._read(index, truth, self.values), float("nan"), self._objects(path, truth)
+
+    def _objects(self, path: Path, truth: Tensor) -> ObjectMaps | None:
+        """The numbers that `predict --objects` saved beside a mask, or that another tool's mask holds."""
+        if is_predicted_mask(path) and path.suffix == ".png":
+            path = Destination(path.parent).path("objects", path.stem)
+        elif self.values != "labels" or not self._spec.labels.numbered:
+            return None
+        if not (self._spec.instances and path.exists()):
+            return None
+        numbers = decode(path, Decoding(self._spec.exif, self._spec.max_pixels)).pixels
+        # One value may mark many objects.
+        is_numbered = numbers.shape == truth.shape and len(np.union1d(0, numbers)) > 2
+        return ObjectMaps(numbers, None) if is_numbered else None
 
     def _read(self, index: int, truth: Tensor, values: str) -> Tensor:
         path = self._files[index]
@@ -82,7 +96,7 @@ class SavedMasks:
         return mask.clamp(min=0)
 
     def _guess_values(self, folder: Path) -> str:
-        if all(map(is_predicted_mask, self._files)):
+        if all(is_predicted_mask(file) and file.parent.name != "objects" for file in self._files):
             return "indices"
         fitting, differing = list(READINGS), set()
         for index in range(len(self._files)):

@@ -81,8 +81,8 @@ class ObjectMaps(NamedTuple):
     """What a model says of one image beyond the classes."""
 
     values: np.ndarray
-    """4×H×W"""
-    thresholds: Thresholds
+    """4×H×W. Without thresholds, the H×W numbers of objects that were saved."""
+    thresholds: Thresholds | None
 
 
 class Basins:
@@ -122,7 +122,10 @@ class Basins:
 
 def decode(foreground: np.ndarray, maps: ObjectMaps) -> np.ndarray:
     """H×W object numbers, from 1 without gaps."""
-    basins, thresholds = Basins(foreground, maps.values), maps.thresholds
+    if (thresholds := maps.thresholds) is None:
+        numbers = maps.values * foreground
+        return np.union1d(0, numbers).searchsorted(numbers).astype(np.int32)
+    basins = Basins(foreground, maps.values)
     owners, centres = basins.joined(thresholds.contact)
     kept = np.append(False, centres[1:] >= thresholds.centre)
     return (kept.cumsum(dtype=np.int32) * kept)[owners][basins.numbers]

@@ -191,6 +191,15 @@ def test_tune_gives_each_object_its_commonest_class():
     assert next(cuts)["object"].false == 0
 
 
+def test_saved_objects_that_touch_are_scored_apart(cli, run, data, tmp_path):
+    scored = ["--data", data, "data.instances=true", "--split", "val", "--json"]
+    assert cli("eval", data / "val/masks", *scored).json()["object_f1"] == 1
+    assert cli("predict", run, data / "val/images", "--objects", "--out", tmp_path).code == 0
+    expected = cli("eval", run, "--json").json()["object_f1"]
+    for folder in tmp_path, tmp_path / "objects":
+        assert cli("eval", folder, *scored).json()["object_f1"] == expected
+
+
 def test_weights_alone_carry_the_maps(cli, run, tmp_path):
     assert cli("export", run, "--out", tmp_path / "weights.safetensors", "--json").json()["agreement"] == 1
 
