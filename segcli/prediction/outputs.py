@@ -137,7 +137,10 @@ class Writer:
             clear = None if no_data is None else 0
             save(drafts.path("confidence"), Image.fromarray(found.confidence), transparency=clear)
         if "overlays" in paths:
-            save(drafts.path("overlays"), _overlay_picture(image, mask, objects, spec))
+            save(
+                drafts.path("overlays"),
+                _overlay_picture(image, objects.mask if objects else mask, objects, spec),
+            )
         picture = _mask_picture(mask, spec.colors)
         save(drafts.path("mask"), picture, seal, transparency=no_data, compress_level=6)
 

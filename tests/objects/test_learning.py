@@ -308,3 +308,12 @@ def test_the_resident_loader_gives_the_same_numbers(run, data):
     batches = Batches(split, split.spec, config, (32, 32), saved.model.geometry)
     ordinary, resident = batches[0], ResidentBatches(batches, ResidentSet.load(split, CPU, 1))[0]
     assert ordinary.numbers.max() > 2 and (ordinary.numbers == resident.numbers).float().mean() > 0.999
+
+
+def test_the_overlay_leaves_uncounted_pixels_untinted(cli, run, data, tmp_path):
+    saved, image = checkpoint.load(run), data.parent / "new" / "13.png"
+    weights = saved.weights | {"object_thresholds": torch.tensor(flows.Thresholds(centre=2))}
+    checkpoint.save(replace(saved, weights=weights), model := tmp_path / "doubtful.safetensors")
+    assert cli("predict", model, image, "--objects", "--overlays", "--out", tmp_path).code == 0
+    assert np.asarray(Image.open(tmp_path / "13.png")).any() and not rows(tmp_path / "objects/objects.csv")
+    assert np.ptp(np.asarray(Image.open(tmp_path / "overlays/13.png")), 2).max() < 16
