@@ -250,7 +250,7 @@ def _sum_up(outcome: "Outcome") -> None:
     best = "" if score is None else f" Kept step {progress.best_step}, with a validation {headline(kept)}."
     steps = [
         *([command("eval", run)] if score is not None else []),
-        f"{command('predict', run)} IMAGES --out masks",
+        f"{command('predict', run)} IMAGES --out masks" + " --objects --overlays" * ("object_f1" in kept),
         command("export", run),
         *([f"{command('train')} --data YOUR_FOLDER --time 10m"] if outcome.config.data.root is None else []),
     ]

@@ -200,6 +200,13 @@ def test_saved_objects_that_touch_are_scored_apart(cli, run, data, tmp_path):
         assert cli("eval", folder, *scored).json()["object_f1"] == expected
 
 
+def test_init_keeps_the_bands_and_the_summary_leads_to_the_count(cli, data, train, tmp_path):
+    first = train("data.bands=1")
+    settings = "data.instances=true", "train.crop=32", "train.max_steps=1"
+    done = cli("train", "--data", data, "--init", first, "--out", tmp_path / "next", *settings)
+    assert checkpoint.load(tmp_path / "next").spec.bands == (1,) and "--objects" in done.out
+
+
 def test_weights_alone_carry_the_maps(cli, run, tmp_path):
     assert cli("export", run, "--out", tmp_path / "weights.safetensors", "--json").json()["agreement"] == 1
 

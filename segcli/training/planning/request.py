@@ -93,6 +93,7 @@ class Request:
             return Start(config, notes=self._note_leftovers(config), open_encoder=not stated)
         init = checkpoint.load(source)
         base, notes = Config(model=init.config.model), []
+        base.data.bands = init.config.data.bands
         if given_value(layers, "data.root") is None and init.config.data.root is not None:
             base.data = init.config.data
             notes.append(f"Without --data, the data and its settings are those of {source}.")

@@ -38,9 +38,11 @@ def open_teacher(path: str, spec: DataSpec) -> Checkpoint:
             "Give the --data and the data settings that it was trained with, or train a teacher on this data."
         )
     if teacher.spec.channels != spec.channels:
+        bands = ",".join(map(str, teacher.spec.bands))
+        cure = f"'data.bands=[{bands}]'" if bands else f"data.channels={teacher.spec.channels}"
         raise UserError(
             f"The teacher {path} takes {teacher.spec.channels}-channel images, but this data has "
-            f"{spec.channels}. Set data.channels={teacher.spec.channels}, or train a teacher on this data."
+            f"{spec.channels}. Set {cure}, or train a teacher on this data."
         )
     if spec.instances and not teacher.spec.instances:
         raise UserError(
