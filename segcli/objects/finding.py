@@ -1,6 +1,5 @@
 """From a class mask to one map of numbered objects, on which every table, outline and picture is built."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +34,7 @@ def find_objects(mask: np.ndarray, spec: DataSpec, finder: Finder, maps: ObjectM
     numbers, classes, background = np.zeros(mask.shape, np.int32), list[int](), background_of(spec)
     for index in range(len(spec.classes)):
         if index != background and (covered := mask == index).any():
-            parts = replace(finder, fewest_pixels=0).numbers(covered)
+            parts = finder.parts(covered)
             if finder.split_touching:
                 _draw_dividing_lines(parts)
             np.add(parts, len(classes), out=numbers, where=parts > 0)

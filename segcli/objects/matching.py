@@ -47,7 +47,7 @@ class Truth:
     def __init__(self, mask: np.ndarray, index: int, instances: np.ndarray | None, finder: Finder) -> None:
         covered, self._ignored = mask == index, mask == IGNORE
         if instances is None:
-            self.numbers = Finder(finder.pixel, 0, finder.split_touching).numbers(covered)
+            self.numbers = finder.parts(covered)
         else:
             self.numbers = np.zeros(mask.shape, np.int32)
             self.numbers[covered] = np.unique(instances[covered], return_inverse=True)[1] + 1

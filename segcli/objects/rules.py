@@ -20,8 +20,8 @@ class Finder:
     drop_specks: bool = False
     """Whether objects go that are far smaller than is typical of their class."""
 
-    def numbers(self, covered: np.ndarray) -> np.ndarray:
-        """H×W: each object's pixels hold its number, from 1 without gaps, and all others 0."""
+    def parts(self, covered: np.ndarray) -> np.ndarray:
+        """H×W: a number for each part of any size, from 1 without gaps, and 0 elsewhere."""
         from scipy import ndimage
 
         numbers = ndimage.label(covered, np.ones((3, 3)))[0]
@@ -29,10 +29,7 @@ class Finder:
             from segcli.objects.splitting import split_touching
 
             split_touching(numbers, self.pixel)
-        if self.fewest_pixels <= 1:
-            return numbers
-        kept = np.append(False, pixels_of(numbers) >= self.fewest_pixels)
-        return (np.cumsum(kept, dtype=np.int32) * kept)[numbers]
+        return numbers
 
 
 def pixels_of(numbers: np.ndarray) -> np.ndarray:
