@@ -197,7 +197,7 @@ def test_saved_objects_that_touch_are_scored_apart(cli, run, data, tmp_path):
     assert cli("predict", run, data / "val/images", "--objects", "--out", tmp_path).code == 0
     expected = cli("eval", run, "--json").json()["object_f1"]
     for folder in tmp_path, tmp_path / "objects":
-        assert cli("eval", folder, *scored).json()["object_f1"] == expected
+        assert cli("eval", folder, *scored, "data.predictions=trust").json()["object_f1"] == expected
 
 
 def test_init_keeps_the_bands_and_the_summary_leads_to_the_count(cli, data, train, tmp_path):
