@@ -12,8 +12,6 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from time import monotonic, process_time, sleep
 
-import psutil
-
 PROC = Path("/proc/self")
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 SPIN_VARIABLE, SPIN_COUNT = "GOMP_SPINCOUNT", "10000"
@@ -29,6 +27,8 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """In bytes."""
+    import psutil
+
     return int(min(psutil.virtual_memory().total, _tightest(PROC, "memory", _memory_limit)))
 
 
@@ -104,6 +104,8 @@ def _give_way() -> None:
 def _cores_are_short() -> bool:
     """Whether, in the next moment, other programs leave fewer cores than torch has threads."""
 
+    import psutil
+
     def left_seconds() -> float:
         cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
         return sum(times.idle + times.iowait + times.steal for times in cores) + process_time()
@@ -118,6 +120,8 @@ def _cores_are_short() -> bool:
 
 def _torchrun_chose() -> bool:
     """It gives each of several processes one thread, unless it was itself started with a number."""
+    import psutil
+
     with suppress(psutil.Error):
         if "TORCHELASTIC_RUN_ID" in os.environ:
             return THREADS_VARIABLE not in psutil.Process(os.getppid()).environ()

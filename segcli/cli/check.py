@@ -48,7 +48,7 @@ def check(
     from segcli.data import Notes, inspect, summary, write_list
 
     try:
-        if preview is not None and preview.suffix.lower() not in _PREVIEW_SUFFIXES:
+        if preview is not None and (preview := expand_home(preview)).suffix.lower() not in _PREVIEW_SUFFIXES:
             raise UserError(
                 f"--preview {preview}: the name must end in one of {', '.join(_PREVIEW_SUFFIXES)}."
             )
@@ -71,7 +71,7 @@ def check(
     if dataset is not None and dataset.spec.classes and preview is not None:
         from segcli.cli.preview import write_preview
 
-        write_preview(dataset, preview := expand_home(preview))
+        write_preview(dataset, preview)
         console.note(f"Wrote {preview}")
     notes.raise_problems()
     if not as_json and not list_files:

@@ -15,7 +15,7 @@ def like(values: Array, other: Array) -> Array:
     """`values` in the library of `other`. A tensor stays on its device."""
     if isinstance(other, np.ndarray):
         # NumPy is several times slower on the channels-last maps that the models give.
-        return values if isinstance(values, np.ndarray) else values.contiguous().numpy(force=True)
+        return values if isinstance(values, np.ndarray) else values.detach().cpu().contiguous().numpy()
     import torch
 
     return torch.as_tensor(values)

@@ -56,7 +56,9 @@ def test_a_machine_with_only_torch_gets_what_the_packages_need_too(packed):
 def test_what_the_machine_has_is_not_packed(packed, tmp_path):
     others = packed().keys() - {"hydra-core", "omegaconf", "platformdirs", "pyyaml", "numpy"}
     listing = tmp_path / "listing"
-    listing.write_text("\n".join([*others, "torch==2.11.0", "Jinja2", "PyYAML==6.0", "numpy @ file:///x"]))
+    listing.write_text(
+        "\n".join([*others, "torch==2.11.0", "filelock", "Jinja2", "PyYAML==6.0", "numpy @ file:///x"])
+    )
     found = packed("--has", str(listing), "--also", "pycocotools")
     assert found.keys() == {"hydra-core", "omegaconf", "platformdirs", "pycocotools"}
     listing.write_text("numpy==2.0")

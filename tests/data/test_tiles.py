@@ -208,7 +208,7 @@ def test_a_photo_is_stored_upright(data, orientation):
     exif[274] = orientation
     file.unlink()
     Image.fromarray(np.rot90(upright, {3: 2, 6: 1}[orientation])).save(file.with_suffix(".png"), exif=exif)
-    image, _ = opened(data).tiled.open_scaled(0)
+    image, _ = opened(data, "data.exif=true").tiled.open_scaled(0)
     assert isinstance(image, TiledImage)
     assert np.array_equal(image[:, :, :].permute(1, 2, 0), upright)
     if orientation == 3:  # The mask fits either way.

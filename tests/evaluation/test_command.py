@@ -20,7 +20,16 @@ def scores(cli, tiny_run):
 
 def test_json_holds_the_scores_that_training_saw(scores, tiny_run):
     others = {"split", "images", "loss", "mean_iou_interval", "calibration_error", "confusion", "classes"}
-    assert set(scores) == {"partial", "warnings", "uncorrected", "learnt", "left_out", *others, *SCORES}
+    assert set(scores) == {
+        "partial",
+        "warnings",
+        "uncorrected",
+        "learnt",
+        "tuned",
+        "left_out",
+        *others,
+        *SCORES,
+    }
     assert set(scores["classes"][0]) == {"name", "iou", "accuracy", "precision", "dice", "pixels"}
     assert scores["split"] == "val"
     assert all(0 < scores[key] <= 1 for key in SCORES)

@@ -107,7 +107,12 @@ def test_int8_with_a_mask_at_a_fixed_size_on_moved_data(cli, tiny_run, tiny_data
 def test_int8_warns_of_lost_points_and_of_no_gain_in_speed():
     def warnings(ious, seconds):
         after, before = (
-            SimpleNamespace(classes=("sky", "pole", "absent"), iou=[*each, np.nan], mean_iou=np.mean(each))
+            SimpleNamespace(
+                classes=("sky", "pole", "absent"),
+                iou=[*each, np.nan],
+                mean_iou=np.mean(each),
+                object_score=None,
+            )
             for each in (ious, (0.9, 0.3))
         )
         return int8.Report("val", 0.9, (before, after), float_seconds=0.02, float_bytes=1).warnings(seconds)

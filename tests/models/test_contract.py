@@ -105,7 +105,7 @@ def test_no_option_is_ignored(name):
 @pytest.mark.parametrize("output_stride", [1, 2])
 def test_does_what_it_declares(name, output_stride):
     model, image = narrow(name, classes=5, output_stride=output_stride), torch.rand(2, 3, 64, 96) * 255
-    logits, coarse = model.outputs(image)
+    logits, coarse, _ = model.outputs(image)
     assert len(coarse) == len(model.coarse_outputs) > 0
     for found, (channels, stride) in zip(coarse, model.coarse_outputs, strict=True):
         assert found.shape[1:] == (channels or 5, logits.shape[2] // stride, logits.shape[3] // stride)
@@ -166,7 +166,11 @@ def test_its_card_names_real_parts_and_the_help_names_it(cli, name):
 
 def test_no_code_outside_the_zoo_knows_a_model_by_its_name():
     root = Path(segcli.__file__).parent
-    for file in set(root.rglob("*.py")) - {root / "config/cards.py", *root.glob("models/zoo/*.py")}:
+    for file in set(root.rglob("*.py")) - {
+        root / "config/cards.py",
+        root / "migration.py",
+        *root.glob("models/zoo/*.py"),
+    }:
         constants = [
             node.value for node in ast.walk(ast.parse(file.read_bytes())) if type(node) is ast.Constant
         ]
@@ -230,7 +234,7 @@ def test_an_encoder_that_rounds_sizes_down_gets_a_padded_input():
         ("mini", {"pool_padding": 2}, "from 0 to 1"),
         ("resnet18", {"pool_window": 3}, "pools 2×2"),
         ("dinov2", {"encoder": "test_resnet"}, "not a plain vision transformer"),
-        ("dinov2", {"patch": 14}, "not one of 8, 16"),
+        ("dinov2", {"patch": 2}, "model.patch"),
         ("mobile", {"encoder": "test_resnet"}, "MobileNet or EfficientNet"),
         ("resnet18", {"encoder": "resnet1"}, "Did you mean resnet1"),
         ("resnet18", {"encoder": "hf-hub:someone/resnet18"}, "not a timm model"),

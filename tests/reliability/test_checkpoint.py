@@ -120,8 +120,8 @@ def test_a_pickle_is_refused_unread(tmp_path):
 
 
 def test_a_newer_format_is_refused_whatever_its_checksum(reference, tmp_path):
-    file = forge(reference / checkpoint.BEST, tmp_path / "new", lambda v: v.update(format=2, version="9.0"))
-    assert "format 2, from segcli 9.0" in refusal(file)
+    file = forge(reference / checkpoint.BEST, tmp_path / "new", lambda v: v.update(format=9, version="9.0"))
+    assert "format 9, from segcli 9.0" in refusal(file)
     file.write_bytes(file.read_bytes().replace(b"sha256", b"sha512"))
     assert "upgrade" in refusal(file)
 

@@ -46,7 +46,7 @@ def pair_run(command, tmp_path_factory):
 def test_gradients_equal_those_of_one_process_on_the_joined_batch(tmp_path):
     statuses, outputs = run_pair(ranks.learn_a_share, [tmp_path])
     assert statuses == [0, 0], outputs
-    images, targets, _ = zip(*ranks.four_batches(), strict=True)
+    images, targets, *_ = zip(*ranks.four_batches(), strict=True)
     joined = Batch(torch.cat(images), torch.cat(targets))
     expected = [ranks.learn(settings, [joined], Cluster()) for settings in ranks.LOSSES]
     for rank in range(2):

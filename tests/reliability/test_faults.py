@@ -142,11 +142,11 @@ def test_nan_is_never_saved(cli, command, reference, run, monkeypatch, spoilt):
     """A NaN among batch norm's statistics does not even show in the training loss."""
     step = Learner.step
 
-    def spoiling(learner, batches, lr, number):
+    def spoiling(learner, batches, lr, number, *rest):
         if number == 5:
             state = learner.model.state_dict()
             next(tensor for name, tensor in state.items() if name.endswith(spoilt)).fill_(torch.nan)
-        return step(learner, batches, lr, number)
+        return step(learner, batches, lr, number, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "step", spoiling)

@@ -176,7 +176,7 @@ def test_a_copy_of_a_lone_scene_does_not_get_in(pool, tmp_path):
     save(tmp_path / "data/images/scene.png", image)
     save(tmp_path / "data/masks/scene.png", mask.astype(np.uint8))
     save(pool / "scene.png", image)
-    dataset = open_dataset(compose(data_dir=tmp_path / "data").data)
+    dataset = open_dataset(compose(["data.class_from=values"], data_dir=tmp_path / "data").data)
     assert "val" in dataset.splits and "scene.png" not in open_pool(pool, dataset).split.names
 
 
