@@ -221,8 +221,8 @@ def test_cores_are_short_when_others_take_what_torch_needs(contain, monkeypatch,
         "sleep": clock.append,
         "monotonic": clock.__len__,
         "process_time": lambda: len(clock) * own,
-        "psutil": SimpleNamespace(cpu_times=core_times),
     }
+    monkeypatch.setattr("psutil.cpu_times", core_times)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     torch.set_num_threads(threads)
     assert FunctionType(check.__code__, check.__globals__ | fakes)() == short

@@ -9,6 +9,7 @@ from PIL import Image
 
 from segcli.config import compose
 from segcli.data import open_dataset
+from segcli.data.classes.tables import class_key
 from segcli.errors import UserError
 from tests.data.helpers import (
     H,
@@ -318,3 +319,8 @@ def test_a_list_of_colours_follows_the_values_in_any_order_of_keys(tmp_path):
     save(tmp_path / "dataset_meta.json", {"label_map": names, "segmentation_colors": colors})
     dataset = read(write_pairs(tmp_path, [np.array(colors, np.uint8)[PETS]]))
     assert list(pixels_of(dataset).items()) == list(NAMED.items())
+
+
+def test_a_stray_stop_or_wide_letters_make_no_new_class():
+    assert {class_key(name) for name in ("cell", "Cell.", "ｃｅｌｌ")} == {"cell"}
+    assert class_key("cell+") != class_key("cell")

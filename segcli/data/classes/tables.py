@@ -77,7 +77,7 @@ def clean_name(name: object) -> str:
 
 def class_key(name: str) -> str:
     """The same for every spelling of a class's name."""
-    key = name.casefold().replace("_", " ").strip()
+    key = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").strip().rstrip(".,;") or name
     return "background" if key == "bg" else key
 
 
