@@ -108,7 +108,7 @@ class _Dinov2(_Stock):
 
     def __init__(self, model: Any, layout: torch.memory_format) -> None:
         super().__init__(model, layout)
-        self.stem, self.dropout, self.heads = model.stem, model.dropout, model.coarse_classifiers
+        self.stem, self.standardise, self.heads = model.stem, model.standardise, model.coarse_classifiers
         self.reduce, self.bottom, self.quarters = map(_layers, (model.reduce, model.bottom, model.quarters))
         self.detail = nn.ModuleList(_layers(stage.block) for stage in model.detail)
         self.narrow = nn.ModuleList(map(_layers, model.narrow))
@@ -118,7 +118,7 @@ class _Dinov2(_Stock):
         for stage in self.detail:
             x, indices = _pool(kept := stage(x))
             switches.append((indices, kept))
-        reduced = self.reduce(self.dropout(features))
+        reduced = self.reduce(self.standardise(features))
         x = self.bottom(torch.cat([reduced, x], 1))
         logits, heads = self.heads[0](x), [*self.heads[1:], self.classifier]
         for narrow, stage, head in zip(self.narrow, self.decoder, heads, strict=True):

@@ -47,6 +47,7 @@ def measure(row: Row, seed: int, data_set: DataSet, data: Path, out: Path, relea
         peak_gb = train(row, seed, data_set, data, out, release)
         model, steps = (ours := checkpoint.load(run).model), checkpoint.load(run / checkpoint.LAST).step
         spec = replace(spec, scale=checkpoint.load(run).spec.scale)  # The objects' sizes may have chosen it.
+        ours.prefer_16_bits(bfloat16=False)  # as `eval` does
         serve_from_cache(ours)  # Several rows score the same images with the same encoder.
         if (chosen := checkpoint.load(run).config.model).patch:
             features = f"{str(chosen.encoder).split('_')[1]}, {chosen.patch}"

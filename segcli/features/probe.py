@@ -64,7 +64,7 @@ def tiles_of(image: Tensor, model: SegNet) -> Iterator[Tile]:
     for rows, columns in product(*(evenly_spaced(length, TILE) for length in image.shape[1:])):
         part = image[None, :, rows, columns].to(device)
         with torch.no_grad():
-            tokens = (model.feature_cache or model.encoder)(model.encoder_input(part))[0]
+            tokens = model.features(part)[0]
         # A tile that starts between two steps is out by a pixel. Rounding up keeps the last step covered.
         pixels = model.normalize(part)[:, :, ::STEP, ::STEP].cpu()
         around = [pixels - _box_mean(pixels, width) for width in SURROUNDINGS]

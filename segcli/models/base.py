@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from segcli import ops
 from segcli.models.block import Classifier
 from segcli.models.geometry import Geometry
+from segcli.models.vit import Standardise
 
 
 class Normalize(nn.Module):
@@ -78,6 +79,7 @@ class SegNet(nn.Module):
     # While that encoder is frozen, training computes the map once, and serves it from `feature_cache`.
     feature_stride: int | None = None
     feature_cache: Callable[[Tensor], Tensor] | None = None
+    standardise: Standardise  # of that map
     # A value for each class, in a model that adds it to its logits outside training. See `biases.margins`.
     margins: Tensor | None
     # Set in a model that tells objects apart. Its classifiers then have further rows, for `objects.flows`.
@@ -101,8 +103,12 @@ class SegNet(nn.Module):
     def encoder_input(self, image: Tensor) -> Tensor:
         return self.normalize(image)
 
-    def prefer_16_bits(self) -> None:
-        """Run the parts that gain from it in 16 bits on a CPU. The fused convolutions do not."""
+    def features(self, image: Tensor) -> Tensor:
+        """The encoder's map, in a model that has a `feature_stride`."""
+        return (self.feature_cache or self.encoder)(self.encoder_input(image))
+
+    def prefer_16_bits(self, bfloat16: bool = True) -> None:
+        """Run the parts that gain from it in 16 bits on a CPU. Integers round far less than `bfloat16`."""
 
     def freeze(self, parts: Sequence[str]) -> None:
         """Keep these children of the encoder as they are, which saves their backward pass."""

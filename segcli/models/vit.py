@@ -11,6 +11,7 @@ from torch import Tensor, nn
 STAGES = ("stage1", "stage2", "stage3", "stage4")
 # In tokens. Attention costs the square of their number, and DINOv2 was trained on at most 37×37.
 WINDOW, WINDOW_MARGIN = 40, 2
+FEATURE_DROPOUT = 0.1
 
 
 def cpu_has_bfloat16() -> bool:
@@ -109,8 +110,8 @@ class VitEncoder(nn.Module):
         self.norm_epsilon, self.out_channels = vit.norm.eps, groups * vit.embed_dim * (len(STAGES) - 1)
         self.cpu_precision = "float32"
 
-    def prefer_16_bits(self) -> None:
-        if cpu_has_bfloat16():
+    def prefer_16_bits(self, bfloat16: bool = True) -> None:
+        if bfloat16 and cpu_has_bfloat16():
             self.cpu_precision = "bfloat16"
 
     def autocast(self) -> torch.autocast:
@@ -164,3 +165,35 @@ class VitEncoder(nn.Module):
             for index in (before, before + 1)
         )
         return first.lerp(second, (places - before).to(features.dtype).view(-1, *[1] * (3 - axis)))
+
+
+class Standardise(nn.Module):
+    """Gives each channel of the features one spread, and drops some of them in training.
+
+    A few channels vary twenty times as much as the others, and would drown them where labels are few.
+    """
+
+    mean: Tensor
+    gain: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(1, channels, 1, 1))
+        self.register_buffer("gain", torch.ones(1, channels, 1, 1))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """Weights of format 1, in a checkpoint or exported, took the features as they came."""
+        state.setdefault(f"{prefix}mean", torch.zeros_like(self.mean))
+        state.setdefault(f"{prefix}gain", torch.ones_like(self.gain))
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def fit(self, features: Tensor) -> None:
+        spread, self.mean[:] = torch.std_mean(features.float(), (0, 2, 3), correction=0, keepdim=True)
+        # A channel that is flat in these images may not be in the next.
+        self.gain[:] = 1 / spread.clamp(min=spread.median() / 2).clamp(min=0.1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        gain = self.gain
+        if self.training:
+            gain = F.dropout(gain.expand(len(features), -1, 1, 1), FEATURE_DROPOUT)
+        return torch.addcmul(-self.mean * gain, features, gain)

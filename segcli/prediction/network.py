@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from segcli.errors import UserError
 from segcli.objects.flows import Thresholds
@@ -37,8 +36,6 @@ class Network:
     """Whether the fused CPU convolutions, which keep fewer maps, can run all of it."""
     windowed: bool = False
     """Whether its encoder attends within windows, whose cells are `total_stride` pixels wide."""
-    in_16_bits: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Within this, such an encoder computes as it does for training's features."""
     offsets: tuple[float, ...] = ()
     """What `tune` has added to each class's logit."""
     object_thresholds: Thresholds | None = None
@@ -56,22 +53,11 @@ class Network:
         geometry, (width, fusable) = model.geometry, model.cost
         fusable, windowed = fusable and device.type == "cpu", model.feature_stride is not None
         run = devices.in_full_float32(FullSize(model), device)
-        quick = partial(_in_16_bits, model) if windowed and device.type == "cpu" else nullcontext
         thresholds = (
             None if model.object_thresholds is None else Thresholds(*model.object_thresholds.tolist())
         )
-        return cls(
-            run,
-            geometry.total_stride,
-            geometry.reach,
-            device,
-            width,
-            fusable,
-            windowed,
-            quick,
-            (),
-            thresholds,
-        )
+        stride, reach = geometry.total_stride, geometry.reach
+        return cls(run, stride, reach, device, width, fusable, windowed, object_thresholds=thresholds)
 
     def __call__(self, images: Array) -> Array:
         """Float32 maps, in the library of `images`."""
@@ -101,16 +87,6 @@ class Network:
         from segcli import gpu_memory
 
         return gpu_memory.free(self.device)
-
-
-@contextmanager
-def _in_16_bits(model: Any) -> Iterator[None]:
-    before = model.encoder.cpu_precision
-    model.prefer_16_bits()
-    try:
-        yield
-    finally:
-        model.encoder.cpu_precision = before
 
 
 def _has_fused_kernels() -> bool:

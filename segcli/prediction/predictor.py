@@ -136,6 +136,8 @@ def from_checkpoint(loaded: "Checkpoint", device: str, options: Options) -> Segm
     from segcli import devices
 
     chosen = devices.pick(device)
+    if chosen.type == "cpu" and loaded.config.train.precision == "auto":
+        loaded.model.prefer_16_bits(bfloat16=False)
     network = Network.from_model(loaded.model.to(chosen), chosen)
     return Segmenter(replace(network, offsets=_offsets(loaded.thresholds, loaded.spec)), loaded.spec, options)
 

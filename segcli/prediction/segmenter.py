@@ -7,7 +7,6 @@ An image may be a NumPy array or a tensor, and its results are of the same kind.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
@@ -89,9 +88,7 @@ class Segmenter:
         tile, context = self._tiling([image, scaled, *views], max(map(_size, views), key=math.prod))
         batches = [view[None] for view in views]
         for region in self._plan(enlarge, tile):
-            # Where attention is cut into tiles, that changes far more pixels than rounding does.
-            with self.network.in_16_bits() if tile else nullcontext():
-                maps = self._averaged(batches, enlarge.source, enlarge.needs(region), context)
+            maps = self._averaged(batches, enlarge.source, enlarge.needs(region), context)
             yield from _strips(maps[0], enlarge, region)
 
     def blocks(self, image: Array) -> Iterator[Block]:

@@ -45,6 +45,7 @@ from segcli.training.targets.objects import with_objects
 from segcli.training.targets.unlabelled import open_pool
 
 MAX_WORKERS, MAX_PLANNING_WORKERS = 8, 3
+STANDARDISING_CROPS = 24
 
 
 class Trainer:
@@ -53,6 +54,7 @@ class Trainer:
     def __init__(self, start: Start, cluster: Cluster) -> None:
         self.cluster, self.saved = cluster, start.saved
         self.resumed, self.warnings = start.saved is not None, start.warnings
+        self.untrained = start.saved is None and start.init is None
 
         with cluster.together(), _silenced(not cluster.leads):
             self.device = device = cluster.pick_device(start.config.device)
@@ -74,11 +76,11 @@ class Trainer:
         self.crop = recipe.crop_size(config, sizes)
 
         with cluster.together():
-            model = self._build(config, spec, start)
+            model = self._build(config, spec)
         self.choice = cluster.from_leader(lambda: self._choose_features(model, config, start))
         with cluster.together():
             if self.choice.config.model != config.model:
-                model = self._build(config := self.choice.config, spec, start)
+                model = self._build(config := self.choice.config, spec)
             self.model = model
             if start.init is not None:
                 self.notes.append(take_weights(model, spec, start.init))
@@ -155,6 +157,8 @@ class Trainer:
         undistorted = self.make_batches(split, features, recalibration.undistorted(config), first_round=True)
         schedule = self._schedule(split, val)
         weights = class_weights(config.loss, split) if self.saved is None else self.saved.class_weights
+        if self.untrained and model.feature_stride is not None:
+            _standardise_features(model, undistorted, self.device)
         learner = self.make_learner(split, weights)
 
         with ExitStack() as held:
@@ -176,19 +180,15 @@ class Trainer:
             if self.cluster.leads:
                 self.folder.say_under(label, lines)
 
-    def _build(self, config: Config, spec: DataSpec, start: Start) -> SegNet:
+    def _build(self, config: Config, spec: DataSpec) -> SegNet:
         torch.manual_seed(config.seed)
-        fetch = not self.resumed and start.init is None and self.cluster.leads
-        return checkpoint.build_model(config, spec, pretrained=fetch)
+        return checkpoint.build_model(config, spec, pretrained=self.untrained and self.cluster.leads)
 
     def _choose_features(self, model: SegNet, config: Config, start: Start) -> Choice:
         """Only a new run on published, frozen features has a choice."""
-        train, split, open_patch = (
-            config.train,
-            self.dataset.splits["train"],
-            start.config.model.patch is None,
-        )
-        new = not self.resumed and start.init is None and config.model.pretrained and train.freeze is None
+        train, split = config.train, self.dataset.splits["train"]
+        open_patch = start.config.model.patch is None
+        new = self.untrained and config.model.pretrained and train.freeze is None
         if not (new and model.feature_stride and (start.open_encoder or open_patch)):
             return Choice(config, [])
         crops = (train.batch_size or 1) * train.accumulate * self.cluster.size
@@ -312,6 +312,15 @@ class Trainer:
             self.folder.say("This model learns from the drawn pixels alone. model=dinov2 first spreads them.")
         for warning in (*self.warnings, *dataset.warnings, *warnings):
             self.folder.warn(warning)
+
+
+@torch.no_grad()
+def _standardise_features(model: SegNet, batches: Batches, device: torch.device) -> None:
+    some = (batches[first] for first in range(0, STANDARDISING_CROPS, batches.batch_size))
+    maps = (
+        model.features(each.image.to(device)) if each.features is None else each.features for each in some
+    )
+    model.standardise.fit(torch.cat([each[..., ::2, ::2].clone() for each in maps]))
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def test_a_baseline_gives_the_same_logits_from_none_of_our_layers(convolutions, 
 @torch.no_grad()
 def test_the_baseline_for_the_default_step_gives_the_same_logits(convolutions):
     ours = models.build("dinov2", 3, encoder="test_vit", pretrained=False).train()
-    ours.dropout.eval()
+    ours.standardise.eval()
     inputs = torch.rand(2, 3, 64, 64) * 255, torch.randn(2, ours.encoder.out_channels, 4, 4)
     stock = stock_model(copy.deepcopy(ours), torch.channels_last)
     logits = stock(*inputs)

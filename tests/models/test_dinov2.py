@@ -145,3 +145,13 @@ def test_any_patch_gives_features_at_the_centres_of_the_decoder_s_cells(patch):
     found = model.encoder._resampled(centres.view(1, 1, -1, 1), 2, 101).flatten()
     expected = ((torch.arange(-(-101 // stride)) + 0.5) * stride).clamp(centres[0], centres[-1])
     torch.testing.assert_close(found, expected)
+
+
+@torch.no_grad()
+def test_fitted_features_have_one_spread_but_flat_channels_are_not_blown_up():
+    features = torch.randn(4, 5, 20, 20) * torch.tensor([1, 1.5, 1, 30, 1e-4]).view(-1, 1, 1) + 7
+    layer = vit.Standardise(5).eval()
+    layer.fit(features)
+    spread, mean = torch.std_mean(layer(features), (0, 2, 3))
+    torch.testing.assert_close(spread, torch.tensor([1.0, 1, 1, 1, 0]), atol=0.01, rtol=0)
+    assert mean.abs().max() < 1e-3

@@ -94,7 +94,7 @@ def test_arrays_and_tensors_get_the_same_logits():
         np.testing.assert_allclose(array.logits, tensor.logits.numpy(), atol=1e-5)
 
 
-def test_each_tile_of_a_transformer_is_one_window_and_leaves_its_precision(monkeypatch):
+def test_each_tile_of_a_transformer_is_one_window(monkeypatch):
     monkeypatch.setattr(segmenter_module, "MEMORY_BYTES", 0)
     monkeypatch.setattr(segmenter_module, "MIN_TILE_BYTES", 100_000_000)
     torch.manual_seed(0)
@@ -102,4 +102,3 @@ def test_each_tile_of_a_transformer_is_one_window_and_leaves_its_precision(monke
     model.encoder.register_forward_pre_hook(lambda _, given: seen.append(max(given[0].shape[2:])))
     assert not all_logits(segmenter_of(model), random_image(300, 1500)).isnan().any()
     assert len(seen) == 4 and max(seen) <= vit.WINDOW * model.feature_stride
-    assert model.encoder.cpu_precision == "float32"

@@ -14,9 +14,9 @@ from segcli.models.fused.rules import handles, observed
 
 
 class VitEncoder(vit.VitEncoder):
-    def prefer_16_bits(self) -> None:
-        super().prefer_16_bits()
-        if torch.cpu.get_capabilities().get("amx_bf16") or not backends.native_enabled():
+    def prefer_16_bits(self, bfloat16: bool = True) -> None:
+        super().prefer_16_bits(bfloat16)
+        if (bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")) or not backends.native_enabled():
             return
         blocks = (block for name in vit.STAGES for block in self.get_submodule(name).children())
         if all(map(_is_plain, blocks)) and kernels.has_transformer():

@@ -13,10 +13,10 @@ from segcli.models.geometry import Geometry
 from segcli.models.initialisation import scale_filters, set_gains, start_as_blur
 from segcli.models.pooling import Pooling
 from segcli.models.pretrained import create_transformer
-from segcli.models.vit import STAGES, VitEncoder, grid_stride
+from segcli.models.vit import STAGES, Standardise, VitEncoder, grid_stride
 
 FULL_SIZE_WIDTH = STEM_WIDTH = 16
-FEATURE_WIDTH, FEATURE_DROPOUT = 128, 0.1
+FEATURE_WIDTH = 128
 # Attention spans a whole window, but what lies further away than this changes few pixels.
 REACH = 96
 # A transformer forgets what it knows at the rates that suit a convolutional encoder.
@@ -61,7 +61,7 @@ class Dinov2(SegNet):
             EncoderBlock(ConvBlock([before, width, width], 3), pooling, keep_features=addition)
             for before, width in pairwise([STEM_WIDTH, *widths])
         )
-        self.dropout = nn.Dropout2d(FEATURE_DROPOUT)
+        self.standardise = Standardise(self.encoder.out_channels)
         self.reduce = ConvBlock([self.encoder.out_channels, FEATURE_WIDTH], 1)
         self.bottom = ConvBlock([FEATURE_WIDTH + widths[-1], config.widths[-1]], 3)
         levels = [config.widths[-1], *reversed(widths)]
@@ -96,8 +96,8 @@ class Dinov2(SegNet):
             return self.normalize(image)[:, bands]
         return (image[:, bands].to(self.encoder_mean.dtype) / 255 - self.encoder_mean) / self.encoder_std
 
-    def prefer_16_bits(self) -> None:
-        self.encoder.prefer_16_bits()
+    def prefer_16_bits(self, bfloat16: bool = True) -> None:
+        self.encoder.prefer_16_bits(bfloat16)
 
     def pretrained_parameters(self) -> dict[nn.Parameter, float]:
         parts = [self.encoder.get_submodule(name) for name in reversed(("embedding", *STAGES))]
@@ -112,9 +112,7 @@ class Dinov2(SegNet):
         for stage in self.detail:
             x, switches = stage(x)
             stack.append(switches)
-        if features is None:
-            features = (self.feature_cache or self.encoder)(self.encoder_input(image))
-        reduced = self.reduce(self.dropout(features))
+        reduced = self.reduce(self.standardise(self.features(image) if features is None else features))
         x = self.bottom(torch.cat([reduced, x], 1))
 
         coarse = [self.coarse_classifiers[0](x)]

@@ -171,9 +171,9 @@ class Chooser:
         stage, side = encoder.get_submodule(vit.STAGES[-1]), 26
         tokens = torch.ones(1, side**2, encoder.width, device=self.device)
         work = vit.flops(encoder.width, len(list(stage.children())), 1, (side, side))
-        for quick in (False, wants_16_bits(self.config.train, self.device)):
-            if quick:
-                encoder.prefer_16_bits()
+        for training in (False, True):
+            if wants_16_bits(self.config.train, self.device):
+                encoder.prefer_16_bits(bfloat16=training)
             times = []
             for _ in range(4):
                 began = monotonic()

@@ -17,15 +17,15 @@ def take_weights(model: SegNet, spec: DataSpec, source: Checkpoint) -> str:
             f"{source.path} takes {source.spec.channels}-channel images, but this data has {spec.channels}. "
             f"Set data.channels={source.spec.channels}, or train without --init."
         )
-    ours, by_class = model.state_dict(), model.class_tensors()
+    ours, weights, by_class = model.state_dict(), source.model.state_dict(), model.class_tensors()
     shared = {
         index: known for index, known in enumerate(match_classes(spec, source.spec)) if known is not None
     }
     # The rows of the object maps follow those of the classes. A model without them gives or takes none.
     maps = flows.MAPS if spec.instances and source.spec.instances else ()
     rows = shared | {len(spec.classes) + row: len(source.spec.classes) + row for row in maps}
-    for key in sorted((ours.keys() | source.weights.keys()) - {"object_thresholds"}):
-        own, theirs = ours.get(key), source.weights.get(key)
+    for key in sorted((ours.keys() | weights.keys()) - {"object_thresholds"}):
+        own, theirs = ours.get(key), weights.get(key)
         per_class = int(key in by_class)
         if own is None or theirs is None or own.shape[per_class:] != theirs.shape[per_class:]:
             raise UserError(
