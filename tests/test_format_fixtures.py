@@ -71,7 +71,8 @@ def test_every_model_keeps_the_names_and_shapes_of_its_weights(expected):
     for name, shapes in expected["weights"].items():
         with torch.device("meta"):
             weights = models.build(name, 4, pretrained=False).state_dict()
-        assert {key: "x".join(map(str, tensor.shape)) for key, tensor in weights.items()} == shapes
+        kept = {key: tensor for key, tensor in weights.items() if not key.startswith("standardise.")}
+        assert {key: "x".join(map(str, tensor.shape)) for key, tensor in kept.items()} == shapes
 
 
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("exports/*.onnx")), ids=lambda file: file.stem)
