@@ -109,8 +109,11 @@ def _prepare(case: Case, contender: str) -> tuple[nn.Module, Callable[[], Tensor
         options: dict[str, Any] = {"freezing": not case.training, "fallback_random": True}
         forward = torch.compile(forward, dynamic=False, options=options)
 
+    parameters = list(model.parameters())
+
     def step() -> Tensor:
-        model.zero_grad()
+        for parameter in parameters:  # as an optimiser does it, without walking the modules
+            parameter.grad = None
         torch.default_generator.manual_seed(0)  # All drop the same channels.
         with nullcontext() if case.training else torch.no_grad():
             result = forward()

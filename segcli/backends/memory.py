@@ -21,6 +21,8 @@ _PAGE = 1 << 12
 _HUGE_PAGE = 1 << 21
 # Untouched pages cost nothing, and within one large chunk freed neighbours join, so fewer gaps stay unused.
 _CHUNK = 1 << 30
+_KEPT_FLOATS = 1 << 20
+_kept = threading.local()
 
 
 class _Span(NamedTuple):
@@ -102,7 +104,17 @@ def empty(
     return flat.resize_(shape, memory_format=layout)
 
 
+def workspace(floats: int) -> torch.Tensor:
+    """Room for one kernel call on the CPU. Small ones share the same, which is likely to be in the cache."""
+    if floats > _KEPT_FLOATS:
+        return empty((floats,), torch.float32, torch.device("cpu"))
+    if not hasattr(_kept, "workspace"):
+        _kept.workspace = torch.empty(_KEPT_FLOATS, dtype=torch.float32, device="cpu")
+    return _kept.workspace
+
+
 def release() -> None:
     """Gives the memory that no tensor uses back to the system."""
+    vars(_kept).clear()
     with _pool.lock:
         _pool.drop_unused()

@@ -66,6 +66,14 @@ class DecoderBlock(nn.Module):
         return x if head is None else head(x)
 
 
+class AddEnlarged(nn.Module):
+    """Adds a map of half the size, enlarged by bilinear interpolation."""
+
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        enlarged = F.interpolate(coarse, scale_factor=2, mode="bilinear")
+        return fine + enlarged.narrow(2, 0, fine.shape[2]).narrow(3, 0, fine.shape[3])
+
+
 class Classifier(nn.Conv2d):
     """The last convolution, which gives a logit per class."""
 

@@ -39,15 +39,16 @@ def run_layer(kernel, padding, shape, outputs, stride=1):
     x = empty(shape, torch.float32, "cpu", channels_last=True).normal_()
     x[0, 0, 0, 0], x[0, -1, -1, -1] = torch.nan, torch.inf
     before, after = (
-        Activation(torch.randn(width), torch.randn(width), True, torch.rand(width))
+        Activation(torch.randn(width), torch.randn(width), True, torch.rand(width), torch.randn(width))
         for width in (shape[1], outputs or shape[1])
     )
     weight = torch.randn(outputs or shape[1], shape[1] if outputs else 1, kernel, kernel)
-    mean = conv.measure(x)[0].clone()
+    conv.fold(torch.nn.BatchNorm2d(shape[1]), True, conv.measure(x), 2)
     both = conv.activate(x, before, full=True, tolerance=0.0)
     both.argmax.random_()
+    conv.enlarge_backward(conv.add_enlarged(x, both.pooled), both.pooled.shape)
     for source in (both, both._replace(full=None), Parts(x)):
-        conv.norm_backward(x, before, mean, source, training=True, in_place=False)
+        conv.norm_backward(x, before, source, training=True, in_place=False)
         if source.pooled is not None and not conv.Method.of(weight, shape[1], stride).tiled:
             continue
         layer = shape, source, before, weight, padding
@@ -65,7 +66,7 @@ def run_block(sequences, tokens, width, hidden, heads):
     conv.transformer_block(x, affines, (torch.rand(width), torch.rand(width)), heads, 1e-6)
 
 
-memory.empty = empty
+memory.empty, memory.workspace = empty, torch.empty
 torch.manual_seed(0)
 torch.set_num_threads(3)
 for isa in library.usable_isas():

@@ -10,12 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from segcli import backends, models, ops
 from segcli.backends.conv import launch as conv
-from segcli.models.fused import accelerate, rules
-from segcli.models.fused.blocks import Classifier, ConvBlock, DecoderBlock, EncoderBlock
+from segcli.models.fused import accelerate, recompute, rules
+from segcli.models.fused.blocks import AddEnlarged, Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.pooling import Pooling
 from segcli.models.zoo.mini import Mini
 from segcli.models.zoo.mobile import _split_norms as split_norms
 from tests.conv.oracles import assert_close, assert_matches_float64, input_without_ties, randomize_norms
+
+
+@pytest.fixture(autouse=True)
+def small_maps_are_recomputed_too(monkeypatch):
+    monkeypatch.setattr(recompute, "SMALLEST_BYTES", 0)
 
 
 class Stage(nn.Module):
@@ -56,6 +61,36 @@ def test_blocks_match_float64(isa, convolutions, options, training):
     assert {tuple(layer.weight.shape) for layer in stage.modules() if isinstance(layer, nn.Conv2d)} == set(
         convolutions
     )
+
+
+@pytest.mark.parametrize("smallest", [5000, 1 << 30], ids=["some", "all"])
+@pytest.mark.parametrize("addition", [False, True])
+def test_saving_small_maps_gives_the_gradients_of_recomputing_them(monkeypatch, smallest, addition):
+    stage, x = Stage(addition=addition), torch.randn(2, 3, 11, 13)
+    expected = torch.autograd.grad(stage(x).square().sum(), list(stage.parameters()))
+    monkeypatch.setattr(recompute, "SMALLEST_BYTES", smallest)
+    found = torch.autograd.grad(stage(x).square().sum(), list(stage.parameters()))
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("channels", [1, 11, 35])
+@pytest.mark.parametrize(
+    ("fine", "coarse"), [((1, 1), (1, 1)), ((2, 7), (1, 4)), ((9, 12), (5, 6)), ((3, 4), (4, 5))]
+)
+def test_adding_an_enlarged_map_matches_float64(isa, channels, fine, coarse):
+    maps = [torch.randn(2, channels, *size, requires_grad=True) for size in (fine, coarse)]
+    found, expected = AddEnlarged()(*maps), AddEnlarged()(*(x.double() for x in maps))
+    assert "AddEnlarged" in found.grad_fn.name() and "AddEnlarged" not in expected.grad_fn.name()
+    assert_close(found.detach(), expected.detach(), 1e-6)
+    upstream = torch.randn_like(expected)
+    for pair in zip(*(torch.autograd.grad(y, maps, upstream.to(y)) for y in (found, expected)), strict=True):
+        assert_close(*pair, 1e-6)
+
+
+@pytest.mark.parametrize("coarse", [(1, 2, 2, 3), (1, 2, 3, 2), (1, 1, 3, 3), (2, 2, 3, 3)])
+def test_an_enlarged_map_must_cover_the_fine_one(coarse):
+    with pytest.raises(ValueError, match="does not cover"):
+        AddEnlarged()(torch.randn(1, 2, 5, 5), torch.randn(coarse))
 
 
 @pytest.mark.parametrize("addition", [False, True])

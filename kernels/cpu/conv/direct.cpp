@@ -80,6 +80,15 @@ class Patches {
     return (image * in_.height + rows) * in_.width;
   }
 
+  // About the part of the map that the next batch of as many pixels is the first to read.
+  Upcoming after(const float* map, Range pixels) const {
+    const auto offset = [&](Index pixel) {
+      return std::min(pixel * in_.pixels() / out_.pixels() + padding_ * in_.width, in_.pixels()) * in_.channels;
+    };
+    const Index floats = offset(pixels.end + pixels.size()) - offset(pixels.end);
+    return {map + offset(pixels.end), width_ == in_.channels ? 4 * floats : 0};
+  }
+
   void clear(Range input_pixels, float* map) const {
     for (Index pixel = input_pixels.begin; pixel < input_pixels.end; ++pixel) {
       float* to = map + pixel * in_.channels + first_;
@@ -101,16 +110,23 @@ class Patches {
       // With every channel, neighbouring taps are one run in the map too.
       const Index taps = width == in.channels ? end - begin : 1;
       float* place = rows.data + row * rows.stride;
-      for (Index line = top; line < top + kernel; ++line, place += kernel * width) {
-        if (line < 0 || line >= in.height) {
-          outside(place, kernel * width);
-          continue;
+      if (taps == kernel && top >= 0 && top + kernel <= in.height) {  // as most are: one run a line
+        Index offset = in.offset(image, top, left) + first_;
+        for (Index line = 0; line < kernel; ++line, offset += in.width * in.channels) {
+          inside(place + line * kernel * width, offset, kernel * width);
         }
-        outside(place, begin * width);
-        for (Index tap = begin; tap < end; tap += taps) {
-          inside(place + tap * width, in.offset(image, line, left + tap) + first_, taps * width);
+      } else {
+        for (Index line = top; line < top + kernel; ++line, place += kernel * width) {
+          if (line < 0 || line >= in.height) {
+            outside(place, kernel * width);
+            continue;
+          }
+          outside(place, begin * width);
+          for (Index tap = begin; tap < end; tap += taps) {
+            inside(place + tap * width, in.offset(image, line, left + tap) + first_, taps * width);
+          }
+          outside(place + end * width, (kernel - end) * width);
         }
-        outside(place + end * width, (kernel - end) * width);
       }
       if (++x < out.width) continue;
       x = 0;
@@ -157,7 +173,7 @@ class Forward {
     for (Index first = pixels.begin; first < pixels.end; first += batch_) {
       const Range batch{first, std::min(first + batch_, pixels.end)};
       patches.gather(layer_.input.full, batch, rows);
-      apply_filters(batch.size(), depth_, columns_, rows, filters, results, {rows.data, 0});
+      apply_filters(batch.size(), depth_, columns_, rows, filters, results, patches.after(layer_.input.full, batch));
       finish(results, batch, moments);
     }
     all.wait();
@@ -285,7 +301,8 @@ class Backward {
         correlate(batch.size(), outputs, columns, upstream, rows, sums, first > pixels.begin, next);
       }
       if (!gradients_.input.full) continue;
-      apply_filters(batch.size(), outputs, columns, upstream, filters, rows, next);
+      apply_filters(batch.size(), outputs, columns, upstream, filters, rows,
+                    gradients_.weights.data ? patches.after(layer_.input.full, batch) : next);
       if (Patches::scatters(layer_)) {
         const Index reach = patches.reach(batch.end - 1);
         patches.clear({std::exchange(cleared, reach), reach}, gradients_.input.full);

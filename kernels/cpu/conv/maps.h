@@ -21,6 +21,7 @@ struct Activation {
   const float *scale, *shift;
   Index relu;
   const float* inverse_deviation;  // the scale without batch norm's weight (null for 1)
+  const float* mean;               // for batch norm's gradient
 };
 
 // An activation's constants for one vector of channels.

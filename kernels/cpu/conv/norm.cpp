@@ -1,4 +1,6 @@
 // Batch norm, ReLU and 2×2 pooling as single sweeps, for the places where no convolution can absorb them.
+#include <cmath>
+
 #include "maps.h"
 
 namespace seg::conv {
@@ -13,9 +15,19 @@ struct Norm {
 struct NormGradients {
   Parts output;  // given
   float* input;  // wanted; may be the same memory as output.full
-  const float* mean;
-  Index training;     // whether the statistics came from this batch
-  float* parameters;  // wanted: the gradients of the shift, then of the scale
+  Index training;       // whether the statistics came from this batch
+  float *shift, *gain;  // wanted
+};
+
+// A batch norm layer, and the activation that it amounts to.
+struct Folding {
+  const float *gain, *bias;
+  float *running_mean, *running_variance;
+  Index* batches;
+  const float* moments;  // of this batch, or null to take the running ones
+  float *scale, *shift, *inverse_deviation, *mean;  // wanted
+  Index channels, count;
+  double momentum, epsilon;  // A negative momentum weighs all batches alike.
 };
 
 namespace {
@@ -79,7 +91,7 @@ void backward(const Norm norm, const NormGradients gradients, float* workspace) 
   // Per channel: the sum of the gradient, and of its product with the centred input.
   const auto add_span = [&](const Channels& channels, Index row, Index pooled_row, Index y,
                             Range pixels) CONV_LAMBDA {
-    const Vec mean = channels.read(gradients.mean);
+    const Vec mean = channels.read(norm.activation.mean);
     Vec sum{}, product{};
     each_gradient(norm, gradients.output, channels, row, pooled_row, y, pixels,
                   [&](Index, Vec value, Vec gradient) CONV_LAMBDA {
@@ -108,14 +120,14 @@ void backward(const Norm norm, const NormGradients gradients, float* workspace) 
     offsets[channel] = sum * share;
     slopes[channel] = product * share * inverse_deviation * inverse_deviation;
     if (all.member == 0) {
-      gradients.parameters[channel] = sum;
-      gradients.parameters[shape.channels + channel] = product * inverse_deviation;
+      gradients.shift[channel] = sum;
+      gradients.gain[channel] = product * inverse_deviation;
     }
   }
 
   const auto write_span = [&](const Channels& channels, Index row, Index pooled_row, Index y,
                               Range pixels) CONV_LAMBDA {
-    const Vec mean = channels.read(gradients.mean), scale = channels.read(norm.activation.scale);
+    const Vec mean = channels.read(norm.activation.mean), scale = channels.read(norm.activation.scale);
     const Vec offset = load(offsets + channels.first), slope = load(slopes + channels.first);
     each_gradient(norm, gradients.output, channels, row, pooled_row, y, pixels,
                   [&](Index at, Vec value, Vec gradient) CONV_LAMBDA {
@@ -168,6 +180,27 @@ void activate(const Norm norm, const Parts output, float tolerance) {
 }
 
 }  // namespace
+
+// Given a batch's moments, this also moves the running ones.
+SEG_EXPORT void segcli_norm_fold(const Folding* folding) {
+  const Folding f = *folding;
+  const float *means = f.running_mean, *variances = f.running_variance;
+  if (f.moments) {
+    means = f.moments, variances = f.moments + f.channels;
+    ++*f.batches;
+    const float momentum = f.momentum < 0 ? 1.0 / *f.batches : f.momentum, unbias = f.count / (f.count - 1.0);
+    for (Index at = 0; at < f.channels; ++at) {
+      f.running_mean[at] = (1 - momentum) * f.running_mean[at] + momentum * means[at];
+      f.running_variance[at] = (1 - momentum) * f.running_variance[at] + momentum * unbias * variances[at];
+    }
+  }
+  for (Index at = 0; at < f.channels; ++at) {
+    f.mean[at] = means[at];
+    f.inverse_deviation[at] = 1 / std::sqrt(variances[at] + float(f.epsilon));
+    f.scale[at] = f.gain[at] * f.inverse_deviation[at];
+    f.shift[at] = f.bias[at] - f.scale[at] * means[at];
+  }
+}
 
 // Those that take a workspace return its size in floats. With a null workspace, that is all they do.
 

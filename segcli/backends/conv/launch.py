@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from segcli.backends import memory
 from segcli.backends.conv import structs
@@ -41,6 +41,7 @@ class Activation(NamedTuple):
     shift: Tensor | None = None
     relu: bool = False
     inverse_deviation: Tensor | None = None  # the scale without batch norm's weight
+    mean: Tensor | None = None
 
 
 class Parts(NamedTuple):
@@ -134,41 +135,61 @@ def measure(x: Tensor) -> Tensor:
     return moments
 
 
+def fold(norm: nn.BatchNorm2d, relu: bool, moments: Tensor | None = None, count: int = 0) -> Activation:
+    """What `norm` amounts to. The `moments` of `count` pixels replace its running ones, and move them."""
+    size = (len(norm.weight),)
+    given = norm.weight.contiguous(), norm.bias.contiguous(), norm.running_mean, norm.running_var
+    found = [torch.empty(size, dtype=torch.float32, device=_CPU) for _ in range(4)]
+    folding = structs.Folding(
+        *(_address(tensor, size) for tensor in given),
+        _address(norm.num_batches_tracked, (), torch.int64),
+        _address(moments, (2, *size)),
+        *(tensor.data_ptr() for tensor in found),
+        *size,
+        count,
+        -1 if norm.momentum is None else norm.momentum,
+        norm.eps,
+    )
+    _call("segcli_norm_fold", folding)
+    return Activation(found[0], found[1], relu, found[2], found[3])
+
+
 def activate(
     x: Tensor, activation: Activation, *, full: bool = False, tolerance: float | None = None
 ) -> Parts:
     """`activation(x)` in `full`, or pooled (given a `tolerance` for ties), or both."""
     result = _empty_parts(x.shape, full, tolerance is not None)
     if full or tolerance is not None:
-        loaded: Any = library()
-        loaded.segcli_norm_forward(_norm(x, activation), _parts(result, x.shape), tolerance or 0)
+        _call("segcli_norm_forward", _norm(x, activation), _parts(result, x.shape), tolerance or 0)
     return result
 
 
 def norm_backward(
-    x: Tensor,
-    activation: Activation,
-    mean: Tensor,
-    gradient: Parts,
-    *,
-    training: bool,
-    in_place: bool,
+    x: Tensor, activation: Activation, gradient: Parts, *, training: bool, in_place: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of batch norm's input, weight and bias. `in_place` gives up `gradient.full`."""
-    if activation.scale is None or activation.inverse_deviation is None:
-        raise ValueError("Batch norm's gradient needs its scale and its inverse deviation.")
-    channels = x.shape[1]
+    if any(part is None for part in activation):
+        raise ValueError("Batch norm's gradient needs its scale, its inverse deviation and its mean.")
     result = gradient.full if in_place and gradient.full is not None else _empty_map(x.shape)
-    parameters = torch.empty(2, channels, dtype=torch.float32, device=_CPU)
+    gain, shift = (torch.empty(x.shape[1], dtype=torch.float32, device=_CPU) for _ in range(2))
     gradients = structs.NormGradients(
-        _parts(gradient, x.shape),
-        _address(result, x.shape),
-        _address(mean, (channels,)),
-        training,
-        parameters.data_ptr(),
+        _parts(gradient, x.shape), _address(result, x.shape), training, shift.data_ptr(), gain.data_ptr()
     )
     _call("segcli_norm_backward", _norm(x, activation), gradients)
-    return result, parameters[1].clone(), parameters[0].clone()
+    return result, gain, shift
+
+
+def add_enlarged(fine: Tensor, coarse: Tensor) -> Tensor:
+    """`fine` plus as much as it covers of `coarse`, enlarged twofold by bilinear interpolation."""
+    result, sizes = _empty_map(fine.shape), _enlargement(fine.shape, coarse.shape)
+    _call("segcli_enlarge_forward", sizes, *(_address(x, x.shape) for x in (fine, coarse, result)))
+    return result
+
+
+def enlarge_backward(gradient: Tensor, coarse_shape: Sequence[int]) -> Tensor:
+    result, sizes = _empty_map(coarse_shape), _enlargement(gradient.shape, coarse_shape)
+    _call("segcli_enlarge_backward", sizes, _address(gradient, gradient.shape), result.data_ptr())
+    return result
 
 
 def has_transformer() -> bool:
@@ -208,10 +229,13 @@ def transformer_block(
 
 
 def _call(name: str, *arguments: Any) -> None:
-    """The first call only asks how much workspace the second needs."""
+    """Of a function that takes a workspace, a first call only asks how much it needs."""
     function = getattr(library(), name)
-    workspace = memory.empty((function(*arguments, None),), torch.float32, _CPU)
-    function(*arguments, workspace.data_ptr())
+    if function.restype is None:
+        function(*arguments)
+    else:
+        workspace = memory.workspace(function(*arguments, None))
+        function(*arguments, workspace.data_ptr())
 
 
 def _address(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int | None:
@@ -263,11 +287,21 @@ def _parts(parts: Parts, shape: Sequence[int]) -> structs.Parts:
 
 
 def _activation(activation: Activation, channels: int) -> structs.Activation:
-    scale, shift, relu, inverse_deviation = activation
+    scale, shift, relu, inverse_deviation, mean = activation
     size = (channels,)
     return structs.Activation(
-        _address(scale, size), _address(shift, size), relu, _address(inverse_deviation, size)
+        _address(scale, size),
+        _address(shift, size),
+        relu,
+        _address(inverse_deviation, size),
+        _address(mean, size),
     )
+
+
+def _enlargement(fine: Sequence[int], coarse: Sequence[int]) -> structs.Enlargement:
+    if fine[:2] != coarse[:2] or fine[2] > 2 * coarse[2] or fine[3] > 2 * coarse[3]:
+        raise ValueError(f"A map of shape {tuple(coarse)}, enlarged, does not cover one of {tuple(fine)}.")
+    return structs.Enlargement(_shape(fine), _shape(coarse), torch.get_num_threads())
 
 
 def _filters(weight: Tensor) -> structs.Filters:

@@ -1,7 +1,7 @@
 """The structures of kernels/cpu/conv, field for field."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_double, c_float, c_int64, c_void_p
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -13,7 +13,11 @@ class Shape(Structure):
 
 
 class Activation(Structure):
-    _fields_ = (("scale", c_void_p), ("shift", c_void_p), ("relu", c_int64), ("inverse_deviation", c_void_p))
+    _fields_ = (
+        *_fields(c_void_p, "scale shift"),
+        ("relu", c_int64),
+        *_fields(c_void_p, "inverse_deviation mean"),
+    )
 
 
 class Parts(Structure):
@@ -21,10 +25,7 @@ class Parts(Structure):
 
 
 class Filters(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        *_fields(c_int64, "depth columns depth_stride column_stride flip"),
-    )
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "depth columns depth_stride column_stride flip"))
 
 
 class Layer(Structure):
@@ -52,10 +53,23 @@ class Norm(Structure):
 class NormGradients(Structure):
     _fields_ = (
         ("output", Parts),
-        *_fields(c_void_p, "input mean"),
+        ("input", c_void_p),
         ("training", c_int64),
-        ("parameters", c_void_p),
+        *_fields(c_void_p, "shift gain"),
     )
+
+
+class Folding(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "gain bias running_mean running_variance batches moments"),
+        *_fields(c_void_p, "scale shift inverse_deviation mean"),
+        *_fields(c_int64, "channels count"),
+        *_fields(c_double, "momentum epsilon"),
+    )
+
+
+class Enlargement(Structure):
+    _fields_ = (("fine", Shape), ("coarse", Shape), ("threads", c_int64))
 
 
 class Block(Structure):
@@ -67,15 +81,17 @@ class Block(Structure):
 
 
 def declare(library: ctypes.CDLL) -> None:
-    """Gives the library's functions their signatures."""
-    for function, arguments in (
-        (library.segcli_conv_forward, (POINTER(Layer), POINTER(Output))),
-        (library.segcli_conv_backward, (POINTER(Layer), POINTER(Gradients))),
-        (library.segcli_norm_measure, (POINTER(Norm), c_void_p)),
-        (library.segcli_norm_backward, (POINTER(Norm), POINTER(NormGradients))),
-    ):
-        function.argtypes, function.restype = (*arguments, c_void_p), c_int64
-    if block := getattr(library, "segcli_transformer_block", None):
-        block.argtypes, block.restype = (POINTER(Block), c_void_p, c_void_p, c_void_p), c_int64
-    library.segcli_norm_forward.argtypes = (POINTER(Norm), POINTER(Parts), c_float)
-    library.segcli_norm_forward.restype = None
+    """Gives the library's functions their signatures. Those that take a workspace return its size."""
+    for name, (result, *arguments) in {
+        "conv_forward": (c_int64, POINTER(Layer), POINTER(Output), c_void_p),
+        "conv_backward": (c_int64, POINTER(Layer), POINTER(Gradients), c_void_p),
+        "norm_measure": (c_int64, POINTER(Norm), c_void_p, c_void_p),
+        "norm_fold": (None, POINTER(Folding)),
+        "norm_forward": (None, POINTER(Norm), POINTER(Parts), c_float),
+        "norm_backward": (c_int64, POINTER(Norm), POINTER(NormGradients), c_void_p),
+        "enlarge_forward": (None, POINTER(Enlargement), c_void_p, c_void_p, c_void_p),
+        "enlarge_backward": (None, POINTER(Enlargement), c_void_p, c_void_p),
+        "transformer_block": (c_int64, POINTER(Block), c_void_p, c_void_p, c_void_p),
+    }.items():
+        if function := getattr(library, f"segcli_{name}", None):
+            function.argtypes, function.restype = arguments, result

@@ -24,6 +24,7 @@ def accelerate(model: M) -> M:
         block.EncoderBlock: blocks.EncoderBlock,
         block.DecoderBlock: blocks.DecoderBlock,
         block.Classifier: blocks.Classifier,
+        block.AddEnlarged: blocks.AddEnlarged,
         nn.Conv2d: modules.Conv2d,
         nn.BatchNorm2d: modules.BatchNorm2d,
         nn.MaxPool2d: modules.MaxPool2d,

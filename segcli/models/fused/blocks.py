@@ -7,6 +7,7 @@ from torch import Tensor
 
 from segcli.backends.conv.launch import Method
 from segcli.models import block as plain
+from segcli.models.fused import functions
 from segcli.models.fused.functions import computed
 from segcli.models.fused.layers import Result, Wanted, convolve, run_layer
 from segcli.models.fused.maps import FEW_CHANNELS, Deferred, Source
@@ -74,6 +75,12 @@ class DecoderBlock(plain.DecoderBlock):
             return convolve(Source.of(_run(self.block, source, Wanted()).map()), head)
         x = computed(_run(self.block, source, _COMPUTED).map())
         return x if head is None else head(x)
+
+
+class AddEnlarged(plain.AddEnlarged):
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        fused = handles(fine) and handles(coarse)
+        return functions.AddEnlarged.apply(fine, coarse) if fused else super().forward(fine, coarse)
 
 
 class Classifier(plain.Classifier, Conv2d):

@@ -40,7 +40,7 @@ def _flattened(layers: Iterable[Any]) -> Iterator[nn.Module]:
     for layer in layers:
         if observed(layer):
             yield layer
-        elif hasattr(layer, "fused_steps") and (steps := layer.fused_steps()) is not None:
+        elif hasattr(type(layer), "fused_steps") and (steps := layer.fused_steps()) is not None:
             yield from _flattened(steps)
         elif type(layer) is not nn.Identity:
             yield layer

@@ -1,9 +1,9 @@
 """Autograd for the kernels. Of each layer, only the convolution's output is saved."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from segcli.backends.conv import launch as kernels
 from segcli.backends.conv.launch import Activation, Parts
@@ -19,8 +19,15 @@ def _refuse_second_order() -> None:
         )
 
 
+def fold(norm: nn.BatchNorm2d, relu: bool, moments: Tensor | None, x: Tensor) -> Activation:
+    count = x.numel() // x.shape[1]
+    if count == 1 and moments is not None:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+    return kernels.fold(norm, relu, moments, count)
+
+
 class Convolve(torch.autograd.Function):
-    """Gives the result and, if asked, its moments. `full` and `pooled` repeat the source's, for autograd."""
+    """Gives the result and any `norm`'s activation. `full` and `pooled` repeat the source's, for autograd."""
 
     @staticmethod
     def forward(
@@ -30,20 +37,22 @@ class Convolve(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         source: Source,
-        padding: int,
-        stride: int,
-        moments: bool,
-    ) -> tuple[Tensor | None, Tensor | None]:
+        conv: nn.Conv2d,
+        norm: nn.BatchNorm2d | None,
+        relu: bool,
+    ) -> tuple[Tensor, Activation | None]:
         after = Activation(shift=None if bias is None else bias.contiguous())
-        result, found = kernels.convolve(*source, weight, padding, after, stride=stride, moments=moments)
+        padding, stride, training = int(conv.padding[0]), conv.stride[0], norm is not None and norm.training
+        (raw, _, _), moments = kernels.convolve(
+            *source, weight, padding, after, stride=stride, moments=training
+        )
+        assert raw is not None
         ctx.save_for_backward(weight, *source.parts)
         ctx.shape, ctx.activation, ctx.padding, ctx.stride = source.shape, source.activation, padding, stride
-        if found is not None:
-            ctx.mark_non_differentiable(found)
-        return result.full, found
+        return raw, None if norm is None else fold(norm, relu, moments, raw)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
         _refuse_second_order()
         weight, *parts = ctx.saved_tensors
         source = Source(ctx.shape, Parts(*parts), ctx.activation)
@@ -53,12 +62,6 @@ class Convolve(torch.autograd.Function):
         )
         bias = kernels.measure(gradient)[0] * (gradient.numel() // len(weight)) if wanted[3] else None
         return *gradients, bias, None, None, None, None
-
-
-class Statistics(NamedTuple):
-    mean: Tensor
-    inverse_deviation: Tensor
-    from_batch: bool
 
 
 class BatchNormalize(torch.autograd.Function):
@@ -74,13 +77,13 @@ class BatchNormalize(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor,
         activation: Activation,
-        statistics: Statistics,
+        training: bool,
         compute: bool,
         tolerance: float | None,
     ) -> tuple[Tensor | None, ...]:
         full, pooled, argmax = kernels.activate(raw, activation, full=compute, tolerance=tolerance)
         ctx.save_for_backward(raw, argmax)
-        ctx.activation, ctx.statistics, ctx.computed = activation, statistics, compute
+        ctx.activation, ctx.training, ctx.computed = activation, training, compute
         ctx.set_materialize_grads(False)
         return full if compute else raw.detach(), pooled, argmax
 
@@ -89,17 +92,24 @@ class BatchNormalize(torch.autograd.Function):
         _refuse_second_order()
         raw, argmax = ctx.saved_tensors
         full, pooled = (None if part is None else channels_last(part) for part in upstream[:2])
-        mean, _, from_batch = ctx.statistics
         # A deferred map's gradient comes straight from this package, so nothing else can hold it.
         gradients = kernels.norm_backward(
-            raw,
-            ctx.activation,
-            mean,
-            Parts(full, pooled, argmax),
-            training=from_batch,
-            in_place=not ctx.computed,
+            raw, ctx.activation, Parts(full, pooled, argmax), training=ctx.training, in_place=not ctx.computed
         )
         return *gradients, None, None, None, None
+
+
+class AddEnlarged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fine: Tensor, coarse: Tensor) -> Tensor:
+        ctx.shape = coarse.shape
+        return kernels.add_enlarged(channels_last(fine), channels_last(coarse))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        _refuse_second_order()
+        gradient = channels_last(gradient)
+        return gradient, kernels.enlarge_backward(gradient, ctx.shape)
 
 
 class _Compute(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Runs `nn.Conv2d` and `nn.BatchNorm2d` modules on the kernels, with the modules' own semantics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from segcli.backends.conv import launch as kernels
 from segcli.backends.conv.launch import Activation, Parts
 from segcli.models.fused import recompute
-from segcli.models.fused.functions import BatchNormalize, Convolve, Statistics
+from segcli.models.fused.functions import BatchNormalize, Convolve, fold
 from segcli.models.fused.maps import Deferred, Source, channels_last
 
 
@@ -34,13 +34,13 @@ class Result(NamedTuple):
 
 
 def convolve(source: Source, conv: nn.Conv2d) -> Tensor:
-    return _convolve(source, conv, moments=False)[0]
+    return _convolve(source, conv)[0]
 
 
 def normalize(x: Tensor, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted) -> Result:
     """Batch norm of a map that torch has computed."""
     x = channels_last(x)
-    return _normalize(x, kernels.measure(x) if norm.training else None, norm, relu, wanted)
+    return _normalize(x, norm, fold(norm, relu, kernels.measure(x) if norm.training else None, x), wanted)
 
 
 def run_layer(
@@ -49,7 +49,7 @@ def run_layer(
     """Convolution, batch norm and ReLU. With `repeat`, the backward pass redoes the convolution."""
     if not (norm.training or torch.is_grad_enabled()):
         return _run_folded(source, conv, norm, relu, wanted)
-    raw, moments = _convolve(source, conv, moments=norm.training)
+    raw, after = _convolve(source, conv, norm, relu)
     shape, (full, pooled, _), activation = source
     if repeat and full is not None and pooled is None and conv.bias is None:
         padding, stride = int(conv.padding[0]), conv.stride[0]
@@ -58,15 +58,15 @@ def run_layer(
             return kernels.convolve(shape, Parts(x), activation, weight, padding, stride=stride)[0].full
 
         recompute.remember(raw, again, full, conv.weight)
-    return _normalize(raw, moments, norm, relu, wanted)
+    return _normalize(raw, norm, after, wanted)
 
 
 def _run_folded(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted) -> Result:
     """Inference in one kernel. Folding takes microseconds, so nothing is cached that could go stale."""
-    statistics = _running_statistics(norm)
+    padding, stride = int(conv.padding[0]), conv.stride[0]
+    after: Any = kernels.fold(norm, relu)
     if conv.bias is not None:
-        statistics.mean.sub_(conv.bias)
-    padding, stride, after = int(conv.padding[0]), conv.stride[0], _activation(norm, statistics, relu)
+        after.shift.addcmul_(after.scale, conv.bias)
     parts, _ = kernels.convolve(
         *source, conv.weight, padding, after, stride=stride, full=wanted.full, tolerance=wanted.tolerance
     )
@@ -76,23 +76,17 @@ def _run_folded(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d, relu: boo
     )
 
 
-def _convolve(source: Source, conv: nn.Conv2d, moments: bool) -> tuple[Tensor, Tensor | None]:
-    with recompute.instead_of_saving():
-        return Convolve.apply(
-            *source.parts[:2], conv.weight, conv.bias, source, conv.padding[0], conv.stride[0], moments
-        )
+def _convolve(source: Source, conv: nn.Conv2d, norm: nn.BatchNorm2d | None = None, relu: bool = False) -> Any:
+    maps = source.parts[:2]
+    with recompute.instead_of_saving(*maps):
+        return Convolve.apply(*maps, conv.weight, conv.bias, source, conv, norm, relu)
 
 
-def _normalize(
-    raw: Tensor, moments: Tensor | None, norm: nn.BatchNorm2d, relu: bool, wanted: Wanted
-) -> Result:
-    with torch.no_grad():
-        statistics = _running_statistics(norm) if moments is None else _batch_statistics(norm, moments, raw)
-        activation = _activation(norm, statistics, relu)
+def _normalize(raw: Tensor, norm: nn.BatchNorm2d, activation: Activation, wanted: Wanted) -> Result:
     _, compute, tolerance = wanted
-    with recompute.instead_of_saving():
+    with recompute.instead_of_saving(raw):
         full, pooled, argmax = BatchNormalize.apply(
-            raw, norm.weight, norm.bias, activation, statistics, compute, tolerance
+            raw, norm.weight, norm.bias, activation, norm.training, compute, tolerance
         )
     if pooled is not None:
         recompute.remember(pooled, lambda x: kernels.activate(x, activation, tolerance=tolerance).pooled, raw)
@@ -100,36 +94,5 @@ def _normalize(
         recompute.remember(full, lambda x: kernels.activate(x, activation, full=True).full, raw)
     else:
         recompute.alias(full, raw)
-    return Result(
-        Deferred(full) if compute else Deferred(full, activation),
-        pooled,
-        argmax,
-        (full.shape[2], full.shape[3]),
-    )
-
-
-def _running_statistics(norm: nn.BatchNorm2d) -> Statistics:
-    assert norm.running_mean is not None and norm.running_var is not None
-    return Statistics(norm.running_mean.clone(), (norm.running_var + norm.eps).rsqrt_(), from_batch=False)
-
-
-def _batch_statistics(norm: nn.BatchNorm2d, moments: Tensor, x: Tensor) -> Statistics:
-    """Also updates the running statistics."""
-    assert norm.running_mean is not None and norm.running_var is not None
-    assert norm.num_batches_tracked is not None
-    count = x.numel() // x.shape[1]
-    if count == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
-    mean, variance = moments
-    batches = norm.num_batches_tracked.add_(1)
-    momentum = 1 / int(batches) if norm.momentum is None else norm.momentum
-    # Unseen by the version counters, as in torch, whose backward pass may be holding these.
-    norm.running_mean.data.lerp_(mean, momentum)
-    norm.running_var.data.lerp_(variance * (count / (count - 1)), momentum)
-    return Statistics(mean, (variance + norm.eps).rsqrt_(), from_batch=True)
-
-
-def _activation(norm: nn.BatchNorm2d, statistics: Statistics, relu: bool) -> Activation:
-    scale = norm.weight * statistics.inverse_deviation
-    shift = torch.addcmul(norm.bias, scale, statistics.mean, value=-1)
-    return Activation(scale, shift, relu, statistics.inverse_deviation)
+    result = Deferred(full) if compute else Deferred(full, activation)
+    return Result(result, pooled, argmax, (full.shape[2], full.shape[3]))

@@ -14,13 +14,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 Maker = Callable[[], Tensor]
 
+SMALLEST_BYTES = 1 << 22  # Smaller maps are simply saved, as the bookkeeping would cost more than they do.
 # Each map's maker, and the map's version at the time.
 _makers = WeakTensorKeyDictionary()
 
 
 def remember(x: Tensor, make: Callable[..., Any], *ingredients: Tensor) -> None:
     """Note that `x` is `make(*ingredients)`. It is made again at most once, however many need it."""
-    if not (torch.is_grad_enabled() and x.requires_grad) or _caller_saves():
+    if not (torch.is_grad_enabled() and x.requires_grad and _worth_it(x)):
         return
     sources = [_maker_of(ingredient) for ingredient in ingredients]
     made: list[Tensor] = []
@@ -36,7 +37,7 @@ def remember(x: Tensor, make: Callable[..., Any], *ingredients: Tensor) -> None:
 
 def alias(x: Tensor, original: Tensor) -> None:
     """Note that `x` shares `original`'s memory, and with it any maker."""
-    if original in _makers:
+    if _worth_it(x) and original in _makers:
         _makers[x] = _makers[original]
 
 
@@ -59,12 +60,12 @@ def _maker_of(x: Tensor) -> Maker:
     return keep
 
 
-def instead_of_saving() -> AbstractContextManager[Any]:
-    if _caller_saves():
+def instead_of_saving(*maps: Tensor | None) -> AbstractContextManager[Any]:
+    if not any(x is not None and _worth_it(x) for x in maps):
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_maker_of, lambda maker: maker())
 
 
-def _caller_saves() -> bool:
-    """Only the innermost saving hooks apply, so ours would defeat those of `torch.utils.checkpoint`."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def _worth_it(x: Tensor) -> bool:
+    # Only the innermost saving hooks apply, so ours would defeat those of `torch.utils.checkpoint`.
+    return x.nbytes >= SMALLEST_BYTES and torch._C._autograd._top_saved_tensors_default_hooks(True) is None

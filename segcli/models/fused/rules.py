@@ -13,6 +13,8 @@ from segcli.backends.conv import launch as kernels
 # Torch is faster where transforming the weights outweighs the work: with many weights and few pixels.
 _MANY_WEIGHTS, _FEW_PIXELS = 1 << 16, 64
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{hooks}" for hooks in _HOOKS)
+_hooks_of, _global_hooks_of = attrgetter(*_HOOKS), attrgetter(*_GLOBAL_HOOKS)
 # Everything private to torch that this package uses.
 PRIVATE_NAMES = (
     "_C._are_functorch_transforms_active",
@@ -20,7 +22,7 @@ PRIVATE_NAMES = (
     "_C._autograd._top_saved_tensors_default_hooks",
     "autograd.forward_ad._current_level",
     "Tensor._version",
-    *(f"nn.modules.module._global{hooks}" for hooks in _HOOKS),
+    *(f"nn.modules.module.{hooks}" for hooks in _GLOBAL_HOOKS),
 )
 
 
@@ -57,9 +59,7 @@ def handles(x: Tensor, *modules: nn.Module, unpooled: bool = False) -> bool:
 
 def observed(*modules: nn.Module) -> bool:
     """Whether hooks expect to see these modules being called, which fusing would skip."""
-    return any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS) or any(
-        getattr(module, hooks) for module in modules for hooks in _HOOKS
-    )
+    return any(_global_hooks_of(torch_module)) or any(map(any, map(_hooks_of, modules)))
 
 
 def _fits_kernels(conv: nn.Conv2d) -> bool:
@@ -97,6 +97,7 @@ def _known(module: nn.Module) -> bool:
             isinstance(module, nn.BatchNorm2d)
             and module.track_running_stats
             and module.running_mean is not None
+            and module.num_batches_tracked is not None
             and module.bias is not None
         )
     return known and _plain_float(module._parameters.get("weight")) and not observed(module)

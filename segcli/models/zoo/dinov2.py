@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from segcli.config.model import DEFAULT_PATCH, ModelConfig
 from segcli.models.base import CoarseOutput, Cost, Normalize, Outputs, SegNet
-from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
+from segcli.models.block import AddEnlarged, Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.geometry import Geometry
 from segcli.models.initialisation import scale_filters, set_gains, start_as_blur
 from segcli.models.pooling import Pooling
@@ -69,6 +69,7 @@ class Dinov2(SegNet):
         self.decoder = nn.ModuleList(DecoderBlock(ConvBlock([width] * 2, 3), pooling) for width in levels[1:])
         self.coarse_classifiers = nn.ModuleList(Classifier(width, num_classes) for width in levels[:-1])
         self.classifier = Classifier(levels[-1], num_classes)
+        self.add_enlarged = AddEnlarged()
         # A token also knows where in its patch things lie, so each quarter of the patch gets its own values.
         self.quarters = ConvBlock([FEATURE_WIDTH, 4 * widths[-1]], 1, relu=False)
         self.margins = torch.zeros(num_classes)
@@ -119,12 +120,15 @@ class Dinov2(SegNet):
         heads = [*self.coarse_classifiers[1:], self.classifier]
         for narrow, stage, head in zip(self.narrow, self.decoder, heads, strict=True):
             switches = stack.pop()
-            x = stage(narrow(x), switches)
-            height, width = switches.size
             if stage is self.decoder[0]:
+                x, (height, width) = stage(narrow(x), switches), switches.size
                 x = x + F.pixel_shuffle(self.quarters(reduced), 2).narrow(2, 0, height).narrow(3, 0, width)
+                own = head(x)
+            elif head is self.classifier:
+                own = stage(narrow(x), switches, head)
+            else:
+                own = head(x := stage(narrow(x), switches))
             # Each stage only corrects the coarser logits, which few labels suffice to learn.
-            coarser = F.interpolate(coarse[-1], scale_factor=2, mode="bilinear")
-            coarse.append(head(x) + coarser.narrow(2, 0, height).narrow(3, 0, width))
+            coarse.append(self.add_enlarged(own, coarse[-1]))
         logits = coarse.pop()
         return Outputs(logits, coarse) if self.training else Outputs(logits + self.margins[:, None, None], [])

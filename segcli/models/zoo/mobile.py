@@ -5,13 +5,12 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from segcli.config.model import ModelConfig
 from segcli.errors import UserError
 from segcli.models.base import CoarseOutput, Cost, Normalize, Outputs, SegNet
-from segcli.models.block import Classifier, ConvBlock, DecoderBlock, EncoderBlock
+from segcli.models.block import AddEnlarged, Classifier, ConvBlock, DecoderBlock, EncoderBlock
 from segcli.models.geometry import Geometry
 from segcli.models.initialisation import scale_filters, set_gains, start_as_blur
 from segcli.models.pooling import Pooling
@@ -55,6 +54,7 @@ class Mobile(SegNet):
         self.decoder = nn.ModuleList(DecoderBlock(ConvBlock([width] * 2, 3), pooling) for width in levels[1:])
         self.coarse_classifiers = nn.ModuleList(Classifier(width, num_classes) for width in levels[:-1])
         self.classifier = Classifier(levels[-1], num_classes)
+        self.add_enlarged = AddEnlarged()
 
         last = config.output_stride
         self.coarse_outputs = [
@@ -75,27 +75,29 @@ class Mobile(SegNet):
         return {layer.weight for layer in layers if isinstance(layer, nn.Conv2d) and layer.groups == 1}
 
     def outputs(self, image: Tensor, features: Tensor | None = None) -> Outputs:
-        maps = {1: self.normalize(image)}
-        for stride, part in zip(STRIDES, self.encoder, strict=True):
-            maps[stride] = part(maps[stride // 2])
+        maps = {1: (x := self.normalize(image))}
+        # The parts before the finest map that the decoder reads run as one, which need not store theirs.
+        first = STRIDES.index(max(self.geometry.stride, 2)) + 1
+        for stride, part in zip(
+            STRIDES[first - 1 :], (self.encoder[:first], *self.encoder[first:]), strict=True
+        ):
+            maps[stride] = x = part(x)
 
-        middle = self.context[0](_add_enlarged(self.joins[0](maps[16]), self.bottom(maps[32])))
-        x = self.context[1](_add_enlarged(self.joins[1](maps[8]), middle))
+        middle = self.context[0](self.add_enlarged(self.joins[0](maps[16]), self.bottom(maps[32])))
+        x = self.context[1](self.add_enlarged(self.joins[1](maps[8]), middle))
         logits = [self.coarse_classifiers[0](x)]
         heads: list[Any] = [*self.coarse_classifiers[1:], self.classifier]
         for stride, lateral, narrow, stage, head in zip(
             self.strides, self.laterals, self.narrow, self.decoder, heads, strict=True
         ):
             _, switches = lateral(maps[stride])
-            x = stage(narrow(x), switches)
+            if head is self.classifier:
+                own = stage(narrow(x), switches, head)
+            else:
+                own = head(x := stage(narrow(x), switches))
             # A narrow stage cannot carry every class, so it only corrects the coarser logits.
-            logits.append(_add_enlarged(head(x), logits[-1]))
+            logits.append(self.add_enlarged(own, logits[-1]))
         return Outputs(logits.pop(), [middle, *logits] if self.training else [])
-
-
-def _add_enlarged(fine: Tensor, coarse: Tensor) -> Tensor:
-    enlarged = F.interpolate(coarse, scale_factor=2, mode="bilinear")
-    return fine + enlarged.narrow(2, 0, fine.shape[2]).narrow(3, 0, fine.shape[3])
 
 
 def _by_stride(net: Any, config: ModelConfig) -> tuple[nn.Sequential, dict[int, int]]:
