@@ -26,7 +26,7 @@ class Recipe:
     lr_factor: float = 1.0  # times the optimiser's usual rate
     deep_supervision: float = 0.0
     smallest_crop: int = 224
-    # The parts of a pretrained encoder that do not learn on a CPU. On a GPU, all of them learn.
+    # The parts of a pretrained encoder that do not learn on a CPU, or for a transformer anywhere.
     frozen_in_short_runs: list[str] = field(default_factory=list)
     frozen_in_long_runs: list[str] = field(default_factory=list)
     tuned_for_other_bands: list[str] = field(default_factory=list)  # with images neither grey nor RGB

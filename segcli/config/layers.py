@@ -75,6 +75,10 @@ def given_value(layers: Sequence[Layer], key: str) -> Any:
     )
 
 
+def leaves_encoder_open(layers: Sequence[Layer]) -> bool:
+    return not any(given_value(layers, key) for key in ("model.encoder", "model.weights"))
+
+
 def _resolve(layers: list[Layer], file: Path | None) -> Config:
     merged: Layer = {}
     for layer in copy.deepcopy(layers):

@@ -8,7 +8,10 @@ from segcli.config.checks import one_of, positive, require, within
 
 WIDEST = 4096
 DEFAULT_PATCH, PATCH_LIMITS = 16, (4, 32)
-FASTER_MODEL = "train with a lower model.predict_seconds, or teach a small one: model=mobile --teacher RUN"
+FASTER_MODEL = (
+    "train with a lower model.predict_seconds or a larger model.patch, "
+    "or teach a small one: model=mobile --teacher RUN"
+)
 _COMMON_DEFAULTS = {"lrn": False, "pretrained": False, "encoder_addition": False, "output_stride": 1}
 
 
@@ -25,9 +28,7 @@ class ModelConfig:
     output_stride: int | None = None
     patch: int | None = None  # pixels that one token of a transformer covers each way
     encoder_bands: int | None = None  # how many of the first bands a transformer sees; None: all
-    predict_seconds: float = (
-        5.0  # the most that an image may take with an encoder that the recipe upgrades to
-    )
+    predict_seconds: float = 5.0  # the most that an image may take after an upgrade by the recipe
     pool: str = "max"
     pool_window: int = 2
     pool_stride: int | None = None  # None: the window

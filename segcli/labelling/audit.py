@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from segcli import console, hub
+from segcli.config.layers import given_layers, leaves_encoder_open
 from segcli.data import Split, open_dataset
 from segcli.errors import UserError
 from segcli.labelling.expectations import Expectations
@@ -63,8 +64,7 @@ def audit_folder(data: Path, overrides: Sequence[str], time: str | None = None) 
     split = dataset.everything
     model = pretrained_model(config, dataset.spec, split.sizes)
     if time is not None:
-        stated = any(each.startswith(("model.encoder=", "model.weights=")) for each in overrides)
-        model = better_model(model, config, split, open_encoder=not stated)
+        model = better_model(model, config, split, leaves_encoder_open(given_layers(overrides, None, None)))
     return audit(split, model)
 
 

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from segcli import checkpoint, console, devices
 from segcli.config import Config
+from segcli.config.model import FASTER_MODEL
 from segcli.data import DataSpec, Split
 from segcli.errors import UserError
 from segcli.features.cache import serve_from_cache
@@ -34,6 +35,8 @@ def better_model(model: SegNet, config: Config, split: Split, open_encoder: bool
     chooser = Chooser(model, unlimited, split, model.normalize.mean.device, min_coverage=1)
     choice = chooser.choose(open_encoder, config.model.patch is None)
     console.note(f"Features: {choice.config.model.encoder} with patches of {choice.config.model.patch}")
+    for reason in (line for line in choice.lines[1:] if FASTER_MODEL not in line):  # Nothing here predicts.
+        console.note(f"  {reason}")
     return pretrained_model(choice.config, split.spec, split.sizes)
 
 

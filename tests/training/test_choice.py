@@ -14,6 +14,7 @@ from segcli.labelling import audit
 from segcli.models import pretrained
 from segcli.training.features import choice, trial
 from segcli.training.features.choice import LARGER_ENCODER, SMALL_ENCODER, Chooser
+from segcli.training.planning.request import Request
 from tests.prediction.helpers import spec_of, split_of
 from tests.reliability.helpers import last, stopping_after
 
@@ -121,14 +122,18 @@ def test_without_a_clock_the_machine_is_not_timed(monkeypatch):
     assert chosen("train.time=3m", pixels=0)[:2] == (SMALL_ENCODER, 16)
 
 
-def test_offline_it_takes_what_is_there_and_says_so(monkeypatch):
-    def fetch(repository, at_hand=hub.fetch):
+def without_the_larger(at_hand):
+    def fetch(repository):
         if repository.endswith("base"):
             raise UserError("offline")
         return at_hand(repository)
 
+    return fetch
+
+
+def test_offline_it_takes_what_is_there_and_says_so(monkeypatch):
     scoring(monkeypatch, 0.05, 0.05)
-    monkeypatch.setattr(hub, "fetch", fetch)
+    monkeypatch.setattr(hub, "fetch", without_the_larger(hub.fetch))
     encoder, patch, said = chosen()
     assert (encoder, patch) == (SMALL_ENCODER, 8) and "cannot be downloaded" in said
 
@@ -146,8 +151,12 @@ def test_audit_buys_better_features_only_with_time(cli, monkeypatch, tmp_path, f
     scoring(monkeypatch, -0.05, 0.05)
     monkeypatch.setattr(audit, "audit", lambda split, model: used.append(model) or audit.Audit(None, []))
     used = []
-    assert cli("audit", "--data", data).code == cli("audit", "--data", data, "--time", "30m").code == 0
-    assert [model.encoder.width for model in used] == [64, 128]
+    timed = "audit", "--data", data, "--time", "30m"
+    assert cli("audit", "--data", data).code == cli(*timed).code == 0
+    assert cli(*timed, f"+model.encoder={SMALL_ENCODER}").code == 0
+    monkeypatch.setattr(hub, "fetch", without_the_larger(hub.fetch))
+    assert "cannot be downloaded" in cli(*timed).err
+    assert [model.encoder.width for model in used] == [64, 128, 64, 64]
     assert "give a unit" in cli("audit", "--data", data, "--time", "30").err
 
 
@@ -159,7 +168,10 @@ def test_the_choice_is_stored_and_kept_by_resume_and_init(cli, monkeypatch, tmp_
         first = cli("train", "--data", data, "--out", run, *SETTINGS, "train.max_steps=2")
     assert f"{LARGER_ENCODER} with patches of 16" in first.err
     monkeypatch.setattr(Chooser, "choose", None)
-    assert cli("train", "--out", run, "--resume").code == 0
+    assert cli("train", "--out", run, "--resume", "model.encoder=null", "model.patch=null").code == 0
+    assert "cannot change model.patch" in cli("train", "--out", run, "--resume", "model.patch=8").err
+    (note,) = Request(["train.time=1h"], run / "config.yaml").settings().notes
+    assert "model.encoder=null model.patch=null" in note
     assert cli("train", "--init", run, "--out", tmp_path / "tuned", "train.max_steps=1").code == 0
     for model in (last(run).config.model, last(tmp_path / "tuned").config.model):
         assert (model.encoder, model.patch) == (LARGER_ENCODER, 16)

@@ -36,6 +36,10 @@ def test_the_default_is_the_best_model_at_hand(weights, tmp_path, at_hand):
     assert Request(["model=dinov2"], data_dir=tmp_path).new_run().config.model.name == "dinov2"
 
 
+def test_a_stated_patch_keeps_the_model_that_has_patches(weights, tmp_path):
+    assert Request(["model.patch=8"], data_dir=tmp_path).new_run().config.model.name == "dinov2"
+
+
 def test_resumed_runs_and_later_folds_keep_the_model(cli, weights, tiny_data, tmp_path):
     command = "train", "--data", tiny_data, "--out", tmp_path, "--folds", 2, "train.max_steps=1"
     assert "this run trains mini" in cli(*command).err
@@ -118,5 +122,7 @@ def test_python_has_sweeps_and_folds(tiny_data, tmp_path):
     runs = segcli.sweep(tiny_data, {"train.crop": [24, [32, 24]]}, out=tmp_path / "a", settings=SETTINGS)
     assert sorted(run["settings"]["train.crop"] for run in runs) == [[24, 24], [32, 24]]
     assert runs[0]["scores"]["mean_iou"] >= runs[1]["scores"]["mean_iou"]
+    with pytest.raises(segcli.UserError, match="Give a dict"):
+        segcli.sweep(tiny_data, ["train.crop=24,32"])
     result = segcli.cross_validate(tiny_data, 2, out=tmp_path / "b", settings=SETTINGS)
     assert result["images"] == 20 and len(result["folds"]) == 2

@@ -9,7 +9,7 @@ from segcli import checkpoint, hub
 from segcli.checkpoint import BEST, LAST, Checkpoint
 from segcli.config import Config, amend, compose, flatten
 from segcli.config.cards import OFFLINE_MODELS
-from segcli.config.layers import given_layers, given_value
+from segcli.config.layers import given_layers, given_value, leaves_encoder_open
 from segcli.config.model import ModelConfig
 from segcli.config.values import as_typed
 from segcli.data import Dataset, open_dataset, with_list
@@ -21,6 +21,7 @@ from segcli.training.targets.teacher import open_teacher
 LENGTH_KEYS = ("epochs", "max_steps", "time")
 OWN_TEACHER_SHARE = 0.25
 OWN_TEACHER_MIN_STEPS = 200  # With fewer it draws objects too large, and the student copies that.
+_LENGTHS = [f"train.{key}" for key in LENGTH_KEYS]
 _MODEL_KEYS = ("model.name", "model.encoder", "model.pretrained", "model.encoder_addition")
 # The `train` settings that the recipe works out, and the settings that each follows from.
 _WORKED_OUT = {
@@ -30,7 +31,7 @@ _WORKED_OUT = {
     "weight_decay": ("train.optimizer",),
     "deep_supervision": ("model.name",),
     "fit_biases": ("loss.class_weights",),
-    "freeze": (*_MODEL_KEYS, "data.root", "device", *(f"train.{key}" for key in LENGTH_KEYS)),
+    "freeze": (*_MODEL_KEYS, "data.root", "device", *_LENGTHS),
 }
 _TRAIN_KEYS = (*LENGTH_KEYS, "patience", "workers", "val_every", "save_every", "save_seconds", "tensorboard")
 # What may differ between a run and its continuation. The data's content is compared separately.
@@ -61,7 +62,8 @@ class Request:
     @property
     def takes_default_model(self) -> bool:
         layers = given_layers(self.overrides, self.file, None)
-        return not any(given_value(layers, key) for key in ("model.name", "model.encoder", "train.init"))
+        keys = "model.name", "model.encoder", "model.patch", "train.init"
+        return not any(given_value(layers, key) for key in keys)
 
     def new_run(self) -> Start:
         """Offline, the default model gives way to the best one whose weights are at hand."""
@@ -89,8 +91,7 @@ class Request:
         source = given_value(layers, "train.init")
         if not isinstance(source, str):
             config = compose(self._overrides(), file=self.file, data_dir=self.data_dir)
-            stated = any(given_value(layers, f"model.{key}") for key in ("encoder", "weights"))
-            return Start(config, notes=self._note_leftovers(config), open_encoder=not stated)
+            return Start(config, notes=self._note_leftovers(config), open_encoder=leaves_encoder_open(layers))
         init = checkpoint.load(source)
         base, notes = Config(model=init.config.model), []
         base.data.bands = init.config.data.bands
@@ -133,7 +134,7 @@ class Request:
         now, changed = flatten(config), _changes(compose(file=self.file), config)
         causes = {f"train.{key}": each for key, each in _WORKED_OUT.items()}
         if config.model.patch:
-            causes |= dict.fromkeys(("model.encoder", "model.patch"), _WORKED_OUT["crop"])
+            causes |= dict.fromkeys(("model.encoder", "model.patch"), (*_WORKED_OUT["crop"], *_LENGTHS))
         left = [
             key
             for key in causes
@@ -160,7 +161,11 @@ class Request:
         kept = {key: getattr(saved.train, key) for key in keys if getattr(train, key) is None}
         if isinstance(train.crop, int):
             kept["crop"] = [train.crop, train.crop]
-        return replace(config, train=replace(train, **kept))
+        model, layers = config.model, given_layers(self.overrides, self.file, None)
+        if model.name == saved.model.name:
+            unstated = [key for key in vars(model) if given_value(layers, f"model.{key}") is None]
+            model = replace(model, **{key: getattr(saved.model, key) for key in unstated})
+        return replace(config, model=model, train=replace(train, **kept))
 
 
 @dataclass(frozen=True)

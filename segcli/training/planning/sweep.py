@@ -51,6 +51,8 @@ def combinations(overrides: Sequence[str]) -> dict[str, list[str]]:
 
 def combinations_of(fixed: Sequence[str], choices: Mapping[str, Sequence[Any]]) -> dict[str, list[str]]:
     """As `combinations`, for lists of values from Python."""
+    if not isinstance(choices, Mapping):
+        raise UserError(f"The choices are {choices!r}. Give a dict, such as {{'train.lr': [1e-3, 1e-2]}}.")
     for key, values in choices.items():
         if isinstance(values, str) or not isinstance(values, Sequence):
             raise UserError(f"The choices for {key} are {values!r}. Give a list of values.")
