@@ -11,7 +11,7 @@ from torch import Tensor, nn
 STAGES = ("stage1", "stage2", "stage3", "stage4")
 # In tokens. Attention costs the square of their number, and DINOv2 was trained on at most 37×37.
 WINDOW, WINDOW_MARGIN = 40, 2
-FEATURE_DROPOUT = 0.1
+FEATURE_DROPOUT = 0.3
 
 
 def cpu_has_bfloat16() -> bool:

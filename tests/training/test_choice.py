@@ -59,10 +59,10 @@ def stripes(width, side=272, count=8):
     return [((200 * mask).byte().expand(3, -1, -1), mask)] * count
 
 
-def chosen(*settings, pairs=None, pixels=10**8, open_encoder=True, open_patch=True, patch=16):
+def chosen(*settings, pairs=None, pixels=10**8, open_encoder=True, open_patch=True, patch=16, **spec):
     config, split = (
         compose([*SETTINGS, f"model.patch={patch}", *settings]),
-        split_of(spec_of(), pairs or stripes(4)),
+        split_of(spec_of(**spec), pairs or stripes(4)),
     )
     model = checkpoint.build_model(config, split.spec, pretrained=False)
     found = Chooser(model, config, split, torch.device("cpu")).choose(open_encoder, open_patch, pixels)
@@ -108,6 +108,15 @@ def test_more_pixels_than_there_is_time_for_get_coarser_patches_if_those_cost_no
     scoring(monkeypatch)
     assert chosen(pairs=stripes(68, count=400), pixels=100_000)[1] > 24
     assert chosen(pairs=stripes(68), pixels=100_000)[1] == 16
+
+
+@pytest.mark.parametrize(
+    ("smallest", "pixels", "patch"), [(10, 10**8, 8), (40, 10**8, 16), (10, 1000, 16)], ids=str
+)
+def test_objects_get_their_patch_by_size_whatever_the_probe_says(monkeypatch, smallest, pixels, patch):
+    scoring(monkeypatch, finer=-0.05)
+    monkeypatch.setattr(choice, "object_widths", lambda split: [smallest, 50, 50])
+    assert chosen(pixels=pixels, instances=True)[1] == patch
 
 
 def test_a_short_run_tries_nothing(monkeypatch, fetched):

@@ -55,5 +55,7 @@ class FeatureBatches(Batches):
                 features = reflect(features, axis, 0, missing)
         crop = Batch(*cut(image, mask, (top * stride, left * stride), self.augmenter.crop), features)
         # Mirrored features are nearly those of the mirror image, and stay on the grid if the crop fills it.
-        mirrors = self.augmenter.config.hflip and self.augmenter.crop[1] % stride == 0
+        # But they also say on which side their object's centre lies, which mirroring them would not change.
+        mirrors = self.augmenter.config.hflip and not self.split.spec.instances
+        mirrors = mirrors and self.augmenter.crop[1] % stride == 0
         return crop.map(lambda tensor: tensor.flip(-1)) if mirrors and random.random() < 0.5 else crop

@@ -22,6 +22,7 @@ from segcli.training.features.encoding import first_round_share
 from segcli.training.features.views import Views
 from segcli.training.learning.learner import wants_16_bits
 from segcli.training.planning import recipe
+from segcli.training.planning.object_sizes import object_widths
 
 SMALL_ENCODER, LARGER_ENCODER, LARGER_WIDTH = "vit_small_patch14_dinov2", "vit_base_patch14_dinov2", 768
 FINEST_PATCH = 8
@@ -36,6 +37,9 @@ TRIAL_SHARE, TRIAL_SIDE, TRIAL_PIXELS = 0.35, 512, 1_800_000
 MIN_TRIAL_VIEWS, MAX_TRIAL_VIEWS = 6, 32
 # Objects this wide gain nothing from finer patches. A coarser patch is at most half as wide as they are.
 LARGE_OBJECT = 24
+# To tell objects apart: the pixels of views that finer patches must reach, and the views of each image that
+# the larger encoder must.
+ENOUGH_PIXELS, OBJECT_ROUNDS = 25e6, 4
 
 
 class Candidate(NamedTuple):
@@ -87,7 +91,7 @@ class Chooser:
         usual = Candidate(False, self.config.model.patch or DEFAULT_PATCH)
         patches = [usual.patch]
         if open_patch:
-            usual, patches = self._patches(usual, trial.object_size(shown, len(self.split.spec.classes)))
+            usual, patches = self._patches(usual, shown)
         options = [
             each
             for each in map(Candidate._make, product(sorted({False, open_encoder}), patches))
@@ -126,37 +130,42 @@ class Chooser:
         self.lines.append(f"a quick probe's mIoU on {count} training views, by patch: {said}")
         return max(small, key=value)
 
-    def _patches(self, usual: Candidate, object_size: float) -> tuple[Candidate, list[int]]:
+    def _patches(self, usual: Candidate, views: list[trial.View]) -> tuple[Candidate, list[int]]:
         """What is taken without a trial, and the patches that are worth one."""
+        if (spec := self.split.spec).instances:  # The probe sees classes, and not what parts their objects.
+            small = object_widths(self.split)[0] * spec.scale < LARGE_OBJECT
+            enough = min(ENOUGH_PIXELS / self.typical.prod() / self.images, 1)
+            finer = (usual._replace(patch=patch) for patch in range(FINEST_PATCH, usual.patch) if small)
+            usual = next((each for each in finer if self._affordable(each, enough)), usual)
+            return usual, [usual.patch]
+        object_size = trial.object_size(views, len(spec.classes))
         finest = FINEST_PATCH if object_size < LARGE_OBJECT else DEFAULT_PATCH
-        if self.split.spec.instances:  # The probe sees classes, and not what separates their objects.
-            return usual, list(range(min(finest, usual.patch), usual.patch + 1))
         usual, coarsest = usual._replace(patch=max(usual.patch, finest)), DEFAULT_PATCH
         if self._coverage(usual) < 1:
             coarsest = int(np.clip(object_size / 2, DEFAULT_PATCH, PATCH_LIMITS[1]))
         return usual, list(range(finest, coarsest + 1))
 
+    def _affordable(self, each: Candidate, coverage: float) -> bool:
+        quick = self._predict_seconds(each) <= self.config.model.predict_seconds
+        return quick and self._coverage(each) >= max(coverage, self.min_coverage)
+
     def _may_pay(self, slower: Candidate, usual: Candidate) -> bool:
-        changes = slower.larger + (slower.patch < usual.patch)
-        return (
-            self._predict_seconds(slower) <= self.config.model.predict_seconds
-            and self._coverage(slower) >= self.min_coverage
-            and self._penalty(slower) - self._penalty(usual) < changes * MAX_GAIN
-        )
+        max_gain = MAX_GAIN * (slower.larger + (slower.patch < usual.patch))
+        rounds = OBJECT_ROUNDS * self.split.spec.instances
+        return self._affordable(slower, rounds) and self._penalty(slower) - self._penalty(usual) < max_gain
 
     def _penalty(self, each: Candidate) -> float:
-        return COST_PENALTY * math.log2(self._flops(each)) - COVERAGE_PENALTY * math.log2(
-            self._coverage(each)
-        )
+        coverage = min(self._coverage(each), 1)
+        return COST_PENALTY * math.log2(self._flops(each)) - COVERAGE_PENALTY * math.log2(coverage)
 
     def _coverage(self, each: Candidate) -> float:
-        """The share of the images whose features there is time and room for."""
-        images, encoder = self.images, self.encoder
+        """How many views of each image there is time and room for."""
+        encoder = self.encoder
         channels = encoder.out_channels * (LARGER_WIDTH / encoder.width if each.larger else 1)
         stored = 2 * channels * self.typical.prod() / vit.grid_stride(each.patch) ** 2
         room = SERVED_SHARE * disk_cache.cap() / stored if self.device.type == "cpu" else math.inf
         reached = first_round_share(self.config.train.seconds) * self.budget / self._flops(each)
-        return float(min(reached, room, images) / images)
+        return float(min(reached, room) / self.images)
 
     def _flops(self, each: Candidate, size: np.ndarray | None = None) -> int:
         width = LARGER_WIDTH if each.larger else self.encoder.width
