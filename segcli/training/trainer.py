@@ -77,6 +77,7 @@ class Trainer:
 
         with cluster.together():
             model = self._build(config, spec)
+            requirements.check_settings(config, model, split, self.crop, device)
         self.choice = cluster.from_leader(lambda: self._choose_features(model, config, start))
         with cluster.together():
             if self.choice.config.model != config.model:
@@ -101,7 +102,6 @@ class Trainer:
                 raise UserError(
                     f"The machines see different data in {config.data.root}. Give each the same copy."
                 )
-            requirements.check_settings(config, model, split, self.crop, device)
             self.resident = self._fits_on_gpu(split, batch_size, room)
             self.split = split if self.resident else tiled(split, spec.scale)
             self.val: Split | None = tiled(dataset.splits["val"], 1) if "val" in dataset.splits else None
@@ -188,7 +188,8 @@ class Trainer:
         """Only a new run on published, frozen features has a choice."""
         train, split = config.train, self.dataset.splits["train"]
         open_patch = start.config.model.patch is None
-        new = self.untrained and config.model.pretrained and train.freeze is None
+        frozen = train.freeze in (None, config.model.card.recipe.frozen_in_short_runs)
+        new = self.untrained and config.model.pretrained and frozen
         if not (new and model.feature_stride and (start.open_encoder or open_patch)):
             return Choice(config, [])
         crops = (train.batch_size or 1) * train.accumulate * self.cluster.size

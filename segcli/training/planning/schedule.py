@@ -13,6 +13,7 @@ LATEST_VALIDATION = 0.9  # share of the run after which only the last one is wor
 FORWARD_SHARE = 0.4  # of a training step's cost per pixel, scoring included
 SAVES_PER_VALIDATION = 2  # the last checkpoint and the best
 EXIT_SECONDS = 1.5
+UNMEASURED_SECONDS = 20  # With less left, a first validation and its saves might end the run unfinished.
 POLY_POWER = 0.9
 
 
@@ -98,6 +99,8 @@ class Schedule:
         if timed and progress.history and progress.validation_seconds:
             trained = progress.seconds - progress.history[-1]["seconds"]
             spaced = spaced and trained >= TRAINING_PER_VALIDATION * progress.validation_seconds
+        if not progress.history and self._ends_within(progress, UNMEASURED_SECONDS):
+            return False
         return spaced and share < LATEST_VALIDATION
 
     def out_of_patience(self, progress: Progress) -> bool:
