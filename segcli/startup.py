@@ -10,18 +10,27 @@ from typing import Any
 
 CHECKED_TORCH = "2.14."
 _DYNAMO_UTILS = "torch._dynamo.utils"
+_in_command = False
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
+def quick_start() -> Iterator[None]:
     """Importing and tracing make millions of lasting objects. Searching them for cycles takes seconds."""
-    before = gc.get_threshold()
+    global _in_command
+    before, _in_command = gc.get_threshold(), True
     gc.set_threshold(1_000_000)
     try:
         yield
     finally:
         gc.freeze()
         gc.set_threshold(*before)
+
+
+def import_timm() -> Any:
+    if _in_command and "timm" not in sys.modules:
+        with quick_start():
+            import_timm_without_compiler()
+    return importlib.import_module("timm")
 
 
 def import_timm_without_compiler() -> None:

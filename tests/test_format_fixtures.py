@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
+from scipy import ndimage
 
 import segcli
 from segcli import checkpoint, models
@@ -75,14 +76,25 @@ def test_every_model_keeps_the_names_and_shapes_of_its_weights(expected):
         assert {key: "x".join(map(str, tensor.shape)) for key, tensor in kept.items()} == shapes
 
 
-@pytest.mark.parametrize("file", sorted(FIXTURES.glob("exports/*.onnx")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("exports/*.json")), ids=lambda file: file.stem)
 def test_an_export_predicts_and_scores_as_it_did(cli, file):
-    data, given = FIXTURES / "format-1/data", json.loads(file.with_suffix(".json").read_text())
+    data, given, file = FIXTURES / "format-1/data", json.loads(file.read_text()), file.with_suffix(".onnx")
     mask = segcli.load(file).predict(data / "images/0000.png")
     assert (mask == [[*map(int, row)] for row in given["mask"]]).mean() > 0.97
     scores = cli("eval", file, "--data", data, "--json").json()
     assert [row["name"] for row in scores["classes"]] == given["classes"]
     assert scores["mean_iou"] == pytest.approx(given["mean_iou"], abs=0.01)
+
+
+def test_an_export_of_objects_finds_those_of_its_run():
+    run, exported = FIXTURES / "format-2", segcli.load(FIXTURES / "exports/format-2-objects.onnx")
+    image = run / "data/images/0000.png"
+    assert (
+        np.isclose(exported.probabilities(image), np.load(run / "probabilities.npy"), atol=1e-4).mean() > 0.95
+    )
+    numbers = exported.numbers(image)
+    assert numbers.max() > ndimage.label(numbers, np.ones((3, 3)))[1]  # Only the maps part those that touch.
+    assert (numbers == segcli.load(run / "run").numbers(image)).mean() > 0.97
 
 
 def test_exported_weights_rebuild_their_model():

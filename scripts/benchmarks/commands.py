@@ -2,7 +2,8 @@
 
     scripts/benchmark commands --release ../segcli-0.1.0 --data CamVid --work /tmp/commands --only export eval
 
-Both sides take turns on checkpoints that the release trained, and start from an empty cache. Needs Linux.
+Both sides take turns on checkpoints that the release trained. A command that is given the data starts from
+an empty cache. Any other finds the scan of the data there, as it would after training. Needs Linux.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import compileall
 import multiprocessing
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +18,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
 from pathlib import Path
+
+import numpy as np
 
 ROOT = Path(__file__).parents[2]
 IMAGES, MEGAPIXELS = 100, 12
@@ -81,14 +83,12 @@ def write_inputs(work: Path, data: Path | None) -> str:
     return split.spec.classes[1]
 
 
-def measure(code: Path, case: str, work: Path) -> tuple[float, float]:
+def run(code: Path, case: str, work: Path, cache: Path) -> tuple[float, float]:
     """The seconds and the peak in GB of one process that runs the segcli in `code`."""
-    shutil.rmtree(work / "out", ignore_errors=True)
-    (work / "out").mkdir()
     script = f"import segcli; from glob import glob; {case}"
     command = [sys.executable, "-P", *(["-c", script] if "(" in case else ["-m", "segcli", *case.split()])]
-    with tempfile.TemporaryDirectory() as cache, (work / "log.txt").open("w") as log:
-        variables = os.environ | {"PYTHONPATH": str(code), "SEGCLI_CACHE_DIR": cache}
+    variables = os.environ | {"PYTHONPATH": str(code), "SEGCLI_CACHE_DIR": str(cache)}
+    with (work / "log.txt").open("w") as log:
         began = time.perf_counter()
         process = subprocess.Popen(command, cwd=work, env=variables, stdout=log, stderr=log)
         _, process.returncode, usage = os.wait4(process.pid, 0)
@@ -96,6 +96,14 @@ def measure(code: Path, case: str, work: Path) -> tuple[float, float]:
     if process.returncode:
         sys.exit(f"`{case}` failed in {code}:\n{(work / 'log.txt').read_text()}")
     return seconds, usage.ru_maxrss * 1024 / 1e9
+
+
+def measure(code: Path, case: str, work: Path, scanned: Path) -> tuple[float, float]:
+    shutil.rmtree(work / "out", ignore_errors=True)
+    (work / "out").mkdir()
+    if "data" not in case:
+        shutil.copytree(scanned, work / "out/cache")
+    return run(code, case, work, work / "out/cache")
 
 
 def main() -> None:
@@ -116,13 +124,16 @@ def main() -> None:
         # A child's peak memory starts at its parent's, so this process stays without torch.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             target = process.submit(write_inputs, work, options.data).result()
+        scans = {code: Path(scratch, f"cache-{number}") for number, code in enumerate(sides)}
+        for code, cache in scans.items():
+            run(code, CASES["check"], work, cache)
         for name, command in MODELS.items():
             if not (work / name).exists():
-                measure(sides[0], command, work)
+                measure(sides[0], command, work, scans[sides[0]])
         print("| | Release, s | Now, s | Speed | Release, GB | Now, GB | Memory |\n|---|" + "--:|" * 6)
         for case in (CASES[name].format(target=target) for name in options.only):
-            turns = [[n for code in sides for n in measure(code, case, work)] for _ in range(options.runs)]
-            before, old_peak, now, peak = map(statistics.median, zip(*turns, strict=True))
+            turns = [[measure(code, case, work, scans[code]) for code in sides] for _ in range(options.runs)]
+            (before, old_peak), (now, peak) = np.median(turns, axis=0)
             speed = f"{before:.2f} | {now:.2f} | {before / now:.2f}×"
             print(
                 f"| `{case}` | {speed} | {old_peak:.2f} | {peak:.2f} | {peak / old_peak:.2f}× |", flush=True

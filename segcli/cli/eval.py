@@ -21,6 +21,7 @@ from segcli.cli.predict import (
 from segcli.cli.tables import print_table
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.startup import quick_start
 from segcli.wording import counted
 
 if TYPE_CHECKING:
@@ -90,8 +91,9 @@ def evaluate(
 ) -> None:
     """Score a model, or masks that any tool predicted, on labelled images."""
     console.starting()
-    from segcli.evaluation import job
-    from segcli.prediction import Options
+    with quick_start():
+        from segcli.evaluation import job
+        from segcli.prediction import Options
 
     per_image = checked_output("--per-image", per_image, ".csv", _CSV_SIGNATURE)
     report = checked_output("--report", report, ".html", _REPORT_SIGNATURE)

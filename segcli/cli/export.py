@@ -11,7 +11,7 @@ import typer
 from segcli import console
 from segcli.cli.tables import print_table
 from segcli.errors import UserError
-from segcli.startup import rare_collections
+from segcli.startup import quick_start
 from segcli.wording import counted
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def export_checkpoint(
     fixed_size = None if size is None else _parse_size(size)
     console.starting()
 
-    with rare_collections():
+    with quick_start():
         from segcli import checkpoint
         from segcli.export import export
 

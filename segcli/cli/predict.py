@@ -10,7 +10,7 @@ import typer
 from segcli import console
 from segcli.errors import UserError
 from segcli.files import expand_home
-from segcli.startup import rare_collections
+from segcli.startup import quick_start
 from segcli.wording import counted, some
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def predict(
     """Write a mask for each image, and on request its objects and their outlines."""
     if model.suffix.lower() != ".onnx":
         console.starting()
-    with rare_collections():
+    with quick_start():
         from segcli.objects import ObjectRules
         from segcli.prediction import Options, open_model
         from segcli.prediction.destination import Destination
@@ -128,9 +128,7 @@ def predict(
         from segcli.prediction.predictor import with_bands
 
         rules = ObjectRules.parse(pixel_size, min_area, split_touching)
-        segmenter = open_model(
-            expand_home(model), device, Options(tile, flip, parse_scales(scales)), own_process=True
-        )
+        segmenter = open_model(expand_home(model), device, Options(tile, flip, parse_scales(scales)))
 
     wanted = {
         "overlays": overlays,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from segcli.data import IGNORE, DataSpec, Split
+from segcli.evaluation.boundary import boundary_f1
 from segcli.evaluation.confidence import Confidence
 from segcli.evaluation.scores import Counts, Evaluation, ImageCounts
 from segcli.models.base import SegNet
@@ -114,6 +115,7 @@ def count(
     classes = len(spec.classes)
     total = np.zeros((classes, classes), dtype=np.int64)
     images, strokes = [], any(sample.is_strokes for sample in split.samples)
+    boundary = boundary and not strokes
     for index in range(len(split)) if indices is None else indices:
         truth, prediction, loss_sum, maps = compare(index)
         if observe is not None:
@@ -128,7 +130,7 @@ def count(
                 predicted=confusion.sum(0),
                 correct=confusion.diagonal().copy(),
                 loss_sum=loss_sum,
-                boundary_f1=_boundary_f1(truth, prediction) if boundary and not strokes else math.nan,
+                boundary_f1=boundary_f1(truth.numpy(), prediction.numpy()) if boundary else math.nan,
             )
         )
         if advance is not None:
@@ -145,10 +147,3 @@ def confusion_matrix(truth: Tensor, prediction: Tensor, classes: int) -> Counts:
         cells = (true.int() - IGNORE) * classes + predicted
         counts += torch.bincount(cells, minlength=len(counts))
     return counts.view(classes + 1, classes)[1:].numpy()
-
-
-def _boundary_f1(truth: Tensor, prediction: Tensor) -> float:
-    # Imported here so that training does not wait for SciPy to load.
-    from segcli.evaluation.boundary import boundary_f1
-
-    return boundary_f1(truth.numpy(), prediction.numpy())

@@ -15,6 +15,7 @@ from segcli.data import IGNORE, DataSpec, Decoding, LabelRules, Split, color_lab
 from segcli.errors import UserError
 from segcli.objects import ObjectMaps
 from segcli.prediction.destination import Destination, is_predicted_mask
+from segcli.prediction.geotiff import numbers_belong_to
 from segcli.prediction.inputs import FOLDER_SEPARATOR, images_in
 
 
@@ -68,13 +69,21 @@ class SavedMasks:
 
     def _objects(self, path: Path, truth: Tensor) -> ObjectMaps | None:
         """The numbers that `predict --objects` saved beside a mask, or that another tool's mask holds."""
+        if not self._spec.instances:
+            return None
+        decoding = Decoding(self._spec.exif, self._spec.max_pixels)
         if is_predicted_mask(path) and path.suffix == ".png":
-            path = Destination(path.parent).path("objects", path.stem)
+            mask, path = path, Destination(path.parent).path("objects", path.stem)
+            if not path.exists():
+                return None
+            if not numbers_belong_to(path, decode(mask, decoding).pixels):
+                raise UserError(
+                    f"{path} was not saved with {mask} as it is now, so it may hold other objects. "
+                    f"Predict again with --objects, or delete {path.parent} to score the masks alone."
+                )
         elif self.values != "labels" or not self._spec.labels.numbered:
             return None
-        if not (self._spec.instances and path.exists()):
-            return None
-        numbers = decode(path, Decoding(self._spec.exif, self._spec.max_pixels)).pixels
+        numbers = decode(path, decoding).pixels
         # One value may mark many objects.
         is_numbered = numbers.shape == truth.shape and len(np.union1d(0, numbers)) > 2
         return ObjectMaps(numbers, None) if is_numbered else None

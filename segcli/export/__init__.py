@@ -79,8 +79,7 @@ def export(
     if data is not None:
         checkpoint = samples.with_data_at(checkpoint, data)
     splits = samples.for_int8(checkpoint) if int8 else None
-    model = checkpoint.model
-    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.listed_spec, model)
+    metadata = onnx_file.describe(checkpoint.config.model.name, checkpoint.listed_spec, checkpoint.model)
     if checkpoint.thresholds:
         metadata["thresholds"] = json.dumps(checkpoint.thresholds)
     with atomic_write(path) as temporary:
@@ -97,7 +96,7 @@ def export(
         console.note("Running the file and comparing it with the checkpoint")
         with _checking(checkpoint, path, format, "Try another --format, or the run's other checkpoint."):
             runner = module.Runner(temporary)
-            comparison = compare(model, checkpoint.spec, runner, chosen)
+            comparison = compare(checkpoint, runner, chosen)
             if output == MASK:
                 _end_in_mask(temporary, chosen)
                 runner = onnx_file.load(temporary)
@@ -107,7 +106,7 @@ def export(
         else:
             with _checking(checkpoint, path, "int8", "Export it without --int8."):
                 seconds, report = _quantise(temporary, splits, size, chosen)
-                share = equal_pixels(model, checkpoint.spec, onnx_file.load(temporary).logits, chosen.images)
+                share = equal_pixels(checkpoint, onnx_file.load(temporary).logits, chosen.images)
             comparison = replace(comparison, equal_pixels=share)
         destination.require_replaceable(path, format)  # One may have arrived since.
     warnings = report.warnings(seconds) if report else list(_doubts(checkpoint, format, comparison))

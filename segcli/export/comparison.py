@@ -6,7 +6,6 @@ argmaxes, each of which must name a maximum, and then every logit must match.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from segcli import backends
-from segcli.data import DataSpec
+from segcli.checkpoint import Checkpoint
 from segcli.export.samples import Samples
 from segcli.export.tracing import ARGMAX, Substitute
 from segcli.export.whole_image import WholeImage
-from segcli.models.base import SegNet
 from segcli.models.block import TIE_TOLERANCE
-from segcli.prediction import Network, Segmenter
+from segcli.prediction import Options
 from segcli.prediction.arrays import Array, argmax, like
+from segcli.prediction.predictor import from_checkpoint
 
 # As a share of a map's largest value. Rounding stays a hundred times below it.
 LIMIT = 1e-3
@@ -52,34 +51,17 @@ class Comparison:
     equal_pixels: float  # the share of pixels whose class is the one that `predict` gives
 
 
-@torch.no_grad()
-def compare(model: SegNet, spec: DataSpec, runner: Runner, samples: Samples) -> Comparison:
+def compare(checkpoint: Checkpoint, runner: Runner, samples: Samples) -> Comparison:
     """Raises Mismatch unless the file gives the model's logits for all the samples."""
-    whole, segmenter = (
-        WholeImage(model, spec),
-        Segmenter(Network.from_model(model, torch.device("cpu")), spec),
-    )
-    errors, equal = (
-        [logit_error(whole, runner, batch) for batch in samples.batches[len(samples.images) :]],
-        [],
-    )
-    classes = len(spec.classes)
-    for image in samples.images:
-        found = like(runner.run(image), image)
-        expected = torch.empty(1, model.classifier.out_channels, *image.shape[2:])
-        for region, logits in segmenter.maps(image[0].to(torch.uint8 if spec.eight_bit else torch.float32)):
-            expected[0, :, *region] = logits
-        # Mostly no argmax differs, and this one pass of each is proof enough.
-        error = _share(found - expected, expected) if found.shape == expected.shape else math.inf
-        errors.append(error if error <= LIMIT else logit_error(whole, runner, image))
-        equal.append((argmax(found[0, :classes]) == argmax(expected[0, :classes])).flatten())
-    return Comparison(max(errors), float(torch.cat(equal).double().mean()))
+    whole = WholeImage(checkpoint.model, checkpoint.spec)
+    error = max(logit_error(whole, runner, batch) for batch in samples.batches)
+    return Comparison(error, equal_pixels(checkpoint, runner.run, samples.images))
 
 
 @torch.no_grad()
-def equal_pixels(model: SegNet, spec: DataSpec, run: Run, images: Sequence[Tensor]) -> float:
+def equal_pixels(checkpoint: Checkpoint, run: Run, images: Sequence[Tensor]) -> float:
     """The share of pixels to which `run` gives the class that `predict` gives."""
-    predict = Segmenter(Network.from_model(model, torch.device("cpu")), spec).mask
+    predict, spec = from_checkpoint(checkpoint, "cpu", Options()).mask, checkpoint.spec
     stored = torch.uint8 if spec.eight_bit else torch.float32
     equal = [
         argmax(like(run(image)[0, : len(spec.classes)], image)) == predict(image[0].to(stored))

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import onnx
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch import Tensor
 
 from segcli import __version__, onnx_file
 from segcli.checkpoint import Checkpoint
 from segcli.export.onnx_edits import join_slices, part_outputs
-from segcli.export.onnx_ops import OPSET, enlarge, translations
+from segcli.export.onnx_ops import OPSET, enlarge, traced_translations, translations
 from segcli.export.tracing import ARGMAX, Size, trace, tracing
 from segcli.export.whole_image import WholeImage
 from segcli.onnx_file import INPUT, LOGITS
@@ -22,16 +22,11 @@ IR_VERSION = 8
 
 def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size: Size | None) -> None:
     with tracing():
-        program = torch.onnx.export(
-            trace(WholeImage(checkpoint.model, checkpoint.spec, enlarge), checkpoint.spec.channels, size),
-            input_names=[INPUT],
-            output_names=[LOGITS],
-            opset_version=OPSET,
-            custom_translation_table=translations(),
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model
+        try:
+            model = _translated(checkpoint, size, decompose=False)
+        except torch.onnx.OnnxExporterError:  # Some other timm encoder has an op that needs it.
+            model = _translated(checkpoint, size, decompose=True)
+        optimizer.optimize(model, num_iterations=1)
     join_slices(model)
     _forget_origins(model.graph)
     batch, *sides = ("batch", "height", "width") if size is None else (1, *size)
@@ -42,6 +37,24 @@ def write(checkpoint: Checkpoint, path: Path, metadata: Mapping[str, str], size:
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "segcli", __version__
     model.metadata_props.update(metadata)
     path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _translated(checkpoint: Checkpoint, size: Size | None, decompose: bool) -> ir.Model:
+    """Decomposing torch's ops into simpler ones traces the model twice more."""
+    program = trace(WholeImage(checkpoint.model, checkpoint.spec, enlarge), checkpoint.spec.channels, size)
+    if not decompose:
+        vars(program)["run_decompositions"] = lambda *_: program
+    translated = torch.onnx.export(
+        program,
+        input_names=[INPUT],
+        output_names=[LOGITS],
+        opset_version=OPSET,
+        custom_translation_table=translations() | ({} if decompose else traced_translations()),
+        optimize=False,
+        verbose=False,
+    )
+    assert translated is not None
+    return translated.model
 
 
 def _forget_origins(graph: ir.Graph) -> None:

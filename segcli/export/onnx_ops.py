@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from onnxscript import FLOAT, INT64, UINT8, ir, opset18
+from onnxscript.onnx_types import TensorType
 from torch import Tensor
 
 from segcli.export.tracing import ARGMAX, end_padding
@@ -48,6 +49,45 @@ def translations() -> dict[Any, Callable[..., Any]]:
         ops.unpool.default: _unpool,
         ops.avg_pool.default: _avg_pool,
         ops.lrn.default: _lrn,
+    }
+
+
+def traced_translations() -> dict[Any, Callable[..., Any]]:
+    """For the few ops of our models that torch's exporter knows only once it has decomposed them."""
+
+    def same(x: FLOAT) -> FLOAT:
+        return op.Identity(x)
+
+    def relu(x: FLOAT) -> FLOAT:
+        return op.Relu(x)
+
+    def add(x: FLOAT, other: FLOAT) -> FLOAT:
+        return op.Add(x, other)
+
+    def cast(x: TensorType, dtype: int) -> TensorType:
+        return op.Cast(x, to=dtype)
+
+    def batch_norm(
+        x: FLOAT,
+        weight: FLOAT,
+        bias: FLOAT,
+        mean: FLOAT,
+        var: FLOAT,
+        training: bool,
+        momentum: float,
+        eps: float,
+        cudnn: bool,
+    ) -> FLOAT:
+        return op.BatchNormalization(x, weight, bias, mean, var, epsilon=eps)
+
+    aten = torch.ops.aten
+    return {
+        aten.detach_.default: same,
+        aten.item.default: same,
+        aten.relu_.default: relu,
+        aten.add_.Tensor: add,
+        aten.to.dtype: cast,
+        aten.batch_norm.default: batch_norm,
     }
 
 

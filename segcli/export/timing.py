@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-MIN_TURNS, MAX_TURNS, ENOUGH_SECONDS = 1, 25, 1.0
+MIN_TURNS, MAX_TURNS, ENOUGH_SECONDS = 1, 25, 0.5
 
 
 @torch.no_grad()

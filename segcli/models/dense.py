@@ -22,9 +22,11 @@ def reflect(x: Tensor, dim: int, before: int, after: int) -> Tensor:
 def enlarge(logits: Tensor, stride: int) -> Tensor:
     """Puts the outputs `stride` pixels apart from the corner on. The result may reach past the image."""
     # One repeated output past the end serves the pixels after the last labelled one.
-    logits = F.pad(logits, (0, 1, 0, 1), mode="replicate")
-    size = [(length - 1) * stride + 1 for length in logits.shape[2:]]
-    return F.interpolate(logits, size=size, mode="bilinear", align_corners=True)
+    logits = F.pad(logits.contiguous(), (0, 1, 0, 1), mode="replicate")
+    # `interpolate` takes several times as long.
+    shares = torch.arange(stride, dtype=logits.dtype, device=logits.device) / stride
+    logits = logits[..., :-1, None].lerp(logits[..., 1:, None], shares).flatten(3)
+    return logits[:, :, :-1, None].lerp(logits[:, :, 1:, None], shares[:, None]).flatten(2, 3)
 
 
 Enlarge = Callable[[Tensor, int], Tensor]

@@ -15,6 +15,7 @@ from segcli import hub
 from segcli.config.model import ModelConfig
 from segcli.errors import UserError, first_line, nearest
 from segcli.files import expand_home
+from segcli.startup import import_timm
 
 # From the keys of the transformers library, in which DINOv2 is published, to timm's.
 _TIMM_NAMES = {
@@ -47,12 +48,10 @@ def create_encoder(config: ModelConfig, in_channels: int) -> Any:
 
 def create_transformer(config: ModelConfig) -> Any:
     """The timm vision transformer `config.encoder`, with DINOv2's weights in either naming."""
-    from timm.models import VisionTransformer
-
     name = str(config.encoder)
     vit = _timm_model(name, num_classes=0)
     if (
-        type(vit) is not VisionTransformer
+        type(vit) is not import_timm().models.VisionTransformer
         or vit.cls_token is None
         or vit.num_prefix_tokens != 1
         or (
@@ -92,8 +91,7 @@ def _in_timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _timm_model(name: str, **options: Any) -> Any:
-    import timm
-
+    timm = import_timm()
     # Only plain names: a `hf-hub:` source would let a checkpoint's config reach the network.
     if ":" in name or not timm.is_model(name):
         raise UserError(
@@ -103,10 +101,8 @@ def _timm_model(name: str, **options: Any) -> Any:
 
 
 def _weights_file(config: ModelConfig) -> Path:
-    import timm
-
     if config.weights is None:
-        published = timm.get_pretrained_cfg(name := str(config.encoder))
+        published = import_timm().get_pretrained_cfg(name := str(config.encoder))
         return Path(hub.fetch(hub.repository(name) or (published and published.hf_hub_id) or f"timm/{name}"))
     file = expand_home(config.weights)
     if not file.is_file():

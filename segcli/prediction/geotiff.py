@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from segcli.data import NODATA_TAG, PIXELS, SOFTWARE, PixelSize, georeference
+from segcli.data import NODATA_TAG, PIXELS, SOFTWARE, PixelSize, georeference, seals
 from segcli.data.io.georeference import PLACING_TAGS
 from segcli.errors import UserError
 
@@ -75,7 +75,9 @@ def write_geotiff(
     )
 
 
-def write_numbers(path: Path, numbers: NDArray[Any], pixel: PixelSize, tags: list[Tag]) -> None:
+def write_numbers(
+    path: Path, numbers: NDArray[Any], mask: NDArray[Any], pixel: PixelSize, tags: list[Tag]
+) -> None:
     """Object numbers, calibrated as ImageJ does it. tifffile's own ImageJ mode takes no 32-bit integers."""
     count, unit = int(numbers.max()), "pixel" if pixel.unit == PIXELS else pixel.unit
     tifffile.imwrite(
@@ -85,11 +87,21 @@ def write_numbers(path: Path, numbers: NDArray[Any], pixel: PixelSize, tags: lis
         compressionargs={"level": 1},
         metadata=None,
         software=SOFTWARE,
-        description=f"ImageJ=1.11a\nunit={unit}\nmin=0\nmax={max(count, 1)}\n",
+        description=f"ImageJ=1.11a\nunit={unit}\nmin=0\nmax={max(count, 1)}\n{_naming(mask)}",
         resolution=(1 / pixel.width, 1 / pixel.height),
         resolutionunit="NONE",
         extratags=tags,
     )
+
+
+def numbers_belong_to(path: Path, mask: NDArray[Any]) -> bool:
+    with suppress(tifffile.TiffFileError), tifffile.TiffFile(path) as tiff:
+        return _naming(mask) in tiff.pages.first.description
+    return False
+
+
+def _naming(mask: NDArray[Any]) -> str:
+    return f"mask={seals.pixels_digest(mask)}\n"
 
 
 def _value(tag: tifffile.TiffTag) -> Any:

@@ -125,7 +125,7 @@ class Writer:
             annotated = annotations.Annotated(mask.shape, spec, measured, image.transparent)
             self._write_outlines(annotated, image, source, name, drafts)
             if "objects" in paths:
-                write_numbers(drafts.path("objects"), objects.numbers, pixel, tags)
+                write_numbers(drafts.path("objects"), objects.numbers, mask, pixel, tags)
 
         no_data, seal = None if image.no_data is None else no_data_value(spec), _seal(mask, spec)
         save = partial(_save_png, dpi=self._dpi(source), compress_level=1)

@@ -23,7 +23,6 @@ from segcli.prediction.network import Network
 from segcli.prediction.regions import Region
 from segcli.prediction.segmenter import Options, Segmenter
 from segcli.prediction.unfamiliar import unlike_training
-from segcli.startup import import_timm_without_compiler
 
 if TYPE_CHECKING:
     from segcli.checkpoint import Checkpoint
@@ -120,16 +119,13 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def open_model(path: Path, device: str, options: Options, own_process: bool = False) -> Segmenter:
-    """A run folder, a checkpoint or an ONNX export. A process that only predicts can start more quickly."""
+def open_model(path: Path, device: str, options: Options) -> Segmenter:
+    """A run folder, a checkpoint or an ONNX export."""
     if is_onnx(path):
         return from_onnx(onnx_file.load(path), device, options)
     from segcli import checkpoint
 
-    loaded = checkpoint.load(path)
-    if own_process and loaded.config.model.encoder:
-        import_timm_without_compiler()
-    return from_checkpoint(loaded, device, options)
+    return from_checkpoint(checkpoint.load(path), device, options)
 
 
 def from_checkpoint(loaded: "Checkpoint", device: str, options: Options) -> Segmenter:

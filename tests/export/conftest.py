@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from segcli.startup import rare_collections
+from segcli.startup import quick_start
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -18,7 +18,7 @@ def one_operator_table():
 
 @pytest.fixture(scope="package", autouse=True)
 def quick_tracing():
-    with rare_collections():
+    with quick_start():
         yield
 
 

@@ -97,7 +97,7 @@ class OtherRounding:
 
 def test_ties_lower_the_agreement_but_pass(good):
     model, flat = good[0].model, Samples("flat", [torch.full((1, 3, 64, 64), 200.0)], None)
-    comparison = compare(model, good[0].spec, OtherRounding(FullSize(model)), flat)
+    comparison = compare(good[0], OtherRounding(FullSize(model)), flat)
     assert comparison.equal_pixels < 0.99
     assert comparison.logit_error < 1e-4
 

@@ -198,6 +198,9 @@ def test_saved_objects_that_touch_are_scored_apart(cli, run, data, tmp_path):
     expected = cli("eval", run, "--json").json()["object_f1"]
     for folder in tmp_path, tmp_path / "objects":
         assert cli("eval", folder, *scored, "data.predictions=trust").json()["object_f1"] == expected
+    assert cli("predict", run, data / "val/images", "--min-area", 10_000, "--out", tmp_path).code == 0
+    stale = cli("eval", tmp_path, *scored, "data.predictions=trust")
+    assert stale.code == 2 and "Predict again with --objects" in stale.err
 
 
 def test_init_keeps_the_bands_and_the_summary_leads_to_the_count(cli, data, train, tmp_path):

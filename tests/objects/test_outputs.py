@@ -83,7 +83,9 @@ def test_the_label_image_is_calibrated_and_placed(predict, tmp_path):
     assert predict("in", "--objects").code == 0
     for name in "map.tif", "cell.tif":
         assert pixel_size_of(Path("out/objects", name)) == pixel_size_of(Path("in", name))
-    write_numbers(tmp_path / "many.tif", many := np.arange(90_000).reshape(300, 300), PixelSize(), [])
+    write_numbers(
+        tmp_path / "many.tif", many := np.arange(90_000).reshape(300, 300), many > 0, PixelSize(), []
+    )
     np.testing.assert_array_equal(tifffile.imread("many.tif"), many)
 
 
