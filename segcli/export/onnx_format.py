@@ -75,10 +75,12 @@ class Runner:
 
     def __init__(self, path: Path) -> None:
         self._model = onnx_file.load(path)
-        probed = onnx.load(path, format="protobuf")
-        self._names = [name for node in probed.graph.node for name in node.output if name.startswith(ARGMAX)]
-        probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
-        self._probed = onnx_file.open_session(probed.SerializeToString())
+        content = path.read_bytes()
+        nodes = onnx.load_from_string(content).graph.node
+        self._names = [name for node in nodes for name in node.output if name.startswith(ARGMAX)]
+        # Protobuf merges messages that follow each other, so the weights need no second writing.
+        probes = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in self._names])
+        self._probed = onnx_file.open_session(content + onnx.ModelProto(graph=probes).SerializeToString())
 
     def run(self, image: Tensor) -> Tensor:
         return torch.from_numpy(self._model.logits(image))

@@ -7,6 +7,7 @@ import numpy as np
 from segcli.data import DataSpec, background_of
 from segcli.objects.flows import ObjectMaps, decode
 from segcli.objects.rules import Finder, pixels_of
+from segcli.objects.runs import connected_parts
 
 # A speck is smaller than this fraction of its class's typical object, within these limits in pixels.
 SPECK_FRACTION, SPECK_LIMITS = 0.1, (4, 64)
@@ -31,17 +32,21 @@ def find_objects(mask: np.ndarray, spec: DataSpec, finder: Finder, maps: ObjectM
             split_touching(numbers, finder.pixel)
         found = Objects(mask, numbers, commonest_classes(mask, numbers))
         return _sifted(found, spec, finder)
-    numbers, classes, background = np.zeros(mask.shape, np.int32), list[int](), background_of(spec)
-    for index in range(len(spec.classes)):
-        if index != background and (covered := mask == index).any():
-            parts = finder.parts(covered)
-            if finder.split_touching:
-                _draw_dividing_lines(parts)
-            np.add(parts, len(classes), out=numbers, where=parts > 0)
-            classes += [index] * int(parts.max())
-    found = Objects(mask, numbers, np.array(classes, mask.dtype))
+    numbers, labels = connected_parts((mask.astype(np.uint16) + 1) * foreground_of(mask, spec))
+    found = Objects(mask, numbers, (labels - 1).astype(mask.dtype))
+    if finder.split_touching:
+        found = _split(found, finder)
     changes_mask = finder.split_touching or finder.drop_specks or finder.fewest_pixels > 1
-    return _sifted(found, spec, finder) if changes_mask and classes else found
+    return _sifted(found, spec, finder) if changes_mask and len(labels) else found
+
+
+def _split(found: Objects, finder: Finder) -> Objects:
+    numbers, classes = np.zeros_like(found.numbers), list[int]()
+    for index in np.unique(found.classes):
+        _draw_dividing_lines(parts := finder.parts(found.mask == index))
+        np.add(parts, len(classes), out=numbers, where=parts > 0)
+        classes += [index] * int(parts.max())
+    return Objects(found.mask, numbers, np.array(classes, found.mask.dtype))
 
 
 def foreground_of(mask: np.ndarray, spec: DataSpec) -> np.ndarray:
@@ -76,8 +81,6 @@ def _draw_dividing_lines(numbers: np.ndarray) -> None:
 
 def _sifted(found: Objects, spec: DataSpec, finder: Finder) -> Objects:
     """Without the small objects, whose pixels go to the background, or else to the nearest object."""
-    from scipy import ndimage
-
     pixels = np.bincount(found.numbers[found.numbers > 0], minlength=len(found.classes) + 1)[1:]
     kept = pixels >= max(finder.fewest_pixels, 1)
     for index in np.unique(found.classes) if finder.drop_specks else ():
@@ -92,6 +95,8 @@ def _sifted(found: Objects, spec: DataSpec, finder: Finder) -> Objects:
     if background is not None:
         mask[vacant] = background
     elif kept.any():
+        from scipy import ndimage
+
         nearest = ndimage.distance_transform_edt(numbers == 0, return_distances=False, return_indices=True)
         numbers[vacant] = numbers[*nearest[:, vacant]]
         mask[vacant] = classes[numbers[vacant] - 1]

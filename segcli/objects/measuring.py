@@ -9,40 +9,12 @@ import numpy as np
 
 from segcli.data import DataSpec, PixelSize
 from segcli.objects.finding import Objects
+from segcli.objects.runs import Runs
 
 FIELDS = (
     *("class", "object", "area", "unit", "x", "y", "left", "top", "right", "bottom"),
     *("length", "width", "perimeter", "confidence", "touches_edge", "pixels"),
 )
-
-
-@dataclass(frozen=True)
-class Runs:
-    """The stretches of each object within a row, object after object."""
-
-    row: np.ndarray
-    left: np.ndarray
-    right: np.ndarray
-    starts: np.ndarray
-    """Where each object's runs start, and then their number."""
-
-    @classmethod
-    def of(cls, numbers: np.ndarray) -> "Runs":
-        begins = np.ones(numbers.shape, bool)
-        np.not_equal(numbers[:, 1:], numbers[:, :-1], out=begins[:, 1:])
-        first = np.flatnonzero(begins)
-        owners, lengths = numbers.ravel()[first], np.diff(first, append=numbers.size)
-        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners == 0) :]
-        row, left = np.divmod(first[order], numbers.shape[1])
-        starts = np.searchsorted(owners[order], np.arange(1, owners.max() + 2))
-        return cls(row, left, left + lengths[order], starts)
-
-    def per_object(self, combine: np.ufunc, values: np.ndarray) -> np.ndarray:
-        return combine.reduceat(values, self.starts[:-1])
-
-    def one(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        own = slice(self.starts[index], self.starts[index + 1])
-        return self.row[own], self.left[own], self.right[own]
 
 
 @dataclass(frozen=True)
@@ -103,11 +75,9 @@ def measure(
 
 def _at_edge(no_data: np.ndarray) -> np.ndarray:
     """The pixels at the image's edge, or beside no data."""
-    from scipy import ndimage
-
-    beside = ndimage.maximum_filter(no_data, 3) if no_data.any() else np.zeros_like(no_data)
-    beside[[0, -1]] = beside[:, [0, -1]] = True
-    return beside & ~no_data
+    padded = np.pad(no_data, 1, constant_values=True)
+    rows = padded[:-2] | padded[1:-1] | padded[2:]
+    return (rows[:, :-2] | rows[:, 1:-1] | rows[:, 2:]) & ~no_data
 
 
 def _shapes(runs: Runs, pixel: PixelSize) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 from shapely.ops import orient
 
-from segcli.objects.measuring import Runs
+from segcli.objects.runs import Runs
 
 # In pixels: how far a simplified outline may stray, and the area of the smallest hole that it keeps.
 TOLERANCE, MIN_HOLE = 1.0, 16

@@ -8,6 +8,7 @@ import numpy as np
 
 from segcli.data import METRES, NUMBER, PIXELS, PixelSize, known_unit, parse_pixel_size, pixel_size_of
 from segcli.errors import UserError
+from segcli.objects.runs import connected_parts
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,7 @@ class Finder:
 
     def parts(self, covered: np.ndarray) -> np.ndarray:
         """H×W: a number for each part of any size, from 1 without gaps, and 0 elsewhere."""
-        from scipy import ndimage
-
-        numbers = ndimage.label(covered, np.ones((3, 3)))[0]
+        numbers, _ = connected_parts(covered)
         if self.split_touching:
             from segcli.objects.splitting import split_touching
 

@@ -34,7 +34,8 @@ from segcli.display import overlay, write_number
 from segcli.errors import UserError
 from segcli.files import atomic_write, write_failure
 from segcli.objects import Finder, ObjectRules, Objects, annotations, find_objects
-from segcli.objects.measuring import Runs, measure
+from segcli.objects.measuring import measure
+from segcli.objects.runs import Runs
 from segcli.prediction.answers import Answer, answer, no_data_value
 from segcli.prediction.collected import ImageResult
 from segcli.prediction.destination import Destination
