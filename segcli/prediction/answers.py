@@ -36,15 +36,19 @@ def answer(
     confidence = np.empty(size, np.uint8) if with_confidence and not segmenter.network.mask_file else None
 
     def look(block: Block) -> None:
-        probabilities = softmax(segmenter.calibrated(block.logits))
-        if image.no_data is not None:
-            probabilities[:, image.no_data[block.region]] = np.nan
+        logits = segmenter.calibrated(block.logits)
         if confidence is not None:
             # A tuned threshold may choose a class that is not the likeliest.
             tuned = segmenter.network.offsets
-            chosen = np.take_along_axis(probabilities, block.labels()[None], 0) if tuned else probabilities
-            confidence[block.region] = np.fmax(np.rint(chosen.max(0) * 255), 0)
+            chosen = np.take_along_axis(logits, block.labels()[None], 0)[0] if tuned else logits.max(0)
+            # Class by class, which stays in the cache and takes a third of a softmax's time.
+            confidence[block.region] = np.fmax(
+                np.rint(255 / sum(np.exp(each - chosen) for each in logits)), 0
+            )
         if take_probabilities is not None:
+            probabilities = softmax(logits)
+            if image.no_data is not None:
+                probabilities[:, image.no_data[block.region]] = np.nan
             take_probabilities(block.region, probabilities)
 
     looks = confidence is not None or take_probabilities is not None
@@ -53,4 +57,6 @@ def answer(
         mask = mask.astype(np.uint16)
     if image.no_data is not None:
         mask[image.no_data] = no_data
+        if confidence is not None:
+            confidence[image.no_data] = 0
     return Answer(mask, confidence, object_maps)

@@ -16,7 +16,7 @@ import torch
 import segcli
 from segcli import onnx_file
 from segcli.errors import UserError
-from segcli.export import onnx_format, pt2_format, weights_format
+from segcli.export import export, onnx_format, pt2_format, weights_format
 from segcli.export.comparison import logit_error
 from segcli.export.onnx_edits import end_in_mask
 from segcli.export.whole_image import WholeImage
@@ -115,6 +115,20 @@ def test_a_mask_holds_the_largest_logits(exported, tmp_path, openvino, case):
         assert len(mask.unique()) > 1
         compiled = openvino.Core().compile_model(copy, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         assert (compiled(image.numpy())["mask"] == mask.numpy()).mean() > 0.95
+
+
+def test_only_an_encoder_with_other_ops_is_decomposed(tmp_path, monkeypatch):
+    decomposed, real = [], torch.export.ExportedProgram.run_decompositions
+    monkeypatch.setattr(
+        torch.export.ExportedProgram,
+        "run_decompositions",
+        lambda *given: decomposed.append(1) or real(*given),
+    )
+    loaded = save_checkpoint(tmp_path, "model=mini", "model.widths=[4]")
+    export(loaded, size=(9, 9))
+    assert not decomposed
+    loaded.model.normalize.register_forward_hook(lambda _, __, x: torch.nn.functional.silu(x, inplace=True))
+    assert export(loaded, size=(9, 9)).comparison.logit_error < 1e-4 and decomposed
 
 
 def test_onnx_describes_itself(exported):
