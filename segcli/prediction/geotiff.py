@@ -87,7 +87,7 @@ def write_numbers(
         compressionargs={"level": 1},
         metadata=None,
         software=SOFTWARE,
-        description=f"ImageJ=1.11a\nunit={unit}\nmin=0\nmax={max(count, 1)}\n{_naming(mask)}",
+        description=f"ImageJ=1.11a\nunit={unit}\nmin=0\nmax={max(count, 1)}\n{_naming(mask)}\n",
         resolution=(1 / pixel.width, 1 / pixel.height),
         resolutionunit="NONE",
         extratags=tags,
@@ -101,7 +101,7 @@ def numbers_belong_to(path: Path, mask: NDArray[Any]) -> bool:
 
 
 def _naming(mask: NDArray[Any]) -> str:
-    return f"mask={seals.pixels_digest(mask)}\n"
+    return f"mask={seals.pixels_digest(mask)}"
 
 
 def _value(tag: tifffile.TiffTag) -> Any:
