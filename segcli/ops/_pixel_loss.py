@@ -1,6 +1,7 @@
 """The one custom op behind focal loss, cross-entropy and spatial NLL."""
 
 import math
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -117,16 +118,13 @@ def pixel_loss(scores: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """The loss and the per-pixel losses. A compiled graph cannot choose between two backward passes."""
     _, _, chosen, _, with_map = arguments[:5]
     early = scores.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return _forward(scores, *arguments, early and chosen is None and not with_map)
+    # A custom op's first call spends a second importing dynamo. Until that is loaded, nothing compiles.
+    unobserved = not (torch.is_grad_enabled() or torch.jit.is_tracing() or "torch._dynamo" in sys.modules)
+    compute = _compute if unobserved and scores.is_cpu else _forward
+    return compute(scores, *arguments, early and chosen is None and not with_map)
 
 
-@torch.library.custom_op(
-    "segcli::pixel_loss",
-    mutates_args=(),
-    schema=f"({_INPUTS}, Tensor? chosen, str normalization, bool with_map, {_OPTIONS}, bool early=False)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-)
-def _forward(scores: Tensor, target: Tensor, weight: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+def _compute(scores: Tensor, target: Tensor, weight: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     """The loss, the per-pixel losses (empty unless `with_map`), the divisor and the loss's gradient.
 
     `chosen` marks the pixels that receive gradient, so only the backward pass reads it.
@@ -151,6 +149,15 @@ def _forward(scores: Tensor, target: Tensor, weight: Tensor | None, *arguments: 
         raise _bad_label_error(scores, target, loss)
     divisor = count.clamp(min=1).to(dtype) if fixed is None else total.new_full((), fixed)
     return total / divisor, pixel_losses, divisor, grad
+
+
+_forward = torch.library.custom_op(
+    "segcli::pixel_loss",
+    _compute,
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor? chosen, str normalization, bool with_map, {_OPTIONS}, bool early=False)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+)
 
 
 @torch.library.custom_op(

@@ -1,5 +1,7 @@
 """opcheck, gradcheck, autocast, torch.compile and torch.export."""
 
+import subprocess
+import sys
 from fractions import Fraction
 
 import pytest
@@ -125,3 +127,16 @@ def test_export_adds_no_guard_on_height_or_width():
     program = torch.export.export(Layers(), (torch.randn(1, 3, 8, 10),), dynamic_shapes=[sizes])
     x = torch.randn(1, 3, 13, 5)
     assert program.module()(x).equal(Layers()(x))
+
+
+def test_scoring_gives_the_same_loss_without_importing_dynamo():
+    script = """
+import sys, torch
+from segcli import ops
+scores, target = torch.randn(2, 3, 4, 5), torch.randint(3, (2, 4, 5))
+with torch.no_grad():
+    loss = ops.cross_entropy(scores, target)
+assert "torch._dynamo" not in sys.modules
+assert loss == ops.cross_entropy(scores, target)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -137,9 +137,9 @@ def measure(x: Tensor) -> Tensor:
 
 def fold(norm: nn.BatchNorm2d, relu: bool, moments: Tensor | None = None, count: int = 0) -> Activation:
     """What `norm` amounts to. The `moments` of `count` pixels replace its running ones, and move them."""
-    size = (len(norm.weight),)
     given = norm.weight.contiguous(), norm.bias.contiguous(), norm.running_mean, norm.running_var
-    found = [torch.empty(size, dtype=torch.float32, device=_CPU) for _ in range(4)]
+    size = given[0].shape[:1]
+    found = [torch.empty_like(given[0]) for _ in range(4)]
     folding = structs.Folding(
         *(_address(tensor, size) for tensor in given),
         _address(norm.num_batches_tracked, (), torch.int64),
@@ -258,7 +258,8 @@ def _pooled_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def output_shape(shape: Sequence[int], weight: Tensor, padding: int, stride: int = 1) -> tuple[int, ...]:
     outputs, _, kernel, _ = weight.shape
-    return shape[0], outputs, *((side + 2 * padding - kernel) // stride + 1 for side in shape[2:])
+    spare = 2 * padding - kernel
+    return shape[0], outputs, (shape[2] + spare) // stride + 1, (shape[3] + spare) // stride + 1
 
 
 def _empty_map(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -313,7 +314,7 @@ def _layer(
     shape: Sequence[int], source: Parts, before: Activation, weight: Tensor, padding: int, stride: int
 ) -> structs.Layer:
     kernel, method = weight.shape[2], Method.of(weight, shape[1], stride)
-    channels = (shape[1], 1) if method is Method.DEPTHWISE else (len(weight), shape[1])
+    channels = (shape[1], 1) if method is Method.DEPTHWISE else (weight.shape[0], shape[1])
     fits = weight.shape == (*channels, kernel, kernel) and 0 <= padding < kernel and stride > 0
     known = weight.dtype == torch.float32 and weight.is_cpu
     if not (fits and known and min(output_shape(shape, weight, padding, stride)) > 0):

@@ -7,7 +7,7 @@ from timm.models import _efficientnet_blocks, _features, resnet
 from torch import Tensor, nn
 
 from segcli.models.fused.chain import run_chain
-from segcli.models.fused.rules import handles, observed
+from segcli.models.fused.rules import handles
 
 
 class FeatureListNet(_features.FeatureListNet):
@@ -45,12 +45,11 @@ class ConvBnAct(_efficientnet_blocks.ConvBnAct):
 
 class UniversalInvertedResidual(_efficientnet_blocks.UniversalInvertedResidual):
     def forward(self, x: Tensor) -> Tensor:
-        # A hook may keep the map that the shortcut is added to in place.
-        if not handles(x) or observed(*self.modules()):
+        if not handles(x):
             return super().forward(x)
         parts = self.dw_start, self.pw_exp, self.dw_mid, self.se, self.pw_proj, self.dw_end, self.layer_scale
         y = run_chain(parts, x)
-        return self.drop_path(y).add_(x) if self.has_skip else y
+        return self.drop_path(y) + x if self.has_skip else y
 
 
 FORMS: dict[type, type] = {
