@@ -1,6 +1,7 @@
 """Scores an encoder's features in seconds, with the pixel probe on a few held-out training views."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from segcli.models.base import SegNet
 
 FOLDS, SAMPLED, STEPS, RATE, DROPOUT = 4, 20_000, 100, 2e-3, 0.4
 PRIOR = 0.75  # How far the classes' true shares count. Below 1 suits a mean over classes.
+SPACING = 3  # of the scored pixels
 
 View = tuple[Tensor, Tensor]
 
@@ -28,26 +30,34 @@ def object_size(views: Sequence[View], classes: int) -> float:
 
 
 def held_out_score(model: SegNet, views: Sequence[View]) -> float:
-    """The mean IoU of probes, each on the views that it has not learnt from. Every view needs a label."""
+    """The mean average precision of probes, each on views that it has not learnt from and that have labels.
+
+    Unlike IoU, it also sees a gain in the rare classes, which so small a probe seldom ranks first.
+    """
     classes, random = model.num_classes, np.random.default_rng(0)
     tiles = [list(tiles_of(image, model)) for image, _ in views]
     # A few channels vary twenty times as much as the others, and would drown them in so short a fit.
     spread = torch.stack([each[0].tokens.std((0, 1), correction=0) for each in tiles]).mean(0) / 2 + 0.1
     tiles = [[tile._replace(tokens=tile.tokens / spread) for tile in each] for each in tiles]
-    masks = [stepped(mask).long() for _, mask in views]
     samples = [
         sample_tiles(each, mask, SAMPLED / len(views), random)
         for each, (_, mask) in zip(tiles, views, strict=True)
     ]
-    pixels = torch.cat([mask[mask != IGNORE] for mask in masks]).bincount(minlength=classes)
-    found, correct = torch.zeros(2, classes)
+    pixels = torch.cat([mask[mask != IGNORE] for _, mask in views]).bincount(minlength=classes)
+    logits, labels = [], []
     for fold in range(FOLDS):
         others = [each for number, each in enumerate(samples) if number % FOLDS != fold]
         probe = Probe.fit(joined(others), classes, RATE, DROPOUT, steps=STEPS)
         offsets = PRIOR * probe.offsets(pixels / pixels.sum())
         for number in range(fold, len(views), FOLDS):
             for tile in tiles[number]:
-                labels, answers = masks[number][tile.region], (probe.logits(tile) + offsets).argmax(2)
-                found += answers[labels != IGNORE].bincount(minlength=classes)
-                correct += answers[answers == labels].bincount(minlength=classes)
-    return float((correct / (pixels + found - correct))[pixels > 0].mean())
+                given = stepped(views[number][1])[tile.region]
+                logits.append(probe.logits(tile)[given != IGNORE][::SPACING] + offsets)
+                labels.append(given[given != IGNORE][::SPACING])
+    chances, truth = torch.cat(logits).log_softmax(1), torch.cat(labels)
+    return fmean(_average_precision(chances[:, label], truth == label) for label in truth.unique().tolist())
+
+
+def _average_precision(scores: Tensor, hits: Tensor) -> float:
+    ranks = hits[scores.argsort(descending=True, stable=True)].nonzero()[:, 0] + 1
+    return float((torch.arange(1, len(ranks) + 1) / ranks).mean())
