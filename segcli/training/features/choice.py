@@ -30,7 +30,7 @@ FINEST_PATCH = 8
 TABLE_SPEED, TABLE_PIXELS_PER_SECOND = 150e9, 600_000
 # In operations of the encoder that take as long: the decoder on a pixel, and scoring a candidate.
 DECODER_FLOPS, PROBE_FLOPS = 100_000, 200e9
-# In the probe's score: what a slower choice must gain, and more for each doubling of cost and halving of pixels reached.
+# The score that a slower choice must gain, and more for each doubling of cost and halving of pixels reached.
 MIN_GAIN, COST_PENALTY, COVERAGE_PENALTY = 0.005, 0.002, 0.015
 MAX_GAIN = 0.06  # of one change. What could not win even so is not tried.
 TRIAL_SHARE, TRIAL_SIDE, TRIAL_PIXELS = 0.35, 512, 1_800_000
