@@ -14,6 +14,7 @@ from segcli import console
 from segcli.cli.common import command
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.startup import rare_collections
 
 if TYPE_CHECKING:
     from segcli.data import Dataset
@@ -44,8 +45,9 @@ def check(
     ] = None,
 ) -> None:
     """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
-    from segcli.config import compose
-    from segcli.data import Notes, inspect, summary, write_list
+    with rare_collections():
+        from segcli.config import compose
+        from segcli.data import Notes, inspect, summary, write_list
 
     try:
         if preview is not None and (preview := expand_home(preview)).suffix.lower() not in _PREVIEW_SUFFIXES:

@@ -8,15 +8,13 @@ from operator import or_
 from pathlib import Path
 
 from segcli.config.data import DataConfig
-from segcli.data import evidence, listing, predictions, shapes
+from segcli.data import evidence, listing, predictions, shapes, statistics
 from segcli.data.classes.doubts import are_full_masks
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import UNCOVERED
 from segcli.data.classes.solver import Classes, solve_classes
 from segcli.data.classes.table_search import chosen_table, find_table
 from segcli.data.classes.tables import ClassTable, Row
-from segcli.data.formats.remarks import judge_remarks
-from segcli.data.io import statistics
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.images import decoding_for
 from segcli.data.layouts.finding import Finding
@@ -83,12 +81,9 @@ def inspect(
     config: DataConfig, spec: DataSpec | None = None, parents: Sequence[DataSpec] = ()
 ) -> tuple[Dataset | None, Notes]:
     """As much of the data set as can be read, and all that there is to say about it."""
-    notes = Notes()
-    try:
+    dataset, notes = None, Notes()
+    with notes.collecting():
         dataset = _read(config, spec, () if spec else parents, notes)
-    except UserError as error:
-        dataset = None
-        notes.problems.append(str(error))
     notes.warnings[:], notes.problems[:] = dict.fromkeys(notes.warnings), dict.fromkeys(notes.problems)
     return dataset, notes
 
@@ -133,7 +128,13 @@ def _read(
     if not own_data:  # What a model has trained on has passed these checks.
         notes.problems += finding.doubts.problems
         evidence.check_pairs(samples, config, notes)
-        _check_images(samples, finding, config, model, notes)
+    if model is None:
+        statistics.check_for_training(samples, _channels(samples, finding, config), config, notes)
+        # LabelMe and the tools that run in a browser show images upright.
+        if config.exif is None and finding.layout not in ("labelme", "labelstudio", "via"):
+            statistics.check_turns(samples, notes)
+    elif not own_data:
+        statistics.check_for_model(samples, model, notes)
 
     census = Census([sample.label_file for sample in samples], [sample.mask for sample in samples])
     if model is not None and not own_data and are_full_masks(census, model, config):
@@ -161,7 +162,7 @@ def _read(
     if model is None:
         _check_classes_occur(classes.names, samples, trained, notes)
         learnt = reduce(or_, (learnt_of(each, groups) for each in parents), learnt_from(trained))
-        model = _new_spec(samples, trained, classes, finding, config, notes)
+        model = replace(_new_spec(samples, trained, classes, finding, config), guesses=tuple(notes.guesses))
         model = replace(model, fingerprint=fingerprint, listing=rows, learnt=learnt, groups=groups)
     elif model.learnt is None and fingerprint == model.fingerprint:
         model = replace(model, listing=rows, learnt=learnt_from(trained))
@@ -207,11 +208,11 @@ def _find_and_scan(
     if tree is None:
         return Finding(layout="generated"), shapes.samples()
     finding = find_pairs(tree, config, strict=strict)
-    notes.extend(finding.notes)
+    notes.extend(finding)
     samples = scanned(tree.path(""), finding.pairs, how, notes)
     # Doubts wait until it is known whether these are the files that a model has trained on.
     doubts = Notes(notes.guesses, notes.warnings, finding.doubts.problems)
-    judge_remarks(samples, how.partial, doubts)
+    evidence.judge_remarks(samples, how.partial, doubts)
     return finding, _without_empty(predictions.one_label_each(samples, notes), finding, config, doubts)
 
 
@@ -224,7 +225,7 @@ def _without_empty(samples: list[Sample], finding: Finding, config: DataConfig, 
         what, key = ("stroke", "data.partial=true") if config.partial else ("object", "data.empty=skip")
         if len(empty) == len(samples):
             raise UserError(f"No image holds any {what}, so {key} leaves none. Check data.masks.")
-        notes.guesses.append(f"Skipped, holding no {what}: {which} ({key.partition('=')[0]}).")
+        notes.guess(f"Skipped, holding no {what}: {which} ({key.partition('=')[0]}).")
         return [sample for sample in samples if sample.name not in empty]
     # An image without a label file is empty by its format's convention, or by the user's setting.
     listed = sum(s.mask.named and bool(s.labels.files) and not s.mask.model_classes for s in empty.values())
@@ -243,18 +244,6 @@ def _channels(samples: list[Sample], finding: Finding, config: DataConfig) -> in
     if config.bands is not None or (finding.band_names and config.channels is None):
         return samples[0].image.bands
     return config.channels or statistics.choose_channels([sample.image for sample in samples])
-
-
-def _check_images(
-    samples: list[Sample], finding: Finding, config: DataConfig, model: DataSpec | None, notes: Notes
-) -> None:
-    names, images = [sample.name for sample in samples], [sample.image for sample in samples]
-    if model is not None:
-        return statistics.check_for_model(names, images, model, notes)
-    statistics.check_for_training(names, images, _channels(samples, finding, config), config, notes)
-    # LabelMe and the tools that run in a browser show images upright.
-    if config.exif is None and finding.layout not in ("labelme", "labelstudio", "via"):
-        statistics.check_turns(names, images, notes)
 
 
 def _tables(
@@ -281,10 +270,8 @@ def _counted(samples: list[Sample], classes: Classes, pattern: str | None) -> li
     is_telling = len(set(groups)) > 1
     for sample, group in zip(samples, groups, strict=True):
         sample.group = group if pattern else sample.group or group * is_telling
-        sample.counts, sample.object_count = (
-            classes.pixel_counts(sample.mask),
-            classes.object_count(sample.mask),
-        )
+        sample.counts = classes.pixel_counts(sample.mask)
+        sample.object_count = classes.object_count(sample.mask)
     return samples
 
 
@@ -294,7 +281,6 @@ def _new_spec(
     classes: Classes,
     finding: Finding,
     config: DataConfig,
-    notes: Notes,
 ) -> DataSpec:
     images, channels = [sample.image for sample in samples], _channels(samples, finding, config)
     eight_bit = statistics.is_eight_bit(images)
@@ -313,7 +299,6 @@ def _new_spec(
         exif=config.exif is not False,
         bands=config.band_numbers,
         pages_are_bands=config.channels is not None or bool(finding.band_names),
-        guesses=tuple(notes.guesses),
         line_width=config.line_width,
         band_files=finding.band_names if channels == images[0].bands else (),
         mixed_depths=not eight_bit and any(image.dtype == "uint8" for image in images),

@@ -1,10 +1,13 @@
-"""Tests the pairs against their pixels, whichever layout found them."""
+"""Tests the pairs against their pixels and their readers' remarks, whichever layout found them."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from segcli.config.data import DataConfig
+from segcli.data.formats.records import BOXES, OUTSIDE, RUN_ORDER
+from segcli.data.grouping import grouped
 from segcli.data.lookalikes import correlations
 from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
@@ -15,6 +18,15 @@ _CURE = "Choose the files with data.images and data.masks, or edit the list that
 _BLOCK = 512  # A mask that went astray is among its neighbours by name, and blocks keep the time linear.
 # Fits are correlations of a mask's edges with an image's.
 _GOOD_FIT, _FAINT_FIT = 0.6, 0.25
+# The fraction of all objects past which a remark stops the run, and the message.
+_STOPS = {
+    OUTSIDE: (
+        0.25,
+        "Outlines reach far outside their image: {}. If the images were resized after labelling, use the "
+        "originals. Otherwise, cut the outlines at the edge.",
+    ),
+    **{remark: (0.5, f"{remark}: {{}}. Set data.run_order={order}.") for order, remark in RUN_ORDER.items()},
+}
 
 
 def check_pairs(samples: Sequence[Sample], config: DataConfig, notes: Notes) -> None:
@@ -48,3 +60,23 @@ def check_pairs(samples: Sequence[Sample], config: DataConfig, notes: Notes) -> 
             f"The labels of {counted(len(astray), 'image')} fit other images far better than their own: "
             f"{sample.label_file} is paired with {sample.name}, but outlines {other.name}. {_CURE}"
         )
+
+
+def judge_remarks(samples: Sequence[Sample], partial: bool, notes: Notes) -> None:
+    images = grouped((remark, sample.name) for sample in samples for remark in sample.mask.remarks)
+    objects = Counter[str]()
+    for sample in samples:
+        objects.update(sample.mask.remarks)
+    total = sum(sample.mask.objects for sample in samples)
+    if not partial and 0 < objects[BOXES] == total:
+        raise UserError(
+            f"{samples[0].label_file}: these labels hold boxes but no outlines. "
+            "Label the objects with polygons or a brush."
+        )
+    for remark, names in images.items():
+        which = f"{counted(objects[remark], 'object')} in " * bool(objects[remark])
+        which += named(names)
+        if remark in _STOPS and objects[remark] > _STOPS[remark][0] * total:
+            notes.problems.append(_STOPS[remark][1].format(which))
+        else:
+            notes.guess(f"{remark}: {which}.")

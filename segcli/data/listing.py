@@ -10,6 +10,7 @@ from os.path import basename
 import numpy as np
 
 from segcli.config.data import DataConfig
+from segcli.data.grouping import grouped
 from segcli.data.lookalikes import Look
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
@@ -53,10 +54,8 @@ def splits_of(
     listed = [(row.name, row.image_digest) for row in model.listing]
     for each in (samples, uncut) if keeps and own_data else ():
         if listed == [(sample.name, sample.key) for sample in each]:
-            splits = {
-                name: [i for i, row in enumerate(model.listing) if row.split == name] for name in SPLITS
-            }
-            return each, {name: members for name, members in splits.items() if members}
+            splits = grouped((row.split, index) for index, row in enumerate(model.listing))
+            return each, {name: splits[name] for name in SPLITS if name in splits}
     pinned = model.validation_keys if keeps else frozenset()
     unlisted = own_data and model.learnt is None and not pinned
     splitter = Splitter(

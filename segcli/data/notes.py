@@ -1,6 +1,7 @@
 """What a check has to say."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from segcli.errors import UserError
@@ -17,6 +18,17 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """Each of these stops training."""
+
+    def guess(self, text: str) -> None:
+        self.guesses.append(text)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """An error in the block becomes a problem, so that all are named at once."""
+        try:
+            yield
+        except UserError as error:
+            self.problems.append(str(error))
 
     def extend(self, other: "Notes") -> None:
         self.guesses += other.guesses

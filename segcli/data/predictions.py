@@ -1,8 +1,7 @@
 """What becomes of labels that began as segcli's predictions."""
 
-from collections import defaultdict
-
 from segcli.config.data import DataConfig
+from segcli.data.grouping import grouped
 from segcli.data.notes import Notes, named
 from segcli.data.samples import Sample
 from segcli.errors import UserError
@@ -10,9 +9,7 @@ from segcli.errors import UserError
 
 def one_label_each(samples: list[Sample], notes: Notes) -> list[Sample]:
     """Where an image or its copy has a predicted file and another, that of a person wins."""
-    by_image = defaultdict(list)
-    for sample in samples:
-        by_image[sample.image.digest].append(sample)
+    by_image = grouped((sample.image.digest, sample) for sample in samples)
     beaten: dict[int, str] = {}
     for group in by_image.values():
         if len(group) < 2 or not any(sample.mask.model_classes or sample.mask.untouched for sample in group):
@@ -33,9 +30,7 @@ def one_label_each(samples: list[Sample], notes: Notes) -> list[Sample]:
                 beaten[id(other)] = ""
             names.add(other.name)
     if files := [file for file in beaten.values() if file]:
-        notes.guesses.append(
-            f"Not used, as their images have other labels: {named(files, 'uncorrected prediction')}."
-        )
+        notes.guess(f"Not used, as their images have other labels: {named(files, 'uncorrected prediction')}.")
     return [sample for sample in samples if id(sample) not in beaten]
 
 
@@ -46,10 +41,10 @@ def sort_out(samples: list[Sample], config: DataConfig, only_scoring: bool, note
     if not names:
         return samples
     if config.predictions == "trust":
-        notes.guesses.append(f"Uncorrected predictions count as true labels: {which} (data.predictions).")
+        notes.guess(f"Uncorrected predictions count as true labels: {which} (data.predictions).")
         return samples
     if config.predictions != "skip" and not only_scoring:
-        notes.guesses.append(
+        notes.guess(
             f"Predictions that nobody has corrected train, and are never scored: {which} (data.predictions)."
         )
         return samples
@@ -58,5 +53,5 @@ def sort_out(samples: list[Sample], config: DataConfig, only_scoring: bool, note
             f"Every label is a prediction that nobody has corrected, so none is left: {which}. Correct them, "
             "tick `checked` in LabelMe where they are right, or set data.predictions=trust."
         )
-    notes.guesses.append(f"Skipped, as predictions that nobody has corrected: {which} (data.predictions).")
+    notes.guess(f"Skipped, as predictions that nobody has corrected: {which} (data.predictions).")
     return [sample for sample in samples if not sample.mask.untouched]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.mask_facts import MaskFacts
-from segcli.data.classes.masks import LabelSource, MaskFiles, RawMask, object_numbers, to_classes
+from segcli.data.classes.masks import MaskFiles, RawMask, object_numbers, to_classes
+from segcli.data.formats.painting import Shapes
 from segcli.data.io.bands import bands_of, join_bands, select_bands, valid_pixels
 from segcli.data.io.decoding import Decoding, Picture, decode
 from segcli.data.io.facts import ImageFacts
@@ -22,6 +23,7 @@ from segcli.data.spec import DataSpec
 from segcli.errors import UserError
 
 Window = tuple[slice, slice]
+LabelSource = MaskFiles | Shapes
 
 _DECODING = threading.Lock()  # Threads that read a scene's windows would each decode all of it.
 
@@ -37,7 +39,7 @@ class Source(Protocol):
 class Sample:
     name: str
     """The image's path within the data folder, with the page or window after a #."""
-    labels: LabelSource = field(default_factory=lambda: MaskFiles(()))
+    labels: LabelSource = field(default=MaskFiles(()))
     split: str | None = None
     images: tuple[str, ...] = ()
     """The image's file, or one for each band."""
@@ -122,7 +124,7 @@ class Sample:
         if self.source is not None:
             return self.source.arrays(spec)
         if self.scene is not None:
-            image, mask = self.scene.arrays(spec)
+            image, mask = self.scene.read("arrays", spec)
             return image[self.window], mask[self.window].copy()
         how = decoding_for(spec)
         picture = self.picture(how)
@@ -134,7 +136,7 @@ class Sample:
         if not self.labels.files:
             return None
         if self.scene is not None:
-            numbers = self.scene.objects(spec)
+            numbers = self.scene.read("objects", spec)
             return None if numbers is None else numbers[self.window]
         how = replace(decoding_for(spec), page=self.page)
         return object_numbers(self.labels.read(self.size, how), spec.labels)
@@ -145,20 +147,13 @@ class Scene:
 
     def __init__(self, whole: Sample) -> None:
         self.whole = whole
-        self._decoded: tuple[DataSpec, tuple[np.ndarray, np.ndarray]] | None = None
-        self._objects: tuple[DataSpec, np.ndarray | None] | None = None
+        self._read: dict[str, tuple[DataSpec, Any]] = {}
 
-    def arrays(self, spec: DataSpec) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, part: Literal["arrays", "objects"], spec: DataSpec) -> Any:
         with _DECODING:
-            if self._decoded is None or self._decoded[0] != spec:
-                self._decoded = spec, self.whole.arrays(spec)
-            return self._decoded[1]
-
-    def objects(self, spec: DataSpec) -> np.ndarray | None:
-        with _DECODING:
-            if self._objects is None or self._objects[0] != spec:
-                self._objects = spec, self.whole.objects(spec)
-            return self._objects[1]
+            if part not in self._read or self._read[part][0] != spec:
+                self._read[part] = spec, getattr(self.whole, part)(spec)
+            return self._read[part][1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scene, (self.whole,)

@@ -3,9 +3,9 @@
 import json
 import os
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from hashlib import sha1
 
 from segcli import __version__
@@ -18,13 +18,13 @@ from segcli.data.io.facts import ImageFacts, image_facts
 from segcli.data.lookalikes import Look, look_of
 from segcli.data.notes import Notes
 from segcli.data.samples import Sample
+from segcli.data.workers import in_parallel
 from segcli.disk_cache import DiskCache
 from segcli.errors import JobError, UserError
 from segcli.files import atomic_write
-from segcli.machine import decoding_threads
 
 Facts = tuple[ImageFacts, MaskFacts, Look]
-_CACHE_FORMAT = 7  # Raise this when a file's facts would come out differently.
+_CACHE_FORMAT = 8  # Raise this when a file's facts would come out differently.
 
 
 def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Facts:
@@ -33,20 +33,14 @@ def facts_of(picture: Picture, mask: RawMask, channels: int | None = None) -> Fa
 
 
 def _scan_pair(pair: Sample, how: Decoding) -> Facts | list[str]:
-    try:
+    notes, picture = Notes(), None
+    with notes.collecting():
         picture = pair.picture(how)
-    except UserError as error:
-        problems = [str(error)]
-        if isinstance(pair.labels, MaskFiles) and pair.page is None:
-            try:
-                pair.labels.read((1, 1), how)
-            except UserError as mask_error:
-                problems.append(str(mask_error))
-        return problems
-    try:
         return facts_of(picture, pair.raw_mask(picture, how), how.pages)
-    except UserError as error:
-        return [str(error)]
+    if picture is None and isinstance(pair.labels, MaskFiles) and pair.page is None:
+        with notes.collecting():
+            pair.labels.read((1, 1), how)
+    return notes.problems
 
 
 def _cache_key(pair: Sample, root: str) -> str:
@@ -68,19 +62,19 @@ def scan_samples(root: str, pairs: list[Sample], how: Decoding) -> list[Facts | 
         for index, key in enumerate(keys):
             if key and key in stored:
                 image, mask, look = stored[key]
-                results[index] = ImageFacts._make(image), MaskFacts._make(mask), Look._make(look)
+                results[index] = ImageFacts._make(image), MaskFacts(**mask), Look._make(look)
     if pending := [index for index in range(len(pairs)) if index not in results]:
-        pool = ThreadPoolExecutor(decoding_threads())
         try:
-            with progress("Checking the data", len(pending)) as bar:
-                scanned = pool.map(lambda index: _scan_pair(pairs[index], how), pending)
+            with (
+                in_parallel(partial(_scan_pair, how=how), [pairs[index] for index in pending]) as scanned,
+                progress("Checking the data", len(pending)) as bar,
+            ):
                 for index, result in zip(pending, scanned, strict=True):
                     results[index] = result
                     bar.advance()
         finally:  # After Ctrl-C too, so that the next scan goes on from here.
-            pool.shutdown(cancel_futures=True)
             entries = {keys[index]: facts for index, facts in results.items() if isinstance(facts, tuple)}
-            content = zlib.compress(json.dumps(entries, separators=(",", ":")).encode(), 1)
+            content = zlib.compress(json.dumps(entries, separators=(",", ":"), default=vars).encode(), 1)
             with suppress(UserError, JobError):
                 disk.make_room(len(content))
                 with atomic_write(path) as temporary:
@@ -96,6 +90,6 @@ def scanned(root: str, samples: list[Sample], how: Decoding, notes: Notes) -> li
             notes.problems += result
         else:
             image, mask, look = result
-            is_strokes = mask.partial or (how.partial and not (mask.model_classes or mask.complete))
+            is_strokes = mask.complete is False or (how.partial and not (mask.model_classes or mask.complete))
             readable.append(replace(sample, image=image, mask=mask, look=look, is_strokes=is_strokes))
     return readable

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from itertools import pairwise, product
+from typing import Any
 
 from segcli.data.io.decoding import Decoding
+from segcli.data.layouts.finding import part_name
 from segcli.data.notes import Notes
-from segcli.data.samples import Sample, Scene
+from segcli.data.samples import Sample, Scene, Window
 from segcli.data.scan import facts_of
 
 _MIN_SIDE = 256
@@ -17,6 +19,10 @@ def _cuts(side: int) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(side * n // count for n in range(count + 1))]
 
 
+def _within(whole: Any, window: Window, *planes: str) -> Any:
+    return replace(whole, **{p: array[window] for p in planes if (array := getattr(whole, p)) is not None})
+
+
 def cut_lone_scene(samples: list[Sample], how: Decoding, notes: Notes) -> list[Sample]:
     pool = [sample for sample in samples if sample.split != "test"] or samples
     sample = pool[0]
@@ -25,26 +31,15 @@ def cut_lone_scene(samples: list[Sample], how: Decoding, notes: Notes) -> list[S
         return samples
     picture = sample.picture(how)
     mask, scene = sample.raw_mask(picture, how), Scene(sample)
-    stem, _, suffix = sample.name.rpartition(".")
     blocks = []
     for window in windows:
-        shown, labelled = (None if valid is None else valid[window] for valid in (picture.valid, mask.valid))
-        block = replace(
-            sample, name=f"{stem}#y{window[0].start}x{window[1].start}.{suffix}", window=window, scene=scene
-        )
-        numbers = None if mask.numbers is None else mask.numbers[window]
-        block.image, block.mask, block.look = facts_of(
-            replace(
-                picture,
-                pixels=picture.pixels[window],
-                valid=shown,
-                transparent=None if picture.transparent is None else picture.transparent[window],
-            ),
-            replace(mask, codes=mask.codes[window], valid=labelled, numbers=numbers),
-            how.pages,
-        )
+        name = part_name(sample.name, f"y{window[0].start}x{window[1].start}")
+        block = replace(sample, name=name, window=window, scene=scene)
+        shown = _within(picture, window, "pixels", "valid", "transparent")
+        labels = _within(mask, window, "codes", "valid", "numbers")
+        block.image, block.mask, block.look = facts_of(shown, labels, how.pages)
         blocks += [block] * bool(block.mask.labels)
-    notes.guesses.append(
+    notes.guess(
         f"{sample.name} is the only image to train on, so it is cut into {len(blocks)} blocks that do not "
         "overlap (data.val_share=0 keeps it whole)."
     )

@@ -1,7 +1,6 @@
 """Decides which images train, validate and test."""
 
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segcli.config.data import DataConfig
+from segcli.data.grouping import grouped
 from segcli.data.learnt import gaps_to, learnt_by, learnt_from
 from segcli.data.lookalikes import COPY, NEAR, near_duplicates
 from segcli.data.notes import Notes, named
@@ -92,7 +92,7 @@ class Splitter:
         own = has_own_validation((self.samples[index] for index in val), self.config)
         hashes = [{self.samples[index].look.hash for index in each} for each in (train + only_train, val)]
         if own and self.new_run and train and hashes[0] <= hashes[1]:
-            self.notes.guesses.append("The validation split repeats the training images, so one is drawn.")
+            self.notes.guess("The validation split repeats the training images, so one is drawn.")
             own, val = False, []
         if own:
             val = self._unlearnt([Unit(0, [index]) for index in val])[1]
@@ -113,9 +113,7 @@ class Splitter:
         return named([self.samples[index].name for index in indices])
 
     def _given(self) -> Indices:
-        given: dict[str | None, list[int]] = defaultdict(list)
-        for index, sample in enumerate(self.samples):
-            given[sample.split].append(index)
+        given = grouped((sample.split, index) for index, sample in enumerate(self.samples))
         others = [index for index, sample in enumerate(self.samples) if sample.split != "test"]
         splits, guesses = {name: given[name] for name in SPLITS}, self.notes.guesses
         if splits["test"] and not self._pixels(splits["test"]).any() and self._pixels(others).any():
@@ -155,7 +153,7 @@ class Splitter:
                 "Add other images, correct data.groups, or leave the copies out with data.exclude."
             )
         if is_twin.any():
-            self.notes.guesses.append(f"Left out of training, {why}.")
+            self.notes.guess(f"Left out of training, {why}.")
         # Other frames of one scene are no copies, so the split of the data's owners stands.
         if near := list(compress(train, (gaps < NEAR) & ~is_twin)):
             self.notes.warnings.append(
@@ -175,13 +173,13 @@ class Splitter:
                 "or train without a score: data.val_share=0."
             )
         if lost:
-            self.notes.guesses.append(f"Not validated on, since {which}.")
+            self.notes.guess(f"Not validated on, since {which}.")
         return kept, sorted(index for unit in kept for index in unit.members)
 
     def _compare_validation(self, now: set[str]) -> None:
         earlier = f"the model's {counted(len(self.pinned), 'validation image')}"
         if self.pinned and now == self.pinned:
-            self.notes.guesses.append(f"Validation keeps {earlier}, so scores compare (data.split_seed).")
+            self.notes.guess(f"Validation keeps {earlier}, so scores compare (data.split_seed).")
         elif self.pinned:
             changes = ((len(self.pinned - now), "missing from val"), (len(now - self.pinned), "new"))
             listed = ", ".join(f"{count:,} {change}" for count, change in changes if count)
@@ -214,7 +212,7 @@ class Splitter:
                 twins = list(compress(rest, self._gaps(rest, chosen) < COPY))
                 chosen = sorted(chosen + twins) if len(twins) < len(rest) else chosen
             among_full = ", from those with whole labels" * (len(candidates) < len(pool))
-            self.notes.guesses.append(
+            self.notes.guess(
                 f"{len(chosen):,} of {counted(len(pool), 'image')} are held out for validation{among_full} "
                 "(data.val_share, data.groups)."
             )
@@ -237,43 +235,42 @@ class Splitter:
         alike = [
             [pool[i] for i in near] for near in near_duplicates([samples[i].image.thumbnail for i in pool])
         ]
-        parts = _sharing(
-            (samples[i].images, i) for i in pool if samples[i].scene or samples[i].page is not None
-        )
+        pieces = (i for i in pool if samples[i].scene or samples[i].page is not None)
+        parts = list(grouped((samples[i].images, i) for i in pieces).values())
         units = self._joined(pool, alike + parts)
         # One stack, scene or video cannot go to one side as a whole.
         series = [unit.members for unit in units if len(unit.members) > len(pool) / 2]
         series = parts if parts and len(units) < config.folds else series
-        grouped = bool(config.groups) or (
+        has_groups = bool(config.groups) or (
             len({samples[i].group for i in pool}) > 1 and all(samples[i].group for i in pool)
         )
-        if series and (alike or parts) and not grouped:
+        if series and (alike or parts) and not has_groups:
             ranks = {i: 1 - (place + 0.5) / len(run) for run in series for place, i in enumerate(run)}
             units = self._joined(pool, [near for near in alike if ranks.keys().isdisjoint(near)])
-            self.notes.guesses.append(
+            self.notes.guess(
                 f"Images such as {samples[series[0][0]].name} form a series of neighbours, so validation "
                 "takes them in one piece (data.groups)."
             )
             return sorted(Unit(ranks.get(members[0], rank), members) for rank, members in units), True
-        if grouped and len(units) < 2:
+        if has_groups and len(units) < 2:
             return self._joined(pool, []), False
         if alike:
             twins = some(samples[index].name for index in alike[0][:2])
-            self.notes.guesses.append(f"Near-duplicates, such as {twins}, stay on one side of the split.")
+            self.notes.guess(f"Near-duplicates, such as {twins}, stay on one side of the split.")
         return units, False
 
     def _joined(self, pool: list[int], together: list[list[int]]) -> list[Unit]:
         """Only a unit's own names decide its rank, so that other files do not reshuffle the split."""
         samples, components = self.samples, {index: index for index in pool}
-        together = together + _sharing((samples[i].look.hash, i) for i in pool)
-        together += _sharing((samples[i].group, i) for i in pool if samples[i].group)
+        together = [*together, *grouped((samples[i].look.hash, i) for i in pool).values()]
+        together += grouped((samples[i].group, i) for i in pool if samples[i].group).values()
         if links := [(linked[0], index) for linked in together for index in linked[1:]]:
             from scipy.sparse import coo_array, csgraph
 
             graph = coo_array((np.ones(len(links), bool), np.transpose(links)), (len(samples),) * 2)
             components = dict(enumerate(csgraph.connected_components(graph, directed=False)[1].tolist()))
         units = []
-        for members in _sharing((components[index], index) for index in pool):
+        for members in grouped((components[index], index) for index in pool).values():
             names = (samples[i].group or samples[i].name.rpartition(".")[0] for i in members)
             name = min(unicodedata.normalize("NFC", name) for name in names)
             digest = sha256(f"{self.config.split_seed}/{name}".encode("utf-8", "replace")).digest()
@@ -295,14 +292,6 @@ class Splitter:
             held, present, self._pixels(training) > 0, min(limit, len(units) // 2), not self.unlisted
         )
         return sorted(index for place in np.flatnonzero(held) for index in units[place].members)
-
-
-def _sharing(keyed: Iterable[tuple[object, int]]) -> list[list[int]]:
-    """The images of each key."""
-    groups = defaultdict(list)
-    for key, index in keyed:
-        groups[key].append(index)
-    return list(groups.values())
 
 
 def _spread_classes(

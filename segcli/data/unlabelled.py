@@ -1,10 +1,11 @@
 """Sorts a folder of unlabelled images into those that may train beside a data set, and the rest."""
 
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
+from segcli.data import statistics
 from segcli.data.dataset import Dataset
-from segcli.data.io import statistics
 from segcli.data.io.images import decoding_for
 from segcli.data.layouts.words import is_mask_folder, split_of
 from segcli.data.learnt import gaps_to, group_of, learnt_from
@@ -31,7 +32,7 @@ def unlabelled_samples(
     files = [Sample(name, images=(str(folder / name),)) for name in names if name not in unread]
     # A key of its own, or this scan would replace that of labelled data in the same folder.
     samples = scanned(f"{folder}/unlabelled", files, decoding_for(spec), notes)
-    statistics.check_for_model([s.images[0] for s in samples], [s.image for s in samples], spec, notes)
+    statistics.check_for_model([replace(s, name=s.images[0]) for s in samples], spec, notes)
     notes.raise_problems(20)
 
     for sample in samples:

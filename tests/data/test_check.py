@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import segcli
 from segcli.config.data import DataConfig
 from segcli.data import open_dataset, scan, shapes
-from tests.data.helpers import read, save, stripes, write_pairs
+from tests.data.helpers import read, said, save, stripes, write_pairs
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_only_changed_files_are_scanned_again(folder, tmp_path, monkeypatch):
     first = read(folder)
     scanned, scan_pair = [], scan._scan_pair
     monkeypatch.setattr(
-        scan, "_scan_pair", lambda *pair: scanned.append(pair[0].images[0]) or scan_pair(*pair)
+        scan, "_scan_pair", lambda pair, how: scanned.append(pair.images[0]) or scan_pair(pair, how)
     )
     assert read(folder).spec == first.spec and not scanned
     os.utime(save(folder / "masks/002.png", stripes([0, 2])), (1, 1))
@@ -142,3 +143,20 @@ def test_json_on_an_early_error(cli, folder, mistake):
     finished = cli("check", "--data", folder, "--json", mistake)
     found = json.loads(finished.out)
     assert finished.code == 2 and found["splits"] == {} and mistake.partition("=")[0] in found["problems"][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
+def test_processes_scan_as_threads_do(tmp_path):
+    write_pairs(tmp_path / "data", [stripes([0, 1 + index % 2]) for index in range(120)])
+    save(tmp_path / "data/masks/077.png", b"damaged")
+    program = (
+        "import os, sys, segcli.cli, segcli.data.workers as workers; workers.decoding_threads = lambda: 2;"
+        "os.register_at_fork(before=lambda: print('forked', file=sys.stderr)); segcli.cli.main()"
+    )
+    command = [sys.executable, "-c", program, "check", "--json", "--data", str(tmp_path / "data")]
+    cache = {"SEGCLI_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | cache)
+    assert done.stderr.count("forked") == 2
+    forked = json.loads(done.stdout)
+    assert forked == segcli.check(tmp_path / "data")
+    assert said(forked["problems"], "077.png") and sum(s["images"] for s in forked["splits"].values()) == 119

@@ -14,7 +14,7 @@ from pycocotools import mask as coco_mask
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.json_tables import parse_json_table
-from segcli.data.classes.remap_settings import RemapSettings
+from segcli.data.classes.settings import Settings
 from segcli.data.classes.table_search import read_table
 from segcli.data.classes.tables import Row
 from segcli.data.classes.text_tables import parse_text_table
@@ -162,7 +162,7 @@ def test_tables_and_settings_fail_only_with_a_message(text, document):
         with contextlib.suppress(UserError):
             assert all(
                 source and target
-                for source, target in RemapSettings.of(DataConfig(ignore=setting, remap=setting)).rules
+                for source, target in Settings.of(DataConfig(ignore=setting, remap=setting)).rules
             )
 
 

@@ -6,7 +6,7 @@ from itertools import compress, pairwise
 from segcli.config.data import DataConfig
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
-from segcli.data.classes.remap_settings import RemapSettings
+from segcli.data.classes.settings import Settings
 from segcli.data.classes.strokes import drawn_values
 from segcli.data.classes.tables import is_background
 from segcli.data.notes import Notes, named
@@ -24,23 +24,23 @@ def check_labels(
     census: Census,
     names: list[str],
     rules: LabelRules,
-    config: DataConfig,
+    settings: Settings,
     init: DataSpec | None,
     notes: Notes,
 ) -> None:
     # Predictions and painted labels say what they are.
     census = census.where(lambda mask: not mask.model_classes and mask.complete is None)
-    remap, files = RemapSettings.of(config), census.of_kind(drawn=False)
+    config, files = settings.config, census.of_kind(drawn=False)
     if config.partial is None and not rules.numbered and census.masks:
         _undrawn(census, names, rules, init is not None and init.partial, notes)
     if 0 in files.no_data and rules.class_of(0) not in (IGNORE, None) and rules.threshold is None:
-        notes.guesses.append(
+        notes.guess(
             "The masks call 0 no data, but it is read as a class, since it is usually the background. "
             "If it is unlabelled, set data.ignore=0."
         )
     if rules.numbered or config.partial or not files.masks:
         return
-    if len(names) == 2 and not remap.moves_values and not remap.rest:
+    if len(names) == 2 and not settings.moves_values and not settings.rest:
         _inverted(files, rules, notes)
     if not rules.named and rules.threshold is None and config.class_from != "values":
         _close_greys(files, rules, notes)
@@ -150,7 +150,7 @@ def _lone_values(files: Census, rules: LabelRules, notes: Notes) -> None:
 
 def are_full_masks(census: Census, model: DataSpec, config: DataConfig) -> bool:
     """Whether masks that a model of strokes has read as strokes can only be full ones, which count from 0."""
-    if not (model.partial and config.partial) or RemapSettings.of(config).translate(0) is not None:
+    if not (model.partial and config.partial) or Settings.of(config).translate(0) is not None:
         return False
     files = census.of_kind(drawn=False).where(lambda mask: not mask.model_classes and mask.complete is None)
     values, classes = set(files.totals("index")), len(model.classes)
@@ -162,9 +162,9 @@ def are_full_masks(census: Census, model: DataSpec, config: DataConfig) -> bool:
     return mostly_drawn and drawn_values(values) <= set(range(1, classes)) and 1 in values
 
 
-def check_strokes(files: Census, classes: int, remap: RemapSettings, notes: Notes) -> None:
+def check_strokes(files: Census, classes: int, settings: Settings, notes: Notes) -> None:
     """A model of strokes passes its setting on, by which a full mask would lose its class 0."""
-    if remap.translate(0) is not None:
+    if settings.translate(0) is not None:
         return
     files = files.where(lambda mask: not mask.model_classes and mask.without_data > 0)
     full = files.where(lambda mask: sum(mask.counts) > mask.without_data).files

@@ -32,10 +32,8 @@ def parse_json_table(document: Any, source: str, held: bool = False) -> ClassTab
     if held or not isinstance(document, list | dict):
         raise NotATableError(f"{source}: holds no list of classes. Put one under `names` or `classes`.")
     try:
-        if isinstance(document, list):
-            rows = [_row(None, item) for item in document]
-        else:
-            rows = [_row(key, item) for key, item in document.items()]
+        items = document.items() if isinstance(document, dict) else ((None, item) for item in document)
+        rows = [_row(key, item) for key, item in items]
     except ValueError as error:
         raise NotATableError(f"{source}: {error}. Give each class a name, and a value or a colour.") from None
     if len({row.value is None for row in rows}) > 1:
@@ -54,7 +52,7 @@ def _mapped(document: dict[str, Any], source: str) -> ClassTable:
     names = {value: row.name for value, row in zip(table.values(), table.rows, strict=True)}
     mapped = {}
     for value, target in document["label_mapping"].items():
-        number = _scalar_integer(target)
+        number = parse_integer(target)
         name = "void" if target == "ignore_label" or number == 255 else names.get(number)
         if name is None or parse_integer(value) is None:
             raise UserError(
@@ -78,16 +76,12 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
-def _scalar_integer(item: Any) -> int | None:
-    return parse_integer(item) if isinstance(item, str | int | float) else None
-
-
 def _row(key: Any, item: Any) -> Row:
     if isinstance(item, dict):
         fields = {str(name).lower(): value for name, value in item.items()}
         color = parse_color(_first(fields, _COLORS) or fields)
         name_keys = (*_NAMES, *(key for key in fields if key.endswith("_name") and key != "file_name"))
-        name, value = _first(fields, name_keys), _scalar_integer(_first(fields, _VALUES))
+        name, value = _first(fields, name_keys), parse_integer(_first(fields, _VALUES))
         if name is None and key is None and value is not None:
             return Row(str(value), value, color)
         if name is None and key is None and len(item) == 1:
@@ -101,7 +95,7 @@ def _row(key: Any, item: Any) -> Row:
         return Row(clean_name(item), value)
     if color := parse_color(key):
         return Row(clean_name(item), color=color)
-    row = Row(clean_name(key), _scalar_integer(item), parse_color(item))
+    row = Row(clean_name(key), parse_integer(item), parse_color(item))
     if row.value is None and row.color is None:
         raise ValueError(f"{row.name} has neither a value nor a colour")
     return row

@@ -3,10 +3,8 @@
 import json
 import os
 import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -25,35 +23,41 @@ RIM = 2
 _TRACKING_CHALLENGE = re.compile(r"man_seg_?\d+")
 
 
-@dataclass
-class RawMask:
-    codes: np.ndarray
-    """H×W integers: values, packed colours, or indices into `palette` or `names`."""
-    packed: bool = False
-    palette: np.ndarray | None = None
-    names: list[str] | None = None
+@dataclass(kw_only=True)
+class Stated:
+    """What a file says about its labels, beside their pixels. The scan keeps all of it."""
+
     lossy: bool = False
     one_bit: bool = False
     remarks: dict[str, int] = field(default_factory=dict)
     """Warnings, worded so that the files they apply to can follow, with the objects that each concerns."""
     objects: int = 0
     """The number of shapes that were drawn."""
-    strokes: Counter[str] = field(default_factory=Counter)
+    strokes: dict[str, int] = field(default_factory=dict)
     """Of those, the lines and points, by class."""
     bands: int = 0
     """If the file has a band for each class, their number. That code stands for no band."""
     no_data: int | None = None
     """The value that the file itself calls no data."""
+    complete: bool | None = None
+    """Whether it is a whole label rather than strokes, if the file itself says."""
+    numbered: bool = False
+    """Whether the format says that the file numbers its objects."""
+
+
+@dataclass
+class RawMask(Stated):
+    codes: np.ndarray
+    """H×W integers: values, packed colours, or indices into `palette` or `names`."""
+    packed: bool = False
+    palette: np.ndarray | None = None
+    names: list[str] | None = None
     valid: np.ndarray | None = None
     """H×W, false where the image or the mask holds no data. Such pixels are ignored."""
     layered: bool = False
     """Whether these are strokes on a transparent layer, where black is a colour like any other."""
     undrawn: int | None = None
     """In partial labels, the code of what nobody drew."""
-    complete: bool | None = None
-    """Whether it is a whole label rather than strokes, if the file itself says."""
-    numbered: bool = False
-    """Whether the format says that the file numbers its objects."""
     seal: Seal | None = None
     numbers: np.ndarray | None = None
     """H×W, a number for each object and 0 for none, where the files hold objects."""
@@ -77,11 +81,6 @@ class RawMask:
         """With `partial`, what nobody drew is unknown. A file that says what it is needs no setting."""
         if partial and self.complete is None:
             self.undrawn = self._blank_code()
-
-    def drawn(self) -> np.ndarray:
-        """H×W, true where partial labels say anything."""
-        blank = self._blank_code()
-        return np.ones(self.codes.shape, bool) if blank is None else self.codes != blank
 
     def known(self) -> np.ndarray | None:
         """H×W, true where a pixel has data and a label. None if all do."""
@@ -112,54 +111,30 @@ class RawMask:
         return 0
 
 
-def numbered_mask(numbers: np.ndarray) -> RawMask:
-    """For a format whose values are object numbers, with 0 for none."""
-    return RawMask(numbers, numbered=True)
-
-
-class LabelSource(Protocol):
-    """The labels of one image. A format supplies one of these for each image that it finds."""
-
-    @property
-    def files(self) -> tuple[str, ...]: ...
-
-    @property
-    def signature(self) -> str:
-        """Whatever `read` depends on besides the files. Part of the scan cache's key."""
-
-    def read(self, size: tuple[int, int], how: Decoding) -> RawMask: ...
-
-
 @dataclass(frozen=True)
 class MaskFiles:
     """A mask file, several that each hold one object, or none for pure background."""
 
     files: tuple[str, ...]
     signature: str = "mask"
+    """Whatever `read` depends on besides the files. Part of the scan cache's key."""
+    names: tuple[str, ...] | None = None
+    """Those of this mask's values alone. The second file lists them."""
+    image, file_classes = "", ()  # as `Shapes` has them
 
     def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
         if not self.files:
             return RawMask(np.zeros(size, np.uint8), names=[UNCOVERED])
+        if self.names is not None:
+            codes = load_mask(self.files[0], how).codes
+            if codes.min() < 0 or codes.max() >= len(self.names):
+                raise UserError(f"{self.files[0]}: holds values that {self.files[1]} lacks. Export it again.")
+            return RawMask(codes, names=list(self.names))
         if len(self.files) > 1 or self.signature == "objects":
             return _from_object_files(self.files, how)
         mask = _load_labels(self.files[0], how)
         mask.numbered |= _TRACKING_CHALLENGE.fullmatch(Path(self.files[0]).stem) is not None
         return mask
-
-
-@dataclass(frozen=True)
-class NamedMask:
-    """A mask file, and a list of names for its values that holds for it alone."""
-
-    files: tuple[str, str]
-    names: tuple[str, ...]
-    signature: str = "named"
-
-    def read(self, size: tuple[int, int], how: Decoding) -> RawMask:
-        codes = load_mask(self.files[0], how).codes
-        if codes.min() < 0 or codes.max() >= len(self.names):
-            raise UserError(f"{self.files[0]}: holds values that {self.files[1]} lacks. Export it again.")
-        return RawMask(codes, names=list(self.names))
 
 
 def _pack(colors: np.ndarray) -> np.ndarray:
@@ -169,9 +144,8 @@ def _pack(colors: np.ndarray) -> np.ndarray:
 def _as_colors(mask: RawMask) -> RawMask:
     if mask.packed:
         return mask
-    codes = (
-        mask.codes.astype(np.int32) * 0x010101 if mask.palette is None else _pack(mask.palette)[mask.codes]
-    )
+    codes = mask.codes
+    codes = codes.astype(np.int32) * 0x010101 if mask.palette is None else _pack(mask.palette)[codes]
     return RawMask(codes, packed=True, lossy=mask.lossy)
 
 
@@ -224,25 +198,20 @@ def _as_mask(picture: Picture, path: object, how: Decoding) -> RawMask:
         mask.no_data = int(picture.no_data)
     if picture.seal is None:
         return mask
-    mask.seal, own_values = _seal_of(picture, path)
+    # `own_values` says whether its indices are the values of the masks that the model saw.
+    mask.seal, own_values = Seal((), untouched=True), True
+    try:
+        if picture.seal:
+            stored = json.loads(picture.seal)
+            mask.seal, own_values = Seal.read(stored, pixels_digest(picture.pixels)), stored["own_values"]
+    except (ValueError, KeyError, TypeError):
+        cure = "Save it without metadata."
+        raise UserError(f"{path}: the note that segcli left in it is damaged. {cure}") from None
     holds_indices = mask.palette is not None or mask.codes.itemsize == 2
     if mask.seal.classes and holds_indices and (how.partial or not own_values):
         others = map(str, range(len(mask.seal.classes), int(mask.codes.max()) + 1))
         return RawMask(mask.codes, names=[*mask.seal.classes, *others], valid=mask.valid, seal=mask.seal)
     return mask
-
-
-def _seal_of(picture: Picture, path: object) -> tuple[Seal, bool]:
-    """A predicted mask's seal, and whether its indices are the values of the masks that the model saw."""
-    if not picture.seal:
-        return Seal((), untouched=True), True
-    try:
-        stored = json.loads(picture.seal)
-        return Seal.read(stored, pixels_digest(picture.pixels)), bool(stored["own_values"])
-    except (ValueError, KeyError, TypeError):
-        raise UserError(
-            f"{path}: the note that segcli left in it is damaged. Save it without metadata."
-        ) from None
 
 
 def _from_bands(pixels: np.ndarray) -> RawMask:
@@ -301,37 +270,49 @@ def _from_floats(pixels: np.ndarray, path: object) -> RawMask:
     raise UserError(f"{path}: the mask holds fractions, not class values. Is it a mask? See data.masks.")
 
 
-def runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct codes, and for each run of equal pixels its place among them and its length.
+class Runs:
+    """The runs of equal pixels. Masks are mostly long runs, so this is far quicker than sorting pixels."""
 
-    Masks are mostly long runs, so this is far quicker than sorting their pixels.
-    """
-    flat = codes.ravel()
-    starts = np.concatenate(([0], np.flatnonzero(flat[1:] != flat[:-1]) + 1))
-    values = flat[starts]
-    lengths = np.diff(starts, append=flat.size)
-    if values.dtype == np.uint8:
-        occurs = np.bincount(values) > 0
-        return np.flatnonzero(occurs), (np.cumsum(occurs) - 1).take(values), lengths
-    distinct = np.unique(values)
-    return distinct, np.searchsorted(distinct, values), lengths
+    def __init__(self, codes: np.ndarray) -> None:
+        self.codes, flat = codes, codes.ravel()
+        edges = np.concatenate(([0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]))
+        self.starts, self.lengths, values = edges[:-1], edges[1:] - edges[:-1], flat.take(edges[:-1])
+        # `distinct` are the codes that occur, and `places` says which of them each run has.
+        if values.dtype == np.uint8:
+            occurs = np.bincount(values) > 0
+            self.distinct, self.places = np.flatnonzero(occurs), (np.cumsum(occurs) - 1).take(values)
+        else:
+            self.distinct, self.places = np.unique(values, return_inverse=True)
+
+    def total(self, per_run: np.ndarray) -> np.ndarray:
+        """For each distinct code, the sum over its runs."""
+        return np.bincount(self.places, per_run)
+
+    def count(self, chosen: np.ndarray | None) -> np.ndarray:
+        """For each distinct code, its pixels among the chosen ones, or all of them."""
+        lengths = (
+            self.lengths if chosen is None else np.add.reduceat(chosen.ravel(), self.starts, dtype=np.int32)
+        )
+        return self.total(lengths).astype(np.int64)
+
+    def paint(self, per_code: np.ndarray) -> np.ndarray:
+        """H×W, with each distinct code replaced."""
+        return np.repeat(per_code[self.places], self.lengths).reshape(self.codes.shape)
 
 
 def to_classes(mask: RawMask, rules: LabelRules, strict_for: object = None) -> np.ndarray:
     """Unknown labels are ignored. With `strict_for`, a file, more than a few are an error."""
-    distinct, places, lengths = runs(mask.codes)
-    labels = [mask.label(code, rules.palette) for code in distinct.tolist()]
+    runs = Runs(mask.codes)
+    labels = [mask.label(code, rules.palette) for code in runs.distinct.tolist()]
     classes, known = [rules.class_of(label) for label in labels], mask.known()
     if strict_for is not None and None in classes:
-        kept = None if known is None else known.ravel()
-        strays = np.bincount(np.repeat(places, lengths), kept) * [index is None for index in classes]
+        strays = runs.count(known) * [index is None for index in classes]
         if strays.sum() >= STRAY_SHARE * mask.codes.size:
             raise UserError(
                 f"{strict_for}: holds the label {labels[strays.argmax()]}, which the model's class table "
                 "lacks. Save the mask with the labels that the model was trained on."
             )
-    lookup = np.array([IGNORE if index is None else index for index in classes], np.int16)
-    indices = np.repeat(lookup[places], lengths).reshape(mask.codes.shape)
+    indices = runs.paint(np.array([IGNORE if index is None else index for index in classes], np.int16))
     if known is not None:
         indices[~known] = IGNORE
     if rules.rim_class is not None and (rim := mask.rim()) is not None:
@@ -346,11 +327,10 @@ def object_numbers(mask: RawMask, rules: LabelRules) -> np.ndarray | None:
     if mask.numbers is not None or mask.lossy or rules.threshold is not None:
         return mask.numbers
     if rules.numbered and mask.names is None:
-        distinct, places, lengths = runs(mask.codes)
-        classes = [rules.class_of(mask.label(code, rules.palette)) for code in distinct.tolist()]
+        runs = Runs(mask.codes)
+        classes = [rules.class_of(mask.label(code, rules.palette)) for code in runs.distinct.tolist()]
         is_object = np.array([index not in (None, IGNORE, rules.table[0]) for index in classes])
-        numbers = np.repeat((np.cumsum(is_object, dtype=np.int32) * is_object)[places], lengths)
-        codes = numbers.reshape(mask.codes.shape)
+        codes = runs.paint(np.cumsum(is_object, dtype=np.int32) * is_object)
         if is_object.sum() != 1:  # One value may mark many objects.
             return codes
     elif merged:

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from segcli.config.data import DataConfig
 from segcli.data.classes import table_fitting
 from segcli.data.classes.label_names import LabelNames
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import STRAY_SHARE, UNCOVERED
 from segcli.data.classes.names import background_of, class_in, find_class
 from segcli.data.classes.object_numbers import are_numbered
-from segcli.data.classes.remap_settings import IGNORED, RemapSettings, as_label, is_name
+from segcli.data.classes.settings import IGNORED, Settings, as_label, is_name
 from segcli.data.classes.strokes import renumbered, table_of_strokes
 from segcli.data.classes.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.notes import Notes
@@ -21,8 +20,7 @@ from segcli.data.spec import IGNORE, DataSpec, Label, brightness, color_label
 def name_by_model(
     census: Census,
     tables: Sequence[ClassTable],
-    config: DataConfig,
-    remap: RemapSettings,
+    settings: Settings,
     model: DataSpec,
     own_data: bool,
     notes: Notes,
@@ -30,15 +28,15 @@ def name_by_model(
     files, drawn = census.of_kind(drawn=False), census.of_kind(drawn=True).totals("index")
     if not files.masks:
         model = replace(model, labels=replace(model.labels, threshold=None))
-    elif not own_data or bool(config.partial) != model.partial:
-        model = _for_these_files(files, config, remap, model, bool(tables), notes)
+    elif not own_data or settings.partial != model.partial:
+        model = _for_these_files(files, settings, model, bool(tables), notes)
     totals = files.totals(model.labels.palette)
-    if config.partial and files.masks:
-        tables = [table_of_strokes(table, files, remap, notes) for table in tables]
-    classes = _value_classes(totals, tables, model, remap, notes)
+    if settings.partial and files.masks:
+        tables = [table_of_strokes(table, files, settings, notes) for table in tables]
+    classes = _value_classes(totals, tables, model, settings, notes)
     for name in map(str, drawn):
         index = model.labels.table.get(name, _class_called(name, model))
-        if target := remap.renames(any_text=True).get(name, remap.rest if index is None else None):
+        if target := settings.renames(any_text=True).get(name, settings.rest if index is None else None):
             index = _class_called(target, model)
         classes[name] = model.labels.rest if index is None else index
     rows = {
@@ -62,23 +60,24 @@ def _class_called(name: str, model: DataSpec) -> int | None:
 
 
 def _for_these_files(
-    files: Census, config: DataConfig, remap: RemapSettings, model: DataSpec, has_table: bool, notes: Notes
+    files: Census, settings: Settings, model: DataSpec, has_table: bool, notes: Notes
 ) -> DataSpec:
     """The model's rules, for masks that may be saved in another way than its own were."""
     rules, background = model.labels, background_of(model)
-    if len(model.classes) == 2 and background is not None and not remap.moves_values:
-        automatic = replace(config, instances="auto")
+    if len(model.classes) == 2 and background is not None and not settings.moves_values:
+        automatic = replace(settings.config, instances="auto")
         if are_numbered(files, automatic, None) or (rules.numbered and not files.soft_cut("color")):
             # 255 is one number among others once they reach it.
             reached = 254 in files.totals("index")
             kept = {k: v for k, v in rules.table.items() if is_name(k) or (v == IGNORE and not reached)}
             rules = replace(rules, table=kept | {0: background}, threshold=None, palette="index")
             return replace(model, labels=replace(rules, rest=1 - background, numbered=True))
-    if bool(config.partial) != model.partial and not rules.numbered:
-        rules = renumbered(files, model, bool(config.partial), has_table, remap, notes)
-    modes = files.palette_modes(config) if files.has_palettes else [rules.palette]
+    if settings.partial != model.partial and not rules.numbered:
+        rules = renumbered(files, model, has_table, settings, notes)
+    modes = files.palette_modes(settings.config) if files.has_palettes else [rules.palette]
     is_binary = rules.numbered or rules.table.keys() - {UNCOVERED} == {0, 255}
-    if is_binary and rules.threshold is None and str(config.threshold) == "auto" and not config.partial:
+    may_be_soft = str(settings.config.threshold) == "auto" and not settings.partial
+    if is_binary and rules.threshold is None and may_be_soft:
         cut = files.soft_cut("color" if "color" in modes else modes[-1])
         rules = replace(rules, threshold=cut, palette="color" if cut else rules.palette)
     if rules.threshold is not None and {1} <= files.totals(rules.palette).keys() <= {0, 1}:
@@ -105,25 +104,25 @@ def _other_encoding(labels: set[Label], model: DataSpec) -> dict[Label, int]:
 
 
 def _value_classes(
-    totals: Counter[Label], tables: Sequence[ClassTable], model: DataSpec, remap: RemapSettings, notes: Notes
+    totals: Counter[Label], tables: Sequence[ClassTable], model: DataSpec, settings: Settings, notes: Notes
 ) -> dict[Label, int | None]:
-    rules, renames = model.labels, remap.renames(any_text=False)
+    rules, renames = model.labels, settings.renames(any_text=False)
     own_names: list[tuple[str, dict[Label, Row]]] = []
     for table in tables if totals and rules.named and rules.threshold is None and not rules.numbered else ():
-        _, fit, share = table_fitting.best_fit(table, {rules.palette: totals}, remap)
+        _, fit, share = table_fitting.best_fit(table, {rules.palette: totals}, settings)
         # Matching names to sorted labels is a guess that fewer files can change.
         if share < STRAY_SHARE and fit.how != table_fitting.BY_SORTING:
             own_names.append((table.source, fit.rows))
     recoded = _other_encoding(set(totals), model)
-    void = table_fitting.void_labels(set(totals), indexed=True) if remap.auto_ignore else set()
+    void = table_fitting.void_labels(set(totals), indexed=True) if settings.auto_ignore else set()
     classes: dict[Label, int | None] = {}
     for label in totals:
         called = [(source, rows[label].name) for source, rows in own_names if label in rows]
         index = recoded.get(label) if recoded else rules.class_of(label)
-        target = remap.translate(label)
+        target = settings.translate(label)
         if target is None:
             names = [name for _, name in called] or [n for i, n in enumerate(model.classes) if i == index]
-            rest = remap.rest if label != 0 and label not in void else None
+            rest = settings.rest if label != 0 and label not in void else None
             written = next((renames[name] for name in names if name in renames), rest)
             target = None if written is None else as_label(written)
         if target is not None:

@@ -12,18 +12,14 @@ def voc_color(index: int) -> Color:
     return red, green, blue
 
 
-VOC_INDICES = {voc_color(index): index for index in range(256)}
+VOC_COLORS = set(map(voc_color, range(256)))
 _VOC_NAMES = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "
     "person pottedplant sheep sofa train tvmonitor"
 )
+_VOC = [*enumerate(_VOC_NAMES.split()), (255, "void")]
 PASCAL_VOC = ClassTable(
-    (
-        *(Row(name, i, voc_color(i)) for i, name in enumerate(_VOC_NAMES.split())),
-        Row("void", 255, voc_color(255)),
-    ),
-    "the Pascal VOC table",
-    tentative=True,
+    tuple(Row(n, v, voc_color(v)) for v, n in _VOC), "the Pascal VOC table", tentative=True
 )
 
 _CITYSCAPES = (
@@ -56,20 +52,9 @@ CITYSCAPES_TRAIN_IDS = ClassTable(
     "the Cityscapes table",
 )
 
-_LOVEDA_NAMES = "void background building road water barren forest agriculture"
-LOVEDA = ClassTable(
-    tuple(Row(name, value) for value, name in enumerate(_LOVEDA_NAMES.split())),
-    "the LoveDA table",
-    tentative=True,
-)
-OXFORD_PETS = ClassTable(
+_LOVEDA_NAMES = ("void", "background", "building", "road", "water", "barren", "forest", "agriculture")
+_LOVEDA = ClassTable(tuple(map(Row, _LOVEDA_NAMES, range(8))), "the LoveDA table", tentative=True)
+_PETS = ClassTable(
     (Row("pet", 1), Row("background", 2), Row("border", 3)), "the Oxford-IIIT Pet table", tentative=True
 )
-_BY_FOLDER = {"Urban/masks_png": LOVEDA, "Rural/masks_png": LOVEDA, "annotations/trimaps": OXFORD_PETS}
-
-
-def by_folders(folders: set[str]) -> ClassTable | None:
-    for ending, table in _BY_FOLDER.items():
-        if any(folder.endswith(ending) for folder in folders):
-            return table
-    return None
+BY_FOLDER = {"Urban/masks_png": _LOVEDA, "Rural/masks_png": _LOVEDA, "annotations/trimaps": _PETS}

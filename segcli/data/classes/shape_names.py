@@ -1,13 +1,12 @@
 """Names the labels of shapes, and what lies between them."""
 
 import re
-from collections.abc import Sequence
 
 from segcli.data.classes.label_names import LabelNames
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import UNCOVERED
-from segcli.data.classes.names import find_class
-from segcli.data.classes.remap_settings import IGNORED, RemapSettings
+from segcli.data.classes.names import class_names, find_class
+from segcli.data.classes.settings import IGNORED, Settings
 from segcli.data.classes.tables import ClassTable, Row, class_key, is_background, is_ignored
 from segcli.data.notes import Notes
 from segcli.data.spec import DataSpec, LabelRules
@@ -18,9 +17,9 @@ _MAX_GAPS = 0.05
 
 
 def list_shapes(
-    census: Census, table: ClassTable | None, partial: bool, earlier: Sequence[str], notes: Notes
+    census: Census, table: ClassTable | None, partial: bool, init: DataSpec | None, notes: Notes
 ) -> LabelNames:
-    """The classes where all labels are shapes. `earlier` gives their order where no table does."""
+    """The classes where all labels are shapes. `init` gives their order where no table does."""
     totals = census.totals("index")
     drawn = sorted(map(str, totals), key=lambda name: (_natural_order(name), -totals[name], name))
     if table and table.tentative and set(map(class_key, drawn)) - {class_key(r.name) for r in table.rows}:
@@ -32,19 +31,20 @@ def list_shapes(
     for row in listed:  # Only the user's own list may tell `a` from `A`.
         spellings.setdefault(row.name if source == "data.classes" else class_key(row.name), row)
     if respelt := {row.name for row in listed} - {row.name for row in spellings.values()}:
-        notes.guesses.append(f"Read as other spellings of a class: {some(sorted(respelt))} (data.classes).")
+        notes.guess(f"Read as other spellings of a class: {some(sorted(respelt))} (data.classes).")
     rows = [row for row in spellings.values() if not is_background(row.name)]
     # Strokes have a background only if it is drawn, and a street scene's predictions have none.
     implied = census.has_uncovered or not (partial or stated)
     if implied or any(map(is_background, (*drawn, *stated))):
         rows.insert(0, next((row for row in listed if is_background(row.name)), Row("background")))
-    order = earlier if earlier and not table else stated or [row.name for row in listed if table and partial]
+    order = stated or [row.name for row in listed if table and partial]
+    order = class_names(init) if init and not table else order
     places = {class_key(name): place for place, name in enumerate(order)}
     if stated or any(class_key(name) in places for name in drawn if not is_background(name)):
         rows.sort(key=lambda row: places.get(class_key(row.name), len(places)))
         source = source if table else "the labels, in the order that they or the model give"
     which = "the background and those" if implied and not partial else "those"
-    notes.guesses.append(f"The classes are {which} of {source} (data.classes).")
+    notes.guess(f"The classes are {which} of {source} (data.classes).")
     return LabelNames({row.name: row for row in rows}, LabelRules(named=True), source=source)
 
 
@@ -52,13 +52,13 @@ def _natural_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), class_key(name))
 
 
-def name_shapes(census: Census, naming: LabelNames, partial: bool, remap: RemapSettings) -> None:
+def name_shapes(census: Census, naming: LabelNames, settings: Settings) -> None:
     """Shapes join the classes by name."""
     shapes, stated = census.of_kind(drawn=True), census.stated_classes
     drawn, rows = shapes.totals("index"), list(naming.rows.values())
     names = [row.name for row in rows]
-    named, renamed = naming.rules.named, remap.renames(any_text=True)
-    zero = None if named or partial else naming.rows.get(0)
+    named, renamed = naming.rules.named, settings.renames(any_text=True)
+    zero = None if named or settings.partial else naming.rows.get(0)
     # Then a name that the masks lack is a new class, and not another name for one of their values.
     own = {class_key(row.name) for row in rows if row != zero and not is_ignored(row.name)}
     same_names = bool(stated) and not named and own <= {"background", *map(class_key, stated)}
@@ -99,7 +99,7 @@ def name_uncovered(census: Census, naming: LabelNames, model: DataSpec | None, n
             background = IGNORED
         if any(mask.objects and UNCOVERED in mask.labels for mask in census.masks):
             what = "ignored" if background == IGNORED else background
-            notes.guesses.append(f"No class is called background, so what no shape covers is {what}.")
+            notes.guess(f"No class is called background, so what no shape covers is {what}.")
     naming.rows[UNCOVERED] = Row(background)
 
 
@@ -111,6 +111,6 @@ def ignore_slivers(census: Census, naming: LabelNames, table: ClassTable | None,
     if 0 < gaps < _MAX_GAPS and len(drawn) > 2 and not any(map(is_background, names)):
         del naming.rows["background"]
         naming.rows[UNCOVERED] = Row(IGNORED)
-        notes.guesses.append(
+        notes.guess(
             f"The {gaps:.1%} that no shape covers is ignored. If it is background, set data.partial=false."
         )

@@ -17,11 +17,11 @@ from segcli.data.classes.mask_census import Census
 from segcli.data.classes.mask_facts import MaskFacts
 from segcli.data.classes.masks import RIM, STRAY_SHARE, UNCOVERED
 from segcli.data.classes.model_names import name_by_model
-from segcli.data.classes.names import class_names, find_class
+from segcli.data.classes.names import find_class
 from segcli.data.classes.object_numbers import MIN_TOUCHING
-from segcli.data.classes.remap_settings import (
+from segcli.data.classes.settings import (
     IGNORED,
-    RemapSettings,
+    Settings,
     as_label,
     chosen_colors,
     is_name,
@@ -87,32 +87,30 @@ def solve_classes(
 
     `own_data` says that it was trained on these files. `init`, a model to fine-tune, orders shapes.
     """
-    stated, files, table = RemapSettings.of(config), census.of_kind(drawn=False), next(iter(tables), None)
-    remap = stated.ignoring(census.no_data - {0})
-    if remap != stated:
+    stated, files, table = Settings.of(config), census.of_kind(drawn=False), next(iter(tables), None)
+    settings = stated.ignoring(census.no_data - {0})
+    if settings != stated:
         no_data = some(sorted(census.no_data - {0}))
-        notes.guesses.append(f"Ignored, as the masks call it no data: {no_data} (data.ignore).")
+        notes.guess(f"Ignored, as the masks call it no data: {no_data} (data.ignore).")
     if model is not None:
-        remap = remap.beyond(model, bool(config.partial))
-        naming = name_by_model(census, tables, config, remap, model, own_data, notes)
+        settings = settings.beyond(model)
+        naming = name_by_model(census, tables, settings, model, own_data, notes)
+    elif files.masks:
+        naming = name_values(files, table, settings, notes)
     else:
-        if files.masks:
-            naming = name_values(files, table, config, remap, notes)
-        else:
-            naming = shape_names.list_shapes(
-                census, table, bool(config.partial), class_names(init) if init else (), notes
-            )
-        shape_names.name_shapes(census, naming, bool(config.partial), remap)
-    if naming.unknown and (model or remap.rest is None):
+        naming = shape_names.list_shapes(census, table, settings.partial, init, notes)
+    if model is None:
+        shape_names.name_shapes(census, naming, settings)
+    if naming.unknown and (model or settings.rest is None):
         _report_unknown(census, naming, model is not None, notes)
     if any(mask.named or mask.bands for mask in census.masks) and not config.partial:
         shape_names.name_uncovered(census, naming, model, notes)
-    if model is None and config.partial is None and not (files.masks or remap.rules or remap.rest):
+    if model is None and config.partial is None and not (files.masks or settings.rules or settings.rest):
         shape_names.ignore_slivers(census, naming, table, notes)
-    names, rules = _number(naming, remap, not files.masks, model, notes)
+    names, rules = _number(naming, settings, not files.masks, model, notes)
     if model is not None:
         if config.partial and model.partial and not (own_data or rules.numbered):
-            doubts.check_strokes(files, len(names), remap, notes)
+            doubts.check_strokes(files, len(names), settings, notes)
         instances = model.instances and (own_data or not _hold_only_classes(census, rules))
         return Classes(model.classes, model.colors, rules, instances)
     instances = _has_instances(census, Classes(tuple(names), (), rules), config, notes)
@@ -120,12 +118,12 @@ def solve_classes(
     if instances and only_objects and any(mask.rim for mask in census.masks):
         # Without a background, the objects would grow until they fill the image.
         naming.rows = {"background": Row("background"), **naming.rows}
-        names, rules = _number(naming, remap, True, None, Notes())
+        names, rules = _number(naming, settings, True, None, Notes())
         rules = replace(rules, around_shapes=rules.table["background"])
-        notes.guesses.append(f"The {RIM} pixels around each object are background (data.instances).")
+        notes.guess(f"The {RIM} pixels around each object are background (data.instances).")
     _check_count(census, names, config, notes)
     if not notes.problems:
-        doubts.check_labels(census, names, rules, config, init, notes)
+        doubts.check_labels(census, names, rules, settings, init, notes)
     colors = None if notes.problems else chosen_colors(config, len(names))
     return Classes(tuple(names), colors or _colors(len(names), naming, rules), rules, instances)
 
@@ -150,12 +148,12 @@ def _report_unknown(census: Census, naming: LabelNames, by_model: bool, notes: N
 
 
 def _number(
-    naming: LabelNames, remap: RemapSettings, drawn: bool, model: DataSpec | None, notes: Notes
+    naming: LabelNames, settings: Settings, drawn: bool, model: DataSpec | None, notes: Notes
 ) -> tuple[list[str], LabelRules]:
     """Applies the settings that go by class name, and numbers the classes that remain."""
     rows, renames = naming.rows, {}
     known = list(dict.fromkeys(row.name for row in rows.values()))
-    for source, target in remap.renames(any_text=drawn).items():
+    for source, target in settings.renames(any_text=drawn).items():
         if (index := find_class(source, known)) is not None:
             by_value, same = None if drawn else rows.get(as_label(target)), find_class(target, known)
             is_new = same is None or same == index
@@ -169,13 +167,14 @@ def _number(
         added = {label: index for label, index in table.items() if index != naming.rules.class_of(label)}
         return list(model.classes), replace(naming.rules, table=naming.rules.table | added)
 
-    rest = _rest_name(naming, remap.rest, drawn)
+    rest = _rest_name(naming, settings.rest, drawn)
     spared = {naming.background() or naming.first().name, IGNORED, *renames.values()}
-    if remap.rules and not drawn:
-        spared |= {row.name for label, row in rows.items() if remap.translate(label) is not None}
+    if settings.rules and not drawn:
+        spared |= {row.name for label, row in rows.items() if settings.translate(label) is not None}
     finals = {name: renames.get(name, name if rest is None or name in spared else rest) for name in known}
-    if remap.auto_ignore and (void := [n for n in known if is_ignored(n) and n not in (IGNORED, *renames)]):
-        notes.guesses.append(f"Ignored because of its name: {some(void)} (data.ignore).")
+    void = [name for name in known if is_ignored(name) and name not in (IGNORED, *renames)]
+    if void and settings.auto_ignore:
+        notes.guess(f"Ignored because of its name: {some(void)} (data.ignore).")
         finals |= dict.fromkeys(void, IGNORED)
     ordered = [name for name, final in finals.items() if name == final] + list(finals.values())
     ordered += [rest] if rest and naming.unknown else []
@@ -184,14 +183,14 @@ def _number(
     aliases = {name: numbers.get(final, IGNORE) for name, final in finals.items()}
     table = {label: aliases[row.name] for label, row in rows.items()}
     targets: dict[Label, int] = dict([*table.items(), *numbers.items()])
-    spans = [(value_range(source), targets.get(as_label(target), IGNORE)) for source, target in remap.rules]
+    spans = [(value_range(source), targets.get(as_label(to), IGNORE)) for source, to in settings.rules]
     ranges = tuple((*span, index) for span, index in spans if span)
     rest_class = None if rest is None else numbers.get(rest, IGNORE)
     if naming.objects is not None:
         rest_class = aliases[naming.objects]
         table = {label: index for label, index in table.items() if index != rest_class or is_name(label)}
     return names, replace(
-        naming.rules, table=table, ranges=ranges, rest=rest_class, aliases=aliases, remap=remap.remap_text
+        naming.rules, table=table, ranges=ranges, rest=rest_class, aliases=aliases, remap=settings.remap_text
     )
 
 
@@ -243,7 +242,7 @@ def _has_instances(census: Census, classes: Classes, config: DataConfig, notes: 
     if setting != "auto":
         return setting == "true"
     if not numbered and touching >= max(MIN_TOUCHING * objects, 1):
-        notes.guesses.append(
+        notes.guess(
             f"{touching / objects:.0%} of the objects touch another of their class, so the model learns to "
             "tell them apart (data.instances)."
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from segcli.data.classes.mask_census import Census
 from segcli.data.classes.masks import UNCOVERED
-from segcli.data.classes.remap_settings import IGNORED, RemapSettings
+from segcli.data.classes.settings import IGNORED, Settings
 from segcli.data.classes.table_fitting import void_labels
 from segcli.data.classes.tables import ClassTable, is_background, is_ignored
 from segcli.data.notes import Notes
@@ -20,7 +20,7 @@ def drawn_values(labels: Collection[Label]) -> set[int]:
     return {label for label in labels if isinstance(label, int) and label not in void}
 
 
-def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, notes: Notes) -> ClassTable:
+def table_of_strokes(table: ClassTable, census: Census, settings: Settings, notes: Notes) -> ClassTable:
     """The table without its class for 0. A bare list of names then counts from 1."""
     labels, rows = census.totals("index"), table.rows
     if 0 in labels:  # Black strokes on a transparent layer.
@@ -42,11 +42,11 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
                     f"if 1 is {names[1]}": f"'data.classes=[{','.join(names[1:])}]'",
                 },
             )
-        notes.guesses.append(f"The names in {table.source} count from {first} (data.partial).")
+        notes.guess(f"The names in {table.source} count from {first} (data.partial).")
         rows = tuple(replace(row, value=value) for value, row in enumerate(rows, first))
         for row in rows:
-            if row.value and remap.translate(row.value) == IGNORED and not is_ignored(row.name):
-                notes.guesses.append(
+            if row.value and settings.translate(row.value) == IGNORED and not is_ignored(row.name):
+                notes.guess(
                     f"Strokes count from 1, so data.ignore drops {row.name}, which is {row.value}. "
                     "data.ignore=auto keeps it."
                 )
@@ -54,24 +54,21 @@ def table_of_strokes(table: ClassTable, census: Census, remap: RemapSettings, no
 
 
 def renumbered(
-    census: Census, spec: DataSpec, partial: bool, has_table: bool, remap: RemapSettings, notes: Notes
+    census: Census, spec: DataSpec, has_table: bool, settings: Settings, notes: Notes
 ) -> LabelRules:
     """The rules for full masks where the model saw strokes, or the reverse."""
-    rules, count = spec.labels, len(spec.classes)
-    labels = census.totals("index")
-    values, first = {value for value in drawn_values(labels) if remap.translate(value) is None}, int(partial)
+    rules, count, partial, labels = spec.labels, len(spec.classes), settings.partial, census.totals("index")
+    values, first = (
+        {value for value in drawn_values(labels) if settings.translate(value) is None},
+        int(partial),
+    )
     are_no_indices = not values or (max(values) >= count + first and 0 not in values)
-    others: dict[Label, int] = {
-        label: index for label, index in rules.table.items() if not isinstance(label, int)
-    }
-    others.pop(UNCOVERED, None)
+    drawn = {label: index for label, index in rules.table.items() if label != UNCOVERED}
     if not partial and count == 2 and values == {0, 255}:
         numbers: dict[Label, int] = {0: 0, 255: 1}
     elif are_no_indices or any(isinstance(label, str) for label in labels):
         # They are the model's own values or colours.
-        return replace(
-            rules, table={label: index for label, index in rules.table.items() if label != UNCOVERED}
-        )
+        return replace(rules, table=drawn)
     elif partial and all(rules.class_of(value) not in (None, IGNORE) for value in values):
         own = ",".join(f"{value}:{spec.classes[rules.class_of(value) or 0]}" for value in sorted(values))
         in_order = ",".join(f"{value}:{spec.classes[min(value, count) - 1]}" for value in sorted(values))
@@ -87,5 +84,6 @@ def renumbered(
     else:
         numbers = {index + first: index for index in range(count)}
     listed = some((f"{value} is {spec.titles[index]}" for value, index in numbers.items()), 3)
-    notes.guesses.append(f"The masks number the classes in the model's order: {listed} (data.remap).")
-    return replace(rules, table={**others, **numbers}, ranges=(), threshold=None, palette="index")
+    notes.guess(f"The masks number the classes in the model's order: {listed} (data.remap).")
+    others: dict[Label, int] = {label: index for label, index in drawn.items() if isinstance(label, str)}
+    return replace(rules, table=others | numbers, ranges=(), threshold=None, palette="index")

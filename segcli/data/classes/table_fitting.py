@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from segcli.data.classes.masks import STRAY_SHARE
-from segcli.data.classes.public_tables import VOC_INDICES
-from segcli.data.classes.remap_settings import IGNORED, RemapSettings, is_name
-from segcli.data.classes.tables import ClassTable, Row, is_background, is_ignored
+from segcli.data.classes.public_tables import VOC_COLORS, voc_color
+from segcli.data.classes.settings import IGNORED, Settings, is_name
+from segcli.data.classes.tables import ClassTable, Row, is_background
 from segcli.data.spec import Label, color_label, label_color
 
 BY_VALUE = "by value"
@@ -19,8 +19,7 @@ AFTER_BACKGROUND = "after a background of 0"
 _WAYS = (BY_VALUE, BY_COLOR, BY_POSITION, BY_VOC_COLOR, BY_SORTING, AFTER_BACKGROUND)
 
 
-@dataclass
-class TableFit:
+class TableFit(NamedTuple):
     rows: dict[Label, Row]
     """In the order of the classes."""
     how: str
@@ -32,11 +31,11 @@ def label_order(label: Label) -> tuple[int, int, int, int]:
     return (0, *color) if color else (label, 0, 0, 0) if isinstance(label, int) else (2**63, 0, 0, 0)
 
 
-def translated(totals: Counter[Label], remap: RemapSettings) -> Counter[Label]:
+def translated(totals: Counter[Label], settings: Settings) -> Counter[Label]:
     """The totals after the user's rules, without the labels that those rules settle."""
     result: Counter[Label] = Counter()
     for label, count in totals.items():
-        target = remap.translate(label)
+        target = settings.translate(label)
         if target is None or not is_name(target):
             result[label if target is None else target] += count
     return result
@@ -49,7 +48,7 @@ def void_labels(labels: set[Label], indexed: bool) -> set[Label]:
     if len(values) < len(labels - void):
         colors = {label_color(label) for label in labels - void}
         border = (224, 224, 192)
-        return void | ({color_label(border)} if border in colors and colors <= VOC_INDICES.keys() else set())
+        return void | ({color_label(border)} if border in colors and colors <= VOC_COLORS else set())
     if len(values) > 2 and values[-1] in (255, 65535) and values[-2] < values[-1] - 1:
         *others, last = values
         if indexed or 4 * len(others) > others[-1]:
@@ -58,11 +57,7 @@ def void_labels(labels: set[Label], indexed: bool) -> set[Label]:
 
 
 def _fits(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[TableFit]:
-    by_value = {
-        value: row for value, row in zip(table.values(), table.rows, strict=True) if value is not None
-    }
-    by_value = dict(sorted(by_value.items()))
-    by_color: dict[Label, Row] = {}
+    by_value, by_color = table.by_value, dict[Label, Row]()
     for row in table.rows:
         if row.color:
             by_color.setdefault(color_label(row.color), row)
@@ -70,8 +65,7 @@ def _fits(table: ClassTable, labels: set[Label], explicit: bool) -> Iterator[Tab
     if by_color:
         yield TableFit(by_color, BY_COLOR)
     if not table.has_colors and not all(isinstance(label, int) for label in labels):
-        palette = {index: color for color, index in VOC_INDICES.items()}
-        in_palette = {color_label(palette[value]): row for value, row in by_value.items() if value in palette}
+        in_palette = {color_label(voc_color(v)): row for v, row in by_value.items() if 0 <= v < 256}
         yield TableFit(in_palette, BY_VOC_COLOR)
     ordered = sorted(labels, key=label_order)
     listed = [row for value, row in by_value.items() if value >= 0]
@@ -104,28 +98,28 @@ def _after_background(table: ClassTable, counts: Counter[Label]) -> Iterator[Tab
             yield TableFit({0: Row("background"), **rows}, AFTER_BACKGROUND)
 
 
-def strays_of(fit: TableFit, totals: Counter[Label], remap: RemapSettings) -> tuple[set[Label], set[Label]]:
+def strays_of(fit: TableFit, totals: Counter[Label], settings: Settings) -> tuple[set[Label], set[Label]]:
     """The labels that the table lacks: those that are void by convention, and the others."""
     lacking = totals.keys() - fit.rows.keys()
-    void = void_labels(set(totals), fit.how != BY_COLOR) if remap.auto_ignore else set()
-    if remap.auto_ignore and fit.how in (BY_VALUE, BY_POSITION) and totals.keys() - {0, 255}:
+    void = void_labels(set(totals), fit.how != BY_COLOR) if settings.auto_ignore else set()
+    if settings.auto_ignore and fit.how in (BY_VALUE, BY_POSITION) and totals.keys() - {0, 255}:
         void |= {255} if 254 not in totals and len(fit.rows) > 1 else set()
     return lacking & void, lacking - void
 
 
 def best_fit(
-    table: ClassTable, totals: dict[str, Counter[Label]], remap: RemapSettings
+    table: ClassTable, totals: dict[str, Counter[Label]], settings: Settings
 ) -> tuple[str, TableFit, float]:
     """The palette mode and the fit that fit the masks best, and the share of pixels left unknown."""
     candidates = []
-    explicit = any(target == IGNORED for _, target in remap.rules)
+    explicit = any(target == IGNORED for _, target in settings.rules)
     for palette, counts in totals.items():
         pixels = max(counts.total(), 1)
         common = {label for label, count in counts.items() if count >= STRAY_SHARE * pixels / 10}
         for labels in (set(counts), common):
-            void = void_labels(labels, False) if remap.auto_ignore else set()
+            void = void_labels(labels, False) if settings.auto_ignore else set()
             for fit in (*_fits(table, labels - void, explicit), *_after_background(table, counts)):
-                share = sum(counts[label] for label in strays_of(fit, counts, remap)[1]) / pixels
+                share = sum(counts[label] for label in strays_of(fit, counts, settings)[1]) / pixels
                 # A palette's indices are always small numbers, so they fit a list of colours by chance.
                 counts_rows = fit.how in (BY_POSITION, AFTER_BACKGROUND) and not table.has_values
                 chance = counts_rows and table.has_colors and palette == "index" and len(totals) > 1
@@ -136,8 +130,3 @@ def best_fit(
                 rank = misfit, lone, looseness, share, _WAYS.index(fit.how)
                 candidates.append((rank, (palette, fit, share)))
     return min(candidates, key=lambda candidate: candidate[0])[1]
-
-
-def describes(fit: TableFit, totals: Counter[Label]) -> bool:
-    """Whether any class of the table occurs in the masks at all."""
-    return any(label in totals and not is_ignored(row.name) for label, row in fit.rows.items())

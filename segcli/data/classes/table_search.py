@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from segcli.config.data import DataConfig
-from segcli.data.classes import public_tables
 from segcli.data.classes.json_tables import HOLDERS, parse_json_table
+from segcli.data.classes.public_tables import BY_FOLDER
 from segcli.data.classes.tables import ClassTable, NotATableError, Row, class_key, parse_integer
 from segcli.data.classes.text_tables import parse_text_table
 from segcli.data.io.decoding import IMAGE_SUFFIXES
@@ -76,13 +76,10 @@ def chosen_table(config: DataConfig, root: Path = Path()) -> ClassTable | None:
 def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) -> ClassTable | None:
     """The table among the data's files. Where there are several, they must agree."""
     stems = {stem for _, stem, suffix in files.values() if suffix in IMAGE_SUFFIXES}
-    sure: list[ClassTable] = []
-    likely: list[ClassTable] = []
-    predicted: list[ClassTable] = []
-    damaged: list[UserError] = []
+    folders = {folder for folder, _, _ in files.values()}
+    files = {file: parts for file, parts in files.items() if parts[2] in _SUFFIXES and parts[1] not in stems}
+    sure, likely, predicted, damaged = list[ClassTable](), list[ClassTable](), [], []
     for file, (_, stem, suffix) in files.items():
-        if suffix not in _SUFFIXES or stem in stems:
-            continue
         name, path = re.sub(r"[\W_]", "", stem.lower()), str(root / file)
         is_sure = _SURE_NAMES.fullmatch(name) is not None
         is_holder = suffix in _YAML or (suffix == ".json" and _HOLDER_NAMES.fullmatch(name) is not None)
@@ -107,7 +104,7 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
             (sure if is_sure else likely).append(table)
     if tables := sure or likely:
         return _merge(tables)
-    public = public_tables.by_folders({folder for folder, _, _ in files.values()})
+    public = next((t for ending, t in BY_FOLDER.items() if any(f.endswith(ending) for f in folders)), None)
     others = {file: parts for file, parts in files.items() if all(file != t.source for t in predicted)}
     found = public or (_by_content(root, others, stems, damaged) if by_content else None)
     if damaged and not found:
@@ -121,14 +118,10 @@ def find_table(root: Path, files: Files, notes: Notes, by_content: bool = True) 
 
 def _by_content(root: Path, files: Files, stems: set[str], damaged: list[UserError]) -> ClassTable | None:
     """A table under any other name. It may describe something else, so it yields to the labels."""
-    candidates = [
-        file for file, (_, stem, suffix) in files.items() if suffix in _SUFFIXES and stem not in stems
-    ]
-    crowds = Counter(files[file][0] for file in candidates)
-    tables = []
-    for file in candidates:
-        path, hinted = str(root / file), _HINT.search(files[file][1]) is not None
-        if crowds[files[file][0]] > _MAX_IN_A_FOLDER:
+    crowds, tables = Counter(folder for folder, _, _ in files.values()), []
+    for file, (folder, stem, suffix) in files.items():
+        path, hinted = str(root / file), _HINT.search(stem) is not None
+        if crowds[folder] > _MAX_IN_A_FOLDER:
             continue
         start = head(path)
         if _lists_images(start, stems) or re.search(r'"(annotations|images|shapes|geometry)"\s*:', start):
@@ -141,7 +134,7 @@ def _by_content(root: Path, files: Files, stems: set[str], damaged: list[UserErr
             continue
         # Any text reads as a list of names, so it needs colours, or a telling name or heading.
         is_marked = hinted or table.has_colors or (table.has_values and _HINT.search(start))
-        if files[file][2] in _TEXT and not (is_marked and all(_is_name(row.name) for row in table.rows)):
+        if suffix in _TEXT and not (is_marked and all(_is_name(row.name) for row in table.rows)):
             continue
         if len({row.name for row in table.rows}) == len(table.rows) > 1:
             tables.append(table)
@@ -156,10 +149,8 @@ def _is_name(text: str) -> bool:
 def _lists_images(text: str, stems: set[str]) -> bool:
     """Whether this is a table of images and their classes, rather than of classes."""
     words = re.split(r"[\s,;\"']+", text)
-    numbered = [
-        word for word in words if word in stems and parse_integer(word) is None and not word.isalpha()
-    ]
-    return len(numbered) + sum(word.lower().endswith(tuple(IMAGE_SUFFIXES)) for word in words) > 1
+    numbered = sum(word in stems and parse_integer(word) is None and not word.isalpha() for word in words)
+    return numbered + sum(word.lower().endswith(tuple(IMAGE_SUFFIXES)) for word in words) > 1
 
 
 def _merge(tables: list[ClassTable]) -> ClassTable:

@@ -61,6 +61,12 @@ class ClassTable:
         """Without those that mean "not labelled"."""
         return [row.name for row in self.rows if not is_ignored(row.name)]
 
+    @property
+    def by_value(self) -> dict[int, Row]:
+        """In the order of the values."""
+        rows = {value: row for value, row in zip(self.values(), self.rows, strict=True) if value is not None}
+        return dict(sorted(rows.items()))
+
     def values(self) -> list[int | None]:
         """The stated values, or else positions. LabelMe's leading `__ignore__` counts as -1."""
         if self.has_values:
@@ -90,6 +96,8 @@ def is_background(name: str) -> bool:
 
 
 def parse_integer(text: object) -> int | None:
+    if not isinstance(text, str | int | float):
+        return None
     match = re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]0+)?", str(text).strip().replace("\u2212", "-"))
     return int(match[1]) if match else None
 
@@ -99,8 +107,7 @@ def parse_color(value: object) -> Color | None:
     if isinstance(value, dict):
         value = [value.get(key) for key in "rgb"]
     if isinstance(value, list | tuple):
-        parts = [parse_integer(part) if isinstance(part, str | int | float) else None for part in value[:3]]
-        value = ",".join(map(str, parts)) if len(value) in (3, 4) else None
+        value = ",".join(str(parse_integer(part)) for part in value[:3]) if len(value) in (3, 4) else None
     if not isinstance(value, str):
         return None
     if match := _HEX.fullmatch(value.strip()):

@@ -1,10 +1,10 @@
 """Class tables in CSV and plain text: a name on each line, with a value, a colour, both or neither."""
 
-import csv
 import re
 from collections import Counter
 
 from segcli.data.classes.tables import ClassTable, NotATableError, Row, clean_name, parse_color, parse_integer
+from segcli.data.io.text import cells_of
 from segcli.errors import UserError
 
 Line = tuple[int, str]
@@ -59,10 +59,7 @@ def parse_text_table(text_lines: list[str], source: str) -> ClassTable:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error:
-        return [line]
+    return cells_of(line, delimiter) or [line]
 
 
 def _columns(cells: list[str]) -> dict[str, int]:
@@ -126,18 +123,14 @@ def _by_columns(
             raise UserError(f"{source}, line {number}: more cells than headings. Put the name in quotes.")
         color = parse_color(written) or parse_color(f"#{written}")
         value = parse_integer(field.get("value"))
+        lacks_color = color is None and written and (value is None or re.search(r"\d", str(written)))
         faults = {
             "a class name": not field["name"],
             "a whole number as the value": "value" in field and value is None,
-            "a colour, as #rrggbb or three numbers up to 255": color is None
-            and written
-            and (value is None or re.search(r"\d", str(written))),
+            "a colour, as #rrggbb or three numbers up to 255": lacks_color,
         }
-        for expected, fault in faults.items():
-            if fault:
-                raise UserError(
-                    f"{source}, line {number}: expected {expected}, but found {', '.join(cells)}."
-                )
+        if expected := next(filter(faults.get, faults), None):
+            raise UserError(f"{source}, line {number}: expected {expected}, but found {', '.join(cells)}.")
         rows.append(Row(clean_name(field["name"]), value, color))
     return rows
 
@@ -180,9 +173,7 @@ def _without_header(lines: list[Line], source: str) -> list[Row]:
     # In "background, type 1, type 2" the numbers belong to the names.
     spaced = all(re.fullmatch(r"[^\d,;:=\t|]+( +\d+)?", line) for _, line in lines[first:])
     repeated = len({row.name for row in kept}) < len(kept)
-    if spaced and (repeated or (count < len(lines) and kept[0].value != 0)):
-        return []
-    if count <= first and count < 2:
+    if (spaced and (repeated or (count < len(lines) and kept[0].value != 0))) or count <= min(first, 1):
         return []
     for (number, line), other in zip(lines[first:], forms[first:], strict=True):
         if other != form:
@@ -204,11 +195,8 @@ def _names_only(lines: list[Line], source: str) -> list[Row]:
         lines = lines[gaps[0] :]
     for index, (_, line) in enumerate(lines[:_MAX_TITLES]):
         heading = re.sub(r"[\W_]", "", line.casefold()) in _HEADINGS["name"].split()[:6]
-        if (
-            heading
-            or line.endswith(":")
-            or (index == 0 and line.casefold() in ("class", "classes", "labels"))
-        ):
+        is_first_title = index == 0 and line.casefold() in ("class", "classes", "labels")
+        if heading or is_first_title or line.endswith(":"):
             lines = lines[index + 1 :]
             break
     for number, line in lines:

@@ -7,9 +7,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, Shapes
-from segcli.data.formats.records import MalformedError, Shape, Size, geometry
-from segcli.data.io.decoding import Decoding
+from segcli.data.formats.painting import Document, Options, one_image
+from segcli.data.formats.records import MalformedError, Shape, geometry
 
 SIGN = re.compile(r"<Annotations\b[^>]*(MicronsPerPixel|>\s*<Annotation\s[^>]*\bId=)")
 _POLYGON, _RECTANGLE, _ELLIPSE, _ARROW, _RULER = range(5)
@@ -21,7 +20,7 @@ def _class_name(layer: Element) -> str | None:
     return layer.get("Name") or next((title for title in titles if title != "Description"), None)
 
 
-def _shapes(path: str) -> Iterator[Shape]:
+def draw(path: str, *_: object) -> Iterator[Shape]:
     for layer in records.read_xml(path).iterfind("Annotation"):
         shapes, holes = [], []
         for element in layer.iterfind("Regions/Region"):
@@ -36,17 +35,12 @@ def _shapes(path: str) -> Iterator[Shape]:
                 points = records.ellipse(*(low + high) / 2, *(high - low) / 2)
             elif region.Type == _RECTANGLE and len(points) == 2:
                 points = records.box_corners(*low, *high)
+            named = {"class": _class_name(layer), "layer": f"layer {layer.get('Id')}", "text": region.Text}
             if region.NegativeROA:
                 holes.append(points)
             else:
-                named = {
-                    "class": _class_name(layer),
-                    "layer": f"layer {layer.get('Id')}",
-                    "text": region.Text,
-                }
-                shapes.append(
-                    Shape("", "polygon", [points], attributes={k: v for k, v in named.items() if v})
-                )
+                attributes = {key: value for key, value in named.items() if value}
+                shapes.append(Shape("", "polygon", [points], attributes=attributes))
         boxes = np.reshape([(hole.min(0), hole.max(0)) for hole in holes], (-1, 2, 2))
         for shape in shapes:
             # A region that is drawn inside a hole is an island.
@@ -57,11 +51,5 @@ def _shapes(path: str) -> Iterator[Shape]:
             yield shape
 
 
-def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
-    return _shapes(path)
-
-
 def read(path: str, options: Options) -> Document:
-    return Document(
-        [Shapes((path,), draw, path)], attributes=[shape.attributes or {} for shape in _shapes(path)]
-    )
+    return one_image(draw, path, options, attributes=[shape.attributes for shape in draw(path)])

@@ -34,7 +34,7 @@ def class_attribute(
         return choice if choice in values else None
     wanted = (*CLASS_TITLES, *also, *(values if len(values) == 1 and "*" in also else ()))
     if chosen := next((key for title in wanted for key in values if squeezed(key) == squeezed(title)), None):
-        notes.guesses.append(f"The attribute `{chosen}` names each shape's class (data.class_from).")
+        notes.guess(f"The attribute `{chosen}` names each shape's class (data.class_from).")
     elif likely := [key for key, counts in values.items() if _could_be_classes(key, counts)]:
         notes.doubt(
             f"The shapes in {file} do not say which attribute names their class.",
@@ -42,7 +42,7 @@ def class_attribute(
             | {"if all are one class": "data.class_from=none"},
         )
     elif values:
-        notes.guesses.append(f"All shapes in {file} are one class (data.class_from: {some(values, 10)}).")
+        notes.guess(f"All shapes in {file} are one class (data.class_from: {some(values, 10)}).")
     return chosen
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from segcli.data.classes.masks import numbered_mask
+from segcli.data.classes.masks import RawMask
 from segcli.data.formats import records
 from segcli.data.formats.painting import Drawn
 from segcli.data.formats.records import MalformedError, Size
@@ -51,4 +51,4 @@ def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
         masks = _masks(content)
     except Exception:  # A damaged pickle can raise anything.
         raise MalformedError("not a file of Cellpose's with `masks` in it") from None
-    yield numbered_mask(records.label_map(masks[0] if masks.shape[:-2] == (1,) else masks, size))
+    yield RawMask(records.label_map(masks[0] if masks.shape[:-2] == (1,) else masks, size), numbered=True)

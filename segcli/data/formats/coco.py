@@ -122,9 +122,8 @@ def read(path: str, options: Options) -> Document:
     by_image = defaultdict(list)
     for item in annotations:
         if (category := _id(item.get("category_id"))) not in names or "image_id" not in item:
-            lacking = (
-                f"category_id {category}, which `categories` lacks" if "image_id" in item else "no image_id"
-            )
+            lacking = f"category_id {category}, which `categories` lacks"
+            lacking = lacking if "image_id" in item else "no image_id"
             raise UnusableError(f"an object has {lacking}. Mend the file or export it again.")
         by_image[_id(item["image_id"])].append((names[category], item))
     # Roboflow adds the project itself as a category, the parent of the real ones.

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from segcli.data.formats import records
 from segcli.data.formats.attributes import class_of
-from segcli.data.formats.painting import Document, Drawn, Options, Shapes
+from segcli.data.formats.painting import Document, Drawn, Options, Shapes, one_image
 from segcli.data.formats.records import MalformedError, Size, UnusableError, geometry, record
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
@@ -22,8 +22,7 @@ SIGN = re.compile(r'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[')
 _MARGIN = 64
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """The features of one file."""
 
     index: Any
@@ -158,8 +157,6 @@ def laid_over(labels: Shapes, image: str, own: bool) -> Shapes:
 
 
 def read(path: str, options: Options) -> Document:
-    document = Document([Shapes((path,), draw, path)])
-    file, document.attributes = _load(path)
-    if file.segcli is not None:
-        document.untouched = records.seal_of(file.segcli, digest(file.features)).untouched
-    return document
+    file, attributes = _load(path)
+    untouched = file.segcli is not None and records.seal_of(file.segcli, digest(file.features)).untouched
+    return one_image(draw, path, options, attributes=attributes, untouched=untouched)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from segcli.data.formats import records
-from segcli.data.formats.painting import Document, Drawn, Options, Shapes
+from segcli.data.formats.painting import Document, Drawn, Options, one_image
 from segcli.data.formats.records import MalformedError, Shape, Size, UnusableError
 from segcli.data.io import seals
 from segcli.data.io.decoding import Decoding
@@ -111,6 +111,4 @@ def _shapes(roi: Any) -> Iterator[Shape]:
 def read(path: str, options: Options) -> Document:
     rois, seal = _load(path)
     attributes = [_attributes(roi) for roi in rois]
-    return Document(
-        [Shapes((path,), draw, path)], attributes=attributes, untouched=bool(seal and seal.untouched)
-    )
+    return one_image(draw, path, options, attributes=attributes, untouched=bool(seal and seal.untouched))

@@ -25,16 +25,8 @@ _KINDS: dict[str, Kind] = {
 
 
 def load(path: str) -> Any:
-    return record(
-        read_json(path),
-        shapes=list,
-        imagePath="",
-        imageData=None,
-        imageHeight=None,
-        imageWidth=None,
-        flags={},
-        segcli=None,
-    )
+    optional = dict.fromkeys(("imageData", "imageHeight", "imageWidth", "segcli"))
+    return record(read_json(path), shapes=list, imagePath="", flags={}, **optional)
 
 
 def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:

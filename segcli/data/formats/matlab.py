@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from segcli.data.classes.masks import RawMask, numbered_mask
+from segcli.data.classes.masks import RawMask
 from segcli.data.formats import records
 from segcli.data.formats.painting import Drawn
 from segcli.data.formats.records import MalformedError, Patch, Size, UnusableError, typed
@@ -39,7 +39,7 @@ def draw(path: str, size: Size, how: Decoding) -> Iterator[Drawn]:
     if "inst_map" in named:
         numbers = records.label_map(named["inst_map"], size)
         classes = _classes(named, numbers)
-        yield from [numbered_mask(numbers)] if classes is None else _objects(numbers, classes)
+        yield from [RawMask(numbers, numbered=True)] if classes is None else _objects(numbers, classes)
         return
     planes = [(name, array) for name, array in arrays if array.ndim > 1]
     maps = [array for name, array in planes if name == "Segmentation"]

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from segcli.data.classes.masks import UNCOVERED, RawMask
 from segcli.data.classes.tables import Row, is_background
-from segcli.data.formats import remarks
+from segcli.data.formats import records
 from segcli.data.formats.attributes import class_of
 from segcli.data.formats.records import MalformedError, Patch, Shape, Size, left_out, points_of, reading
 from segcli.data.io.decoding import Decoding
@@ -71,7 +71,7 @@ class Shapes:
             # A prediction leaves out its background alone, also where other labels are strokes.
             background = next(filter(is_background, mask.seal.classes), None)
             if background is None and mask.seal.classes:
-                mask.keep(mask.drawn())
+                mask.keep(mask.codes > 0)
             elif background is not None and how.partial:
                 mask.names[0] = background
         return mask
@@ -104,9 +104,9 @@ class Options:
     """Bounds the unlabelled frames that a video's file may claim."""
 
 
-def one_image(draw: Draw, path: str, options: Options) -> Document:
-    """The reader of a file that is only parsed when its image is."""
-    return Document([Shapes((path,), draw, path)])
+def one_image(draw: Draw, path: str, options: Options, **stated: Any) -> Document:
+    """The reader of a file that is only drawn when its image is."""
+    return Document([Shapes((path,), draw, path)], **stated)
 
 
 def joined(parts: Sequence[Shapes], classes: Sequence[str] = ()) -> Shapes:
@@ -140,9 +140,8 @@ def paint(patches: Sequence[Patch], size: Size) -> RawMask:
         covered, first = covered[: window.shape[0], : window.shape[1]], len(classes)
         if patch.one_object or not covered.any():
             count = 1
-            window[covered] = (
-                first if patch.group is None else grouped.setdefault(repr((patch.name, patch.group)), first)
-            )
+            key = first if patch.group is None else repr((patch.name, patch.group))
+            window[covered] = grouped.setdefault(key, first)
         else:
             from scipy.ndimage import label
 
@@ -154,7 +153,7 @@ def paint(patches: Sequence[Patch], size: Size) -> RawMask:
         names=list(codes),
         remarks=dict(Counter(patch.remark for patch in patches if patch.remark)),
         objects=len(patches),
-        strokes=Counter(patch.stroke_of for patch in patches if patch.stroke_of),
+        strokes=dict(Counter(patch.stroke_of for patch in patches if patch.stroke_of)),
         numbers=numbers,
     )
 
@@ -185,14 +184,13 @@ def rasterise(shape: Shape, size: Size, how: Decoding) -> Patch:
         patch = _dots(shape.name, parts[0], size, width / 2) if how.partial else left_out("points")
     else:
         patch = _polygons(shape.name, parts, holes, size)
-        patch.remark = remarks.BOXES if shape.kind == "box" else patch.remark
+        patch.remark = records.BOXES if shape.kind == "box" else patch.remark
     if shape.kind == "line" and not how.partial:
         patch.remark = f"Lines are drawn {width} pixels wide (data.line_width)"
-    is_outside = (
-        max(-left, right - size[1]) > size[1] / 10 + 2 or max(-top, bottom - size[0]) > size[0] / 10 + 2
-    )
+    across, down = max(-left, right - size[1]), max(-top, bottom - size[0])
+    is_outside = across > size[1] / 10 + 2 or down > size[0] / 10 + 2
     if is_outside and shape.kind != "box" and not shape.may_overhang:
-        patch.remark = remarks.OUTSIDE
+        patch.remark = records.OUTSIDE
     patch.layer, patch.group, patch.remark = shape.layer, shape.group, patch.remark or shape.remark
     patch.stroke_of = shape.name if shape.kind in ("line", "points") else ""
     return patch
@@ -201,9 +199,8 @@ def rasterise(shape: Shape, size: Size, how: Decoding) -> Patch:
 def _bounds(points: np.ndarray, size: Size, margin: float = 1) -> tuple[int, int, int, int]:
     """Top, left, height and width of the part of the image around the points."""
     (left, top), (right, bottom) = points.min(0).tolist(), points.max(0).tolist()
-    left, top = (
-        min(max(math.floor(low - margin), 0), side) for low, side in ((left, size[1]), (top, size[0]))
-    )
+    left = min(max(math.floor(left - margin), 0), size[1])
+    top = min(max(math.floor(top - margin), 0), size[0])
     right, bottom = min(math.ceil(right + margin + 1), size[1]), min(math.ceil(bottom + margin + 1), size[0])
     return top, left, max(bottom - top, 1), max(right - left, 1)
 
@@ -222,7 +219,7 @@ def _polygons(name: str, parts: list[np.ndarray], holes: list[np.ndarray], size:
 
     covered = filled(parts)
     if not covered.any():
-        return replace(_lines(name, parts, size, 1), remark=remarks.THIN)
+        return replace(_lines(name, parts, size, 1), remark=records.THIN)
     return Patch(name, covered & ~filled(holes) if holes else covered, top, left)
 
 

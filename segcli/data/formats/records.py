@@ -24,6 +24,13 @@ _GEOMETRY_WORD = re.compile(
     r"|radius|holes?|interiors?|negative\w*|plane|arc|spline)($|_)",
     re.IGNORECASE,
 )
+# What readers remark on shapes.
+BOXES = "Objects that have only a bounding box are filled as rectangles"
+THIN = "Outlines too thin to enclose a pixel's centre are drawn as lines, one pixel wide"
+OUTSIDE = "Outlines that reach far outside their image are cut at its edge"
+RUN_ORDER = {
+    order: f"Runs form whole objects only if they follow the {order}" for order in ("rows", "columns")
+}
 
 
 class MalformedError(Exception):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segcli.data.classes.tables import parse_integer
-from segcli.data.formats import attributes, records, remarks
+from segcli.data.formats import attributes, records
 from segcli.data.formats.csv_table import find_header, read_table, squeezed
 from segcli.data.formats.painting import Document, Drawn, Options, Shapes
 from segcli.data.formats.records import MalformedError, Size
@@ -47,7 +47,7 @@ def draw(record: tuple[str, list[_Object]], size: Size, how: Decoding) -> Iterat
         # In the right order, each run lies beside the one before it.
         touching = {key: np.count_nonzero(grid[1:] & grid[:-1]) for key, grid in lines.items()}
         if touching[other] > 2 * touching[order] + 8:
-            patch.remark = remarks.RUN_ORDER[other]
+            patch.remark = records.RUN_ORDER[other]
         yield patch
 
 

@@ -63,8 +63,8 @@ def read_lines(path: str, limit: int = MAX_ANNOTATION_BYTES) -> list[str]:
     return lines_of(read_text(path, limit))
 
 
-def cells_of(line: str) -> list[str]:
-    delimiter = next((mark for mark in "\t;,|" if mark in line), ",")
+def cells_of(line: str, delimiter: str = "") -> list[str]:
+    delimiter = delimiter or next((mark for mark in "\t;,|" if mark in line), ",")
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:

@@ -1,16 +1,18 @@
-"""Accounts for the files that no layout has used. It knows no format, and goes by what they hold."""
+"""Accounts for the files that no layout has used, by what they hold, and says what to do about them."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from segcli.config.data import DataConfig
 from segcli.data.classes.table_search import find_table
 from segcli.data.formats import FORMATS
+from segcli.data.grouping import grouped
 from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.text import head
-from segcli.data.layouts import given_splits, unread
+from segcli.data.layouts import given_splits
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.names import Names
 from segcli.data.layouts.tree import Tree
@@ -43,8 +45,43 @@ _READ_BYTES = 1 << 20
 _READ_PER_KIND = 30
 
 
+class Kind(NamedTuple):
+    title: str
+    suffixes: tuple[str, ...]
+    sign: str
+    """A regular expression to seek in the start of a file, if the suffix does not tell."""
+    cure: str
+
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".7z", ".rar")
+_VOLUMES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
+_WAY_OUT = (
+    "Any layout can be given to --data as a CSV file with the columns image,labels,split,group. "
+    "`segcli check --save-list FILE.csv` writes one to edit."
+)
+_EXPORT = "Export the labels as CVAT for images, COCO or masks."
+_UNKNOWN = Kind("annotation", (), "", _EXPORT)
+_JSON = (".json",)
+_SUPERVISELY = Kind("Supervisely JSON", _JSON, '"(classTitle|geometryType)"', "Export as masks or as COCO.")
+_KINDS = (
+    _SUPERVISELY,
+    Kind("ISAT JSON", _JSON, r'"description"\s*:\s*"ISAT"', "Convert them to COCO or VOC in ISAT."),
+    Kind("Label Studio JSON-MIN", _JSON, r'^\W*\[(?!.*"result").*"(polygon|brush)labels"', "Export as JSON."),
+    Kind("VIA CSV", (".csv",), "region_shape_attributes", "Export the annotations as JSON."),
+    Kind("LabelMe 3 XML", (".xml",), "<annotation>.*<(polygon|segm)>", _EXPORT),
+    Kind("ASAP XML", (".xml",), "<ASAP_Annotations", "Convert them to GeoJSON or masks."),
+    Kind("Pascal VOC box", (".xml",), "<bndbox>", "Boxes have no outlines: use polygons or a brush."),
+    Kind("archive", _ARCHIVES, "", "Unpack it, and give --data that folder."),
+    Kind("NIfTI or other volume", _VOLUMES, "", "Save the slices as PNG or as TIFF stacks."),
+    Kind("DICOM", (".dcm",), "", "Save the images as 16-bit PNG or TIFF."),
+    Kind("HDF5 or NumPy archive", (".h5", ".hdf5", ".npz"), "", "Save each image's labels as a PNG mask."),
+    Kind("GIS layer", (".shp", ".gpkg", ".kml"), "", "Save the layer as GeoJSON."),
+)
+_BY_TASK = re.compile(r"(^|/)task-\d+-annotation-\d+-by-[^/]*$")
+
+
 def account_for_files(tree: Tree, finding: Finding, config: DataConfig) -> None:
-    samples, notes = finding.pairs, finding.notes
+    samples = finding.pairs
     used = tree.used | finding.accounted | tree.label_files(samples + finding.predicted)
     runs = tuple(file.rpartition("/")[0] + "/" for file in tree.files if file.endswith(_RUN_FILES))
     left = [
@@ -65,22 +102,28 @@ def account_for_files(tree: Tree, finding: Finding, config: DataConfig) -> None:
         may_label = not is_chosen and file not in tree.without_outlines
         if not text and tree.files[file][2] in label_suffixes:
             finding.doubts.problems.append(f"{tree.path(file)} is empty. Export it again, or remove it.")
-        elif splits and given_splits.apply_table(tree, file, samples, names, notes):
+        elif splits and given_splits.apply_table(tree, file, samples, names, finding):
             used.add(file)
         elif may_label and _gives_labels(tree, file, text, words, names):
             with_labels.append(file)
         elif _gives_splits(tree.files[file][1], len(splits), words, samples, names):
             finding.doubts.problems.append(
                 f"{tree.path(file)} seems to give the images splits, in a way that segcli cannot read. "
-                f"To do without it, set data.exclude={file}. {unread.WAY_OUT}"
+                f"To do without it, set data.exclude={file}. {_WAY_OUT}"
             )
-    _refuse_labels(tree, finding, with_labels)
+    for kind, alike in grouped((_kind_of(tree, file), file) for file in with_labels).items():
+        # These sets come with the polygons that their masks were drawn from.
+        if finding.layout != "cityscapes" and (kind, finding.layout) != (_SUPERVISELY, "folders"):
+            finding.doubts.doubt(
+                f"{tree.root} holds {such_as(alike, kind.title)}, whose outlines are not read. {kind.cure}",
+                {"to use only the other labels": f"data.layout={finding.layout}"},
+            )
     others = [file for file in left if file not in used and not _READ_LATER.match(file.rpartition("/")[2])]
     with suppress(UserError):  # A class table may have any name. Its faults are told when it is used.
         if others and (table := find_table(tree.root, tree.files, Notes())):
             others = [file for file in others if file != table.source]
     if others:
-        notes.guesses.append(
+        finding.guess(
             f"No labels or splits are taken from {counted(len(others), 'file')}: {some(others, 3)}."
         )
 
@@ -140,12 +183,40 @@ def _gives_splits(stem: str, splits: int, words: set[str], samples: list[Sample]
     return 0 < len(named) < len(samples) and not has_fractions
 
 
-def _refuse_labels(tree: Tree, finding: Finding, files: list[str]) -> None:
-    for kind, alike in unread.kinds_of(tree, files, or_unknown=True).items():
-        # These sets come with the polygons that their masks were drawn from.
-        if finding.layout != "cityscapes" and (kind, finding.layout) != (unread.SUPERVISELY, "folders"):
-            finding.doubts.doubt(
-                f"{tree.root} holds {unread.describe(kind, alike)}, whose outlines are not read. "
-                + kind.cure,
-                {"to use only the other labels": f"data.layout={finding.layout}"},
-            )
+def _kind_of(tree: Tree, file: str) -> Kind:
+    suffix = ".nii.gz" if file.endswith(".nii.gz") else tree.files[file][2]
+    kinds = [kind for kind in _KINDS if suffix in kind.suffixes]
+    start = head(tree.path(file)) if any(kind.sign for kind in kinds) else ""
+    return next((kind for kind in kinds if re.search(kind.sign, start, re.DOTALL)), _UNKNOWN)
+
+
+def such_as(files: list[str], title: str) -> str:
+    return f"{counted(len(files), title + ' file')}, such as {files[0]}"
+
+
+def contents(tree: Tree) -> str:
+    """What a folder holds in which no labels were found."""
+    if not tree.files:
+        return "The folder holds no files."
+    readable = {file: kind for file, kind in tree.formats.items() if kind.name != "coco"}
+    kinds = grouped((_kind_of(tree, file), file) for file in tree.files if file not in readable)
+    kinds.pop(_UNKNOWN, None)
+    for file, its in readable.items():
+        kinds[Kind(its.title, (), "", "No image that they label was found.")].append(file)
+    if by_task := [file for file in tree.files if _BY_TASK.search(file)]:
+        cure = "They are named by task, not by image. Label Studio's JSON export links the two: use that."
+        kinds[Kind("Label Studio brush", (), "", cure)] = by_task
+    lines = [f"{such_as(files, kind.title)}. {kind.cure}" for kind, files in kinds.items()]
+    named = {file for files in kinds.values() for file in files}
+    others = {file: (parts[0], parts[2]) for file, parts in tree.files.items() if file not in named}
+    examples = {place: file for file, place in reversed(others.items())}
+    lines += [
+        f"{counted(size, 'file')} like {examples[place]}"
+        for place, size in Counter(others.values()).most_common(6)
+    ]
+    if not kinds:
+        lines[-1] += (
+            "\nName the folders with data.images and data.masks, "
+            "or the files with data.image_pattern and data.mask_pattern."
+        )
+    return "The folder holds:" + "".join(f"\n  {line}" for line in lines) + f"\n{_WAY_OUT}"

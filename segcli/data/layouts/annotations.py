@@ -1,7 +1,6 @@
 """Pairs what the readers of annotation files give with images."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,13 +10,16 @@ from segcli.data.formats import Format, geojson, labelme
 from segcli.data.formats.attributes import class_attribute
 from segcli.data.formats.painting import Document, Options, Shapes, joined
 from segcli.data.formats.records import NoOutlinesError, reading
+from segcli.data.grouping import grouped
 from segcli.data.io.georeference import georeference
 from segcli.data.layouts import ultralytics
 from segcli.data.layouts.class_files import class_in
+from segcli.data.layouts.entries import UNRELATED, entries_of
 from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.keys import UNRELATED, Matcher, entries_of
+from segcli.data.layouts.matching import Matcher
 from segcli.data.layouts.tree import Tree, parts_of, selects
 from segcli.data.layouts.words import split_of
+from segcli.data.notes import Notes
 from segcli.data.samples import Sample
 from segcli.errors import UserError
 from segcli.wording import counted, some
@@ -44,14 +46,14 @@ def _files(kind: Format, tree: Tree) -> list[str]:
     files = [file for file, its in tree.formats.items() if its is kind]
     stems = {file: tree.files[file][1] for file in files}
     if kind.name == "labelme" and files:  # One that was emptied or cut short shows no sign.
-        return files + [
-            f for f in tree.annotation_files(".json") if f not in tree.formats and _beside(tree, f)
-        ]
+        unsigned = (file for file in tree.annotation_files(".json") if file not in tree.formats)
+        return files + [file for file in unsigned if _beside(tree, file)]
     # COCO's own download labels the same photos for several tasks, and Kaggle adds a sample to submit.
     has_tasks = any(stem.startswith("instances_") for stem in stems.values())
     others = "(?i).*submission" + "|captions_|person_keyp|stuff_|panoptic_" * has_tasks
-    tree.used.update(file for file in files if kind.names_images and re.match(others, stems[file]))
-    return [file for file in files if not (kind.names_images and re.match(others, stems[file]))]
+    skipped = {file for file in files if kind.names_images and re.match(others, stems[file])}
+    tree.used |= skipped
+    return [file for file in files if file not in skipped]
 
 
 def read_documents(
@@ -69,14 +71,14 @@ def read_documents(
             with reading(tree.path(file)):
                 document = kind.read(tree.path(file), options)
         except UserError as error:
-            finding.notes.problems.append(str(error))
+            finding.problems.append(str(error))
             if isinstance(error, NoOutlinesError):
                 boxes.append(error)
                 tree.without_outlines.add(file)
             continue
-        finding.notes.guesses += [guess for guess in document.guesses if guess not in finding.notes.guesses]
+        finding.guesses += [guess for guess in document.guesses if guess not in finding.guesses]
         documents |= {file: document} if document.entries else {}
-    if boxes and len(boxes) == len(finding.notes.problems) and not documents:
+    if boxes and len(boxes) == len(finding.problems) and not documents:
         raise boxes[0]
     finding.is_complete = any(document.is_complete for document in documents.values())
     rows: dict[str, Row] = {}
@@ -87,9 +89,8 @@ def read_documents(
         finding.table = ClassTable(tuple(replace(row, value=None) for row in ordered), min(documents))
     if "class_from" in kind.settings and documents:
         shapes = (attributes for document in documents.values() for attributes in document.attributes)
-        attribute = class_attribute(
-            shapes, config.class_from, min(documents), finding.doubts, kind.class_titles
-        )
+        titles = kind.class_titles
+        attribute = class_attribute(shapes, config.class_from, min(documents), finding.doubts, titles)
         for document in documents.values():
             document.entries = [replace(entry, attribute=attribute) for entry in document.entries]
     return documents
@@ -110,7 +111,7 @@ def _pair_listed(documents: dict[str, Document], tree: Tree, finding: Finding) -
             try:
                 image = next(filter(None, (tree.locate(name, file) for name in entry.references)), None)
             except UserError as error:
-                finding.notes.problems.append(str(error))
+                finding.problems.append(str(error))
                 continue
             if image is None:
                 finding.orphans.append(entry.image)
@@ -126,7 +127,7 @@ def _pair_listed(documents: dict[str, Document], tree: Tree, finding: Finding) -
                 used[file] = True
             elif other.record != entry.record:
                 raise _labelled_twice(image, tree.relative(other.files[0]), file)
-    finding.notes.guesses.append(f"The labels are the objects in {some(used)} (data.masks).")
+    finding.guess(f"The labels are the objects in {some(used)} (data.masks).")
 
 
 def _labelled_twice(image: str, first: str, second: str) -> UserError:
@@ -141,23 +142,21 @@ def _labelled_twice(image: str, first: str, second: str) -> UserError:
 def _pair_by_name(
     kind: Format, documents: dict[str, Document], tree: Tree, config: DataConfig, finding: Finding
 ) -> None:
-    sources: dict[str, list[str]] = defaultdict(list)
-    for file, image in _images_of(kind, list(documents), tree, finding).items():
-        sources[image].append(file)
-    paired = {file for files in sources.values() for file in files}
-    finding.orphans += [
-        file for file in documents if file not in paired and (paired or kind.name == "labelme")
-    ]
+    paired = _images_of(kind, list(documents), tree, finding)
+    sources: dict[str, list[str]] = grouped((image, file) for file, image in paired.items())
+    if paired or kind.name == "labelme":
+        finding.orphans += [file for file in documents if file not in paired]
     own = True
     if kind.name == "geojson" and documents and not sources:
         # Layers of a map, which lie over every image that has a place on it.
         images = [file for file in tree.images if selects(tree.chosen_images, file)]
         own = len(images) == 1
         sources = {image: list(documents) for image in images if own or georeference(tree.path(image))}
-        finding.notes.guesses.append(
+        finding.guess(
             f"The shapes in {some(documents)} are laid over {counted(len(sources), 'image')} (data.masks)."
         )
-    classes = _file_classes(kind, documents, sources, bool(paired), config, finding)
+    is_open = "class_from" in kind.settings and config.class_from == "auto"
+    classes = _file_classes(documents, sources, bool(paired), finding.doubts) if is_open else {}
     for image, files in sources.items():
         if paired and len(files) > 1 and not classes and not all(file.endswith(".roi") for file in files):
             raise _labelled_twice(image, *files[:2])
@@ -169,16 +168,9 @@ def _pair_by_name(
 
 
 def _file_classes(
-    kind: Format,
-    documents: dict[str, Document],
-    sources: dict[str, list[str]],
-    by_name: bool,
-    config: DataConfig,
-    finding: Finding,
+    documents: dict[str, Document], sources: dict[str, list[str]], by_name: bool, doubts: Notes
 ) -> dict[str, str]:
     """A GIS keeps each class in a layer of its own: roads.geojson, or labels/roads/x.geojson."""
-    if "class_from" not in kind.settings or config.class_from != "auto":
-        return {}
     names = {}
     for image, files in sources.items():
         for file in files:
@@ -188,8 +180,8 @@ def _file_classes(
     has_attribute = any(documents[file].entries[0].attribute for file in names)
     if has_attribute or "" in names.values() or len(set(names.values())) < 2:
         return {}
-    finding.doubts.problems.clear()
-    finding.doubts.guesses[:] = [
+    doubts.problems.clear()
+    doubts.guesses[:] = [
         f"Each file holds one class: {some(sorted(set(names.values())), 8)} (data.class_from). "
         "data.remap=foreground makes them one class."
     ]
@@ -204,28 +196,23 @@ def _beside(tree: Tree, file: str) -> list[str]:
 def _images_of(kind: Format, files: list[str], tree: Tree, finding: Finding) -> dict[str, str]:
     images = _images_of_folders(files, tree) if kind.name == "imagej" else {}
     for file in files if kind.name == "labelme" else ():
-        try:
+        with finding.collecting():
             images |= {file: image} if (image := _labelme_image(tree, file)) else {}
-        except UserError as error:
-            finding.notes.problems.append(str(error))
     # Loose matching would give a README.txt to an image.
-    named = [
-        f for f in files if f not in images and (kind.name != "yolo" or tree.same_stem(tree.files[f][1]))
-    ]
+    named = [file for file in files if file not in images]
+    named = [file for file in named if kind.name != "yolo" or tree.same_stem(tree.files[file][1])]
     if not named or kind.name == "labelme":
         return images
     entries = entries_of(tree, named + [file for file in tree.images if selects(tree.chosen_images, file)])
     pictures = [entry for entry in entries[len(named) :] if entry.folder.role != "mask"]
-    for match in Matcher(pictures, UNRELATED).match(entries[: len(named)]):
-        images[match.mask.file] = match.only_image(tree, finding.notes).file
+    for match in Matcher(pictures, UNRELATED).by_key(entries[: len(named)]):
+        images[match.mask.file] = match.only_image(tree, finding).file
     return images
 
 
 def _images_of_folders(files: list[str], tree: Tree) -> dict[str, str]:
     """RoiSet.zip and 0012-0034.roi are named after no image, but their folder is, or holds only that one."""
-    in_folder, images = defaultdict(list), {}
-    for image in tree.images:
-        in_folder[tree.files[image][0]].append(image)
+    in_folder, images = grouped((tree.files[image][0], image) for image in tree.images), {}
     for file in files:
         folder, stem, _ = tree.files[file]
         near = in_folder[folder] or tree.same_stem(folder.rpartition("/")[2])

@@ -1,7 +1,7 @@
 """Masks that each hold one class, which their folder or their file name tells."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,29 +9,25 @@ from dataclasses import replace
 import numpy as np
 
 from segcli.data.classes.masks import RawMask, load_mask
+from segcli.data.classes.tables import clean_name
+from segcli.data.formats.csv_table import find_header, read_table, squeezed
 from segcli.data.formats.painting import Shapes
 from segcli.data.formats.records import Patch, Size, cropped
+from segcli.data.grouping import grouped
 from segcli.data.io.decoding import Decoding
-from segcli.data.layouts.keys import Match
-from segcli.data.layouts.object_files import SEPARATORS
+from segcli.data.io.text import head
+from segcli.data.layouts.matching import Match
 from segcli.data.layouts.tree import Tree
-from segcli.data.layouts.words import (
-    MARKER_WORDS,
-    SPLIT_WORDS,
-    VISUALISATION_WORDS,
-    folded,
-    rank,
-    role_of,
-    words_of,
-)
+from segcli.data.layouts.words import SEPARATORS, TELLING_WORDS, folded, rank, role_of, words_of
 from segcli.data.notes import Notes
 from segcli.data.spec import brightness
 from segcli.errors import UserError
 from segcli.wording import some
 
-_NO_NAMES = MARKER_WORDS | SPLIT_WORDS.keys() | VISUALISATION_WORDS | {"png", "tif", "tiff", "jpg", "jpeg"}
+_NO_NAMES = TELLING_WORDS | {"png", "tif", "tiff", "jpg", "jpeg"}
 _MAX_CLASSES = 100
 _SAMPLES = 3
+_DARWIN_TITLES = {"maskid", "classname"}
 
 
 def class_masks(
@@ -43,13 +39,12 @@ def class_masks(
     return Shapes(paths, _draw, record, settings=f"{objects}:{guessed}", file_classes=names)
 
 
-def _levels(mask: RawMask) -> tuple[np.ndarray, list[int]]:
+def _levels(mask: RawMask) -> tuple[np.ndarray, np.ndarray, float]:
+    """Its codes, their brightness, and the level to cut at if it is blurred, or else 0."""
     codes = np.unique(mask.codes)
-    return codes, [brightness(mask.label(code)) for code in codes.tolist()]
-
-
-def _is_blurred(mask: RawMask, levels: list[int]) -> bool:
-    return max(levels) >= 128 and (mask.lossy or len(levels) > 8) and mask.palette is None
+    levels = np.array([brightness(mask.label(code)) for code in codes.tolist()])
+    is_blurred = levels.max() >= 128 and (mask.lossy or len(levels) > 8) and mask.palette is None
+    return codes, levels, levels.max() / 2 * is_blurred
 
 
 def _draw(
@@ -63,9 +58,8 @@ def _draw(
                 f"{path} is {mask.codes.shape[1]}×{mask.codes.shape[0]}, but its image is "
                 f"{size[1]}×{size[0]}. Save both at the same size."
             )
-        codes, levels = _levels(mask)
-        cut = max(levels) / 2 if _is_blurred(mask, levels) else 0
-        drawn = codes[np.array(levels) > cut]
+        codes, levels, cut = _levels(mask)
+        drawn = codes[levels > cut]
         if cut or objects or len(drawn) < 2:
             yield replace(cropped(name, np.isin(mask.codes, drawn)), one_object=objects)
         elif guessed:
@@ -83,9 +77,8 @@ def are_binary(paths: list[str]) -> bool:
     values: set[int] = set()
     for path in paths[:: -(-len(paths) // _SAMPLES)]:
         with suppress(UserError):  # The scan names damaged files.
-            mask = load_mask(path, Decoding())
-            _, levels = _levels(mask)
-            values.update([] if _is_blurred(mask, levels) else levels)
+            _, levels, cut = _levels(load_mask(path, Decoding()))
+            values.update([] if cut else levels.tolist())
     return len(values - {0}) <= 1
 
 
@@ -120,9 +113,7 @@ def _from_folder(match: Match, beside: str = "") -> str:
 
 def _as_classes(names: dict[Match, str], tree: Tree) -> dict[Match, str]:
     """The masks, if each holds one class. One such as BIDS's axonmyelin only repeats the others."""
-    files = defaultdict(list)
-    for match, name in names.items():
-        files[name].append(tree.path(match.mask.file))
+    files = grouped((name, tree.path(match.mask.file)) for match, name in names.items())
     if not 2 <= len(files) <= _MAX_CLASSES or "" in files:
         return {}
     combined = set()
@@ -144,6 +135,8 @@ def name_classes(
     matches: list[Match], by_prefix: list[Match], choice: str, tree: Tree, notes: Notes
 ) -> dict[Match, str]:
     """The class of each mask, or nothing if the masks' values are the classes."""
+    if choice == "auto" and (listed := _listed_classes(matches, tree)):
+        return listed
     by_prefix = [m for m in by_prefix if rank(word for word in m.mask.marker if word != "class") <= 0]
     prefixed = {match.mask for match in by_prefix}
     both = by_prefix + [match for match in matches if match.mask not in prefixed]
@@ -163,12 +156,12 @@ def name_classes(
             f"data.class_from={choice} does not apply to mask files. Use auto, folder, name or values."
         )
     if names:
-        notes.guesses.append(
+        notes.guess(
             f"Each mask holds one class, which its {choice} tells: {some(sorted(set(names.values())), 8)} "
             "(data.class_from). data.remap=foreground makes them one class."
         )
         if combined := [match.mask.file for match in both if match not in names and choice == "name"]:
-            notes.guesses.append(f"Skipped, as they combine those classes: masks like {combined[0]}.")
+            notes.guess(f"Skipped, as they combine those classes: masks like {combined[0]}.")
     return names
 
 
@@ -191,8 +184,33 @@ def _guess(matches: list[Match], both: list[Match], tree: Tree, notes: Notes) ->
     own = {folders: _from_folder(match) for folders, match in examples.items()}
     names = {match: own[match.mask.folder, match.images[0].folder] for match in matches}
     if not overlap and not _only_numbered(names) and _as_classes(names, tree):
-        notes.guesses.append(
+        notes.guess(
             f"The masks in the folders {some(sorted(set(names.values())))} are read as one set of labels. "
             "If each folder is a class, set data.class_from=folder."
         )
     return "", {}
+
+
+def _darwin_classes(path: str) -> dict[str, str]:
+    """Each mask's class, if this is the table that V7 Darwin exports."""
+    if not find_header(head(path), _DARWIN_TITLES.issubset):
+        return {}
+    titles, rows = read_table(path, _DARWIN_TITLES.issubset)
+    mask, name = (list(map(squeezed, titles)).index(title) for title in ("maskid", "classname"))
+    end = None if name == len(titles) - 1 else name + 1  # It does not quote a last cell that holds a comma.
+    return {folded(cells[mask]): ", ".join(filter(None, cells[name:end])) for cells in rows.values()}
+
+
+def _listed_classes(matches: list[Match], tree: Tree) -> dict[Match, str]:
+    """The class of each object's file, if a table beside the masks' folder lists them."""
+    files = tree.with_suffix(".csv") if any(match.is_object for match in matches) else []
+    tables = {file: rows for file in files if (rows := _darwin_classes(tree.path(file)))}
+    tree.used.update(tables)
+    by_place = {tree.files[file][0]: rows for file, rows in tables.items()}
+    names = {}
+    for match in matches if tables else ():
+        name = by_place.get(match.mask.folder.path.rpartition("/")[0], {}).get(folded(match.mask.stem))
+        if not name:
+            raise UserError(f"{tree.path(min(tables))} gives no class for {match.mask.file}. Add its row.")
+        names[match] = clean_name(name)
+    return names

@@ -1,6 +1,6 @@
 """What a layout reports."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from segcli.data.classes.tables import ClassTable
 from segcli.data.notes import Notes
@@ -8,7 +8,7 @@ from segcli.data.samples import Sample
 
 
 @dataclass
-class Finding:
+class Finding(Notes):
     pairs: list[Sample] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
     """Labels whose image is missing."""
@@ -16,7 +16,6 @@ class Finding:
     """Pictures that are not images short of a mask: the masks themselves, for a start."""
     table: ClassTable | None = None
     """The format's own class table."""
-    notes: Notes = field(default_factory=Notes)
     doubts: Notes = field(default_factory=Notes)
     """On labels or splits that may have been missed. They stop no model that was trained on this reading."""
     layout: str = ""
@@ -34,13 +33,10 @@ class Finding:
         """Once a lone scene is cut, keeps the blocks that the list has, in its splits."""
         if not self.blocks:
             return samples
-        return [
-            replace(sample, split=self.blocks[sample.name][0], group=self.blocks[sample.name][1])
-            if sample.window
-            else sample
-            for sample in samples
-            if sample.window is None or sample.name in self.blocks
-        ]
+        kept = [sample for sample in samples if sample.window is None or sample.name in self.blocks]
+        for sample in (sample for sample in kept if sample.window):
+            sample.split, sample.group = self.blocks[sample.name]
+        return kept
 
 
 def part_name(name: str, part: str) -> str:

@@ -1,24 +1,25 @@
 """Image files and mask files, in separate folders or side by side."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from segcli.config.data import DataConfig
-from segcli.data.classes.masks import LabelSource, MaskFiles, NamedMask
+from segcli.data.classes.masks import MaskFiles
 from segcli.data.classes.tables import ClassTable, Row, clean_name
+from segcli.data.grouping import grouped
 from segcli.data.io.decoding import LOSSY_SUFFIXES
 from segcli.data.io.text import read_lines
-from segcli.data.layouts import class_files, object_files
+from segcli.data.layouts import class_files
 from segcli.data.layouts.bands import join_bands
-from segcli.data.layouts.beside import match_beside
+from segcli.data.layouts.entries import UNRELATED, Entry, entries_of
 from segcli.data.layouts.finding import Finding
-from segcli.data.layouts.keys import UNRELATED, Entry, Match, Matcher, by_folder, entries_of, images_in
+from segcli.data.layouts.matching import Match, Matcher, images_in, per_folder
 from segcli.data.layouts.tree import Tree, name_key, selects
-from segcli.data.layouts.words import MASK_WORDS, VISUALISATION_WORDS, rank, words_of
+from segcli.data.layouts.words import MASK_WORDS, VISUALISATION_WORDS, folded, rank, words_of
 from segcli.data.notes import Notes
-from segcli.data.samples import Sample
+from segcli.data.samples import LabelSource, Sample
 from segcli.errors import UserError
 from segcli.wording import some
 
@@ -32,9 +33,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
     extras = {file for file in files if _TRACKING_EXTRAS.search(tree.files[file][0]) and not config.masks}
     finding = pair_files(tree, config, [file for file in files if file not in extras])
     if extras:
-        finding.notes.guesses.append(
-            f"Skipped as markers or computed masks: files like {min(extras)} (data.masks)."
-        )
+        finding.guess(f"Skipped as markers or computed masks: files like {min(extras)} (data.masks).")
     return finding
 
 
@@ -60,7 +59,7 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     if not tree.chosen_images:
         images = [entry for entry in images if entry.folder.role != "mask"] or images
     matches = _match(masks, images, reach)
-    matches = _overruled(matches, object_files.match_by_folder(masks, images, matches))
+    matches = _overruled(matches, Matcher(images).by_folder(masks, matches))
     if not masks_chosen:
         marked, more = _match_by_name(entries, allowed, matches, tree, reach)
         images = list(dict.fromkeys(images + [image for match in more for image in match.images]))
@@ -71,12 +70,11 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
 
     by_prefix = []
     if 2 * images_in(matches) < len(entries) or config.class_from == "name":
-        by_prefix = object_files.match_by_prefix(masks if masks_chosen else entries, images)
-    numbered = [replace(match, is_object=True) for match in by_prefix if object_files.is_numbered(match)]
+        by_prefix = Matcher(images).by_prefix(masks if masks_chosen else entries)
+    numbered = [replace(match, is_object=True) for match in by_prefix if _is_numbered(match)]
     if images_in(numbered) > images_in(matches):
         matches = _overruled(matches, numbered)
-    classes = object_files.listed_classes(matches, tree) if config.class_from == "auto" else {}
-    classes = classes or class_files.name_classes(matches, by_prefix, config.class_from, tree, finding.notes)
+    classes = class_files.name_classes(matches, by_prefix, config.class_from, tree, finding)
     matches = list(classes) or matches
     _settle(matches, classes, config.class_from == "auto", tree, finding)
     _name_by_own_tables(tree, finding)
@@ -89,6 +87,13 @@ def pair_files(tree: Tree, config: DataConfig, files: list[str]) -> Finding:
     finding.accounted |= {match.mask.file for match in matches} | {mask.file for mask in lone}
     finding.accounted |= {e.file for e in entries if e.folder.role == "mask"} - {e.file for e in images}
     return finding
+
+
+def _is_numbered(match: Match) -> bool:
+    """Whether the mask is x_00001.png or x_object1.png, and no photo's copy such as `x (1).png`."""
+    rest = folded(match.mask.stem).removeprefix(folded(match.images[0].stem))
+    found = re.fullmatch(r"[\W_]+(?:(mask|object|obj|inst|instance)[\W_]*)?\d+\)?", rest)
+    return found is not None and (match.mask.folder.role == "mask" or found[1] is not None)
 
 
 def _overruled(matches: list[Match], better: list[Match]) -> list[Match]:
@@ -108,7 +113,7 @@ def _select(entries: list[Entry], folder: str | None, pattern: str | None, role:
 
 
 def _match(masks: list[Entry], images: list[Entry], reach: int) -> list[Match]:
-    matches = Matcher(images, reach).match(masks)
+    matches = Matcher(images, reach).by_key(masks)
     twins = {f for m in matches if m.distance == 0 for f in (m.mask.folder, m.images[0].folder)}
     # A stray mask must not take an image from a folder that has its own masks.
     return [m for m in matches if m.distance == 0 or not twins >= {m.mask.folder, m.images[0].folder}]
@@ -123,7 +128,7 @@ def _match_by_name(
     left = [entry for entry in entries if entry.file not in used and entry.folder not in mask_folders]
     # In a folder of face_mask_1.jpg and face_mask_1_mask.png, one "mask" is part of every name.
     marked: list[Entry] = []
-    for group in by_folder(left).values():
+    for group in per_folder(left).values():
         counts = [sum(word in MASK_WORDS for word in entry.marker) for entry in group]
         baseline = min(counts) if min(counts) < max(counts) else 0
         marked += [entry for entry, count in zip(group, counts, strict=True) if count > baseline]
@@ -131,9 +136,9 @@ def _match_by_name(
     matches = _match(marked, [entry for entry in allowed if entry.file in free], reach)
     busy = {entry.folder for match in matches for entry in (match.mask, *match.images)}
     marked = [entry for entry in marked if entry.folder in busy]
-    for folder, group in by_folder(left).items():
+    for folder, group in per_folder(left).items():
         if folder not in busy:
-            matches += match_beside(group, tree)
+            matches += Matcher(group).by_looks(tree)
     return marked, matches
 
 
@@ -146,7 +151,7 @@ def _without_figure(matches: list[Match], finding: Finding) -> list[Match]:
         return matches
     figure = next(match for match in matches if match.images[0].folder.path == top)
     finding.accounted |= {figure.mask.file, figure.images[0].file}
-    finding.notes.warnings.append(
+    finding.warnings.append(
         f"Left out: {figure.images[0].file}, the only pair above the folders of data. "
         "If it is data, move it into one."
     )
@@ -162,7 +167,7 @@ def _name_by_own_tables(tree: Tree, finding: Finding) -> None:
     for pair, table in zip(finding.pairs, tables, strict=True):
         tree.used.add(tree.relative(table))
         names = [clean_name(line) for line in read_lines(table) if line.strip()]
-        pair.labels = NamedMask((pair.labels.files[0], table), tuple(names))
+        pair.labels = MaskFiles((pair.labels.files[0], table), "named", tuple(names))
         rows.update(dict.fromkeys(map(Row, names)))
     finding.table = ClassTable(tuple(rows), "each mask's label_names.txt") if rows else None
 
@@ -194,7 +199,7 @@ def _best_kinds(groups: Iterable[list[Match]], notes: Notes) -> list[list[Match]
             if _merit(match) > _merit(best) and _kind(match.mask) != _kind(best.mask):
                 beaten.setdefault(_kind(match.mask), (best.mask.file, match.mask.file))
     for winner, loser in beaten.values():
-        notes.guesses.append(f"Masks like {winner} are used, not those like {loser} (data.masks).")
+        notes.guess(f"Masks like {winner} are used, not those like {loser} (data.masks).")
     kept = ([match for match in group if not beaten or _kind(match.mask) not in beaten] for group in ranked)
     return [group[:1] + [m for m in group[1:] if _merit(m) == _merit(group[0])] for group in kept if group]
 
@@ -203,10 +208,8 @@ def _settle(
     matches: list[Match], classes: dict[Match, str], guessed: bool, tree: Tree, finding: Finding
 ) -> None:
     """Gives each image its labels: its best mask, or its files for each class or object."""
-    by_image = defaultdict(list)
-    for match in matches:
-        by_image[match.only_image(tree, finding.notes)].append(match)
-    groups = list(by_image.values()) if classes else _best_kinds(by_image.values(), finding.notes)
+    by_image = grouped((match.only_image(tree, finding), match) for match in matches)
+    groups = list(by_image.values()) if classes else _best_kinds(by_image.values(), finding)
     objects = any(group[0].is_object or len({classes.get(m) for m in group}) < len(group) for group in groups)
     for group in groups:
         image, masks = group[0].images[0], [match.mask for match in group]
@@ -227,6 +230,6 @@ def _settle(
         )
     if groups:
         example = f"{groups[0][0].images[0].file} with {groups[0][0].mask.file}"
-        finding.notes.guesses.append(f"Files are paired by name, as {example} (data.images, data.masks).")
+        finding.guess(f"Files are paired by name, as {example} (data.images, data.masks).")
     if objects:
-        finding.notes.guesses.append("Each mask file is one object, and an image's files are joined.")
+        finding.guess("Each mask file is one object, and an image's files are joined.")

@@ -28,7 +28,7 @@ def apply_file_names(samples: list[Sample], notes: Notes) -> None:
         return
     splits = [SPLIT_WORDS.get("".join(words_of(parts_of(sample.name)[1])[:1])) for sample in samples]
     if all(splits) and "train" in splits and len(set(splits)) > 1:
-        notes.guesses.append("The splits are those that the file names start with.")
+        notes.guess("The splits are those that the file names start with.")
         for sample, split in zip(samples, splits, strict=True):
             sample.split = split
 
@@ -76,7 +76,7 @@ def apply_lists(tree: Tree, samples: list[Sample], notes: Notes) -> list[Sample]
         tree.used.update([file] if listed else [])
     if not used:
         return samples
-    notes.guesses.append(f"The splits are those listed in {some(used)}.")
+    notes.guess(f"The splits are those listed in {some(used)}.")
     unlisted = [sample.name for index, sample in enumerate(samples) if index not in splits]
     if unlisted and any("train" in each for each in splits.values()):
         notes.warnings.append(
@@ -132,6 +132,6 @@ def apply_table(tree: Tree, file: str, samples: list[Sample], names: Names, note
                     f"Correct the file, or leave it out with data.exclude={file}."
                 )
             sample.split = split
-        notes.guesses.append(f"The splits are those in {file} (data.exclude).")
+        notes.guess(f"The splits are those in {file} (data.exclude).")
         return True
     return False

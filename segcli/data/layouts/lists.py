@@ -82,7 +82,7 @@ def find(tree: Tree, config: DataConfig) -> Finding:
             tree.used.add(file)
             _read_pairs(tree, file, finding, seen)
             used += [file] * (len(finding.pairs) > before)
-    finding.notes.guesses.append(f"The pairs are those listed in {some(used)} (data.layout).")
+    finding.guess(f"The pairs are those listed in {some(used)} (data.layout).")
     finding.accounted |= {file for file in tree.images if _mask_likeness(file) and file not in seen}
     return finding
 
@@ -96,7 +96,7 @@ def _choose_columns(
     titles = {n: header[n[0]] if titled else parts_of(p)[0] or parts_of(p)[1] for n, p in paths.items()}
     masks = [n for n, path in paths.items() if role_of(titles[n]) == "mask" or _mask_likeness(path)]
     if not 0 < len(masks) < len(paths):
-        notes.guesses.append(f"Of the {len(paths)} files on each line of {file}, the first two are the pair.")
+        notes.guess(f"Of the {len(paths)} files on each line of {file}, the first two are the pair.")
         return None
     image = min(paths.keys() - masks)
     masks = [n for n in masks if rank(words_of(titles[n])) <= 0] or masks
@@ -116,7 +116,7 @@ def _choose_columns(
             "Choose the folder of one with data.masks."
         )
     unused = [title for n, title in titles.items() if n != image and n not in chosen]
-    notes.guesses.append(
+    notes.guess(
         f"The masks of {file} are those under {some(titles[n] for n in chosen)}"
         + ", a class each" * (not multiclass)
         + f", not {some(unused)}" * bool(unused)
@@ -135,7 +135,7 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
     swapped = lean > 0 or (lean == 0 and list(filter(None, map(role_of, header))) == ["mask", "image"])
     columns = None
     if any(len(paths) > 2 for paths in pairs):
-        columns = _choose_columns(tree, file, header, list(rows.values()), finding.notes)
+        columns = _choose_columns(tree, file, header, list(rows.values()), finding)
     stem_split = split_of(tree.files[file][1])
     broad = specific_first(file)[:2] != (False, 1)
     for line, paths in rows.items():
@@ -147,7 +147,7 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
             image = tree.locate(paths[image_column], file)
             masks = [(name, found) for name, path in named if (found := tree.locate(path, file, mask=True))]
         except UserError as error:
-            finding.notes.problems.append(str(error))
+            finding.problems.append(str(error))
             continue
         if image is None or len(masks) < len(named) or image == (mask := masks[0][1]):
             finding.orphans += [named[0][1]] * (image is None)
@@ -155,7 +155,7 @@ def _read_pairs(tree: Tree, file: str, finding: Finding, seen: dict[str, tuple[s
         stated = next(filter(None, map(SPLIT_WORDS.get, map(folded, cells_of(line)))), None)
         split = stated or stem_split or split_of(tree.files[file][0]) or split_of(parts_of(image)[0])
         if image in seen and seen[image][0] != mask:
-            finding.notes.problems.append(
+            finding.problems.append(
                 f"{tree.path(file)}: {image} is listed with {mask}, but also with {seen[image][0]}. "
                 "Remove one, or choose a list with data.masks."
             )

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from segcli.config.data import DataConfig
-from segcli.data.classes.masks import LabelSource, MaskFiles
+from segcli.data.classes.masks import MaskFiles
 from segcli.data.formats import FORMATS, format_of, geojson
 from segcli.data.formats.painting import Document, Shapes, joined
 from segcli.data.io.decoding import IMAGE_SUFFIXES
@@ -20,7 +20,7 @@ from segcli.data.layouts.finding import Finding, part_name
 from segcli.data.layouts.list_file import BACKGROUND, COLUMNS, MARK, SEPARATOR, ListRow, as_text, read_rows
 from segcli.data.layouts.names import Names
 from segcli.data.layouts.tree import Tree, parts_of
-from segcli.data.samples import Sample
+from segcli.data.samples import LabelSource, Sample
 from segcli.errors import UserError
 from segcli.files import atomic_write, expand_home
 
@@ -40,29 +40,20 @@ def save_list(samples: Sequence[Sample], root: str | Path, path: str | Path) -> 
 
     folder = cell(root) if root.is_dir() else cell(*filter(None, [read_rows(root)[0].folder]))
     no_labels = BACKGROUND if any(sample.labels.files for sample in samples) else ""
-    rows = []
+    rows = [COLUMNS]
     for sample in samples:
-        images, labels = sample.images or (str(root / sample.name),), sample.labels
+        images, labels, window = sample.images or (str(root / sample.name),), sample.labels, sample.window
         sidecars = geojson.sidecars(images[0]) if len(labels.files) > 1 else []
-        window = sample.window
-        rows.append(
-            {
-                "image": cell(*images),
-                "labels": cell(*(file for file in labels.files if file not in sidecars)) or no_labels,
-                "split": sample.split or "",
-                "group": as_text(sample.group),
-                "class": as_text(SEPARATOR.join(getattr(labels, "file_classes", ()))),
-                "entry": as_text(getattr(labels, "image", "")),
-                "page": "" if sample.page is None else sample.page + 1,
-                "block": "" if window is None else f"y{window[0].start}x{window[1].start}",
-                "folder": folder,
-            }
-        )
-    columns = [name for name in COLUMNS if name in COLUMNS[:4] or any(row[name] for row in rows)]
-    body = io.StringIO()
-    csv.writer(body).writerows([*(row[name] for name in columns), ""] for row in rows)
+        files = cell(*(file for file in labels.files if file not in sidecars)) or no_labels
+        texts = map(as_text, (sample.group, SEPARATOR.join(labels.file_classes), labels.image))
+        page = "" if sample.page is None else str(sample.page + 1)
+        block = "" if window is None else f"y{window[0].start}x{window[1].start}"
+        rows.append((cell(*images), files, sample.split or "", *texts, page, block, folder))
+    columns = [column for column in zip(*rows, strict=True) if column[0] in COLUMNS[:4] or any(column[1:])]
+    titles, *lines = zip(*columns, strict=True)
+    csv.writer(body := io.StringIO()).writerows([*line, ""] for line in lines)
     with atomic_write(path) as temporary:
-        temporary.write_bytes(_marked(",".join(columns), body.getvalue()))
+        temporary.write_bytes(_marked(",".join(titles), body.getvalue()))
 
 
 def _relative(file: str | Path, base: Path) -> str:
@@ -115,7 +106,7 @@ def find(tree: Tree, config: DataConfig, detected: Finding) -> Finding:
         if row.labels and row.labels[0] in documents:
             parts = [_shapes(row, path, documents, users[path] == 1) for path in row.labels]
             labels = joined(parts, row.classes)
-        elif (found := known.get(row.labels)) and getattr(found, "file_classes", ()) == row.classes:
+        elif (found := known.get(row.labels)) and found.file_classes == row.classes:
             labels = found
         elif row.classes:
             labels = class_masks(zip(row.classes, row.labels, strict=True), objects=are_objects)
@@ -143,7 +134,7 @@ def _documents(tree: Tree, config: DataConfig, finding: Finding) -> dict[str, _I
             raise UserError(f"{row.where}: {path} is neither a mask nor of a format that segcli reads.")
     for name, files in by_format.items():
         documents = annotations.read_documents(FORMATS[name], files, tree, config, finding)
-        finding.notes.raise_problems(20)
+        finding.raise_problems(20)
         for file in files:
             entries = documents.get(file, Document()).entries
             indices[tree.path(file)] = entries, Names(entry.image for entry in entries)

@@ -1,8 +1,7 @@
 """Chooses the format that explains a data folder, and completes its pairs."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -11,19 +10,10 @@ from segcli.config.data import DataConfig
 from segcli.data.classes.masks import MaskFiles
 from segcli.data.formats import FORMATS
 from segcli.data.formats.records import NoOutlinesError
+from segcli.data.grouping import grouped
 from segcli.data.io.decoding import shared_pages
-from segcli.data.layouts import (
-    annotations,
-    cityscapes,
-    folders,
-    given_splits,
-    lists,
-    sample_list,
-    second_labels,
-    unread,
-    voc,
-)
-from segcli.data.layouts.accounting import account_for_files
+from segcli.data.layouts import annotations, folders, given_splits, lists, presets, sample_list, second_labels
+from segcli.data.layouts.accounting import account_for_files, contents
 from segcli.data.layouts.finding import Finding, part_name
 from segcli.data.layouts.project import Project
 from segcli.data.layouts.tree import Tree, excludes, has_name, parts_of, selects
@@ -36,14 +26,13 @@ from segcli.wording import counted, some
 _MASK_SETTINGS = ("palette", "threshold", "class_from")
 # In the order in which they are tried, each with those keys that only some layouts have.
 _MASK_LAYOUTS = {
-    "cityscapes": (cityscapes.find, _MASK_SETTINGS[:1]),
-    "voc": (voc.find, _MASK_SETTINGS),
+    "cityscapes": (presets.cityscapes, _MASK_SETTINGS[:1]),
+    "voc": (presets.voc, _MASK_SETTINGS),
     "lists": (lists.find, _MASK_SETTINGS[:2]),
     "folders": (folders.find, _MASK_SETTINGS),
 }
-_SETTINGS = {name: keys for name, (_, keys) in _MASK_LAYOUTS.items()} | {
-    name: kind.settings for name, kind in FORMATS.items()
-}
+_SETTINGS = {name: keys for name, (_, keys) in _MASK_LAYOUTS.items()}
+_SETTINGS |= {name: kind.settings for name, kind in FORMATS.items()}
 _BEST_FORMATS = ("png", "tif", "tiff", "bmp", "jpg", "jpeg")
 _PROBED_FOR_STACKS = 50
 _TIFF = re.compile(r"\.tiff?$", re.IGNORECASE)
@@ -57,9 +46,9 @@ class NoLabelsError(UserError):
 def find_pairs(tree: Tree, config: DataConfig, strict: bool = True) -> Finding:
     """With `strict`, doubts and settings that cannot apply are errors. A model's may be for other data."""
     finding = _listed(tree, config) if tree.rows else _in_folder(tree, config, strict)
-    finding.notes.guesses += finding.doubts.guesses
+    finding.guesses += finding.doubts.guesses
     if strict:
-        finding.notes.problems += finding.doubts.problems
+        finding.problems += finding.doubts.problems
         finding.doubts.problems.clear()
     return finding
 
@@ -70,7 +59,7 @@ def _in_folder(tree: Tree, config: DataConfig, strict: bool) -> Finding:
     for key, pattern, fits in choices:
         if pattern and not any(fits(pattern, file) for file in tree.files):
             setting = f"data.{key}={getattr(config, key)}"
-            raise UserError(f"{setting} selects no file in {tree.root}. {unread.contents(tree)}")
+            raise UserError(f"{setting} selects no file in {tree.root}. {contents(tree)}")
     project = tree.project if config.classes == "auto" else Project()
     if project.masks_dir and not tree.chosen_masks:
         patterns = (project.masks_dir, f"*/{project.masks_dir}")
@@ -81,15 +70,15 @@ def _in_folder(tree: Tree, config: DataConfig, strict: bool) -> Finding:
         _check_settings(tree, best, config, bool(sealed))
     if best.layout in FORMATS and best.layout not in ("cellpose", "matlab"):
         rule = "A polygon covers the pixels whose centres it encloses. "
-        best.notes.guesses.append(
+        best.guess(
             f"Pixels outside every shape are {'unknown' if config.partial else 'background'} (data.partial). "
             f"{'' if best.layout in ('labelme', 'rle', 'yolo') else rule}"
             "Where shapes overlap and the file states no order, the smaller wins."
         )
     if tree.skipped:
-        best.notes.guesses.append(f"Skipped as visualisations: {some(tree.skipped)}.")
+        best.guess(f"Skipped as visualisations: {some(tree.skipped)}.")
     if tree.saved_lists:
-        best.notes.guesses.append(f"Not read, unless it is given as --data: {some(tree.saved_lists)}.")
+        best.guess(f"Not read, unless it is given as --data: {some(tree.saved_lists)}.")
     second_labels.join_labelme(tree, best, sealed, config)
     _drop_unwanted(tree, best, config)
     for other in others:
@@ -97,17 +86,17 @@ def _in_folder(tree: Tree, config: DataConfig, strict: bool) -> Finding:
     for pair in best.pairs if (tree.project if best.layout == "yolo" else project).splits else ():
         pair.split = tree.project.split_of(pair.name) or pair.split
     unpaired = _unpaired(tree, best, config)
-    best.pairs = given_splits.apply_lists(tree, _in_one_format(best.pairs, best.notes) + unpaired, best.notes)
-    given_splits.apply_file_names(best.pairs, best.notes)
+    best.pairs = given_splits.apply_lists(tree, _in_one_format(best.pairs, best) + unpaired, best)
+    given_splits.apply_file_names(best.pairs, best)
     account_for_files(tree, best, config)
     splits = {pair.name: pair.split for pair in best.pairs}
     best.pairs += [replace(pair, split=splits[pair.name]) for pair in best.predicted if pair.name in splits]
     best.pairs.sort(key=lambda pair: pair.name)
     for pair in best.pairs:
         pair.images = tuple(map(tree.path, pair.images or (pair.name,)))
-    best.pairs = _as_pages(tree, best.pairs, config, best.notes)
+    best.pairs = _as_pages(tree, best.pairs, config, best)
     if orphans := list(dict.fromkeys(best.orphans)):
-        best.notes.warnings.append(
+        best.warnings.append(
             f"Left out: {counted(len(orphans), 'mask')} without an image ({some(orphans, 10)})."
         )
     return best
@@ -127,21 +116,20 @@ def _listed(tree: Tree, config: DataConfig) -> Finding:
             Sample(tree.relative(r.images[0]), MaskFiles(()), r.split, r.images, r.group) for r in lone
         ]
     elif lone:
-        finding.notes.guesses.append(
+        finding.guess(
             f"Skipped, having no labels: {counted(len(lone), 'row')}, as {lone[0].where} (data.unpaired)."
         )
-    finding.pairs = _as_pages(tree, sorted(finding.pairs, key=lambda pair: pair.name), config, finding.notes)
+    finding.pairs = _as_pages(tree, sorted(finding.pairs, key=lambda pair: pair.name), config, finding)
     return finding
 
 
-def _attempt(
-    layout: str, find: Callable[[Tree, DataConfig], Finding], tree: Tree, config: DataConfig
-) -> Finding:
+def _attempt(layout: str, tree: Tree, config: DataConfig) -> Finding:
+    find = partial(annotations.find, FORMATS[layout]) if layout in FORMATS else _MASK_LAYOUTS[layout][0]
+    finding = Finding()
     try:
-        finding = find(tree, config) if config.layout in ("auto", layout) else Finding()
+        finding = find(tree, config) if config.layout in ("auto", layout) else finding
     except UserError as error:
-        finding = Finding()
-        (finding.doubts if isinstance(error, NoOutlinesError) else finding.notes).problems.append(str(error))
+        (finding.doubts if isinstance(error, NoOutlinesError) else finding).problems.append(str(error))
     finding.layout = layout
     return finding
 
@@ -154,8 +142,8 @@ def _explains_most(tree: Tree, finding: Finding) -> bool:
 def _of_masks(tree: Tree, config: DataConfig) -> list[Finding]:
     """Those of the layouts of mask files, as far as one that explains most pictures. The best is first."""
     findings = []
-    for layout, (find, _) in _MASK_LAYOUTS.items():
-        findings.append(_attempt(layout, find, tree, config))
+    for layout in _MASK_LAYOUTS:
+        findings.append(_attempt(layout, tree, config))
         if findings[-1].pairs and _explains_most(tree, findings[-1]):
             break
     return sorted(findings, key=lambda finding: -len(finding.pairs))
@@ -165,7 +153,7 @@ def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
     """The one to use, and then any others that label images too."""
     one_of("data.layout", config.layout, ("auto", *_SETTINGS))
     masks, *looser = _of_masks(tree, config)
-    shapes = [_attempt(name, partial(annotations.find, kind), tree, config) for name, kind in FORMATS.items()]
+    shapes = [_attempt(layout, tree, config) for layout in FORMATS]
     usable = [finding for finding in (masks, *shapes) if finding.pairs]
     if masks.pairs and not _explains_most(tree, masks) and len(usable) > 1:
         # A few pictures that merely pair up are no labels.
@@ -183,17 +171,17 @@ def _findings(tree: Tree, config: DataConfig, corrected: bool) -> list[Finding]:
     failures = Notes()
     for finding in (masks, *looser, *shapes):
         if not usable:
-            failures.problems += finding.notes.problems + finding.doubts.problems
+            failures.problems += finding.problems + finding.doubts.problems
         elif finding is not usable[0] and finding.layout != "folders":
             # The fault of a particular format stands, even where a looser reading finds pairs.
-            failures.problems += finding.notes.problems
+            failures.problems += finding.problems
     if failures.problems and usable and usable[0].layout != "folders":
         failures.problems[-1] += f" To read only the other labels, set data.layout={usable[0].layout}."
     elif failures.problems and usable and _explains_most(tree, masks):
         failures.problems[-1] += " To read only the masks, set data.layout=folders."
     failures.raise_problems(20)
     if not usable:
-        raise NoLabelsError(f"No image with labels was found in {tree.root}. {unread.contents(tree)}")
+        raise NoLabelsError(f"No image with labels was found in {tree.root}. {contents(tree)}")
     return usable
 
 
@@ -223,7 +211,7 @@ def _drop_unwanted(tree: Tree, finding: Finding, config: DataConfig) -> None:
             "Correct or drop it."
         )
     if tree.excluded:
-        finding.notes.guesses.append(f"Left out: {counted(len(tree.excluded), 'file')} (data.exclude).")
+        finding.guess(f"Left out: {counted(len(tree.excluded), 'file')} (data.exclude).")
     finding.pairs = [pair for pair in finding.pairs if pair.name not in unwanted]
     finding.accounted |= unwanted | tree.excluded | misnamed
 
@@ -243,7 +231,7 @@ def _as_pages(tree: Tree, pairs: list[Sample], config: DataConfig, notes: Notes)
             stacks.append(pair.name)
             paged += [replace(pair, name=part_name(pair.name, f"{n + 1:04}"), page=n) for n in range(count)]
     if stacks:
-        notes.guesses.append(f"Each page is an image: {counted(len(stacks), 'stack')}, such as {stacks[0]}.")
+        notes.guess(f"Each page is an image: {counted(len(stacks), 'stack')}, such as {stacks[0]}.")
     return paged
 
 
@@ -256,14 +244,11 @@ def _in_one_format(pairs: list[Sample], notes: Notes) -> list[Sample]:
             places[folder] = _BEST_FORMATS.index(formats[0]), tuple(w for w in words if w not in formats)
     if len({merit for merit, _ in places.values()}) < 2:
         return pairs
-    copies = defaultdict(list)
-    for pair in pairs:
-        folder, stem, _ = parts_of(pair.name)
-        if folder in places:
-            copies[places[folder][1], stem].append((places[folder][0], pair.name))
+    names = ((pair.name, *parts_of(pair.name)[:2]) for pair in pairs)
+    copies = grouped(((places[f][1], stem), (places[f][0], name)) for name, f, stem in names if f in places)
     spare = {name for group in copies.values() for merit, name in group if merit > min(group)[0]}
     if spare:
-        notes.guesses.append(
+        notes.guess(
             f"Skipped as copies in another file format: {counted(len(spare), 'image')}, "
             f"such as {min(spare)} (data.images)."
         )
@@ -297,20 +282,16 @@ def _unpaired(tree: Tree, finding: Finding, config: DataConfig) -> list[Sample]:
         else:
             lone.append(file)
     if unlabelled:
-        finding.notes.guesses.append(f"Skipped, having no labels: {some(sorted(unlabelled))}.")
+        finding.guess(f"Skipped, having no labels: {some(sorted(unlabelled))}.")
     if lone and config.unpaired == "background":
-        finding.notes.guesses.append(
-            f"Used as pure background: {counted(len(lone), 'image')} without a mask."
-        )
+        finding.guess(f"Used as pure background: {counted(len(lone), 'image')} without a mask.")
         splits = {parts_of(pair.name)[0]: pair.split for pair in finding.pairs}
-        return [
-            Sample(file, MaskFiles(()), splits.get(tree.files[file][0], split_of(tree.files[file][0])))
-            for file in lone
-        ]
+        homes = {file: tree.files[file][0] for file in lone}
+        return [Sample(file, split=splits.get(home, split_of(home))) for file, home in homes.items()]
     if lone and config.partial:
-        finding.notes.guesses.append(f"Skipped, having no labels: {named(lone)}.")
+        finding.guess(f"Skipped, having no labels: {named(lone)}.")
     elif lone:
-        finding.notes.warnings.append(
+        finding.warnings.append(
             f"Left out: {counted(len(lone), 'image')} without a mask ({some(lone, 10)}). "
             "data.unpaired=background uses such images as pure background."
         )

@@ -7,10 +7,11 @@ import numpy as np
 
 from segcli.config.data import DataConfig
 from segcli.data.formats import FORMATS
-from segcli.data.formats.remarks import RUN_ORDER
+from segcli.data.formats.records import RUN_ORDER
 from segcli.data.io.decoding import Decoding
 from segcli.data.io.seals import has_seal
 from segcli.data.layouts import annotations, folders
+from segcli.data.layouts.accounting import such_as
 from segcli.data.layouts.finding import Finding
 from segcli.data.layouts.tree import Tree, parts_of, selects
 from segcli.data.samples import Sample
@@ -53,7 +54,7 @@ def join_labelme(tree: Tree, finding: Finding, sealed: set[str], config: DataCon
         )
 
     if sealed:
-        finding.notes.problems += found.notes.problems
+        finding.problems += found.problems
         finding.orphans += [file for file in found.orphans if tree.path(file) in sealed]
     if not (pairs := list(filter(is_wanted, found.pairs))):
         return
@@ -63,7 +64,7 @@ def join_labelme(tree: Tree, finding: Finding, sealed: set[str], config: DataCon
     for pair in pairs:
         (finding.predicted if pair.name in labelled else finding.pairs).append(pair)
     finding.accounted |= tree.label_files(pairs)
-    finding.notes.guesses.append(
+    finding.guess(
         f"LabelMe JSON and other labels are read together: {counted(len(pairs), 'image')}, such as "
         f"{pairs[0].name}, by {tree.relative(pairs[0].labels.files[0])} and the like (data.layout)."
     )
@@ -75,21 +76,16 @@ def skip_or_refuse(tree: Tree, best: Finding, other: Finding) -> None:
     if not (files := tree.label_files(pairs) - used):
         return
     best.accounted |= files
-    title = FORMATS[other.layout].title if other.layout in FORMATS else "mask"
-    which = f"{counted(len(files), title + ' file')}, such as {min(files)}"
+    which = such_as(sorted(files), FORMATS[other.layout].title if other.layout in FORMATS else "mask")
     if other.untouched:
-        best.notes.guesses.append(f"Skipped, as uncorrected predictions: {which}.")
+        best.guess(f"Skipped, as uncorrected predictions: {which}.")
     elif _add_nothing(tree, {pair.name: pair for pair in best.pairs}, pairs, other.layout):
-        best.notes.guesses.append(
-            f"Skipped, as the images compared gain no labels from them: {which} (data.layout)."
-        )
+        best.guess(f"Skipped, as the images compared gain no labels from them: {which} (data.layout).")
     else:
+        first, second = (f"data.layout={finding.layout}" for finding in (best, other))
         best.doubts.doubt(
             f"The images have two sets of labels: {min(used)} and the like, and {which}.",
-            {
-                "to use the first": f"data.layout={best.layout}",
-                "for the second": f"data.layout={other.layout}",
-            },
+            {"to use the first": first, "for the second": second},
         )
 
 
@@ -107,15 +103,13 @@ def _repeats(tree: Tree, used: Sample, other: Sample) -> bool:
     used, how = replace(used, images=tuple(map(tree.path, used.images or (used.name,)))), Decoding()
     picture = used.picture(how)
     first, second = (replace(used, labels=each.labels).raw_mask(picture, how) for each in (used, other))
-    codes = (
-        second.codes.T.reshape(second.codes.shape) if RUN_ORDER["rows"] in second.remarks else second.codes
-    )
+    by_rows = RUN_ORDER["rows"] in second.remarks
+    codes = second.codes.T.reshape(second.codes.shape) if by_rows else second.codes
     # Each label of the first stands for the label of the second that it most often lies on.
     pairs = first.codes.astype(np.int64) << 32 | codes.astype(np.int64) & 0xFFFFFFFF
     values, counts = np.unique(pairs, return_counts=True)
     commonest = {value >> 32: value for value in values[np.argsort(counts)].tolist()}
     differs = ~np.isin(pairs, list(commonest.values()))
     is_blank = codes.min() == codes.max() and first.codes.min() < first.codes.max()
-    return (
-        not is_blank and not (differs[1:, 1:] & differs[:-1, :-1] & differs[1:, :-1] & differs[:-1, 1:]).any()
-    )
+    blocks = differs[1:, 1:] & differs[:-1, :-1] & differs[1:, :-1] & differs[:-1, 1:]
+    return not is_blank and not blocks.any()

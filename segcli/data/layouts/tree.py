@@ -4,7 +4,6 @@ import copy
 import os
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from functools import cached_property
@@ -12,8 +11,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from segcli.config.data import DataConfig
-from segcli.data.classes.remap_settings import items_of
+from segcli.data.classes.settings import items_of
 from segcli.data.formats import SUFFIXES, Format, cellpose, format_of
+from segcli.data.grouping import grouped
 from segcli.data.io.decoding import IMAGE_SUFFIXES
 from segcli.data.io.text import head
 from segcli.data.layouts.list_file import MARK, ListRow, read_rows
@@ -85,7 +85,8 @@ class Tree:
         """Folders within that segcli wrote predictions to, each with a closing slash."""
         self._linked: set[str] = set()
         self._hidden: set[str] = set()
-        self.chosen_images, self.chosen_masks = self._relative(config.images), self._relative(config.masks)
+        chosen_paths = self._relative(config.images), self._relative(config.masks)
+        self.chosen_images, self.chosen_masks = chosen_paths
         self._mask_pattern = config.mask_pattern
         if self.rows and self.rows[0].folder != str(self.root):
             self._add_folders_above(self.rows)
@@ -94,9 +95,7 @@ class Tree:
         self.saved_lists = [file for file in self.with_suffix(".csv") if MARK in head(self.path(file))]
         for file in self.saved_lists:
             del self.files[file]
-        for chosen in (
-            path for path in (self.chosen_images, self.chosen_masks) if path and path[:3] == "../"
-        ):
+        for chosen in (path for path in chosen_paths if path and path[:3] == "../"):
             if Path(self.path(chosen)).is_dir():
                 self._walk(chosen + "/", frozenset())
             elif Path(self.path(chosen)).is_file():
@@ -161,9 +160,8 @@ class Tree:
     @cached_property
     def project(self) -> Project:
         places = {parts[0] for parts in self.files.values()}.union(self.with_suffix(".txt"))
-        return read_project(
-            {file: self.path(file) for file in self.with_suffix(".yaml", ".yml")}, places, self.used
-        )
+        files = {file: self.path(file) for file in self.with_suffix(".yaml", ".yml")}
+        return read_project(files, places, self.used)
 
     def _add_folders_above(self, rows: list[ListRow]) -> None:
         """Where a list's class table may lie. All else under the root may be unrelated, and vast."""
@@ -217,10 +215,7 @@ class Tree:
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for file in self.images:
-            index[folded(self.files[file][1])].append(file)
-        return index
+        return grouped((folded(self.files[file][1]), file) for file in self.images)
 
     def same_stem(self, stem: str) -> list[str]:
         return self._by_stem.get(folded(stem), [])
@@ -289,9 +284,8 @@ def name_key(pattern: str, file: str) -> str | None:
     """What the first * stands for, if the pattern fits the file's name with or without its suffix."""
     expression = "(.*)".join(map(re.escape, pattern.split("*"))) + "()"
     names = [file.rpartition("/")[2], parts_of(file)[1]][:: -1 if pattern.endswith("*") else 1]
-    return next(
-        (match[1] for name in names if (match := re.fullmatch(expression, name, re.IGNORECASE))), None
-    )
+    matches = (re.fullmatch(expression, name, re.IGNORECASE) for name in names)
+    return next((match[1] for match in matches if match), None)
 
 
 def has_name(pattern: str | None, file: str) -> bool:
@@ -300,9 +294,7 @@ def has_name(pattern: str | None, file: str) -> bool:
 
 def excludes(pattern: str, file: str) -> bool:
     """As in .gitignore, a pattern without a slash fits a file or folder at any depth."""
-    return selects(pattern, file) or any(
-        selects(pattern, part) for part in file.split("/") if "/" not in pattern
-    )
+    return any(selects(pattern, part) for part in [file] + file.split("/") * ("/" not in pattern))
 
 
 def selects(pattern: str | None, file: str) -> bool:

@@ -1,7 +1,6 @@
 """The conventions of a YOLO project: which text files are labels, their class names, and backgrounds."""
 
 from segcli.config.data import DataConfig
-from segcli.data.classes.masks import MaskFiles
 from segcli.data.classes.table_search import chosen_table, find_table
 from segcli.data.classes.tables import ClassTable, Row, is_background
 from segcli.data.formats import yolo
@@ -50,9 +49,9 @@ def add_backgrounds(tree: Tree, finding: Finding) -> None:
     unwanted = {parts_of(file)[1] for file in tree.excluded if file.endswith(".txt")}
     beside = [file for file in tree.images if tree.files[file][0] in splits]
     lone = [file for file in beside if file not in paired and tree.files[file][1] not in unwanted]
-    finding.pairs += [Sample(file, MaskFiles(()), splits[tree.files[file][0]]) for file in lone]
+    finding.pairs += [Sample(file, split=splits[tree.files[file][0]]) for file in lone]
     if lone:
-        finding.notes.guesses.append(
+        finding.guess(
             f"Used as pure background, as YOLO does: {counted(len(lone), 'image')} "
             "without a label file (data.empty)."
         )
@@ -68,12 +67,9 @@ def class_names(tree: Tree, config: DataConfig) -> tuple[dict[int, str], ClassTa
             raise
         table = None
     if table is None and (table := chosen_table(config, tree.root)):
-        table = ClassTable(
-            table.rows[is_background(table.rows[0].name) and not table.has_values :], table.source
-        )
+        first = is_background(table.rows[0].name) and not table.has_values
+        table = ClassTable(table.rows[first:], table.source)
     if table is None:
         return {}, None
-    names = {
-        value: row.name for value, row in zip(table.values(), table.rows, strict=True) if value is not None
-    }
-    return names, ClassTable(tuple(Row(names[value]) for value in sorted(names)), table.source)
+    names = {value: row.name for value, row in table.by_value.items()}
+    return names, ClassTable(tuple(map(Row, names.values())), table.source)

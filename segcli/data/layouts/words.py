@@ -41,7 +41,9 @@ RANKS = {
 # With nothing but ranked words around them, as in KITTI's semantic_rgb, these name a folder of masks.
 _KINDS_OF_MASK = _words("semantic instance instances panoptic")
 MARKER_WORDS = MASK_WORDS | IMAGE_WORDS | RANKS.keys() | _words("ground ids")
-_KNOWN = MARKER_WORDS | SPLIT_WORDS.keys() | VISUALISATION_WORDS | _words("crop data set jpeg png")
+TELLING_WORDS = MARKER_WORDS | SPLIT_WORDS.keys() | VISUALISATION_WORDS
+_KNOWN = TELLING_WORDS | _words("crop data set jpeg png")
+SEPARATORS = re.compile(r"[\s_.()-]+")
 _PIECE = re.compile(r"(?<!\d)(?:1st|2nd)|\d+|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\dA-Za-z_]+")
 
 

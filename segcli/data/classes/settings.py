@@ -1,4 +1,4 @@
-"""Reads the settings `data.ignore`, `data.remap` and `data.colors`."""
+"""The settings that bear on classes, with `data.ignore`, `data.remap` and `data.colors` parsed."""
 
 import re
 from dataclasses import dataclass, replace
@@ -48,25 +48,26 @@ def items_of(setting: Any, key: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class RemapSettings:
+class Settings:
     rules: tuple[tuple[str, str], ...]
     """FROM and TO as written. What data.ignore lists comes first, with the target `ignore`."""
     rest: str | None
     """The target of `*`."""
     auto_ignore: bool
     remap_text: str
+    config: DataConfig
+    partial: bool
 
     @classmethod
-    def of(cls, config: DataConfig) -> "RemapSettings":
+    def of(cls, config: DataConfig) -> "Settings":
         ignored = items_of(config.ignore, "ignore")
         listed = [item for item in ignored if item.lower() not in ("auto", "none", "null")]
         auto_ignore = bool(ignored) and not {"none", "null"} & {item.lower() for item in ignored}
         remap = [item for item in items_of(config.remap, "remap") if item.lower() != "none"]
         targets: dict[str, str] = {}
         for item in remap:
-            source, _, target = (
-                part.strip() for part in ("*:foreground" if item == "foreground" else item).rpartition(":")
-            )
+            written = "*:foreground" if item == "foreground" else item
+            source, _, target = map(str.strip, written.rpartition(":"))
             if not source or not target:
                 raise UserError(
                     f"data.remap: `{item}` is not FROM:TO. Write, say, data.remap=2:1,3-9:1,truck:car."
@@ -76,20 +77,19 @@ class RemapSettings:
                     f"data.remap sends {source} to both {targets[source]} and {target}. Keep one."
                 )
         rest = targets.pop("*", None)
-        return cls(
-            (*((item, IGNORED) for item in listed), *targets.items()), rest, auto_ignore, ",".join(remap)
-        )
+        rules = (*((item, IGNORED) for item in listed), *targets.items())
+        return cls(rules, rest, auto_ignore, ",".join(remap), config, bool(config.partial))
 
-    def ignoring(self, values: set[int]) -> "RemapSettings":
+    def ignoring(self, values: set[int]) -> "Settings":
         """With these values ignored too, unless conventions are off or a rule names them."""
         added = [(str(value), IGNORED) for value in sorted(values) if self.translate(value) is None]
         return replace(self, rules=(*self.rules, *added)) if self.auto_ignore else self
 
-    def beyond(self, model: DataSpec, partial: bool) -> "RemapSettings":
+    def beyond(self, model: DataSpec) -> "Settings":
         """Without what the model's rules have built in."""
         built_in = self.remap_text == model.labels.remap
         rules = [rule for rule in self.rules if rule[1] == IGNORED or not built_in]
-        if partial != model.partial:  # Its data.ignore counts as its own masks did.
+        if self.partial != model.partial:  # Its data.ignore counts as its own masks did.
             rules = [rule for rule in rules if model.labels.class_of(as_label(rule[0])) != IGNORE]
         return replace(self, rules=tuple(rules), rest=None if built_in else self.rest)
 
