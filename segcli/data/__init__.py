@@ -15,14 +15,7 @@ from segcli.data.io.decoding import IMAGE_SUFFIXES, NODATA_TAG, SOFTWARE, Decodi
 from segcli.data.io.facts import image_facts
 from segcli.data.io.frames import VIDEO_SUFFIXES, frames
 from segcli.data.io.georeference import Georeference, georeference, world_file
-from segcli.data.io.images import (
-    as_picture,
-    decoding_for,
-    model_input,
-    rescale,
-    rescale_mask,
-    scaled_size,
-)
+from segcli.data.io.images import as_picture, decoding_for, model_input, rescale, rescale_mask, scaled_size
 from segcli.data.io.pixel_size import (
     METRES,
     NUMBER,

@@ -37,7 +37,7 @@ _MEMORY_SHARE = 0.25
 
 
 @dataclass
-class Dataset:
+class Dataset(Notes):
     spec: DataSpec
     layout: str
     splits: dict[str, Split]
@@ -48,8 +48,6 @@ class Dataset:
     """Those and the ones that are left out, each with the split that it is in."""
     fingerprint: str
     """Changes with the images, their labels or the splits, but not with the folder's place."""
-    warnings: list[str]
-    guesses: list[str]
     own_val: bool
     """Whether the validation split came with the data, rather than being drawn from it."""
     changes: str
@@ -176,7 +174,7 @@ def _read(
     spec = replace(model, labels=classes.rules, instances=classes.instances)
     spec = replace(spec, max_pixels=config.max_pixels, partial=how.partial)
 
-    own_val = has_own_validation(samples, config)
+    own_val, layout = has_own_validation(samples, config), finding.layout
     for sample, row in zip(samples, rows, strict=True):
         sample.split = row.split or None
     # The default gives way on a small machine. A size that the user chose holds.
@@ -186,17 +184,7 @@ def _read(
     everything = found.subset([index for index, row in enumerate(rows) if row.split])
     changes = "" if fingerprint == spec.fingerprint else listing.changes(spec, rows)
     return Dataset(
-        spec,
-        finding.layout,
-        splits,
-        everything,
-        samples,
-        fingerprint,
-        notes.warnings,
-        notes.guesses,
-        own_val,
-        changes,
-        groups,
+        spec, layout, splits, everything, samples, fingerprint, own_val, changes, groups, **vars(notes)
     )
 
 
@@ -211,7 +199,7 @@ def _find_and_scan(
     notes.extend(finding)
     samples = scanned(tree.path(""), finding.pairs, how, notes)
     # Doubts wait until it is known whether these are the files that a model has trained on.
-    doubts = Notes(notes.guesses, notes.warnings, finding.doubts.problems)
+    doubts = replace(notes, problems=finding.doubts.problems)
     evidence.judge_remarks(samples, how.partial, doubts)
     return finding, _without_empty(predictions.one_label_each(samples, notes), finding, config, doubts)
 
@@ -276,11 +264,7 @@ def _counted(samples: list[Sample], classes: Classes, pattern: str | None) -> li
 
 
 def _new_spec(
-    samples: list[Sample],
-    trained: list[Sample],
-    classes: Classes,
-    finding: Finding,
-    config: DataConfig,
+    samples: list[Sample], trained: list[Sample], classes: Classes, finding: Finding, config: DataConfig
 ) -> DataSpec:
     images, channels = [sample.image for sample in samples], _channels(samples, finding, config)
     eight_bit = statistics.is_eight_bit(images)

@@ -12,7 +12,7 @@ def named(names: Collection[str], noun: str = "image") -> str:
     return f"{counted(len(names), noun)} ({some(names, 3)})"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Notes:
     guesses: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -77,7 +77,7 @@ def scan_samples(root: str, pairs: list[Sample], how: Decoding) -> list[Facts | 
             content = zlib.compress(json.dumps(entries, separators=(",", ":"), default=vars).encode(), 1)
             with suppress(UserError, JobError):
                 disk.make_room(len(content))
-                with atomic_write(path) as temporary:
+                with atomic_write(path, durable=False) as temporary:
                     temporary.write_bytes(content)
     return [results[index] for index in range(len(pairs))]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from segcli.config.data import DataConfig
-from segcli.data.io.bands import LUMA, convertible
+from segcli.data.io.bands import convertible, to_channels
 from segcli.data.io.facts import ImageFacts
 from segcli.data.io.images import check_range, check_scaling, fits_eight_bits
 from segcli.data.notes import Notes, named
@@ -111,14 +111,6 @@ def is_eight_bit(images: Sequence[ImageFacts]) -> bool:
     return "uint8" in types and types <= {"uint8", "uint16"}
 
 
-def _converted(values: list[float], channels: int) -> list[float]:
-    if len(values) == channels:
-        return values
-    if len(values) < 3:
-        return values[:1] * channels
-    return [float(LUMA @ values[:3])] if channels == 1 else values[:channels]
-
-
 def normalisation(
     images: Sequence[ImageFacts], channels: int, eight_bit: bool
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -127,9 +119,9 @@ def normalisation(
     if not images:
         return (0.0,) * channels, (1.0,) * channels
     unit = np.array([[257.0 if eight_bit and image.largest > 255 else 1.0] for image in images])
-    means = np.array([_converted(image.mean, channels) for image in images]) / unit
-    variances = np.array([_converted(image.variance, channels) for image in images]) / unit**2
-    weights = np.array([_converted(image.present, channels) for image in images])
+    moments = (np.array([[image.mean, image.variance, image.present]]) for image in images)
+    means, variances, weights = np.vstack([to_channels(each, channels) for each in moments]).swapaxes(0, 1)
+    means, variances = means / unit, variances / unit**2
     weights *= [[image.height * image.width] for image in images]
     weights /= weights.sum(0).clip(1e-9)
     mean = (weights * means).sum(0)

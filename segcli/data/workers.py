@@ -28,7 +28,7 @@ def in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[It
         with suppress(OSError):  # Some containers have no semaphores.
             pool = futures.ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow_parent)
     try:
-        yield pool.map(work, items, chunksize=4)
+        yield pool.map(work, items, chunksize=8)
     except futures.BrokenExecutor:
         raise JobError("A process that decodes images has died. Free some memory, and try again.") from None
     finally:

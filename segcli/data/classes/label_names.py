@@ -123,11 +123,7 @@ def _name_objects(census: Census, table: ClassTable | None, settings: Settings, 
 
 
 def _threshold(
-    census: Census,
-    palette: str,
-    table: ClassTable | None,
-    settings: Settings,
-    notes: Notes,
+    census: Census, palette: str, table: ClassTable | None, settings: Settings, notes: Notes
 ) -> int | None:
     if (setting := str(settings.config.threshold).lower()) != "auto":
         return int(setting) if setting.isdigit() else None
@@ -198,10 +194,7 @@ def _doubt_255(census: Census, totals: Counter[Label], notes: Notes) -> None:
 
 
 def _by_table(
-    table: ClassTable,
-    totals: dict[str, Counter[Label]],
-    settings: Settings,
-    notes: Notes,
+    table: ClassTable, totals: dict[str, Counter[Label]], settings: Settings, notes: Notes
 ) -> LabelNames | None:
     palette, fit, share = table_fitting.best_fit(table, totals, settings)
     counts = totals[palette]

@@ -19,14 +19,7 @@ from segcli.data.classes.masks import RIM, STRAY_SHARE, UNCOVERED
 from segcli.data.classes.model_names import name_by_model
 from segcli.data.classes.names import find_class
 from segcli.data.classes.object_numbers import MIN_TOUCHING
-from segcli.data.classes.settings import (
-    IGNORED,
-    Settings,
-    as_label,
-    chosen_colors,
-    is_name,
-    value_range,
-)
+from segcli.data.classes.settings import IGNORED, Settings, as_label, chosen_colors, is_name, value_range
 from segcli.data.classes.tables import ClassTable, Row, is_background, is_ignored
 from segcli.data.limits import MAX_CLASSES
 from segcli.data.notes import Notes

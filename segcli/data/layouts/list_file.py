@@ -93,16 +93,6 @@ def _row(cells: dict[str, str], base: Path, where: str) -> ListRow:
     if (number := parse_integer(page or 1)) is None or number < 1:
         raise UserError(f"{where}: `{page}` is no page. Count them from 1.")
     folder = cells["folder"] and os.path.normpath(base / cells["folder"].replace("\\", "/"))
-    return ListRow(
-        where,
-        files(cells["image"]),
-        labels,
-        is_background,
-        SPLIT_WORDS.get(split),
-        " ".join(cells["group"].split()),
-        classes,
-        cells["entry"],
-        number - 1 if page else None,
-        cells["block"],
-        folder,
-    )
+    images, group, place = files(cells["image"]), " ".join(cells["group"].split()), SPLIT_WORDS.get(split)
+    part = cells["entry"], number - 1 if page else None, cells["block"]
+    return ListRow(where, images, labels, is_background, place, group, classes, *part, folder)
