@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from hashlib import sha1
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -49,20 +48,23 @@ def _cells(length: int) -> np.ndarray:
 
 def thumbnail(pixels: np.ndarray) -> str:
     """16×16 levels in hex, stretched so that exposure does not matter. Empty for a tiny or flat image."""
-    (height, width), is_float = pixels.shape[:2], pixels.dtype.kind == "f"
+    height, width = pixels.shape[:2]
     if min(height, width) < _SIDE:
         return ""
     # Whole numbers add up exactly, so a turned image gives the very same levels.
     kind = np.float64 if pixels.dtype.itemsize > 1 else np.uint16 if height < 4000 else np.uint32
-    borders, sixteenths = np.divmod(np.arange(_SIDE + 1) * height, _SIDE)
-    rows = np.empty((2, _SIDE, *pixels.shape[1:]))
-    for place, (top, bottom) in enumerate(pairwise(borders.tolist())):
-        strip = np.nan_to_num(pixels[top:bottom], posinf=0, neginf=0) if is_float else pixels[top:bottom]
-        rows[0, place], rows[1, place] = np.add.reduce(strip, 0, kind), strip[0]
-    grey, firsts = (_cells(width).T @ rows.reshape(2, _SIDE, width, -1)).sum(3)
-    # Part of a strip's first row belongs to the strip above.
-    firsts *= sixteenths[:-1, None] / _SIDE
-    grey = (grey + np.diff(firsts, axis=0, append=0)) / (height * width / _SIDE**2)
+    strips = (pixels[i * height // _SIDE : -(-(i + 1) * height // _SIDE)] for i in range(_SIDE))
+    if pixels.dtype.kind == "f":
+        strips = (np.nan_to_num(strip, posinf=0, neginf=0) for strip in strips)
+    rows = np.array([np.add.reduce(strip, 0, kind) for strip in strips], np.float64)
+    grey = np.einsum("ijk->ij", rows.reshape(_SIDE, width, -1))
+    if height % _SIDE:  # Two strips have counted the row on their border in full.
+        borders, sixteenths = np.divmod(np.arange(1, _SIDE) * height, _SIDE)
+        shared = np.nan_to_num(pixels[borders], posinf=0, neginf=0).reshape(_SIDE - 1, width, -1)
+        shared = np.einsum("ijk->ij", shared, dtype=np.float64)
+        grey[:-1] -= shared * (-sixteenths[:, None] % _SIDE / _SIDE)
+        grey[1:] -= shared * (sixteenths[:, None] / _SIDE)
+    grey = grey @ _cells(width) / (height * width / _SIDE**2)
     grey -= grey.min()
     return (grey * (255 / grey.max())).astype(np.uint8).tobytes().hex() if grey.max() > 1e-9 else ""
 

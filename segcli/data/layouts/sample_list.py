@@ -40,7 +40,7 @@ def save_list(samples: Sequence[Sample], root: str | Path, path: str | Path) -> 
 
     folder = cell(root) if root.is_dir() else cell(*filter(None, [read_rows(root)[0].folder]))
     no_labels = BACKGROUND if any(sample.labels.files for sample in samples) else ""
-    rows = [COLUMNS]
+    rows: list[tuple[str, ...]] = [COLUMNS]
     for sample in samples:
         images, labels, window = sample.images or (str(root / sample.name),), sample.labels, sample.window
         sidecars = geojson.sidecars(images[0]) if len(labels.files) > 1 else []
