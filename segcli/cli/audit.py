@@ -9,6 +9,8 @@ from segcli import console
 from segcli.cli.eval import checked_output
 from segcli.cli.tables import print_ranking
 from segcli.files import expand_home
+from segcli.startup import quick_start
+from segcli.wording import counted
 
 _MAX_ROWS = 20
 _SIGNATURE = b'<meta name="generator" content="segcli audit">'
@@ -29,9 +31,9 @@ def audit(
 ) -> None:
     """Find wrong labels: swapped classes, missing objects, and shifted or flipped masks."""
     console.starting()
-    from segcli.labelling.audit import SUSPECT, audit_folder
-    from segcli.labelling.audit_report import write_audit_report
-    from segcli.wording import counted
+    with quick_start():
+        from segcli.labelling.audit import SUSPECT, audit_folder
+        from segcli.labelling.audit_report import write_audit_report
 
     report = checked_output("--report", report, ".html", _SIGNATURE)
     result = audit_folder(expand_home(data), overrides or [], time)

@@ -14,7 +14,7 @@ from segcli import console
 from segcli.cli.common import command
 from segcli.errors import UserError
 from segcli.files import expand_home
-from segcli.startup import rare_collections
+from segcli.startup import quick_start
 
 if TYPE_CHECKING:
     from segcli.data import Dataset
@@ -45,7 +45,7 @@ def check(
     ] = None,
 ) -> None:
     """Show how a folder will be read: its layout, splits and classes, each guess and every problem."""
-    with rare_collections():
+    with quick_start():
         from segcli.config import compose
         from segcli.data import Notes, inspect, summary, write_list
 

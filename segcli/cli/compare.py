@@ -12,6 +12,7 @@ from rich.text import Text
 
 from segcli import console
 from segcli.errors import UserError
+from segcli.startup import quick_start
 from segcli.wording import counted
 
 WIDEST_SETTING = 36  # up to here the run's path is folded instead, since a folded number misleads
@@ -31,9 +32,10 @@ def compare(
 ) -> None:
     """Rank runs by their mIoU or object F1 on the same images, and say whether they really differ."""
     console.starting()
-    from segcli.evaluation.intervals import leading
-    from segcli.evaluation.several_runs import as_validated, on_the_same_images
-    from segcli.training.planning.sweep import rank
+    with quick_start():
+        from segcli.evaluation.intervals import leading
+        from segcli.evaluation.several_runs import as_validated, on_the_same_images
+        from segcli.training.planning.sweep import rank
 
     entries = [asdict(entry) for entry in rank(runs)]
     paths = [Path(entry["run"]) for entry in entries]

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from segcli import __version__, console
+from segcli.startup import quick_start
+from segcli.wording import counted
 
 LIBRARIES = ("torch", "torchvision", "timm", "onnx", "onnxruntime")
 
@@ -19,9 +21,8 @@ def info(
 ) -> None:
     """Show versions, devices, which kernels run and why, and what a checkpoint holds."""
     console.starting()
-    from segcli.wording import counted
-
-    facts = _installation()
+    with quick_start():
+        facts = _installation()
     if model is not None:
         facts["model"] = _model(model)
     if as_json:

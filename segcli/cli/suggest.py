@@ -10,6 +10,8 @@ import typer
 from segcli import console
 from segcli.cli.tables import print_ranking
 from segcli.files import expand_home
+from segcli.startup import quick_start
+from segcli.wording import counted
 
 
 def suggest(
@@ -29,8 +31,8 @@ def suggest(
 ) -> None:
     """Name the images to label next, each with its reason."""
     console.starting()
-    from segcli.labelling import suggest as job
-    from segcli.wording import counted
+    with quick_start():
+        from segcli.labelling import suggest as job
 
     result = job.suggest(
         expand_home(model), inputs, count, out and expand_home(out), data and expand_home(data), device

@@ -17,6 +17,7 @@ from segcli.cli.tables import print_table
 from segcli.config.cards import DEFAULT_MODEL, DEFAULT_MODEL_WITH_DATA, cards
 from segcli.errors import JobError, UserError
 from segcli.files import expand_home
+from segcli.startup import quick_start
 from segcli.training.processes import launch
 from segcli.training.processes.stopping import Interrupted, exit_status
 
@@ -105,7 +106,8 @@ def train(
         console.finish_json()  # The leading process prints it.
         raise typer.Exit(launch.launch(["train", *flags, *settings], devices))
 
-    from segcli.training.planning.request import Request
+    with quick_start():
+        from segcli.training.planning.request import Request
 
     request = Request(settings, config, data, out and expand_home(out), resume)
     try:

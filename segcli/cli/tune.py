@@ -13,6 +13,7 @@ from segcli.cli.predict import MinArea, PixelSize, SplitTouching
 from segcli.cli.tables import print_table
 from segcli.errors import UserError
 from segcli.files import expand_home
+from segcli.startup import quick_start
 
 
 class Level(StrEnum):
@@ -55,9 +56,10 @@ def tune(
     if not 0 < target <= 1:
         raise UserError(f"--{score} is {target:g}. Give a share above 0 and up to 1, such as 0.95.")
     console.starting()
-    from segcli.evaluation import job, thresholds
-    from segcli.evaluation.objects import Matching
-    from segcli.prediction import Options
+    with quick_start():
+        from segcli.evaluation import job, thresholds
+        from segcli.evaluation.objects import Matching
+        from segcli.prediction import Options
 
     matching = Matching.parse(pixel_size, min_area, split_touching, match_iou)
     if level is Level.pixel and matching != Matching():
