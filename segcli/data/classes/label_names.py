@@ -270,7 +270,7 @@ def _by_sorting(
             f"Ignored as stray: {counted(unknown.total(), 'pixel')} labelled {some(strays, 8)}, as in "
             f"{census.file_with(strays[0], palette)}. If they are classes, list all with data.classes."
         )
-    rows |= _void_rows(void, notes) | dict.fromkeys(blended | specks, Row(IGNORED))
+    rows |= _void_rows(void, notes) | dict.fromkeys(sorted(blended | specks, key=label_order), Row(IGNORED))
     return LabelNames(rows, LabelRules(palette=palette))
 
 
