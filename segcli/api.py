@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from segcli import checkpoint, machine
+from segcli import machine
 from segcli.config.values import as_overrides
 from segcli.files import expand_home
 from segcli.prediction import Predictor
@@ -75,7 +75,7 @@ class Model(Predictor):
         data: Place | None = None,
     ) -> Path:
         """Writes and verifies a file, as `segcli export` does. `size` is a height and a width."""
-        from segcli import console
+        from segcli import checkpoint, console
         from segcli.export import export
 
         saved = checkpoint.load(self.path)

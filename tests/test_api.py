@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -66,3 +69,13 @@ def test_mistakes_raise_our_own_error(tiny_data, tiny_run, tmp_path):
     ):
         with pytest.raises(segcli.UserError):
             call()
+
+
+def test_an_onnx_file_predicts_without_torch():
+    program = (
+        "import sys, numpy, segcli; model = segcli.load(sys.argv[1]);"
+        "print(model.predict(numpy.zeros((40, 48, 3), 'uint8')).shape, 'torch' in sys.modules)"
+    )
+    export = Path(__file__).parent / "fixtures/exports/logits.onnx"
+    done = subprocess.run([sys.executable, "-c", program, export], capture_output=True, text=True)
+    assert done.stdout.strip() == "(40, 48) False", done.stderr
