@@ -11,7 +11,7 @@ from torch import Tensor, nn
 STAGES = ("stage1", "stage2", "stage3", "stage4")
 # In tokens. Attention costs the square of their number, and DINOv2 was trained on at most 37×37.
 WINDOW, WINDOW_MARGIN = 40, 2
-FEATURE_DROPOUT = 0.3
+FEATURE_DROPOUT, RAW_DROPOUT = 0.3, 0.1  # of standardised features, and of those that come as they are
 
 
 def cpu_has_bfloat16() -> bool:
@@ -180,20 +180,24 @@ class Standardise(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(1, channels, 1, 1))
         self.register_buffer("gain", torch.ones(1, channels, 1, 1))
+        self.fitted = False
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         """Weights of format 1, in a checkpoint or exported, took the features as they came."""
         state.setdefault(f"{prefix}mean", torch.zeros_like(self.mean))
         state.setdefault(f"{prefix}gain", torch.ones_like(self.gain))
+        self.fitted = bool(state[f"{prefix}gain"].ne(1).any())
         super()._load_from_state_dict(state, prefix, *others)
 
     def fit(self, features: Tensor) -> None:
         spread, self.mean[:] = torch.std_mean(features.float(), (0, 2, 3), correction=0, keepdim=True)
         # A channel that is flat in these images may not be in the next.
         self.gain[:] = 1 / spread.clamp(min=spread.median() / 2).clamp(min=0.1)
+        self.fitted = True
 
     def forward(self, features: Tensor) -> Tensor:
         gain = self.gain
         if self.training:
-            gain = F.dropout(gain.expand(len(features), -1, 1, 1), FEATURE_DROPOUT)
+            dropout = FEATURE_DROPOUT if self.fitted else RAW_DROPOUT
+            gain = F.dropout(gain.expand(len(features), -1, 1, 1), dropout)
         return torch.addcmul(-self.mean * gain, features, gain)
