@@ -39,6 +39,13 @@ class Tile(NamedTuple):
         colours = self.colours[first[0] :: skip, first[1] :: skip].clone()
         return Tile(self.region, self.tokens.half(), colours, self.steps_per_token // skip)
 
+    def enlarged(self, values: Tensor) -> Tensor:
+        """From values for each token to values for each classified pixel."""
+        maps = F.interpolate(
+            values.permute(2, 0, 1)[None], scale_factor=self.steps_per_token, mode="bilinear"
+        )
+        return maps[0].permute(1, 2, 0)[: self.colours.shape[0], : self.colours.shape[1]]
+
 
 class Sample(NamedTuple):
     tokens: Tensor
@@ -150,12 +157,12 @@ class Probe(nn.Module):
         dropout: float = DROPOUT,
         start: "Probe | None" = None,
         colour_gain: float = 1,
-        steps: int = STEPS,
     ) -> "Probe":
         """Takes a fraction of the steps from a `start` that has the same classes."""
         random = torch.Generator().manual_seed(0)
         probe = cls(sample, classes, random)
         probe.spread /= colour_gain
+        steps = STEPS
         if start is not None and len(start.shares) == classes:
             probe.load_state_dict({name: WARM_SHRINK * value for name, value in start.state_dict().items()})
             steps = WARM_STEPS
@@ -171,9 +178,7 @@ class Probe(nn.Module):
 
     def logits(self, tile: Tile) -> Tensor:
         """h × w × classes. The first layer is linear, so it can run before the tokens are interpolated."""
-        mixed = self.from_tokens((tile.tokens - self.centre) / 4).permute(2, 0, 1)[None]
-        mixed = F.interpolate(mixed, scale_factor=tile.steps_per_token, mode="bilinear")[0].permute(1, 2, 0)
-        return self._classify(mixed[: tile.colours.shape[0], : tile.colours.shape[1]], tile.colours)
+        return self._classify(tile.enlarged(self.from_tokens((tile.tokens - self.centre) / 4)), tile.colours)
 
     def sample_logits(self, sample: Sample) -> Tensor:
         return self._classify(self.from_tokens((sample.tokens - self.centre) / 4), sample.colours)

@@ -85,7 +85,7 @@ class Chooser:
     def _best(self, open_encoder: bool, open_patch: bool) -> Candidate:
         views = Views(self.split, self.config.augment, side=TRIAL_SIDE)
         view_size = np.median(views.sizes, axis=0)
-        wanted = int(np.clip(TRIAL_PIXELS / view_size.prod(), trial.FOLDS, MAX_TRIAL_VIEWS))
+        wanted = int(np.clip(TRIAL_PIXELS / view_size.prod(), trial.MIN_FOLDS, MAX_TRIAL_VIEWS))
         shown = [views.make(number) for number in range(min(wanted, len(views.round)))]
         shown = [(image, mask) for image, mask in shown if (mask != IGNORE).any()]
         usual = Candidate(False, self.config.model.patch or DEFAULT_PATCH)
@@ -109,7 +109,7 @@ class Chooser:
             if count >= min(MIN_TRIAL_VIEWS, len(shown)) or dearest == usual:
                 break
             options.remove(dearest)
-        if count < trial.FOLDS or len(options) == 1:
+        if count < trial.MIN_FOLDS or len(options) == 1:
             return usual
         console.note(f"Trying encoders and patches on {count} training views.")
         scores = {each: trial.held_out_score(self._built(each), shown[:count]) for each in tried}
