@@ -43,6 +43,7 @@ def evaluate(
         return evaluate_segmenter(segmenter, split, criterion, **options)
 
 
+@torch.no_grad()
 def evaluate_segmenter(
     segmenter: Segmenter,
     split: Split,

@@ -1,11 +1,13 @@
 """Predicts many files into one folder."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -25,6 +27,8 @@ from segcli.wording import counted
 
 # A larger image is alone in memory: no other is read or written beside it.
 MAX_OVERLAPPED_PIXELS = 4_000_000
+# A small image keeps only some cores busy, so where there are many, two share the cores.
+MAX_PAIRED_PIXELS, MIN_PAIRED_FILES = 1_100_000, 8
 SMALL_TILE = 256
 TIMED_IMAGES, SLOW_SECONDS = 3, 60
 
@@ -112,8 +116,10 @@ class _Pipeline:
     def run(self, sources: Sequence[Path], names: Sequence[str]) -> None:
         frames, writing = self._read(sources, names), Future[None]()
         writing.set_result(None)
-        began, may_be_slow = monotonic(), self.writer.segmenter.network.windowed
-        with ThreadPoolExecutor(2) as threads, console.progress("Predicting", len(sources)) as bar:
+        network = self.writer.segmenter.network
+        began, may_be_slow = monotonic(), network.windowed
+        pairs = network.runs_in_pairs and len(sources) >= MIN_PAIRED_FILES
+        with _threads(pairs) as threads, console.progress("Predicting", len(sources)) as bar:
             reading = threads.submit(next, frames, None)
             while frame := reading.result():
                 if overlaps := frame.image.array[0].size <= MAX_OVERLAPPED_PIXELS:
@@ -121,7 +127,8 @@ class _Pipeline:
                 else:
                     writing.result()
                 with self._reporting(frame.source):
-                    finish = self.writer.predict(frame.image, frame.source, frame.name)
+                    paired = pairs and frame.image.array[0].size <= MAX_PAIRED_PIXELS
+                    finish = None if paired else self.writer.predict(frame.image, frame.source, frame.name)
                     writing = threads.submit(self._write, frame, finish, earlier := writing)
                     earlier.result()
                 bar.update(frame.progress, f"frame {frame.image.frame}" if frame.image.frame else "")
@@ -146,10 +153,13 @@ class _Pipeline:
                         self.collector.refuse_edits(source, own_name, image.frame)
                     yield _Frame(image, source, own_name, number + share * (image.frame or 1))
 
-    def _write(self, frame: _Frame, finish: Callable[[], ImageResult], earlier: Future[None]) -> None:
-        wait([earlier])
+    def _write(self, frame: _Frame, finish: Callable[[], ImageResult] | None, earlier: Future[None]) -> None:
         outcome, spec = self.outcome, self.writer.segmenter.spec
         with self._reporting(frame.source):
+            try:
+                finish = finish or self.writer.predict(frame.image, frame.source, frame.name)
+            finally:
+                wait([earlier])
             self.collector.add(result := finish())
             outcome.masks += 1
             outcome.files.update(result.files)
@@ -177,6 +187,19 @@ class _Pipeline:
             self.failed.add(source)
             self.outcome.failures += 1
             console.error(message if source.name in message else f"{source}: {message}")
+
+
+@contextmanager
+def _threads(pairs: bool) -> Iterator[ThreadPoolExecutor]:
+    """One reads, and two write. For `pairs` they predict as well, each on half of the cores."""
+    with ExitStack() as stack:
+        halve = None
+        if pairs:
+            import torch
+
+            stack.callback(torch.set_num_threads, count := torch.get_num_threads())
+            halve = partial(torch.set_num_threads, math.ceil(count / 2))
+        yield stack.enter_context(ThreadPoolExecutor(3, initializer=halve))
 
 
 def _note_cost(seconds: float, images: int) -> None:

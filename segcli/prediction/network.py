@@ -69,6 +69,11 @@ class Network:
             batch = images if isinstance(images, torch.Tensor) else torch.from_numpy(images.copy())
             return like(self.run(batch.to(self.device).float()).float(), images)
 
+    @property
+    def runs_in_pairs(self) -> bool:
+        """Whether two threads gain from running it at once. A transformer fills the cores alone."""
+        return str(self.device) == "cpu" and not (self.windowed or self.takes_numpy)
+
     def require_probabilities(self, use: str) -> None:
         if self.mask_file:
             raise UserError(
