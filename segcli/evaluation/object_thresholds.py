@@ -14,8 +14,14 @@ from segcli.objects.flows import Basins, Thresholds
 
 CONTACTS, CENTRES = (0.005, 0.02, 0.07, 0.3), (0.1, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 CANDIDATES = [Thresholds(*pair) for pair in product(CONTACTS, CENTRES)]
-# Other thresholds must gain more than this many objects, or a few images would choose them by chance.
-MIN_GAIN = 3
+# Each step from the usual thresholds must gain an object, or a few images would choose them by chance.
+STEPS = np.array(
+    [
+        abs(CONTACTS.index(contact) - CONTACTS.index(Thresholds().contact))
+        + abs(CENTRES.index(centre) - CENTRES.index(Thresholds().centre))
+        for contact, centre in CANDIDATES
+    ]
+)
 COUNT_WEIGHT = 0.1  # Of the error in the total count. The best F1 alone tends to count too few.
 
 
@@ -56,6 +62,5 @@ def best_thresholds(counts: dict[int, np.ndarray]) -> tuple[Thresholds, dict[int
     scores = np.nan_to_num([object_f1_of([each]).value for each in totals])
     true, found, false = totals.sum(1).T
     scores -= COUNT_WEIGHT * abs(found + false - true) / np.maximum(true, found + false).clip(1)
-    scores[CANDIDATES.index(Thresholds())] += MIN_GAIN / max(2 * true[0], 1)
-    best = int(scores.argmax())
+    best = int((scores - STEPS / max(2 * true[0], 1)).argmax())
     return CANDIDATES[best], {image: each[best] for image, each in counts.items()}
