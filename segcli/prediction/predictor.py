@@ -56,10 +56,11 @@ class Predictor:
     def predict(self, image: ImageLike, *, no_data: int | None = None) -> NDArray[np.integer]:
         """H×W class indices for a path, a PIL image, or an H×W×C or H×W array of values as stored.
 
-        Pixels without data get a value that is no class: `no_data`, or else 255, or 65535 in 16 bits.
+        Pixels without data get a value that is no class: `no_data`, or else 255, or 65535 in int32.
         """
         read = self._read(image)
         mask = answer(self._segmenter, read).mask
+        mask = mask.astype(np.int32) if mask.itemsize > 1 else mask
         if no_data is None:
             return mask
         missing = False if read.no_data is None else read.no_data

@@ -204,6 +204,7 @@ def test_more_classes_than_a_palette_holds_give_a_16_bit_mask(cli, tiny_run, tmp
     assert cli("predict", "many.safetensors", "a.png", "--out", "out", "--overlays", "--areas").code == 0
     assert Image.open("out/a.png").mode == "I;16"
     assert (pixels("out/a.png") == 299).all()
+    assert segcli.load("many.safetensors").predict("a.png").dtype == np.int32
 
 
 def test_a_scaled_model_predicts_at_the_original_size_without_its_data(cli, tiny_run, tmp_path, photo):
