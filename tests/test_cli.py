@@ -89,6 +89,14 @@ def test_a_crash_prints_json(monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["problems"] == ["ZeroDivisionError: division by zero"]
 
 
+def test_a_light_install_says_what_it_lacks(tiny_run, tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from segcli.cli import main; main()"
+    command = [sys.executable, "-c", script, "predict", tiny_run, tmp_path, "--out", tmp_path, "--json"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 1 and "A light install runs only" in finished.stderr
+    assert "torch" in json.loads(finished.stdout)["problems"][0] and "Traceback" not in finished.stderr
+
+
 def test_a_pipe_that_lacks_a_character_gets_its_code(tiny_data, tmp_path):
     data = shutil.copytree(tiny_data, tmp_path / "細胞")
     command = [sys.executable, "-m", "segcli", "check", "--data", data]
