@@ -97,6 +97,17 @@ def test_the_recipe_follows_the_data():
     )
 
 
+def test_a_new_decoder_on_frozen_features_forgets_faster_with_fewer_labels():
+    decays = [completed((360, 480), count, "model=dinov2").weight_decay for count in (3, 30, 300, 3000)]
+    assert decays == [1.0, 0.29, 0.03, 0.01]
+
+
+@pytest.mark.parametrize("other", ["model=resnet18", "train.freeze=[]", "model.pretrained=false"])
+def test_an_encoder_that_learns_keeps_the_usual_weight_decay(other):
+    model = [] if other.startswith("model=") else ["model=dinov2"]
+    assert completed((360, 480), 3, *model, other).weight_decay == 0.01
+
+
 def test_the_recipe_keeps_what_the_user_set():
     train = completed(
         (360, 480), 400, "train.crop=64", "train.batch_size=3", "train.weight_decay=0", "train.epochs=2"

@@ -25,6 +25,8 @@ SHORT_RUN_SECONDS, SHORT_RUN_STEPS = 1800, 3000
 SMALL_IMAGE_SIDE = 256  # Up to this, a transformer starts from finer patches.
 # The rate and the weight decay.
 OPTIMIZER_DEFAULTS = {"muon": (5e-3, 0.01), "adamw": (5e-3, 0.01), "sgd": (0.05, 1e-4)}
+# A decoder on frozen features learns few labels by heart, unless it forgets within about `PASSES`.
+MAX_WEIGHT_DECAY = 1.0
 
 
 def scaled_sizes(split: Split, spec: DataSpec) -> NDArray[np.int64]:
@@ -72,18 +74,22 @@ def complete(config: Config, sizes: NDArray[np.int64], processes: int, gpu_crops
     lr, weight_decay = OPTIMIZER_DEFAULTS[train.optimizer]
     recipe = config.model.card.recipe
     lr, deep_supervision = pace * recipe.lr_factor * lr, recipe.deep_supervision
+    model, lr = config.model, train.lr or lr
+    on_features = "patch" in model.card.offers and model.pretrained and train.freeze is None
+    if on_features and train.init is None and train.optimizer != "sgd":
+        forgetting = growth * pixels_per_step / (PASSES * pixels * lr)
+        weight_decay = round(float(np.clip(forgetting, weight_decay, MAX_WEIGHT_DECAY)), 2)
     train = replace(
         train,
         crop=list(crop) if config.augment.crop else None,
         batch_size=growth * batch_size,
         max_steps=max_steps,
-        lr=train.lr or lr,
+        lr=lr,
         deep_supervision=deep_supervision if train.deep_supervision is None else train.deep_supervision,
         # Whoever chooses other weights may well want the bias that they give.
         fit_biases=config.loss.class_weights == "sqrt" if train.fit_biases is None else train.fit_biases,
         weight_decay=weight_decay if train.weight_decay is None else train.weight_decay,
     )
-    model = config.model
     if "patch" in model.card.offers and model.patch is None:
         small = np.median(sizes.prod(1)) <= SMALL_IMAGE_SIDE**2
         model = replace(model, patch=DEFAULT_PATCH // 2 if small else DEFAULT_PATCH)
