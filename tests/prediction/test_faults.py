@@ -60,6 +60,17 @@ def test_memory_that_runs_out_costs_one_image(predict, fault):
     assert predict("in/b.png", "--probabilities", "--tile", 256).code == 0
 
 
+def test_images_predicted_in_pairs_give_the_same_files_and_a_bad_one_costs_only_itself(predict, monkeypatch):
+    Path("in/b2.png").write_bytes(Path("in/b.png").read_bytes()[:60])
+    threads, flags = torch.get_num_threads(), ("in", "--objects", "--confidence")
+    alone = predict(*flags, out="alone")
+    monkeypatch.setattr("segcli.prediction.job.MIN_PAIRED_FILES", 2)
+    paired = predict(*flags, out="paired")
+    assert alone.code == paired.code == 1 and "b2.png" in paired.err
+    assert contents("paired") == contents("alone") and {"a.png", "b.png", "c.png"} < set(contents("paired"))
+    assert torch.get_num_threads() == threads
+
+
 def test_another_fault_is_not_taken_for_memory(predict):
     with before_call(BLOCK, 2, fail, RuntimeError("a bug")), pytest.raises(RuntimeError, match="a bug"):
         predict("in")
