@@ -10,6 +10,8 @@ from typing import Any
 
 CHECKED_TORCH = "2.14."
 _DYNAMO_UTILS = "torch._dynamo.utils"
+# timm offers these as backends where it finds them, and none of its models takes one unasked.
+_COMPILED_ATTENTION = ("torch.nn.attention.flex_attention", "torch.nn.attention.varlen")
 _in_command = False
 
 
@@ -56,8 +58,12 @@ def import_timm_without_compiler() -> None:
     stand_in, disable = ModuleType(_DYNAMO_UTILS), torch.compiler.disable
     vars(stand_in)["__getattr__"], sys.modules[_DYNAMO_UTILS] = deferred, stand_in
     vars(torch.compiler)["disable"] = lambda function=None, **_: function or (lambda given: given)
+    hidden = [name for name in _COMPILED_ATTENTION if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         importlib.import_module("timm")
     finally:
+        for name in hidden:
+            del sys.modules[name]
         torch.compiler.disable = disable
         withdraw()

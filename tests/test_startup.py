@@ -24,6 +24,7 @@ startup.CHECKED_TORCH = torch.__version__
 startup.import_timm_without_compiler()
 assert seen[0] is seen[1] is sys.modules["torch._dynamo.utils"].counters
 assert torch.compiler.disable is disable
+from torch.nn.attention.flex_attention import flex_attention
 """
 
 

@@ -66,7 +66,7 @@ def test_images_predicted_in_pairs_give_the_same_files_and_a_bad_one_costs_only_
     alone = predict(*flags, out="alone")
     monkeypatch.setattr("segcli.prediction.job.MIN_PAIRED_FILES", 2)
     paired = predict(*flags, out="paired")
-    assert alone.code == paired.code == 1 and "b2.png" in paired.err
+    assert alone.code == paired.code == 2 and "b2.png" in paired.err
     assert contents("paired") == contents("alone") and {"a.png", "b.png", "c.png"} < set(contents("paired"))
     assert torch.get_num_threads() == threads
 
