@@ -88,9 +88,9 @@ def test_a_student_trains_on_the_teacher_s_answers(train, tiny_run, pool, traine
     assert (result.json()["run"], result.json()["finished"]) == (str(tmp_path / "run"), True)
     teacher = segcli.load(tiny_run)
     for file in pool.iterdir():
-        # Elsewhere the label is drawn by lot, and the second look may overrule the first.
+        # At 0.8 the lot draws the first choice 94 times in 100, and the second look may overrule it.
         sure, answer = teacher.probabilities(file).max(0) > 0.8, teacher.predict(file)
-        assert (trained_on[0][file.name].numpy() == answer)[sure].mean() > 0.95
+        assert (trained_on[0][file.name].numpy() == answer)[sure].mean() > 0.9
     assert last(tmp_path / "run").class_weights != last(tiny_run).class_weights
 
 
