@@ -63,10 +63,12 @@ def table(rows: list[Row], results: list[Result]) -> str:
 def summary(results: list[Result]) -> str:
     machine = machines(results)[0]
     results = [each for each in results if each.machine == machine]
-    lines = [_line(["`model=`", *SUMMARY]), "|---|" + "--:|" * len(SUMMARY)]
+    measured = {each.row for each in results if not each.release}
+    columns = {title: run for title, run in SUMMARY.items() if "{} dinov2 {}".format(*run) in measured}
+    lines = [_line(["`model=`", *columns]), "|---|" + "--:|" * len(columns)]
     for model in ("dinov2", "resnet18", "mobile"):
         for release in (False, True):
-            runs = [runs_of(f"{data} {model} {time}", results, release) for data, time in SUMMARY.values()]
+            runs = [runs_of(f"{data} {model} {time}", results, release) for data, time in columns.values()]
             if any(runs):
                 lines.append(_line([_title(model, release), *(_score(each, "mean_iou") for each in runs)]))
     return "\n".join([*lines, "", f"Test mIoU, with its range over seeds. Measured on: {machine}.", ""])
