@@ -27,6 +27,8 @@ PARTS = (
     "training",
     "default_model",
     "touching_objects",
+    "paper_basic",
+    "same_steps",
     "benchmarks",
     "sanitizer",
 )

@@ -31,6 +31,7 @@ from .parity import (
     upstream_for,
 )
 
+PACKED_IMAGES = Path(__file__).parents[2] / "data"
 SMALL: Shape = (2, 8, 9, 16)
 ODD: Shape = (2, 11, 7, 13)
 # The last two have too many channels to stage, and more pixels than a grid has threads.
@@ -173,6 +174,14 @@ def touching_objects(device: torch.device) -> None:
     workflow.count_discs(device.type)
 
 
+def paper_basic(device: torch.device) -> None:
+    workflow.converge(device.type, _packed_images())
+
+
+def same_steps(device: torch.device) -> None:
+    workflow.train_as_on_cpu(device.type, _packed_images())
+
+
 def sanitizer(device: torch.device) -> None:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
@@ -196,6 +205,12 @@ def sanitizer(device: torch.device) -> None:
 
 def benchmarks(device: torch.device) -> None:
     timing.report(device)
+
+
+def _packed_images() -> Path:
+    if not PACKED_IMAGES.is_dir():
+        _skip(f"it needs a data set in {PACKED_IMAGES}, as scripts/gpu-pack --data packs it")
+    return PACKED_IMAGES
 
 
 def _skip(reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Whole commands on a device, as a user types them. The data is generated, and all weights start random."""
+"""Whole commands on a device, as a user types them. All weights start random."""
 
 import csv
 import json
@@ -21,10 +21,35 @@ def segcli(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def train_mini(device: str) -> None:
+def _history(device: str, *arguments: object) -> list[dict[str, float]]:
+    """Trains, and returns the figures of each validation."""
     with tempfile.TemporaryDirectory() as folder:
-        segcli("train", f"device={device}", "train.max_steps=200", "--out", run := Path(folder, "run"))
-        history = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        segcli("train", f"device={device}", *arguments, "--out", run := Path(folder, "run"))
+        return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def converge(device: str, data: Path, settings: tuple[str, ...] = ("train.time=7m",)) -> None:
+    """The paper's rate never decays, so its validation scores swing. Its training loss must settle lower."""
+    history = _history(device, "--data", data, "experiment=paper_basic", *settings)
+    first, last = history[0]["train_loss"], history[-1]["train_loss"]
+    best = max(line["mean_iou"] for line in history)
+    print(f"Training loss: {first:.3f}, and {last:.3f} at step {history[-1]['step']}. Best mIoU: {best:.3f}.")
+    assert last < first / 2, "the loss did not halve"
+
+
+def train_as_on_cpu(device: str, data: Path, steps: int = 400) -> None:
+    settings = (
+        "model=mini",
+        f"train.max_steps={steps}",
+        "train.batch_size=8",
+    )  # A GPU would enlarge the batch.
+    here, on_cpu = (_history(name, "--data", data, *settings)[-1]["mean_iou"] for name in (device, "cpu"))
+    print(f"mIoU after {steps} steps: {here:.3f} on {device}, and {on_cpu:.3f} on the CPU.")
+    assert abs(here - on_cpu) < 0.04, "that is more than rounding and other crops explain"
+
+
+def train_mini(device: str) -> None:
+    history = _history(device, "train.max_steps=200")
     first, last = history[0]["train_loss"], history[-1]["loss"]
     print(f"Mean training loss up to the first validation: {first:.3f}. Last validation loss: {last:.3f}.")
     assert last < first, "the loss did not fall"

@@ -137,15 +137,28 @@ def test_prediction_sees_the_rounding_of_tf32(monkeypatch):
             parts.prediction(CPU)
 
 
-def test_training_fails_if_the_loss_does_not_fall(monkeypatch):
+@pytest.mark.parametrize(
+    ("part", "words"),
+    [(parts.training, "did not fall"), (parts.paper_basic, "did not halve"), (parts.same_steps, "rounding")],
+)
+def test_training_fails_if_the_gpu_learns_nothing(part, words, monkeypatch, tmp_path):
     def train(*arguments):
-        assert "device=cuda" in arguments
         (run := arguments[-1]).mkdir()
-        (run / "metrics.jsonl").write_text(json.dumps({"train_loss": 1.0, "loss": 1.1}))
+        score = 0.1 if "device=cuda" in arguments else 0.5
+        line = {"step": 9, "train_loss": 1.0, "loss": 1.2 - score, "mean_iou": score}
+        (run / "metrics.jsonl").write_text(json.dumps(line))
 
     monkeypatch.setattr(workflow, "segcli", train)
-    with pytest.raises(AssertionError, match="did not fall"):
-        parts.training(torch.device("cuda"))
+    monkeypatch.setattr(parts, "PACKED_IMAGES", tmp_path)
+    with pytest.raises(AssertionError, match=words):
+        part(torch.device("cuda"))
+
+
+@pytest.mark.parametrize("part", [parts.paper_basic, parts.same_steps])
+def test_the_parts_on_real_images_are_skipped_without_them(part, monkeypatch, tmp_path):
+    monkeypatch.setattr(parts, "PACKED_IMAGES", tmp_path / "data")
+    with pytest.raises(SystemExit, match=str(on_gpu.SKIPPED)):
+        part(CPU)
 
 
 @pytest.mark.slow
