@@ -95,7 +95,7 @@ def _of_video(path: Path, how: Decoding) -> Frames:
         if not video.streams.video:
             raise UserError("holds no pictures. Give a file with a video track.")
         stream = video.streams.video[0]
-        check_size(stream.height, stream.width, how)
+        check_size(stream.codec_context.height, stream.codec_context.width, how)
         for frame in video.decode(stream):
             quarter_turns = round(frame.rotation / 90) if how.exif else 0
             yield Picture(np.rot90(frame.to_ndarray(format="rgb24"), quarter_turns)), stream.frames
