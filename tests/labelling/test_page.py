@@ -110,6 +110,7 @@ def test_from_an_unlabelled_folder_to_a_trained_run(browser, cli, photos, tmp_pa
 
 
 @in_browser
+@pytest.mark.slow
 def test_no_stroke_is_lost_without_weights_to_a_second_tab_or_to_a_killed_server(browser, photos, tmp_path):
     def rows():
         return np.flatnonzero(Painted.decode(tmp_path / "photos-labels/masks/0.png").classes[:, 48]) // 24

@@ -164,6 +164,7 @@ def test_a_restart_never_reuses_store_keys():
     assert len(prefixes) == len(set(prefixes)) == 3
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_go_on_from_the_checkpoint_after_a_killed_rank(command, pair_run, run, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -183,6 +184,7 @@ def test_two_torchrun_nodes_go_on_from_the_checkpoint_after_a_killed_rank(comman
     assert differences(run, pair_run) == []
 
 
+@pytest.mark.slow
 def test_devices_starts_two_processes_and_ctrl_c_leaves_none(command, run):
     endless = ("train.max_steps=100000", "train.workers=1")
     with start(*command, *endless, "--out", run, "--devices", "2", env=LOOPBACK) as child:

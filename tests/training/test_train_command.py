@@ -30,6 +30,7 @@ def weights(run, name=checkpoint.LAST):
     return checkpoint.load(run / name).weights
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_learns_the_built_in_set(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     finished = cli("train")
