@@ -28,23 +28,20 @@ def _history(device: str, *arguments: object) -> list[dict[str, float]]:
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def converge(device: str, data: Path, settings: tuple[str, ...] = ("train.time=7m",)) -> None:
+def converge(device: str, data: Path) -> None:
     """The paper's rate never decays, so its validation scores swing. Its training loss must settle lower."""
-    history = _history(device, "--data", data, "experiment=paper_basic", *settings)
+    history = _history(device, "--data", data, "experiment=paper_basic", "train.time=7m")
     first, last = history[0]["train_loss"], history[-1]["train_loss"]
     best = max(line["mean_iou"] for line in history)
     print(f"Training loss: {first:.3f}, and {last:.3f} at step {history[-1]['step']}. Best mIoU: {best:.3f}.")
     assert last < first / 2, "the loss did not halve"
 
 
-def train_as_on_cpu(device: str, data: Path, steps: int = 400) -> None:
-    settings = (
-        "model=mini",
-        f"train.max_steps={steps}",
-        "train.batch_size=8",
-    )  # A GPU would enlarge the batch.
+def train_as_on_cpu(device: str, data: Path) -> None:
+    # Unless it is stated, a GPU enlarges the batch.
+    settings = "model=mini", "train.max_steps=400", "train.batch_size=8"
     here, on_cpu = (_history(name, "--data", data, *settings)[-1]["mean_iou"] for name in (device, "cpu"))
-    print(f"mIoU after {steps} steps: {here:.3f} on {device}, and {on_cpu:.3f} on the CPU.")
+    print(f"mIoU after the same steps: {here:.3f} on {device}, and {on_cpu:.3f} on the CPU.")
     assert abs(here - on_cpu) < 0.04, "that is more than rounding and other crops explain"
 
 

@@ -142,7 +142,10 @@ def test_prediction_sees_the_rounding_of_tf32(monkeypatch):
     [(parts.training, "did not fall"), (parts.paper_basic, "did not halve"), (parts.same_steps, "rounding")],
 )
 def test_training_fails_if_the_gpu_learns_nothing(part, words, monkeypatch, tmp_path):
+    commands = []
+
     def train(*arguments):
+        commands.append(arguments)
         (run := arguments[-1]).mkdir()
         score = 0.1 if "device=cuda" in arguments else 0.5
         line = {"step": 9, "train_loss": 1.0, "loss": 1.2 - score, "mean_iou": score}
@@ -152,6 +155,7 @@ def test_training_fails_if_the_gpu_learns_nothing(part, words, monkeypatch, tmp_
     monkeypatch.setattr(parts, "PACKED_IMAGES", tmp_path)
     with pytest.raises(AssertionError, match=words):
         part(torch.device("cuda"))
+    assert "device=cuda" in commands[0]
 
 
 @pytest.mark.parametrize("part", [parts.paper_basic, parts.same_steps])
