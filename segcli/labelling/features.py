@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from segcli import checkpoint, console, devices
@@ -20,7 +21,9 @@ from segcli.training.planning import recipe
 def pretrained_model(config: Config, spec: DataSpec, sizes: ArrayLike) -> SegNet:
     """The model that training on images of these sizes would start from. Only its encoder is of use."""
     config = recipe.complete(config, np.ceil(np.multiply(sizes, spec.scale)).astype(np.int64), 1)
-    model = checkpoint.build_model(config, spec, pretrained=True)
+    with torch.random.fork_rng(devices=[]):  # Weights that are not pretrained must repeat too.
+        torch.default_generator.manual_seed(config.seed)
+        model = checkpoint.build_model(config, spec, pretrained=True)
     if model.feature_stride is None:
         raise UserError(f"model={config.model.name} has no frozen features to learn from. Leave it out.")
     model.eval().requires_grad_(False).to(devices.pick(config.device))
