@@ -133,12 +133,17 @@ def test_two_processes_share_the_targets_out(tiny_data, pool, tmp_path):
     assert "6 of the 6 unlabelled" in outputs[0] and outputs[1] == "" and last(run).step == 8
 
 
-def test_short_of_time_it_begins_with_the_unlabelled_images(train, tiny_run, pool, trained_on, monkeypatch):
+@pytest.mark.parametrize(("minutes", "reached"), [(4, 3), (20, 5)])
+def test_short_of_time_it_begins_with_the_unlabelled_images_which_get_more_of_a_long_run(
+    train, tiny_run, pool, trained_on, monkeypatch, minutes, reached
+):
     ticks = itertools.count()
-    monkeypatch.setattr(sharing, "monotonic", lambda: 120 * next(ticks))  # two minutes for each image
-    told = train("--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", "--time", "20m").err
-    assert "0 of the 16 labelled images and 4 of the 6 unlabelled" in told
-    assert len(trained_on[0]) == 16 + 4
+    monkeypatch.setattr(sharing, "monotonic", lambda: 60 * minutes / 8 * next(ticks))  # for each image
+    arguments = "--teacher", tiny_run, "train.max_steps=1", "--time", f"{minutes}m"
+    told = train(*arguments, "--unlabelled", pool).err
+    assert f"0 of the 16 labelled images and {reached} of the 6 unlabelled" in told
+    assert len(trained_on[0]) == 16 + reached
+    assert "3 of the 16 labelled images" in train(*arguments, name="without").err
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,14 @@ def applies(model: SegNet) -> bool:
     return frozen and model.feature_stride is not None
 
 
+def spare_share(seconds: float | None, least: float, most: float) -> float:
+    """The share of a run that its steps can do without."""
+    return float(np.clip(1 - STEP_SECONDS / (seconds or math.inf), least, most))
+
+
 def first_round_share(seconds: float | None) -> float:
-    """Until the views have shown every pixel they may take more, if that leaves time for the steps."""
-    return float(np.clip(1 - STEP_SECONDS / (seconds or math.inf), TIME_SHARES[0], MAX_FIRST_ROUND_SHARE))
+    """Until the views have shown every pixel they may take more."""
+    return spare_share(seconds, TIME_SHARES[0], MAX_FIRST_ROUND_SHARE)
 
 
 class Features(NamedTuple):

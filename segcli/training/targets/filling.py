@@ -32,7 +32,8 @@ from segcli.training.targets.teacher import Teacher, open_teacher
 from segcli.training.targets.unlabelled import Pool
 from segcli.wording import counted
 
-TIME_SHARE = 0.35  # of what is left
+# Of the time that is left. Once the steps have had their minutes, more unlabelled images teach more.
+TIME_SHARE, MAX_POOL_SHARE = 0.35, 0.6
 TRUE_SHARE = 0.5  # of a labelled image's pixels, which keep their own label under a teacher
 
 Fill = Callable[[int], tuple[Tensor, Tensor]]
@@ -76,7 +77,7 @@ class Filler:
         keys, labelled, began = self.keys, self.labelled, monotonic()
         if (counts := self.stored) is None:
             order = np.random.default_rng(0).permutation(len(keys)).tolist()
-            counts = (self._teach if self.taught else self._spread)(order, TIME_SHARE * seconds_left)
+            counts = (self._teach if self.taught else self._spread)(order, seconds_left)
             self.cluster.from_leader(lambda: self.store.finish(counts))
         elif lost := len(counts.keys() - keys):
             raise UserError(
@@ -122,8 +123,8 @@ class Filler:
         share_out(label, work, len(indices), seconds, self.cluster)
         return {key: counts for part in self.cluster.gather(done) for key, counts in part.items()}
 
-    def _teach(self, order: list[int], seconds: float) -> Counts:
-        deadline, device = monotonic() + seconds, self.model.normalize.mean.device
+    def _teach(self, order: list[int], seconds_left: float) -> Counts:
+        deadline, device = monotonic() + TIME_SHARE * seconds_left, self.model.normalize.mean.device
         with self.cluster.together():
             saved = open_teacher(self.config.train.teacher or str(self.run / TEACHER), self.split.spec)
             if wants_16_bits(self.config.train, device):
@@ -132,7 +133,9 @@ class Filler:
             teacher = Teacher.on(device, saved, self.split.spec)
         # Time may run out, and an image without labels gains the most.
         order = sorted(filter(self._wants, order), key=lambda index: index < self.labelled)
-        counts = self._fill_each(self._answers(teacher), order, "targets", seconds)
+        most = MAX_POOL_SHARE if len(self.keys) > self.labelled else TIME_SHARE
+        share = encoding.spare_share(seconds_left, TIME_SHARE, most)
+        counts = self._fill_each(self._answers(teacher), order, "targets", share * seconds_left)
         if saved.config.augment.scale and len(counts) == len(order):
             again = self._answers(teacher.looking_twice(saved.config.augment.hflip))
             unlabelled = [index for index in order if index >= self.labelled]
@@ -157,7 +160,7 @@ class Filler:
 
         return fill
 
-    def _spread(self, order: list[int], seconds: float) -> Counts:
+    def _spread(self, order: list[int], seconds_left: float) -> Counts:
         """Fills the images whose strokes there is time to learn from."""
         model, split, samples = self.model, self._uncached, {}
         if encoding.applies(model):
@@ -173,7 +176,7 @@ class Filler:
 
         with evaluating(model):
             # Spreading takes about as long again.
-            count = share_out("strokes", look, len(order), seconds / 2, self.cluster)
+            count = share_out("strokes", look, len(order), TIME_SHARE * seconds_left / 2, self.cluster)
         samples = {number: each for part in self.cluster.gather(samples) for number, each in part.items()}
         spreader = spreading.Spreader.fit(
             [each for number in range(count) for each in samples[number]], model
