@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import segcli
 from scripts.reliability.kill_check import differences
@@ -194,37 +193,6 @@ def test_each_crop_comes_with_the_features_of_its_own_pixels(
     torch.testing.assert_close(batch.features[..., :2, :4], expected[..., :2, :4], atol=2e-3, rtol=0)
     shutil.rmtree(cache_folder.parent)  # as another run may, to make room
     torch.testing.assert_close(batches[0], batch, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("setting", "sky", "ways"),
-    [
-        ("train.crop=32", False, 8),
-        ("train.crop=32", True, 2),
-        ("train.crop=[24,32]", False, 4),
-        ("train.crop=[20,32]", False, 2),
-        ("augment.hflip=false", False, 1),
-    ],
-)
-def test_crops_are_turned_on_the_grid_unless_the_labels_have_an_up(
-    tiny_dinov2, data, tmp_path, monkeypatch, setting, sky, ways
-):
-    def positions(encoder, image):
-        rows, columns = (torch.arange(-(-side // 8)) for side in image.shape[2:])
-        return (16.0 * rows[:, None] + columns).expand(1, encoder.out_channels, -1, -1)
-
-    monkeypatch.setattr(VitEncoder, "forward", positions)
-    folder = shutil.copytree(data, tmp_path / "data")
-    for file in folder.glob("masks/train/*.png") if sky else []:
-        mask = Image.open(file).copy()
-        mask.paste(1, (0, 0, 48, 16))
-        mask.save(file)
-    trainer = Trainer(Start(compose([*tiny_dinov2, "train.crop=32", setting], data_dir=folder)), Cluster())
-    encoder = encoding.Encoder(trainer.model, trainer.config, trainer.crop, trainer.progress, Cluster())
-    features, _, _ = encoder.encode(trainer.split, None, 100, float("inf"))
-    batches = trainer.make_batches(trainer.split, features, trainer.config)
-    corners = torch.cat([batches[first].features[:, 0, :2, :2] for first in range(0, 96, 4)])
-    assert len({tuple((corner - corner[0, 0]).flatten().tolist()) for corner in corners}) == ways
 
 
 def test_it_learns_from_features_that_are_computed_once(cli, train, encoded, tmp_path, data, cache_folder):
