@@ -1,6 +1,5 @@
 """Training on masks that a teacher fills, or that are spread from strokes."""
 
-import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -23,6 +22,7 @@ from segcli.training import job
 from segcli.training.loop import Loop
 from segcli.training.processes import sharing
 from segcli.training.processes.stopping import Interrupted
+from segcli.training.targets import filling
 from segcli.training.targets.teacher import SHARPNESS, Teacher
 from segcli.training.targets.unlabelled import open_pool
 from tests.conftest import TINY
@@ -37,6 +37,17 @@ def pool(tmp_path):
     for number in range(6):
         save(tmp_path / f"pool/{number}.png", shapes.draw(100 + number, 48)[0])
     return tmp_path / "pool"
+
+
+@pytest.fixture
+def teacher_takes(monkeypatch):
+    def for_each_image(seconds):
+        answers, labels = [], Teacher.labels
+        monkeypatch.setattr(Teacher, "labels", lambda *given: answers.append(1) or labels(*given))
+        for module in (sharing, filling):
+            monkeypatch.setattr(module, "monotonic", lambda: seconds * len(answers))
+
+    return for_each_image
 
 
 @pytest.fixture
@@ -133,17 +144,26 @@ def test_two_processes_share_the_targets_out(tiny_data, pool, tmp_path):
     assert "6 of the 6 unlabelled" in outputs[0] and outputs[1] == "" and last(run).step == 8
 
 
-@pytest.mark.parametrize(("minutes", "reached"), [(4, 3), (20, 5)])
-def test_short_of_time_it_begins_with_the_unlabelled_images_which_get_more_of_a_long_run(
-    train, tiny_run, pool, trained_on, monkeypatch, minutes, reached
+@pytest.mark.parametrize(
+    ("minutes", "seconds_each", "labelled", "unlabelled"),
+    [(4, 30, 0, 3), (20, 150, 0, 5), (20, 100, 0, 6), (20, 50, 3, 6)],
+)
+def test_short_of_time_it_begins_with_the_unlabelled_images_which_alone_get_more_of_a_long_run(
+    train, tiny_run, pool, trained_on, teacher_takes, minutes, seconds_each, labelled, unlabelled
 ):
-    ticks = itertools.count()
-    monkeypatch.setattr(sharing, "monotonic", lambda: 60 * minutes / 8 * next(ticks))  # for each image
-    arguments = "--teacher", tiny_run, "train.max_steps=1", "--time", f"{minutes}m"
-    told = train(*arguments, "--unlabelled", pool).err
-    assert f"0 of the 16 labelled images and {reached} of the 6 unlabelled" in told
-    assert len(trained_on[0]) == 16 + reached
-    assert "3 of the 16 labelled images" in train(*arguments, name="without").err
+    teacher_takes(seconds_each)
+    told = train("--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", f"--time={minutes}m").err
+    assert f"{labelled} of the 16 labelled images and {unlabelled} of the 6 unlabelled" in told
+    assert len(trained_on[0]) == 16 + unlabelled
+
+
+def test_a_student_on_frozen_features_keeps_the_time_to_compute_them(
+    cli, tiny_dinov2, tiny_data, tiny_run, pool, teacher_takes, tmp_path
+):
+    teacher_takes(150)
+    arguments = "--teacher", tiny_run, "--unlabelled", pool, "train.max_steps=1", "--time=20m"
+    told = cli("train", "--data", tiny_data, "--out", tmp_path / "run", *tiny_dinov2, *arguments).err
+    assert "3 of the 6 unlabelled" in told
 
 
 @pytest.mark.parametrize(

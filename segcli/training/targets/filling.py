@@ -124,22 +124,25 @@ class Filler:
         return {key: counts for part in self.cluster.gather(done) for key, counts in part.items()}
 
     def _teach(self, order: list[int], seconds_left: float) -> Counts:
-        deadline, device = monotonic() + TIME_SHARE * seconds_left, self.model.normalize.mean.device
         with self.cluster.together():
             saved = open_teacher(self.config.train.teacher or str(self.run / TEACHER), self.split.spec)
-            if wants_16_bits(self.config.train, device):
+            if wants_16_bits(self.config.train, device := self.model.normalize.mean.device):
                 saved.model.prefer_16_bits()
             serve_from_cache(saved.model.to(device))
             teacher = Teacher.on(device, saved, self.split.spec)
+        deadline, answers = monotonic() + TIME_SHARE * seconds_left, self._answers(teacher)
         # Time may run out, and an image without labels gains the most.
-        order = sorted(filter(self._wants, order), key=lambda index: index < self.labelled)
-        most = MAX_POOL_SHARE if len(self.keys) > self.labelled else TIME_SHARE
+        unlabelled = [index for index in order if index >= self.labelled]
+        most = TIME_SHARE if encoding.applies(self.model) else MAX_POOL_SHARE  # Features need that time.
         share = encoding.spare_share(seconds_left, TIME_SHARE, most)
-        counts = self._fill_each(self._answers(teacher), order, "targets", share * seconds_left)
-        if saved.config.augment.scale and len(counts) == len(order):
+        counts = self._fill_each(answers, unlabelled, "unlabelled images", share * seconds_left)
+        passes = [(answers, [i for i in order if i < self.labelled and self._wants(i)], "labelled images")]
+        if saved.config.augment.scale:
             again = self._answers(teacher.looking_twice(saved.config.augment.hflip))
-            unlabelled = [index for index in order if index >= self.labelled]
-            counts |= self._fill_each(again, unlabelled, "a second look", deadline - monotonic())
+            passes.append((again, unlabelled, "a second look"))
+        for fill, indices, label in passes:
+            if not self.cluster.max(monotonic() >= deadline)[0]:
+                counts |= self._fill_each(fill, indices, label, deadline - monotonic())
         return counts
 
     def _answers(self, teacher: Teacher) -> Fill:
