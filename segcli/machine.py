@@ -32,6 +32,12 @@ def usable_memory() -> int:
     return int(min(psutil.virtual_memory().total, _tightest(PROC, "memory", _memory_limit)))
 
 
+def release_freed_memory() -> None:
+    """glibc keeps the aligned blocks that torch frees, and may never reuse one between lasting objects."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def decoding_threads() -> int:
     """Each may hold several copies of a large image, so it gets a gigabyte."""
     return max(min(min(usable_cores(), usable_memory() // 10**9) // local_processes(), 8), 1)

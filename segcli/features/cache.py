@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from segcli import store
+from segcli import machine, store
 from segcli.disk_cache import DiskCache, cap
 from segcli.models.base import SegNet
 from segcli.models.vit import VitEncoder
 
 SERVED_SHARE = 0.6  # More would push out what training needs, and then the same job's first images.
+RELEASE_EVERY = 16  # images, each of which would leave the process larger by its features
 _FORMAT = 1  # Raise this when the same weights and input would give other features.
 
 
@@ -58,6 +59,8 @@ class FeatureCache:
         with torch.no_grad():
             features = self.encoder(image[None])[0].permute(1, 2, 0).half().contiguous()
         self.computed += 1
+        if self.computed % RELEASE_EVERY == 0:
+            machine.release_freed_memory()
         self.room -= features.nbytes
         if self.room > 0:
             self._disk.save(file, [features.numpy()])

@@ -3,10 +3,12 @@
 import itertools
 import os
 import pickle
+import platform
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ from scripts.reliability.kill_check import differences
 from segcli import checkpoint, disk_cache, models
 from segcli.config import AugmentConfig, compose
 from segcli.data import shapes
-from segcli.features.cache import FeatureCache
+from segcli.features.cache import RELEASE_EVERY, FeatureCache
 from segcli.models.vit import VitEncoder
 from segcli.training.features import encoding
 from segcli.training.features.views import Views
@@ -71,6 +73,17 @@ def test_features_are_found_by_their_image_and_their_encoder(encoded):
     assert not torch.equal(new_cache(seed=1)(image), first)
     image[0, 0, 0, 0] += 1
     assert not torch.equal(new_cache()(image), first)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_computing_many_features_returns_the_memory_that_is_freed_between_lasting_objects():
+    cache, resident = new_cache(), lambda: psutil.Process().memory_info().rss
+    cache(torch.randn(RELEASE_EVERY - 1, 3, 16, 16))
+    blocks = [torch.ones(25_000) for _ in range(2000)]
+    del blocks[::2]  # 100 MB
+    before = resident()
+    cache(torch.randn(1, 3, 16, 16))
+    assert before - resident() > 50e6
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "cut short", "empty"])
