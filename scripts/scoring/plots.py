@@ -39,12 +39,13 @@ def plots() -> dict[Path, str]:
 
 
 def _minutes() -> Iterator[str]:
-    machine = machines(results := read_results())[0]
+    rows = [row for row in read_runs()[1] if row.data in CURVES and row.model == "dinov2" and not row.options]
+    results = [each for each in read_results() if each.row in {row.name for row in rows}]
+    machine = machines(results)[0]
     results = [each for each in results if each.machine == machine]
     curves: dict[tuple[str, bool], list[tuple[float, float]]] = {}
-    for row, release in product(read_runs()[1], (False, True)):
-        runs = runs_of(row.name, results, release)
-        if runs and row.data in CURVES and row.model == "dinov2" and not row.options:
+    for row, release in product(rows, (False, True)):
+        if runs := runs_of(row.name, results, release):
             minutes = (TrainConfig(time=row.time).seconds or 0) / 60
             score = 100 * fmean(run.scores["mean_iou"] for run in runs)
             curves.setdefault((row.data, release), []).append((minutes, score))
