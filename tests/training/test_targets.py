@@ -157,6 +157,13 @@ def test_short_of_time_it_begins_with_the_unlabelled_images_which_alone_get_more
     assert len(trained_on[0]) == 16 + unlabelled
 
 
+@pytest.mark.parametrize("minutes", [4, 20])
+def test_labelled_images_get_the_same_share_of_any_run(train, tiny_run, teacher_takes, minutes):
+    teacher_takes(60 * minutes / 8)
+    told = train("--teacher", tiny_run, "train.max_steps=1", f"--time={minutes}m").err
+    assert "3 of the 16 labelled images" in told
+
+
 def test_a_student_on_frozen_features_keeps_the_time_to_compute_them(
     cli, tiny_dinov2, tiny_data, tiny_run, pool, teacher_takes, tmp_path
 ):
